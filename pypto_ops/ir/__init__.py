@@ -1,0 +1,1 @@
+"""The intermediate representation that the front end builds and every target reads."""

@@ -1,0 +1,89 @@
+"""Element types."""
+
+from __future__ import annotations
+
+import enum
+import functools
+
+from pypto_ops.errors import CompileError
+
+
+class DataType(enum.Enum):
+    """The type of a tensor's or tile's elements, or of a scalar."""
+
+    BOOL = ("bool", 8)
+    INT8 = ("int8", 8)
+    INT16 = ("int16", 16)
+    INT32 = ("int32", 32)
+    INT64 = ("int64", 64)
+    UINT8 = ("uint8", 8)
+    UINT16 = ("uint16", 16)
+    UINT32 = ("uint32", 32)
+    UINT64 = ("uint64", 64)
+    FP16 = ("fp16", 16)
+    BF16 = ("bf16", 16)
+    FP32 = ("fp32", 32)
+    INT4 = ("int4", 4)
+    FP4E2M1 = ("fp4e2m1", 4)
+    FP4E1M2 = ("fp4e1m2", 4)
+    FP8E4M3FN = ("fp8e4m3fn", 8)
+    FP8E5M2 = ("fp8e5m2", 8)
+    FP8E8M0 = ("fp8e8m0", 8)
+    HF8 = ("hf8", 8)
+
+    def __init__(self, label: str, bits: int):
+        self._label = label
+        self._bits = bits
+
+    # Members are singletons, and Enum's own hash is a Python call on the launch path.
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"DT_{self.name}"
+
+    __str__ = __repr__
+
+    def get_bit(self) -> int:
+        return self._bits
+
+    def to_string(self) -> str:
+        return self._label
+
+    def is_int(self) -> bool:
+        return "int" in self._label
+
+    def is_float(self) -> bool:
+        return not self.is_int() and self is not DataType.BOOL
+
+    def is_signed_int(self) -> bool:
+        return self._label.startswith("int")
+
+    def is_unsigned_int(self) -> bool:
+        return self._label.startswith("uint")
+
+
+SIGNED = (DataType.INT8, DataType.INT16, DataType.INT32, DataType.INT64)
+UNSIGNED = (DataType.UINT8, DataType.UINT16, DataType.UINT32, DataType.UINT64)
+INTEGERS = SIGNED + UNSIGNED
+FLOATS = (DataType.FP16, DataType.BF16, DataType.FP32)
+
+
+def size_of(dtype: DataType) -> int:
+    """Bytes per element."""
+    return (dtype.get_bit() + 7) // 8
+
+
+@functools.cache
+def integer_range(dtype: DataType) -> range:
+    if dtype is DataType.BOOL:
+        return range(2)
+    count = 1 << dtype.get_bit()
+    return range(-count // 2, count // 2) if dtype.is_signed_int() else range(count)
+
+
+def require_supported(dtype: DataType) -> None:
+    if dtype not in (DataType.BOOL, *INTEGERS, *FLOATS):
+        raise CompileError(
+            f"{dtype} is not supported yet: FP8, HF8, MX and 4-bit types are not implemented",
+            fix="use DT_FP16, DT_BF16, DT_FP32 or an integer type",
+        )

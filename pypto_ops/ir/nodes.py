@@ -1,0 +1,313 @@
+"""The IR: one structured program per core kind, over scalars, pointers and tiles.
+
+Expressions have no side effects. Variables are mutable and live as long as their program. A tile
+value is a reference to one slot of a `TileGroup`; the slot holds the address, the mutex ids and
+the current valid shape. Everything that touches memory or synchronizes is an `Op`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+from pypto_ops.errors import CompileTypeError, Location
+from pypto_ops.ir.dtypes import DataType
+from pypto_ops.ir.enums import CoreKind, PipeType, TensorLayout
+from pypto_ops.ir.tile_type import TileType
+
+if TYPE_CHECKING:
+    from pypto_ops.ir.ops.table import OpDef
+
+
+@dataclass(frozen=True)
+class PointerType:
+    dtype: DataType
+
+    def __str__(self) -> str:
+        return f"Ptr[{self.dtype}]"
+
+
+Type = DataType | TileType | PointerType
+
+
+@dataclass(eq=False)
+class TileGroup:
+    """Slots of one type. A group with no addresses is a view, which `subview` points somewhere."""
+
+    name: str
+    type: TileType
+    addresses: tuple[int, ...]
+    mutex_ids: tuple[tuple[int, ...], ...]
+    location: Location
+
+
+# Expressions
+
+
+@dataclass(eq=False, repr=False)
+class Expr:
+    type: Type
+
+    def __repr__(self) -> str:
+        if isinstance(self.type, DataType):
+            return f"<run-time {self.type}>"
+        return f"<{self.type} tile>" if isinstance(self.type, TileType) else f"<{self.type}>"
+
+    def __bool__(self) -> bool:
+        # Python code that is handed a run-time value must not quietly take it for True.
+        raise CompileTypeError(f"{self!r} is used where a compile-time value is needed")
+
+
+@dataclass(eq=False, repr=False)
+class Const(Expr):
+    value: int | float
+
+
+@dataclass(eq=False, repr=False)
+class Var(Expr):
+    name: str
+
+
+@dataclass(eq=False, repr=False)
+class Param(Expr):
+    """One value passed at launch: a pointer, a scalar, a DYNAMIC size or a TilingData field.
+
+    An array field has a `length`, and `type` is that of its items.
+    """
+
+    name: str
+    length: int | None = None
+
+
+@dataclass(eq=False, repr=False)
+class ArrayItem(Expr):
+    array: Param
+    index: Expr
+
+
+@dataclass(eq=False, repr=False)
+class Unary(Expr):
+    """`operator` is `-`, `~` or `not`."""
+
+    operator: str
+    operand: Expr
+
+
+@dataclass(eq=False, repr=False)
+class Binary(Expr):
+    """`operator` is Python's, or `min` or `max`, and both operands have one type.
+
+    `//` and `%` truncate, as they do on the device.
+    """
+
+    operator: str
+    left: Expr
+    right: Expr
+
+
+@dataclass(eq=False, repr=False)
+class Select(Expr):
+    condition: Expr
+    if_true: Expr
+    if_false: Expr
+
+
+@dataclass(eq=False, repr=False)
+class Convert(Expr):
+    """A scalar converted to `type`, or a pointer reinterpreted as it."""
+
+    operand: Expr
+
+
+@dataclass(eq=False, repr=False)
+class CoreQuery(Expr):
+    """`what` is `block_idx`, `block_num`, `subblock_idx` or `subblock_num`."""
+
+    what: str
+
+
+@dataclass(eq=False, repr=False)
+class Advance(Expr):
+    """A pointer moved on by a number of elements."""
+
+    pointer: Expr
+    elements: Expr
+
+
+@dataclass(eq=False, repr=False)
+class IsNull(Expr):
+    pointer: Expr
+
+
+@dataclass(eq=False, repr=False)
+class Slot(Expr):
+    group: TileGroup
+    index: Expr
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """A shaped view of global memory. Strides count elements."""
+
+    pointer: Expr
+    sizes: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    layout: TensorLayout = TensorLayout.ND
+
+    @property
+    def dtype(self) -> DataType:
+        assert isinstance(self.pointer.type, PointerType)
+        return self.pointer.type.dtype
+
+    def __repr__(self) -> str:
+        return f"<{len(self.sizes)}-D {self.dtype} tensor>"
+
+
+# Statements
+
+
+@dataclass(eq=False)
+class Stmt:
+    location: Location
+
+
+Block = list[Stmt]
+
+
+@dataclass(eq=False)
+class Assign(Stmt):
+    target: Var
+    value: Expr
+
+
+@dataclass(eq=False)
+class Op(Stmt):
+    """A call of an op in the table. `args` follows the order of its signature.
+
+    The op holds the mutex ids of the tiles in `locks`, on its pipe, while it runs.
+    """
+
+    definition: OpDef
+    args: dict[str, Any]
+    pipe: PipeType
+    result: Var | None = None
+    locks: tuple[Expr, ...] = ()
+
+
+@dataclass(eq=False)
+class If(Stmt):
+    condition: Expr
+    then: Block
+    otherwise: Block
+
+
+@dataclass(eq=False)
+class For(Stmt):
+    """The bounds do not change while the loop runs. Only a constant step can be negative."""
+
+    counter: Var
+    start: Expr
+    stop: Expr
+    step: Expr
+    body: Block
+
+
+@dataclass(eq=False)
+class Loop(Stmt):
+    """Repeats until a `Break`."""
+
+    body: Block
+
+
+@dataclass(eq=False)
+class Break(Stmt):
+    pass
+
+
+@dataclass(eq=False)
+class Continue(Stmt):
+    pass
+
+
+@dataclass(eq=False)
+class Scope(Stmt):
+    """The body of a function that returns early. `Leave` jumps to its end."""
+
+    body: Block
+
+
+@dataclass(eq=False)
+class Leave(Stmt):
+    """Leaves the innermost `Scope`."""
+
+
+@dataclass(eq=False)
+class Program:
+    core: CoreKind
+    groups: list[TileGroup] = field(default_factory=list)
+    body: Block = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Kernel:
+    name: str
+    params: list[Param]
+    programs: list[Program]
+
+    @property
+    def is_mixed(self) -> bool:
+        return len(self.programs) == 2
+
+
+# Traversal
+
+
+def blocks_of(statement: Stmt) -> list[Block]:
+    if isinstance(statement, If):
+        return [statement.then, statement.otherwise]
+    return [statement.body] if isinstance(statement, For | Loop | Scope) else []
+
+
+def walk(block: Block) -> Iterator[Stmt]:
+    """Every statement, nested ones included, in textual order."""
+    for statement in block:
+        yield statement
+        for inner in blocks_of(statement):
+            yield from walk(inner)
+
+
+def subexpressions(value: object) -> Iterator[Expr]:
+    """Every expression inside an expression, a tensor or a tuple of them."""
+    if isinstance(value, Expr):
+        yield value
+    if isinstance(value, Expr | Tensor):
+        value = tuple(getattr(value, part.name) for part in fields(value))
+    if isinstance(value, tuple):
+        for item in value:
+            yield from subexpressions(item)
+
+
+def inputs_of(statement: Stmt) -> Iterator[Expr]:
+    """Every expression that a statement itself evaluates."""
+    match statement:
+        case Assign():
+            return subexpressions(statement.value)
+        case Op():
+            return subexpressions(tuple(statement.args.values()))
+        case If():
+            return subexpressions(statement.condition)
+        case For():
+            return subexpressions((statement.start, statement.stop, statement.step))
+    return iter(())
+
+
+def output_of(statement: Stmt) -> Var | None:
+    match statement:
+        case Assign():
+            return statement.target
+        case Op():
+            return statement.result
+        case For():
+            return statement.counter
+    return None

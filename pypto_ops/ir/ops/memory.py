@@ -1,0 +1,316 @@
+"""Ops that move data: between global memory and tiles, and from tile to tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pypto_ops.errors import CompileError, CompileTypeError
+from pypto_ops.ir.dtypes import FLOATS, DataType, size_of
+from pypto_ops.ir.enums import (
+    AccToVecMode,
+    AtomicType,
+    MemorySpace,
+    PipeType,
+    ReluPreMode,
+    STPhase,
+    TensorLayout,
+)
+from pypto_ops.ir.nodes import Const, Expr, Tensor
+from pypto_ops.ir.ops.table import (
+    Args,
+    Dst,
+    DstMemory,
+    DstTensor,
+    Handle,
+    Index,
+    Indices,
+    Scalar,
+    Src,
+    SrcMemory,
+    SrcOrScalar,
+    SrcTensor,
+    not_supported,
+    op,
+    require_dtype,
+    require_space,
+)
+from pypto_ops.ir.tile_type import FRACTAL_ROWS, TileType, elements_per_block, is_int
+
+_S = MemorySpace
+_MOVE_PIPES = {
+    (_S.Mat, _S.Left): PipeType.MTE1,
+    (_S.Mat, _S.Right): PipeType.MTE1,
+    (_S.Mat, _S.Bias): PipeType.MTE1,
+    (_S.Mat, _S.Scaling): PipeType.FIX,
+    (_S.Acc, _S.Vec): PipeType.FIX,
+    (_S.Vec, _S.Vec): PipeType.V,
+    (_S.Vec, _S.Mat): PipeType.MTE3,
+}
+
+
+def _space(args: Args, name: str) -> MemorySpace:
+    return args[name].type.target_memory
+
+
+def _store_pipe(args: Args) -> PipeType:
+    return PipeType.FIX if _space(args, "src_tile") is _S.Acc else PipeType.MTE3
+
+
+def _move_pipe(args: Args) -> PipeType:
+    return _MOVE_PIPES[_space(args, "src_tile"), _space(args, "dst_tile")]
+
+
+def _element_type(container: Any) -> DataType:
+    return container.dtype if isinstance(container, Tensor) else container.type.dtype
+
+
+def _scalar_type(args: Args) -> DataType:
+    dtype = _element_type(args["container"])
+    return DataType.FP32 if dtype.is_float() else dtype
+
+
+@op("transfer", PipeType.MTE2)
+def load(
+    dst_tile: Dst, src_tensor: SrcTensor, offsets: Indices, *, order: Sequence[int] | None = None
+) -> None:
+    """Copies the valid shape of a Vec or Mat tile from a tensor, starting at `offsets`.
+
+    `order[i]` is the tensor axis behind the tile's axis `i`, by default the last two. A descending
+    order transposes. Bits are copied as they are, and nothing is clipped at the tensor's edge.
+    """
+    tile = require_space(dst_tile, "the destination of a load", _S.Vec, _S.Mat)
+    row_axis, col_axis = _check_window(src_tensor, tile, offsets, order)
+    _require_same_width(tile.dtype, src_tensor.dtype)
+    if src_tensor.layout is TensorLayout.NZ:
+        return
+    if tile.target_memory is _S.Vec:
+        _check_ub_transfer(tile, transposed=row_axis > col_axis)
+    elif tile.layout is TensorLayout.ZN and row_axis < col_axis:
+        raise CompileError(
+            "a ZN Mat tile is filled by a transposing load",
+            fix="give a descending order, such as order=[1, 0], or make the tile NZ",
+        )
+
+
+@op("transfer", _store_pipe)
+def store(
+    dst_tensor: DstTensor,
+    src_tile: Src,
+    offsets: Indices,
+    *,
+    relu_pre_mode: ReluPreMode | None = None,
+    scale: SrcOrScalar = None,
+    order: Sequence[int] | None = None,
+    atomic: AtomicType = AtomicType.AtomicNone,
+    phase: STPhase | None = None,
+) -> None:
+    """Copies the valid shape of a Vec or Acc tile into a tensor, starting at `offsets`.
+
+    Values that leave an Acc tile are converted to the tensor's dtype. `order` is as for `load`,
+    but must ascend.
+    """
+    tile = require_space(src_tile, "the source of a store", _S.Vec, _S.Acc)
+    row_axis, col_axis = _check_window(dst_tensor, tile, offsets, order)
+    if row_axis > col_axis:
+        raise CompileError(f"a store's order must be ascending, got {[row_axis, col_axis]}")
+    _check_fixpipe(tile, dst_tensor.dtype, relu_pre_mode=relu_pre_mode, scale=scale, phase=phase)
+    if tile.target_memory is _S.Vec:
+        _require_same_width(tile.dtype, dst_tensor.dtype)
+        if dst_tensor.layout is TensorLayout.ND:
+            _check_ub_transfer(tile, transposed=False)
+    if atomic is AtomicType.AtomicAdd:
+        summable = (DataType.INT8, DataType.INT16, DataType.INT32, *FLOATS)
+        require_dtype(dst_tensor.dtype, "the dtype of an atomic store", summable)
+
+
+@op("transfer", _move_pipe)
+def move(
+    dst_tile: Dst,
+    src_tile: Src,
+    offset: Indices = None,
+    *,
+    acc_to_vec_mode: AccToVecMode | None = None,
+    relu_pre_mode: ReluPreMode | None = None,
+    scale: SrcOrScalar = None,
+    phase: STPhase | None = None,
+) -> None:
+    """Copies one tile to another, converting the layout.
+
+    With `offset`, it extracts the destination's valid shape from a larger source, or inserts the
+    source's valid shape into a larger destination. A move from Acc to Vec signals nothing: follow
+    it with `set_cross_core`.
+    """
+    dst, src = dst_tile.type, src_tile.type
+    if (src.target_memory, dst.target_memory) not in _MOVE_PIPES:
+        paths = ", ".join(f"{a.name} to {b.name}" for a, b in _MOVE_PIPES)
+        raise CompileError(
+            f"there is no path from {src.target_memory.name} to {dst.target_memory.name}",
+            fix=f"move goes from {paths}",
+        )
+    _check_fixpipe(
+        src,
+        dst.dtype,
+        acc_to_vec_mode=acc_to_vec_mode,
+        relu_pre_mode=relu_pre_mode,
+        scale=scale,
+        phase=phase,
+    )
+    widens_bias = (
+        dst.target_memory is _S.Bias and src.dtype in FLOATS and dst.dtype is DataType.FP32
+    )
+    if src.target_memory is not _S.Acc and src.dtype is not dst.dtype and not widens_bias:
+        raise CompileError(f"this move cannot convert {src.dtype} to {dst.dtype}")
+    if offset is not None:
+        _check_move_offset(dst, src, offset)
+    elif src.target_memory is not _S.Acc and dst.shape != src.shape:
+        raise CompileError(
+            f"a move needs equal shapes, got {list(dst.shape)} from {list(src.shape)}",
+            fix="give an offset, such as [0, 0], to copy a part",
+        )
+
+
+@op("describe", PipeType.S)
+def set_validshape(tile: Handle, shape: Indices) -> None:
+    """Sets how much of a tile later ops touch. Given a group, it sets every slot."""
+    if len(shape) != 2:
+        raise CompileError(f"a valid shape has two entries, got {len(shape)}")
+    for size, full in zip(shape, tile.type.shape, strict=True):
+        if isinstance(size, Const) and not 0 < size.value <= full:
+            raise CompileError(
+                f"a valid shape must be positive and within the shape {list(tile.type.shape)}, "
+                f"got {size.value}"
+            )
+
+
+@op("describe", PipeType.S)
+def subview(view: Handle, tile: Handle, start: Indices, stop: Indices) -> None:
+    """`tile[r0:r1, c0:c1]`: points `view` into `tile`, clipped to its valid shape."""
+    parent = require_space(tile, "a sliced tile", _S.Vec)
+    if parent.layout not in (TensorLayout.ND, TensorLayout.DN):
+        raise CompileError(f"only ND and DN tiles can be sliced, got {parent}")
+    for first, last, full in zip(start, stop, parent.shape, strict=True):
+        bounds = [bound.value for bound in (first, last) if isinstance(bound, Const)]
+        if [0, *bounds, full] != sorted([0, *bounds, full]):
+            raise CompileError(f"a slice must lie inside the shape {list(parent.shape)}")
+
+
+@op("element", PipeType.S, result=_scalar_type)
+def getval(container: SrcMemory, offset: Index) -> Any:
+    """Reads the element at a linear offset of a tensor or a Vec tile. `x[i, j]` does the same."""
+    if not isinstance(container, Tensor):
+        require_space(container, "a tile that is read by element", _S.Vec)
+
+
+@op("element", PipeType.S)
+def setval(container: DstMemory, offset: Index, value: Scalar) -> None:
+    """Writes the element at a linear offset of a tensor or a Vec tile, as `x[i, j] = v` does."""
+    if not isinstance(container, Tensor):
+        require_space(container, "a tile that is written by element", _S.Vec)
+
+
+def tile_axes(tensor: Tensor, order: Any) -> tuple[int, int]:
+    """The tensor axes behind a tile's rows and columns. A 1-D tensor's row axis is -1."""
+    rank = len(tensor.sizes)
+    if order is None:
+        return rank - 2, rank - 1
+    if not isinstance(order, list | tuple) or len(order) != 2 or not all(map(is_int, order)):
+        raise CompileTypeError(f"order must be two integers known at compile time, got {order!r}")
+    if order[0] == order[1] or not all(0 <= axis < rank for axis in order):
+        raise CompileError(
+            f"order must name two different axes of this {rank}-D tensor, got {list(order)}"
+        )
+    return order[0], order[1]
+
+
+def inserts(dst: TileType, src: TileType) -> bool:
+    """Whether a move with an offset places its source inside its destination."""
+    return dst.shape != src.shape and all(d >= s for d, s in zip(dst.shape, src.shape, strict=True))
+
+
+def _check_window(
+    tensor: Tensor, tile: TileType, offsets: tuple[Expr, ...], order: Any
+) -> tuple[int, int]:
+    if len(offsets) != len(tensor.sizes):
+        raise CompileError(
+            f"a {len(tensor.sizes)}-D tensor needs {len(tensor.sizes)} offsets, got {len(offsets)}"
+        )
+    for axis, (offset, size) in enumerate(zip(offsets, tensor.sizes, strict=True)):
+        if not isinstance(offset, Const):
+            continue
+        if offset.value < 0:
+            raise CompileError(f"the offset on axis {axis} is negative: {offset.value}")
+        if isinstance(size, Const) and offset.value >= size.value:
+            raise CompileError(
+                f"element {offset.value} is outside axis {axis}, whose size is {size.value}"
+            )
+    axes = tile_axes(tensor, order)
+    if tensor.layout is TensorLayout.NZ:
+        _check_nz_window(tensor, tile, offsets, axes)
+    return axes
+
+
+def _check_nz_window(
+    tensor: Tensor, tile: TileType, offsets: tuple[Expr, ...], axes: tuple[int, int]
+) -> None:
+    if tile.layout is not TensorLayout.NZ:
+        raise CompileError(f"an NZ tensor needs an NZ tile, got {tile}")
+    if axes != tile_axes(tensor, None):
+        raise CompileError("an NZ tensor is accessed along its last two axes, and not transposed")
+    units = (FRACTAL_ROWS, elements_per_block(tensor.dtype))
+    for i, (unit, name) in enumerate(zip(units, ("row", "column"), strict=True)):
+        offset = offsets[axes[i]]
+        if isinstance(offset, Const) and offset.value % unit:
+            raise CompileError(
+                f"the {name} offset into an NZ tensor must be a multiple of {unit}, "
+                f"got {offset.value}"
+            )
+        for size in (tile.shape[i], max(tile.valid_shape[i], 0)):
+            if size % unit:
+                raise CompileError(
+                    f"a tile of an NZ tensor needs a multiple of {unit} {name}s, got {size}"
+                )
+
+
+def _check_ub_transfer(tile: TileType, transposed: bool) -> None:
+    if tile.layout in (TensorLayout.NZ, TensorLayout.ZN):
+        raise CompileError(
+            f"a transfer between an ND tensor and the UB cannot convert to {tile.layout.name}",
+            fix="use an ND tile, and convert the layout with pl.move",
+        )
+    if transposed != (tile.layout is TensorLayout.DN) and 1 not in tile.shape:
+        raise CompileError(
+            "a transfer between a tensor and the UB cannot transpose",
+            fix="use an ND tile with an ascending order, or a DN tile with a descending one",
+        )
+
+
+def _require_same_width(tile: DataType, tensor: DataType) -> None:
+    if size_of(tile) != size_of(tensor):
+        raise CompileError(
+            f"a {tile} tile and a {tensor} tensor have elements of different widths",
+            fix="transfer a tile of the tensor's dtype, and convert it with pl.cast",
+        )
+
+
+def _check_fixpipe(src: TileType, dst_dtype: DataType, **options: Any) -> None:
+    given = [name for name, value in options.items() if value is not None]
+    if src.target_memory is not _S.Acc:
+        if given:
+            raise CompileError(f"{given[0]} applies only when the source is an Acc tile")
+        return
+    if "scale" in given:
+        raise not_supported("scale=")
+    allowed = FLOATS if src.dtype is DataType.FP32 else (src.dtype,)
+    require_dtype(dst_dtype, f"the destination of a {src.dtype} accumulator", allowed)
+
+
+def _check_move_offset(dst: TileType, src: TileType, offset: tuple[Expr, ...]) -> None:
+    if len(offset) != 2:
+        raise CompileError(f"a move's offset has two entries, got {len(offset)}")
+    outer, inner = (dst, src) if inserts(dst, src) else (src, dst)
+    if any(small > large for small, large in zip(inner.shape, outer.shape, strict=True)):
+        raise CompileError(f"neither of {list(dst.shape)} and {list(src.shape)} contains the other")
+    for start, size in zip(offset, outer.shape, strict=True):
+        if isinstance(start, Const) and not 0 <= start.value < size:
+            raise CompileError(f"offset {start.value} is outside the shape {list(outer.shape)}")

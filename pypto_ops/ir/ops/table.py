@@ -1,0 +1,177 @@
+"""The op table.
+
+An op is declared once, as a function under `@op`. Its signature is the one that kernels call, its
+annotations give each operand's role, its docstring is the documentation, and its body checks a
+call. The passes and the targets read these records.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+from pypto_ops.errors import CompileError, CompileTypeError
+from pypto_ops.ir import scalars
+from pypto_ops.ir.dtypes import DataType
+from pypto_ops.ir.enums import MemorySpace, PipeType
+from pypto_ops.ir.nodes import Expr, Op, Tensor
+from pypto_ops.ir.tile_type import TileType
+
+
+class Role(enum.Flag):
+    """What an operand may be, and what the op does to it. No role means a compile-time option."""
+
+    NONE = 0
+    TILE = enum.auto()
+    TENSOR = enum.auto()
+    SCALAR = enum.auto()
+    INDEX = enum.auto()
+    INDICES = enum.auto()
+    READ = enum.auto()
+    WRITE = enum.auto()
+
+
+Src = Annotated[Any, Role.TILE | Role.READ]
+Dst = Annotated[Any, Role.TILE | Role.WRITE]
+Handle = Annotated[Any, Role.TILE]  # the tile's description is used, and not its data
+SrcOrScalar = Annotated[Any, Role.TILE | Role.SCALAR | Role.READ]
+SrcTensor = Annotated[Any, Role.TENSOR | Role.READ]
+DstTensor = Annotated[Any, Role.TENSOR | Role.WRITE]
+SrcMemory = Annotated[Any, Role.TILE | Role.TENSOR | Role.READ]
+DstMemory = Annotated[Any, Role.TILE | Role.TENSOR | Role.WRITE]
+Scalar = Annotated[Any, Role.SCALAR]
+Index = Annotated[Any, Role.INDEX]
+Indices = Annotated[Any, Role.INDICES]
+
+Args = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class OpDef:
+    """One record of the table. `pipe` and `result` may depend on the arguments."""
+
+    name: str
+    family: str
+    check: Callable[..., Any]
+    pipe: PipeType | Callable[[Args], PipeType]
+    result: Callable[[Args], DataType] | None
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.check, eval_str=True)
+
+    @functools.cached_property
+    def roles(self) -> dict[str, Role]:
+        return {
+            name: getattr(parameter.annotation, "__metadata__", [Role.NONE])[0]
+            for name, parameter in self.signature.parameters.items()
+        }
+
+    def bind(self, args: Sequence[Any], kwargs: Args) -> Args:
+        """Checks a call and returns its arguments by name, as IR values."""
+        try:
+            bound = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise CompileTypeError(f"{self.name}: {error}") from None
+        bound.apply_defaults()
+        for name, value in bound.arguments.items():
+            bound.arguments[name] = self._operand(name, value)
+        self.check(*bound.args, **bound.kwargs)
+        return dict(bound.arguments)
+
+    def pipe_for(self, args: Args) -> PipeType:
+        return self.pipe if isinstance(self.pipe, PipeType) else self.pipe(args)
+
+    def _operand(self, name: str, value: Any) -> Any:
+        parameter, role = self.signature.parameters[name], self.roles[name]
+        what = f"{self.name}: {name}"
+        if value is None and parameter.default is None:
+            return None
+        if role is Role.NONE:
+            return _option(value, parameter.annotation, what)
+        if Role.TILE in role and is_tile(value):
+            return value
+        if Role.TENSOR in role and isinstance(value, Tensor):
+            return value
+        if Role.SCALAR in role and scalars.is_scalar(value):
+            return scalars.scalar(value, what)
+        if Role.INDEX in role:
+            return scalars.index(value, what)
+        if Role.INDICES in role and isinstance(value, list | tuple):
+            return tuple(scalars.index(item, f"{what}[{i}]") for i, item in enumerate(value))
+        wanted = " or ".join(text for flag, text in _KINDS.items() if flag in role)
+        raise CompileTypeError(f"{what} must be {wanted}, got {value!r}")
+
+
+_KINDS: dict[Role, str] = {
+    Role.TILE: "a tile",
+    Role.TENSOR: "a tensor",
+    Role.SCALAR: "a number",
+    Role.INDICES: "a list of integers",
+}
+
+
+def _option(value: Any, annotation: Any, what: str) -> Any:
+    kind = next(iter(typing.get_args(annotation)), annotation)  # X | None -> X
+    if isinstance(kind, enum.EnumMeta) and not isinstance(value, kind):
+        raise CompileTypeError(f"{what} must be a pl.{kind.__name__}, got {value!r}")
+    return tuple(value) if isinstance(value, list) else value
+
+
+OPS: dict[str, OpDef] = {}
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def op(
+    family: str,
+    pipe: PipeType | Callable[[Args], PipeType],
+    result: Callable[[Args], DataType] | None = None,
+) -> Callable[[_Function], _Function]:
+    """Adds a function to the table. Targets lower a `family` of ops by one rule."""
+
+    def declare(check: _Function) -> _Function:
+        @functools.wraps(check)
+        def outside_kernel(*args: Any, **kwargs: Any) -> None:
+            raise CompileError(f"{check.__name__} can be called only inside a @pl.jit kernel")
+
+        definition = OPS[check.__name__] = OpDef(check.__name__, family, check, pipe, result)
+        outside_kernel.__dict__["definition"] = definition
+        return typing.cast(_Function, outside_kernel)
+
+    return declare
+
+
+def operands(call: Op, role: Role) -> Iterator[tuple[str, Any]]:
+    """The arguments of a call that are present and whose parameter has any part of `role`."""
+    for name, value in call.args.items():
+        if value is not None and call.definition.roles[name] & role:
+            yield name, value
+
+
+# Helpers for the checks
+
+
+def is_tile(value: object) -> bool:
+    return isinstance(value, Expr) and isinstance(value.type, TileType)
+
+
+def require_space(tile: Expr, name: str, *spaces: MemorySpace) -> TileType:
+    assert isinstance(tile.type, TileType)
+    if tile.type.target_memory not in spaces:
+        wanted = " or ".join(space.name for space in spaces)
+        raise CompileError(f"{name} must be a {wanted} tile, got {tile.type}")
+    return tile.type
+
+
+def require_dtype(dtype: DataType, name: str, allowed: Sequence[DataType]) -> None:
+    if dtype not in allowed:
+        raise CompileError(f"{name} must be one of {', '.join(map(str, allowed))}; got {dtype}")
+
+
+def not_supported(feature: str) -> CompileError:
+    return CompileError(f"{feature} is not supported yet")

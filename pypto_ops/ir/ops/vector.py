@@ -1,0 +1,205 @@
+"""Elementwise ops on Vec tiles. Each works over the valid shape of its destination."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pypto_ops.errors import CompileError
+from pypto_ops.ir.dtypes import FLOATS, INTEGERS, SIGNED, DataType
+from pypto_ops.ir.enums import MemorySpace, PipeType, RoundMode, TensorLayout
+from pypto_ops.ir.nodes import Expr
+from pypto_ops.ir.ops.table import (
+    Dst,
+    Scalar,
+    Src,
+    SrcOrScalar,
+    is_tile,
+    op,
+    require_dtype,
+    require_space,
+)
+from pypto_ops.ir.tile_type import TileType
+
+V = PipeType.V
+NUMBERS = INTEGERS + FLOATS
+# The vector unit has no bf16 form of most functions.
+REALS = (DataType.FP16, DataType.FP32)
+_WIDE_INTEGERS = tuple(dtype for dtype in INTEGERS if dtype.get_bit() > 8)
+
+
+def vec_tiles(*operands: Expr) -> list[TileType]:
+    """The types of the operands that are tiles, which must be in the UB and laid out alike."""
+    tiles = [require_space(x, "a vector operand", MemorySpace.Vec) for x in operands if is_tile(x)]
+    for tile in tiles:
+        if tile.layout not in (TensorLayout.ND, TensorLayout.DN):
+            raise CompileError(f"vector ops take ND or DN tiles, got {tile}")
+        if tile.layout is not tiles[0].layout:
+            raise CompileError(f"the operands' layouts differ: {tiles[0]} and {tile}")
+    return tiles
+
+
+def elementwise(dtypes: Sequence[DataType], *operands: Expr) -> None:
+    first, *others = vec_tiles(*operands)
+    require_dtype(first.dtype, "the dtype of this op", dtypes)
+    for tile in others:
+        if tile.dtype is not first.dtype:
+            raise CompileError(
+                f"the operands' dtypes differ: {first.dtype} and {tile.dtype}",
+                fix="convert one with pl.cast",
+            )
+
+
+@op("binary", V)
+def add(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """`out = lhs + rhs`"""
+    elementwise(NUMBERS, out, lhs, rhs)
+
+
+@op("binary", V)
+def sub(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """`out = lhs - rhs`"""
+    elementwise(NUMBERS, out, lhs, rhs)
+
+
+@op("binary", V)
+def mul(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """`out = lhs * rhs`"""
+    elementwise(NUMBERS, out, lhs, rhs)
+
+
+@op("binary", V)
+def div(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """`out = lhs / rhs`. Integer quotients are truncated."""
+    elementwise(_WIDE_INTEGERS + REALS, out, lhs, rhs)
+
+
+@op("binary", V)
+def maximum(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """The larger of `lhs` and `rhs`, element by element."""
+    elementwise(NUMBERS, out, lhs, rhs)
+
+
+@op("binary", V)
+def minimum(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """The smaller of `lhs` and `rhs`, element by element."""
+    elementwise(NUMBERS, out, lhs, rhs)
+
+
+@op("unary", V)
+def abs(out: Dst, src: Src) -> None:
+    """`out = |src|`"""
+    elementwise(SIGNED[:3] + REALS, out, src)
+
+
+@op("unary", V)
+def neg(out: Dst, src: Src) -> None:
+    """`out = -src`"""
+    elementwise(_WIDE_INTEGERS + FLOATS, out, src)
+
+
+@op("unary", V)
+def relu(out: Dst, src: Src) -> None:
+    """`out = max(src, 0)`"""
+    elementwise((DataType.INT32, *REALS), out, src)
+
+
+@op("unary", V)
+def exp(out: Dst, src: Src) -> None:
+    """`out = e ** src`"""
+    elementwise(REALS, out, src)
+
+
+@op("unary", V)
+def log(out: Dst, src: Src) -> None:
+    """The natural logarithm."""
+    elementwise(REALS, out, src)
+
+
+@op("unary", V)
+def sqrt(out: Dst, src: Src) -> None:
+    """The square root."""
+    elementwise(REALS, out, src)
+
+
+@op("unary", V)
+def rsqrt(out: Dst, src: Src) -> None:
+    """`out = 1 / sqrt(src)`"""
+    elementwise(REALS, out, src)
+
+
+@op("unary", V)
+def recip(out: Dst, src: Src) -> None:
+    """`out = 1 / src`"""
+    elementwise(REALS, out, src)
+
+
+@op("fill", V)
+def expands(out: Dst, scalar: Scalar) -> None:
+    """Fills `out` with one value."""
+    elementwise(NUMBERS, out)
+
+
+@op("cast", V)
+def cast(out: Dst, src: Src, *, mode: RoundMode = RoundMode.CAST_ROUND) -> None:
+    """Converts `src` to the dtype of `out`. For PyTorch's rounding, pass `CAST_RINT`."""
+    to, source = vec_tiles(out, src)
+    require_dtype(to.dtype, "the result of a cast", NUMBERS)
+    require_dtype(source.dtype, "the source of a cast", NUMBERS)
+    if mode is RoundMode.CAST_ODD and (source.dtype, to.dtype) != (DataType.FP32, DataType.FP16):
+        raise CompileError("CAST_ODD only converts DT_FP32 to DT_FP16")
+
+
+def _check_mask(mask: Expr, data: Expr) -> None:
+    bits, values = vec_tiles(mask, data)
+    require_dtype(bits.dtype, "the dtype of a mask", (DataType.UINT8,))
+    if bits.layout is not TensorLayout.ND or bits.shape[1] * 8 < values.shape[1]:
+        raise CompileError(f"a mask needs ND rows with one bit for each column of {values}")
+
+
+def _compare(out: Expr, lhs: Expr, rhs: Expr) -> None:
+    elementwise(NUMBERS, lhs, rhs)
+    _check_mask(out, lhs)
+
+
+@op("compare", V)
+def eq(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """Writes `lhs == rhs` to a UINT8 tile, one bit per valid element of `lhs`, for `select`."""
+    _compare(out, lhs, rhs)
+
+
+@op("compare", V)
+def ne(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """As `eq`, for `lhs != rhs`."""
+    _compare(out, lhs, rhs)
+
+
+@op("compare", V)
+def lt(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """As `eq`, for `lhs < rhs`."""
+    _compare(out, lhs, rhs)
+
+
+@op("compare", V)
+def le(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """As `eq`, for `lhs <= rhs`."""
+    _compare(out, lhs, rhs)
+
+
+@op("compare", V)
+def gt(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """As `eq`, for `lhs > rhs`."""
+    _compare(out, lhs, rhs)
+
+
+@op("compare", V)
+def ge(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """As `eq`, for `lhs >= rhs`."""
+    _compare(out, lhs, rhs)
+
+
+@op("select", V)
+def select(out: Dst, mask: Src, lhs: Src, rhs: SrcOrScalar, tmp: Dst) -> None:
+    """`lhs` where the bit of `mask` is set and `rhs` elsewhere. `tmp` is scratch."""
+    elementwise(NUMBERS, out, lhs, rhs)
+    _check_mask(mask, out)
+    vec_tiles(tmp)

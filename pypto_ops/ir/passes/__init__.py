@@ -1,0 +1,1 @@
+"""Passes and analyses that all targets share."""

@@ -1,0 +1,72 @@
+"""The rules that depend on a whole kernel, and not on one call."""
+
+from __future__ import annotations
+
+from pypto_ops.errors import CompileError
+from pypto_ops.ir.enums import MEMORIES, PIPES, CoreKind, CrossCoreSyncMode, PipeType, owner_of
+from pypto_ops.ir.nodes import Kernel, Op, Program, walk
+from pypto_ops.ir.ops.table import Role, is_tile, operands
+from pypto_ops.ir.tile_type import reserved_bytes
+
+
+def verify(kernel: Kernel) -> None:
+    for program in kernel.programs:
+        for call in walk(program.body):
+            if isinstance(call, Op):
+                _check_core(call, program.core)
+                _check_partner(call, program.core, kernel.is_mixed)
+
+
+def check_capacity(program: Program) -> None:
+    for group in program.groups:
+        memory = MEMORIES[group.type.target_memory]
+        size = reserved_bytes(group.type)
+        for address in group.addresses:
+            if address + size > memory.capacity:
+                raise CompileError(
+                    f"{group.name} does not fit in {memory.name}: its {size} bytes at "
+                    f"{address:#x} end at {address + size}, and the capacity is {memory.capacity}",
+                    fix="use a smaller tile, fewer slots or a lower address",
+                    location=group.location,
+                )
+
+
+def _tile_owners(call: Op) -> set[CoreKind]:
+    tiles = [tile for _, tile in operands(call, Role.READ | Role.WRITE) if is_tile(tile)]
+    return {owner_of(tile.type.target_memory) for tile in tiles}
+
+
+def _check_core(call: Op, core: CoreKind) -> None:
+    name = call.definition.name
+    other = CoreKind.VECTOR if core is CoreKind.CUBE else CoreKind.CUBE
+    fix = f"put it under `with pl.section_{other.value}():`"
+    pipes = [call.pipe, *(value for value in call.args.values() if isinstance(value, PipeType))]
+    for pipe in pipes:
+        if pipe not in PIPES[core]:
+            rule = f"{name} needs pipe {pipe.name}, which a {core.value} core does not have"
+            raise CompileError(rule, fix, call.location)
+    if "src_tile" in call.args:
+        # A move that crosses cores runs on the core that holds its source.
+        owners = {owner_of(call.args["src_tile"].type.target_memory)}
+    else:
+        owners = _tile_owners(call)
+    if other in owners:
+        rule = f"{name} uses a {other.value} core's memory, but runs on a {core.value} core"
+        raise CompileError(rule, fix, call.location)
+
+
+def _check_partner(call: Op, core: CoreKind, is_mixed: bool) -> None:
+    mode = call.args.get("sync_mode")
+    if mode is CrossCoreSyncMode.INTER_SUBBLOCK and core is CoreKind.CUBE:
+        raise CompileError("INTER_SUBBLOCK flags join two vector cores", location=call.location)
+    if mode is not None and not is_mixed:
+        raise CompileError(
+            f"{call.definition.name} has no partner: this kernel has only {core.value} sections",
+            location=call.location,
+        )
+    if len(_tile_owners(call)) == 2 and not is_mixed:
+        raise CompileError(
+            f"{call.definition.name} writes to another core, but this kernel has only "
+            f"{core.value} sections",
+            location=call.location,
+        )
