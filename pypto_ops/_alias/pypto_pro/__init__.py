@@ -1,0 +1,14 @@
+"""`pypto_pro`, served by pypto-ops, for kernels written against Huawei's import names.
+
+This folder comes after site-packages on `sys.path`, so Huawei's own package wins if it is there.
+"""
+
+import importlib
+import sys
+
+from pypto_ops import language, runtime
+
+for _name in ("language", "language.system", "runtime", "runtime.platform", "runtime.tilingkey"):
+    sys.modules[f"{__name__}.{_name}"] = importlib.import_module(f"pypto_ops.{_name}")
+
+__all__ = ["language", "runtime"]

@@ -1,0 +1,1 @@
+"""Translates a kernel's Python syntax tree to IR."""

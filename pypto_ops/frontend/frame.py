@@ -1,0 +1,103 @@
+"""The names of one function while it is translated, and their fate where paths join.
+
+Assigning to a name always makes new variables, so no two names share one. Where paths join, a name
+whose values differ is copied into its *home* variables, which are the same at every join.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pypto_ops.errors import CompileError, CompileTypeError, Location
+from pypto_ops.frontend import values
+from pypto_ops.frontend.builder import Builder
+from pypto_ops.frontend.source import Source
+from pypto_ops.frontend.tile_groups import GroupHandle
+from pypto_ops.ir.nodes import Assign, Block, Expr, Slot, Type, Var
+
+Env = dict[str, Any]
+RESULT = "<result>"
+
+
+@dataclass
+class Edge:
+    """One way into a join: the names so far, and the place where copies can be added."""
+
+    env: Env
+    block: Block
+    position: int
+    location: Location
+
+
+class Frame:
+    def __init__(self, source: Source, builder: Builder, caller: Location | None):
+        self.source = source
+        self.builder = builder
+        self.caller = caller
+        self.env: Env = {}
+        self.reachable = True
+        self.outer_names = source.outer_names(builder.specialization)
+        self._homes: dict[tuple[str, values.Path, Type], Var] = {}
+
+    def lookup(self, name: str) -> Any:
+        if name in self.env:
+            value = self.env[name]
+            if isinstance(value, values.Conflict):
+                raise CompileTypeError(
+                    f"{name} has no single type here: it may be {value.description}",
+                    fix="give it one type on every path, or use separate names",
+                )
+            return value
+        if name in self.source.local_names:
+            raise CompileError(
+                f"{name} is not assigned on this core before it is used",
+                fix="assign it earlier; a name set in one kind of section is unknown in the other",
+            )
+        if name not in self.outer_names:
+            raise CompileError(f"the name {name} is not defined")
+        return self.outer_names[name]
+
+    def bind(self, name: str, value: Any) -> None:
+        def own(leaf: Any) -> Any:
+            if isinstance(leaf, GroupHandle | Slot):
+                leaf.group.name = leaf.group.name or name
+            return self.builder.name(leaf, name) if isinstance(leaf, Expr) else leaf
+
+        self.env[name] = value if values.is_static(value) else values.map_leaves(own, value)
+
+    def edge(self) -> Edge:
+        block = self.builder.block
+        return Edge(dict(self.env), block, len(block), self.builder.location)
+
+    def unify(self, name: str, options: Sequence[Any], always: bool) -> Any:
+        def home(path: values.Path, type: Type) -> Var:
+            return self._homes.setdefault((name, path, type), Var(type, name))
+
+        return values.unify(options, home, always)
+
+    def join(self, edges: list[Edge]) -> None:
+        """Continues from a point that each of `edges` leads to."""
+        self.reachable = bool(edges)
+        names = dict.fromkeys(name for edge in edges for name in edge.env)
+        env = {}
+        for name in names:
+            options = [edge.env[name] for edge in edges if name in edge.env]
+            if len(options) == len(edges) and all(option is options[0] for option in options):
+                env[name] = options[0]
+            else:
+                # A name that some path leaves alone may still hold an earlier iteration's value.
+                env[name] = self.unify(name, options, always=len(options) < len(edges))
+        self.connect(edges, env)
+        self.env = env
+
+    def connect(self, edges: list[Edge], env: Env) -> None:
+        """Makes each edge copy its values into those of `env`."""
+        for edge in reversed(edges):  # last first, so that earlier positions stay true
+            edge.block[edge.position : edge.position] = [
+                Assign(edge.location, target, source)
+                for name, unified in env.items()
+                if name in edge.env and edge.env[name] is not unified
+                for target, source in values.copies(unified, edge.env[name])
+            ]

@@ -1,0 +1,55 @@
+"""The front end's entry point: a kernel's source in, verified IR out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pypto_ops.errors import CompileError
+from pypto_ops.frontend.builder import Builder
+from pypto_ops.frontend.source import Source
+from pypto_ops.frontend.statements import Function
+from pypto_ops.ir.enums import CoreKind
+from pypto_ops.ir.nodes import Kernel, Param
+from pypto_ops.ir.passes.dead_code import remove_dead_code
+from pypto_ops.ir.passes.mutexes import insert_mutexes
+from pypto_ops.ir.passes.verify import check_capacity, verify
+
+
+def translate(
+    source: Source,
+    name: str,
+    params: list[Param],
+    arguments: dict[str, Any],
+    specialization: dict[str, Any],
+    auto_mutex: bool,
+) -> Kernel:
+    """Translates the body once per core kind, each time without the other kind's sections."""
+    location = source.locate(source.tree)
+    builders = {core: Builder(core, location, specialization) for core in CoreKind}
+    errors: dict[CoreKind, CompileError] = {}
+    for core, builder in builders.items():
+        try:
+            with builder.active(), builder.at(location):
+                Function(source, builder, caller=None).translate(arguments)
+        except CompileError as error:
+            errors[core] = error
+        except RecursionError:
+            raise CompileError("this kernel is nested too deeply", location=location) from None
+
+    # Only the sections tell which cores run, so an error counts only once they are known.
+    seen = set().union(*(builder.sections_seen for builder in builders.values()))
+    cores = [core for core in CoreKind if core in seen or not seen]
+    for core in cores:
+        if core in errors:
+            raise errors[core]
+
+    kernel = Kernel(name, params, [builders[core].program for core in cores])
+    for program in kernel.programs:
+        for group in program.groups:
+            group.name = group.name or "tile"
+        check_capacity(program)
+        remove_dead_code(program)
+        if auto_mutex:
+            insert_mutexes(program)
+    verify(kernel)
+    return kernel

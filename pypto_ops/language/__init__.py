@@ -1,0 +1,94 @@
+"""PyPTO Pro, as a kernel author sees it: `import pypto_ops.language as pl`."""
+
+from pypto_ops.ir.dtypes import DataType
+from pypto_ops.ir.enums import (
+    AccPhase,
+    AccToVecMode,
+    AtomicType,
+    CrossCoreSyncMode,
+    MemorySpace,
+    PipeType,
+    ReluPreMode,
+    RoundMode,
+    STPhase,
+    TensorLayout,
+    TilePad,
+)
+from pypto_ops.ir.ops.cube import matmul, matmul_acc
+from pypto_ops.ir.ops.memory import getval, load, move, set_validshape, setval, store
+from pypto_ops.ir.ops.vector import (
+    abs,
+    add,
+    cast,
+    div,
+    eq,
+    exp,
+    expands,
+    ge,
+    gt,
+    le,
+    log,
+    lt,
+    maximum,
+    minimum,
+    mul,
+    ne,
+    neg,
+    recip,
+    relu,
+    rsqrt,
+    select,
+    sqrt,
+    sub,
+)
+from pypto_ops.ir.tile_type import TileType
+from pypto_ops.language import system
+from pypto_ops.language.control import (
+    const,
+    constexpr,
+    get_block_idx,
+    get_block_num,
+    get_subblock_idx,
+    get_subblock_num,
+    make_tuple,
+    max,
+    min,
+    range,
+    section_cube,
+    section_vector,
+)
+from pypto_ops.language.decorator import jit
+from pypto_ops.language.pointers import addptr, make_ptr, make_tensor
+from pypto_ops.language.tiles import load_tile, make_tile, make_tile_group, store_tile
+from pypto_ops.runtime.annotations import MemRef, Ptr, Tensor
+from pypto_ops.runtime.annotations import ShapePolicy as _ShapePolicy
+
+DYNAMIC = _ShapePolicy.DYNAMIC
+STATIC = _ShapePolicy.STATIC
+
+ND = TensorLayout.ND
+DN = TensorLayout.DN
+NZ = TensorLayout.NZ
+ZN = TensorLayout.ZN
+ZZ = TensorLayout.ZZ
+NN = TensorLayout.NN
+
+DT_BOOL = DataType.BOOL
+DT_INT4 = DataType.INT4
+DT_INT8 = DataType.INT8
+DT_INT16 = DataType.INT16
+DT_INT32 = DataType.INT32
+DT_INT64 = DataType.INT64
+DT_UINT8 = DataType.UINT8
+DT_UINT16 = DataType.UINT16
+DT_UINT32 = DataType.UINT32
+DT_UINT64 = DataType.UINT64
+DT_FP16 = DataType.FP16
+DT_BF16 = DataType.BF16
+DT_FP32 = DataType.FP32
+DT_FP4E2M1 = DataType.FP4E2M1
+DT_FP4E1M2 = DataType.FP4E1M2
+DT_FP8E4M3FN = DataType.FP8E4M3FN
+DT_FP8E5M2 = DataType.FP8E5M2
+DT_FP8E8M0 = DataType.FP8E8M0
+DT_HF8 = DataType.HF8

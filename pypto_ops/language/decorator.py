@@ -1,0 +1,80 @@
+"""`pl.jit`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, overload
+
+from pypto_ops.errors import CompileError, CompileTypeError
+from pypto_ops.ir.ops.table import not_supported
+from pypto_ops.runtime.kernel import Kernel, Options
+from pypto_ops.runtime.tilingkey import TilingKey
+
+_DEFAULT_COMPILE_TIMEOUT = 600
+
+
+@overload
+def jit(function: Callable[..., None], /) -> Kernel: ...
+
+
+@overload
+def jit(
+    *,
+    arch: str | None = None,
+    auto_mutex: bool = True,
+    compile_timeout: float | None = None,
+    name: str | None = None,
+    tiling_key: type | None = None,
+    pipeline: Any = None,
+    datatype: dict[str, str] | None = None,
+) -> Callable[[Callable[..., None]], Kernel]: ...
+
+
+def jit(
+    function: Any = None,
+    /,
+    *,
+    arch: str | None = None,
+    auto_mutex: bool = True,
+    compile_timeout: float | None = None,
+    name: str | None = None,
+    tiling_key: type | None = None,
+    pipeline: Any = None,
+    datatype: dict[str, str] | None = None,
+) -> Any:
+    """Makes a function a kernel, which is compiled when it is first launched.
+
+    Args:
+        arch: `"a5"`, the Ascend 950, or None for the same.
+        auto_mutex: Whether each op locks the mutex ids of its tiles.
+        compile_timeout: Seconds that the compiler may take, 600 by default.
+        name: The name in messages and in the cache, by default the function's.
+        tiling_key: A class of `TilingKeyField`s. Each choice of values is compiled apart.
+        pipeline: Not supported yet.
+        datatype: Maps parameters to names that stand, in the kernel, for dtypes chosen at launch.
+    """
+    if arch not in (None, "a5"):
+        raise CompileError(f'arch must be "a5" or None, got {arch!r}')
+    if pipeline is not None:
+        raise not_supported("pipeline=")
+    if not isinstance(auto_mutex, bool):
+        raise CompileTypeError(f"auto_mutex must be True or False, got {auto_mutex!r}")
+    timeout = _DEFAULT_COMPILE_TIMEOUT if compile_timeout is None else compile_timeout
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise CompileError(f"compile_timeout must be a positive number of seconds, got {timeout!r}")
+    if not isinstance(name, str | None):
+        raise CompileTypeError(f"name must be a string, got {name!r}")
+    names = {} if datatype is None else datatype
+    if not isinstance(names, dict) or not all(isinstance(x, str) for x in names.values()):
+        raise CompileTypeError(f"datatype must map parameters to names, got {datatype!r}")
+    key = None if tiling_key is None else TilingKey(tiling_key)
+
+    def decorate(body: Any, callers: int = 1) -> Kernel:
+        if not isinstance(body, FunctionType):
+            raise CompileTypeError(f"jit decorates a function, got {body!r}")
+        options = Options(name or body.__name__, auto_mutex, timeout, key, dict(names))
+        return Kernel(body, options, dict(sys._getframe(callers).f_locals))
+
+    return decorate if function is None else decorate(function, callers=2)

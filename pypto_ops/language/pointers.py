@@ -1,0 +1,60 @@
+"""Pointers, and tensors made from them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pypto_ops.errors import CompileError, CompileTypeError
+from pypto_ops.frontend import operators
+from pypto_ops.frontend.builder import intrinsic
+from pypto_ops.ir import scalars
+from pypto_ops.ir.dtypes import DataType, require_supported
+from pypto_ops.ir.nodes import Const, Convert, Expr, PointerType, Tensor
+
+
+@intrinsic
+def make_tensor(
+    ptr: Any,
+    shape: Sequence[Any],
+    stride: Sequence[Any] | None = None,
+    dtype: DataType | None = None,
+) -> Any:
+    """Views a pointer's or a tensor's memory as a tensor. Strides count elements.
+
+    Without `stride` it is contiguous, and without `dtype` it has the pointer's.
+    """
+    sizes = _extents(shape, "shape")
+    strides = scalars.contiguous_strides(sizes) if stride is None else _extents(stride, "stride")
+    if len(strides) != len(sizes):
+        raise CompileError(f"shape has {len(sizes)} axes, but stride has {len(strides)}")
+    return Tensor(make_ptr(ptr, dtype), sizes, strides)
+
+
+@intrinsic
+def make_ptr(ptr: Any, dtype: DataType | None = None) -> Any:
+    """The address of a tensor, or a pointer, with another element type if `dtype` is given."""
+    pointer: Any = ptr.pointer if isinstance(ptr, Tensor) else ptr
+    if not operators.is_pointer(pointer):
+        raise CompileTypeError(f"expected a pointer or a tensor, got {ptr!r}")
+    if dtype is None or dtype is pointer.type.dtype:
+        return pointer
+    if not isinstance(dtype, DataType):
+        raise CompileTypeError(f"dtype must be like pl.DT_FP32, got {dtype!r}")
+    require_supported(dtype)
+    return Convert(PointerType(dtype), pointer)
+
+
+@intrinsic
+def addptr(ptr: Any, offset: Any) -> Any:
+    """The pointer `offset` elements further on, as `ptr + offset` is."""
+    return operators.advance(make_ptr(ptr), offset)
+
+
+def _extents(values: Any, name: str) -> tuple[Expr, ...]:
+    if not isinstance(values, list | tuple) or not values:
+        raise CompileTypeError(f"{name} must be a list of integers, got {values!r}")
+    extents = tuple(scalars.index(value, f"{name}[{i}]") for i, value in enumerate(values))
+    if any(isinstance(extent, Const) and extent.value < 0 for extent in extents):
+        raise CompileError(f"{name} cannot be negative, got {values!r}")
+    return extents

@@ -1,0 +1,1 @@
+"""Binds arguments, specializes kernels and launches them on a target."""

@@ -1,0 +1,179 @@
+"""A `@jit` kernel: its launch syntax, and one compiled variant per specialization."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+
+from pypto_ops.errors import CompileError, LaunchError, LaunchTypeError
+from pypto_ops.frontend.source import Source
+from pypto_ops.frontend.translate import translate
+from pypto_ops.ir import nodes
+from pypto_ops.ir.dtypes import DataType
+from pypto_ops.ir.passes.origins import written_params
+from pypto_ops.ir.tile_type import is_int
+from pypto_ops.runtime.parameters import Binding, Declarations
+from pypto_ops.runtime.selection import target_for
+from pypto_ops.runtime.signature import Signature
+from pypto_ops.runtime.tilingkey import TilingKey
+from pypto_ops.runtime.torch_dtypes import TO_TORCH
+from pypto_ops.targets.base import Executable, Target
+
+MAX_BLOCK_DIM = 65535
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str
+    auto_mutex: bool
+    compile_timeout: float
+    tiling_key: TilingKey | None
+    datatype: dict[str, str]  # parameter -> the name of its dtype inside the kernel
+
+
+@dataclass(frozen=True)
+class _Variant:
+    executable: Executable
+    outputs: tuple[str, ...]
+
+
+class Kernel:
+    """Launch it as `kernel[stream, block_dim, tiling_key, dtypes](*args)`.
+
+    `kernel(*args)` runs one block, and `kernel[block_dim](*args)` uses the current stream. The two
+    dicts are given if, and only if, the kernel declares them.
+    """
+
+    def __init__(self, function: FunctionType, options: Options, enclosing: dict[str, Any]):
+        functools.update_wrapper(self, function)
+        self._options = options
+        self._source = Source(function)
+        self._signature = Signature(self._source, enclosing)
+        self._variants: dict[Hashable, _Variant] = {}
+        self._compiling = threading.Lock()
+        self._check_datatype_names()
+
+    def __repr__(self) -> str:
+        return f"<kernel {self._options.name}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        self[None, 1](*args, **kwargs)
+
+    def __getitem__(self, config: Any) -> Launcher:
+        try:
+            return self._configure(*(config if isinstance(config, tuple) else (config,)))
+        except LaunchError as error:
+            raise type(error)(f"{self._options.name}: {error}") from None
+
+    def _configure(self, *config: Any) -> Launcher:
+        stream, block_dim, *choices = (None, *config, None)[:2] if len(config) < 2 else config
+        if not is_int(block_dim):
+            raise LaunchTypeError(f"block_dim must be an integer, got {block_dim!r}")
+        if not 0 < block_dim <= MAX_BLOCK_DIM:
+            raise LaunchError(f"block_dim must be from 1 to {MAX_BLOCK_DIM}, got {block_dim}")
+        tiling_key, datatype = self._options.tiling_key, self._options.datatype
+        if len(choices) != (tiling_key is not None) + bool(datatype):
+            wanted = [getattr(tiling_key, "fields", ()), datatype]
+            dicts = "".join(f", {{{', '.join(f'{n!r}: ...' for n in d)}}}" for d in wanted if d)
+            raise LaunchError(f"launch it as kernel[stream, block_dim{dicts}](...)")
+        key = tiling_key.check(choices[0]) if tiling_key else {}
+        dtypes = self._check_dtypes(choices[-1]) if datatype else {}
+        return Launcher(self, stream, block_dim, key, dtypes)
+
+    def _check_datatype_names(self) -> None:
+        parameters = {parameter.name for parameter in self._signature.parameters}
+        taken = parameters | set(getattr(self._options.tiling_key, "fields", ()))
+        for parameter, name in self._options.datatype.items():
+            problem = None
+            if parameter not in parameters:
+                problem = f"datatype names {parameter!r}, which is not a parameter"
+            elif name in taken:
+                problem = f"the datatype name {name!r} is already a parameter or a tiling key"
+            if problem:
+                raise CompileError(problem, location=self._source.locate(self._source.tree))
+
+    def _check_dtypes(self, choice: Any) -> dict[str, DataType]:
+        names = self._options.datatype
+        if not isinstance(choice, dict) or choice.keys() != names.keys():
+            raise LaunchError(
+                f"the dtypes must be a dict of exactly {', '.join(names)}; got {choice!r}"
+            )
+        by_name: dict[str, DataType] = {}
+        for parameter, name in names.items():
+            dtype = choice[parameter]
+            if not isinstance(dtype, DataType) or dtype not in TO_TORCH:
+                raise LaunchTypeError(f"the dtype of {parameter} cannot be {dtype!r}")
+            if by_name.setdefault(name, dtype) is not dtype:
+                raise LaunchError(f"{name} is given as both {by_name[name]} and {dtype}")
+        return {parameter: choice[parameter] for parameter in names}
+
+    def _translate(self, key: dict[str, int], binding: Binding) -> nodes.Kernel:
+        options = self._options
+        declarations = Declarations(binding.dtypes, iter(binding.shapes))
+        arguments = {p.name: p.declare(declarations) for p in self._signature.parameters}
+        constants = key | {options.datatype[name]: dtype for name, dtype in binding.dtypes.items()}
+        return translate(
+            self._source,
+            options.name,
+            declarations.params,
+            arguments,
+            constants,
+            options.auto_mutex,
+        )
+
+    def _variant(self, target: Target, key: dict[str, int], binding: Binding) -> _Variant:
+        identity = (target, *key.values(), *binding.dtypes.values(), *binding.shapes)
+        if identity not in self._variants:
+            with self._compiling:
+                if identity not in self._variants:
+                    kernel = self._translate(key, binding)
+                    executable = target.build(kernel, self._options.compile_timeout)
+                    outputs = tuple(param.name for param in written_params(kernel))
+                    self._variants[identity] = _Variant(executable, outputs)
+        return self._variants[identity]
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """A kernel with its brackets filled in."""
+
+    kernel: Kernel
+    stream: Any
+    block_dim: int
+    key: dict[str, int]
+    dtypes: dict[str, DataType]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        binding = self._bind(args, kwargs)
+        tensors = binding.tensors
+        if any(t.is_meta or isinstance(t, FakeTensor) for t in tensors.values()):
+            return
+        variant = self.kernel._variant(self._target(tensors), self.key, binding)
+        variant.executable.launch(binding.values, self.block_dim, self.stream)
+        # Autograd must learn of the writes, or it would differentiate with stale values.
+        written = [tensors[name] for name in variant.outputs if name in tensors]
+        torch.autograd.graph.increment_version(written)
+
+    def translate(self, /, *args: Any, **kwargs: Any) -> nodes.Kernel:
+        """The IR that these arguments would run."""
+        return self.kernel._translate(self.key, self._bind(args, kwargs))
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Binding:
+        try:
+            return self.kernel._signature.bind(args, kwargs, self.dtypes)
+        except LaunchError as error:
+            raise type(error)(f"{self.kernel._options.name}: {error}") from None
+
+    def _target(self, tensors: dict[str, torch.Tensor]) -> Target:
+        devices = {tensor.device for tensor in tensors.values()}
+        if len(devices) > 1:
+            places = ", ".join(f"{name} on {tensor.device}" for name, tensor in tensors.items())
+            raise LaunchError(f"{self.kernel._options.name}: tensors must share a device: {places}")
+        return target_for(devices.pop().type if devices else "cpu")
