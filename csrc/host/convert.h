@@ -1,0 +1,30 @@
+// Conversion between element types.
+#pragma once
+
+#include "host/types.h"
+
+namespace pypto {
+
+// `lines` runs of `length` contiguous elements. Strides are in bytes.
+struct Runs {
+  char* to;
+  int64_t to_stride;
+  const char* from;
+  int64_t from_stride;
+  int64_t lines, length;
+};
+
+class Converter {
+ public:
+  Converter(DataType to, DataType from, RoundMode mode);
+  void operator()(const Runs& runs) const { fast_ ? fast_(runs) : convert_slowly(runs); }
+
+ private:
+  void convert_slowly(const Runs& runs) const;
+
+  DataType to_, from_;
+  RoundMode mode_;
+  void (*fast_)(Runs) = nullptr;
+};
+
+}  // namespace pypto

@@ -1,0 +1,25 @@
+// The matrix product of two views, into an accumulator in L0C's layout.
+#pragma once
+
+#include <vector>
+
+#include "host/view.h"
+
+namespace pypto {
+
+constexpr int64_t kFractal = 16;  // an accumulator's fractals are 16 x 16
+
+struct Product {
+  View left, right;
+  bool accumulates;
+  bool operands_are_stable;  // they do not change during this launch, so may stay packed
+  std::vector<char> bias;    // one row of the accumulator's dtype, or empty
+};
+
+// Writes whole fractals: what lies between the product's edge and theirs is unspecified.
+void multiply(const View& accumulator, const Product& product);
+
+// Called by each thread as it joins a launch.
+void forget_packed_operands();
+
+}  // namespace pypto

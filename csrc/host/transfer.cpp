@@ -1,0 +1,154 @@
+// load, store and move, and the ops on a tile's description or its single elements.
+#include <mutex>
+
+#include "host/core.h"
+#include "host/elements.h"
+#include "host/vector.h"
+
+namespace pypto {
+namespace {
+
+std::mutex atomic_stores;
+thread_local Storage staging;
+
+View staged_like(const View& view, DataType dtype) {
+  return {staging.reserve(view.rows * view.cols * size_of(dtype)), dtype, view.rows, view.cols,
+          view.cols};
+}
+
+// The last step of a store or a move out of L0C.
+void deliver(const View& to, const View& from, ReluPreMode relu, AtomicType atomic) {
+  if (relu == ReluPreMode::NoRelu && atomic == AtomicType::AtomicNone) return copy(to, from);
+  const View staged = staged_like(to, to.dtype);
+  copy(staged, from);
+  if (relu == ReluPreMode::NormalRelu) apply(op::relu, staged, staged);
+  if (atomic == AtomicType::AtomicNone) return copy(to, staged);
+
+  const std::lock_guard<std::mutex> lock(atomic_stores);
+  for (int64_t col = 0, run = 0; col < to.cols; col += run) {
+    run = to.run(col);
+    View target = to.part(0, col, to.rows, run);
+    target = {target.begin(), to.dtype, to.rows, run, to.line_stride};
+    apply(op::add, target, target, staged.part(0, col, to.rows, run));
+  }
+}
+
+void move_to_vector_cores(Core& core, const Tile& dst, const Tile& src, int64_t row, int64_t col,
+                          int64_t rows, int64_t cols, AccToVecMode mode, ReluPreMode relu) {
+  const View source = core.read(src, rows, cols, row, col).view;
+  const auto send = [&](int which, const View& part) {
+    deliver(core.vector(which).write(dst, part.rows, part.cols), part, relu,
+            AtomicType::AtomicNone);
+  };
+  if (mode == AccToVecMode::DualModeSplitM) {
+    const int64_t half = round_up(rows, 2) / 2;
+    send(0, source.part(0, 0, half, cols));
+    send(1, source.part(half, 0, rows - half, cols));
+  } else if (mode == AccToVecMode::DualModeSplitN) {
+    const int64_t half = std::min(round_up(cols, 32) / 2, cols);
+    send(0, source.part(0, 0, rows, half));
+    send(1, source.part(0, half, rows, cols - half));
+  } else {
+    send(mode == AccToVecMode::SingleModeVec1, source);
+  }
+}
+
+View tile_element(Core& core, const Tile& tile, int64_t offset) {
+  checked_index(offset, tile.type.rows * tile.type.cols);
+  const int64_t address = tile.address + offset * size_of(tile.type.dtype);
+  const View element{core.buffer(tile).at(address), tile.type.dtype, 1, 1, 1};
+  core.buffer(tile).prepare_update(element);
+  return element;
+}
+
+}  // namespace
+
+void load(Core& core, TileRef dst, const Tensor& src, Indices offsets, Indices order) {
+  const View target = core.view(*dst);
+  Source source = core.window(src, offsets, order, target.rows, target.cols);
+  source.view.dtype = target.dtype;  // a load copies bits
+  // Vector ops walk their operands in step, so in the UB a source must lie as its tile would.
+  if (dst->type.space == MemorySpace::Vec && source.view.by_columns != target.by_columns) {
+    source.is_stable = false;
+  }
+  core.buffer(*dst).assign(target, source);
+}
+
+void store(Core& core, const Tensor& dst, TileRef src, Indices offsets, ReluPreMode relu, Operand,
+           Indices order, AtomicType atomic, STPhase) {
+  const View target = core.window(dst, offsets, order, src->valid_rows, src->valid_cols).view;
+  if (target.empty()) return;
+  View source = core.read(*src, target.rows, target.cols).view;
+  if (src->type.space == MemorySpace::Vec) source.dtype = target.dtype;
+  deliver(target, source, relu, atomic);
+}
+
+void move(Core& core, TileRef dst, TileRef src, Indices offset, AccToVecMode mode, ReluPreMode relu,
+          Operand, STPhase) {
+  const TileType &to = dst->type, &from = src->type;
+  const bool has_offset = offset.size() != 0;
+  const int64_t row = has_offset ? offset.begin()[0] : 0, col = has_offset ? offset.begin()[1] : 0;
+  const bool inserts = has_offset && to.rows >= from.rows && to.cols >= from.cols &&
+                       to.rows + to.cols > from.rows + from.cols;
+  // What leaves L0C or the UB is measured by its source, and what enters L0 by its destination.
+  const Tile& measure = inserts || (!has_offset && from.space != MemorySpace::Mat) ? *src : *dst;
+  int64_t rows = measure.valid_rows, cols = measure.valid_cols;
+
+  if (from.space == MemorySpace::Acc) {
+    if (has_offset && mode == AccToVecMode::DualModeSplitM) rows *= 2;
+    if (has_offset && mode == AccToVecMode::DualModeSplitN) cols *= 2;
+    return move_to_vector_cores(core, *dst, *src, row, col, rows, cols, mode, relu);
+  }
+  if (inserts) {
+    const Source source = core.read(*src, rows, cols);
+    const View target = core.view(*dst, rows, cols, row, col);
+    core.buffer(*dst).prepare_write(target);
+    return copy(target, source.view);
+  }
+  if (!has_offset && to.space == MemorySpace::Vec) {
+    rows = std::min(rows, dst->valid_rows);
+    cols = std::min(cols, dst->valid_cols);
+  }
+  Source source = core.read(*src, rows, cols, row, col);
+  source.is_stable &= to.space == MemorySpace::Left || to.space == MemorySpace::Right;
+  core.buffer(*dst).assign(core.view(*dst, rows, cols), source);
+}
+
+void set_validshape(Core&, TileRef tile, Indices shape) {
+  const int64_t rows = shape.begin()[0], cols = shape.begin()[1];
+  if (rows < 0 || cols < 0 || rows > tile->type.rows || cols > tile->type.cols) {
+    fail(FaultKind::OutOfBounds, kNoArgument,
+         "the valid shape [%ld, %ld] is outside the shape [%ld, %ld]", rows, cols, tile->type.rows,
+         tile->type.cols);
+  }
+  tile->valid_rows = rows;
+  tile->valid_cols = cols;
+}
+
+void subview(Core& core, TileRef view, TileRef tile, Indices start, Indices stop) {
+  const Tile parent = *tile;
+  const int64_t row = start.begin()[0], col = start.begin()[1];
+  const View origin = core.view(parent, 0, 0, row, col);
+  *view = parent;
+  view->address = origin.begin() - core.buffer(parent).at(0);
+  view->valid_rows = std::max(row, std::min(stop.begin()[0], parent.valid_rows)) - row;
+  view->valid_cols = std::max(col, std::min(stop.begin()[1], parent.valid_cols)) - col;
+}
+
+Scalar getval(Core& core, const Tensor& tensor, int64_t offset) {
+  return read_element(core.element(tensor, offset), tensor.dtype);
+}
+
+Scalar getval(Core& core, TileRef tile, int64_t offset) {
+  return read_element(tile_element(core, *tile, offset).data, tile->type.dtype);
+}
+
+void setval(Core& core, const Tensor& tensor, int64_t offset, Scalar value) {
+  write_element(core.element(tensor, offset), tensor.dtype, value);
+}
+
+void setval(Core& core, TileRef tile, int64_t offset, Scalar value) {
+  write_element(tile_element(core, *tile, offset).data, tile->type.dtype, value);
+}
+
+}  // namespace pypto

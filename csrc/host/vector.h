@@ -1,0 +1,30 @@
+// Elementwise functions of unbroken views that share an extent, a dtype and an orientation.
+#pragma once
+
+#include "host/kernel.h"
+#include "host/simd.h"
+#include "host/view.h"
+
+namespace pypto {
+
+// An operand of an elementwise loop: a view, or one value in every lane.
+class Input {
+ public:
+  Input(const View& view) : data_(view.data), line_bytes_(view.line_bytes()), mask_(-1) {}
+  Input(const char* repeated) : data_(repeated), line_bytes_(0), mask_(0) {}
+
+  template <class T>
+  PYPTO_INLINE typename Lanes<T>::Value load(int64_t line, int64_t position, int64_t count) const {
+    return load_lanes<T>(data_ + line * line_bytes_ + (position & mask_) * sizeof(T), count);
+  }
+
+ private:
+  const char* data_;
+  int64_t line_bytes_;
+  int64_t mask_;
+};
+
+void apply(op::Unary function, const View& out, Input src);
+void apply(op::Binary function, const View& out, Input left, Input right);
+
+}  // namespace pypto

@@ -1,0 +1,83 @@
+#include "host/view.h"
+
+#include "host/convert.h"
+#include "host/simd.h"
+
+namespace pypto {
+namespace {
+
+// Few enough that a strip of a paneled matrix stays in the L1 cache.
+constexpr int64_t kStripLines = 16;
+
+void copy_lines(const View& to, const View& from, const Converter& convert) {
+  const int64_t strip = to.is_unbroken() && from.is_unbroken() ? to.lines() : kStripLines;
+  for (int64_t line = 0; line < to.lines(); line += strip) {
+    const int64_t lines = std::min(strip, to.lines() - line);
+    for (int64_t position = 0, run = 0; position < to.length(); position += run) {
+      run = std::min(to.run(position), from.run(position));
+      convert({to.at(line, position), to.line_bytes(), from.at(line, position), from.line_bytes(),
+               lines, run});
+    }
+  }
+}
+
+// Transposes `lines` x `length` elements, at most kLanes each way, out of a whole square.
+void transpose_staged(char* to, int64_t stride, char* staged, int64_t lines, int64_t length,
+                      int64_t size) {
+  const int64_t staged_stride = kLanes * size;
+  if (size == 2) {
+    Words wide[kLanes];
+    for (int i = 0; i < kLanes; ++i)
+      wide[i] = extend(load_bytes<HalfWords>(staged + i * staged_stride));
+    const Square square = Square::load_transposed(reinterpret_cast<char*>(wide), sizeof(Words));
+    for (int64_t i = 0; i < length; ++i) {
+      const HalfWords line = shorten(square.lines[i]);
+      lines == kLanes ? store_bytes(to + i * stride, line)
+                      : store_bytes(to + i * stride, line, lines * 2);
+    }
+  } else if (size == 4) {
+    const Square square = Square::load_transposed(staged, staged_stride);
+    if (lines == kLanes && length == kLanes) return square.store(to, stride);
+    for (int64_t i = 0; i < length; ++i) store_bytes(to + i * stride, square.lines[i], lines * 4);
+  } else {
+    for (int64_t i = 0; i < length; ++i) {
+      for (int64_t j = 0; j < lines; ++j) {
+        std::memcpy(to + i * stride + j * size, staged + j * staged_stride + i * size, size);
+      }
+    }
+  }
+}
+
+// Line `i` of `from` becomes position `i` of each line of `to`.
+void copy_across(const View& to, const View& from, const Converter& convert) {
+  const int64_t size = size_of(to.dtype);
+  const bool moves_words = to.dtype == from.dtype && size == 4;
+  alignas(kVectorBytes) char staged[kLanes * kLanes * 8] = {};
+  for (int64_t line = 0, lines = 0; line < from.lines(); line += lines) {
+    lines = std::min<int64_t>(kLanes, to.run(line));
+    for (int64_t position = 0, length = 0; position < from.length(); position += length) {
+      length = std::min<int64_t>(kLanes, from.run(position));
+      const char* source = from.at(line, position);
+      char* target = to.at(position, line);
+      if (moves_words && lines == kLanes && length == kLanes) {
+        Square::load_transposed(source, from.line_bytes()).store(target, to.line_bytes());
+      } else {
+        convert({staged, kLanes * size, source, from.line_bytes(), lines, length});
+        transpose_staged(target, to.line_bytes(), staged, lines, length, size);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void copy(const View& to, const View& from, RoundMode mode) {
+  const Converter convert(to.dtype, from.dtype, mode);
+  if (to.by_columns == from.by_columns) {
+    copy_lines(to, from, convert);
+  } else {
+    copy_across(to, from, convert);
+  }
+}
+
+}  // namespace pypto

@@ -1,0 +1,86 @@
+// A matrix somewhere in memory, in any of the language's layouts.
+#pragma once
+
+#include <algorithm>
+#include <tuple>
+
+#include "host/types.h"
+
+namespace pypto {
+
+// A matrix is made of lines: its rows, or its columns if `by_columns`. In ND and DN a line is
+// contiguous. In NZ and ZN it is cut into pieces one fractal wide, and each *panel* holds the same
+// piece of every line. Strides count elements.
+struct View {
+  static constexpr int kUnbroken = 62;
+
+  char* data;
+  DataType dtype;
+  int64_t rows, cols;
+  int64_t line_stride;
+  bool by_columns = false;
+  int panel_log2 = kUnbroken;
+  int64_t panel_stride = 0;
+  int64_t skip = 0;  // how far into its panel the first element lies
+
+  static View paneled(char* data, DataType dtype, int64_t rows, int64_t cols, int64_t width,
+                      int64_t pitch) {
+    return {data, dtype, rows, cols, width, false, __builtin_ctzll(width), pitch * width};
+  }
+
+  int64_t lines() const { return by_columns ? cols : rows; }
+  int64_t length() const { return by_columns ? rows : cols; }
+  int64_t line_bytes() const { return line_stride * size_of(dtype); }
+  int64_t panel_width() const { return int64_t{1} << panel_log2; }
+  bool is_unbroken() const { return panel_log2 == kUnbroken; }
+  bool is_row_major() const { return is_unbroken() && !by_columns; }
+  bool empty() const { return rows == 0 || cols == 0; }
+
+  char* at(int64_t line, int64_t position) const {
+    position += skip;
+    const int64_t panel = position >> panel_log2, within = position & (panel_width() - 1);
+    return data + (panel * panel_stride + line * line_stride + within) * size_of(dtype);
+  }
+
+  // How many elements of a line are contiguous from `position` on.
+  int64_t run(int64_t position) const {
+    return std::min(length() - position, panel_width() - ((position + skip) & (panel_width() - 1)));
+  }
+
+  char* begin() const { return at(0, 0); }
+  char* end() const { return empty() ? begin() : at(lines() - 1, length() - 1) + size_of(dtype); }
+
+  View part(int64_t row, int64_t col, int64_t row_count, int64_t col_count) const {
+    const int64_t position = by_columns ? row : col;
+    View result = *this;
+    result.skip = is_unbroken() ? 0 : (position + skip) & (panel_width() - 1);
+    result.data = at(by_columns ? col : row, position) - result.skip * size_of(dtype);
+    result.rows = row_count;
+    result.cols = col_count;
+    return result;
+  }
+
+  View transposed() const {
+    View result = *this;
+    std::swap(result.rows, result.cols);
+    result.by_columns = !by_columns;
+    return result;
+  }
+
+  // Whether each element that both have is at the same address.
+  bool is_placed_like(const View& other) const { return placement() == other.placement(); }
+
+  bool operator==(const View& other) const {
+    return is_placed_like(other) && rows == other.rows && cols == other.cols;
+  }
+
+ private:
+  std::tuple<char*, DataType, int64_t, bool, int, int64_t, int64_t> placement() const {
+    return {data, dtype, line_stride, by_columns, panel_log2, panel_stride, skip};
+  }
+};
+
+// Copies between views of one extent and any layouts, converting the dtype if it differs.
+void copy(const View& to, const View& from, RoundMode mode = RoundMode::CAST_RINT);
+
+}  // namespace pypto

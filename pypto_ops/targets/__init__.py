@@ -1,0 +1,1 @@
+"""Turns IR into something that runs. No target imports another."""

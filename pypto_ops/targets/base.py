@@ -1,0 +1,27 @@
+"""What the runtime needs from a target."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from pypto_ops.ir.enums import CoreKind
+from pypto_ops.ir.nodes import Kernel
+
+
+class Executable(Protocol):
+    def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
+        """Runs the kernel on one value per parameter: a tensor or None, a number, or a list."""
+
+
+class Target(Protocol):
+    name: str
+    device_types: tuple[str, ...]
+
+    def workers(self, core: CoreKind) -> int:
+        """How many blocks of this kind run at once. A mixed block counts as a cube block."""
+
+    def emit(self, kernel: Kernel) -> str:
+        """The source code that `build` compiles."""
+
+    def build(self, kernel: Kernel, timeout: float) -> Executable: ...

@@ -1,0 +1,193 @@
+"""Writes a kernel as C++ against `csrc/host/kernel.h`.
+
+The output holds control flow and calls, and no text of the user's but sanitized identifiers. It
+holds no file names or lines either, so a kernel that moves keeps its cache entry.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pypto_ops.ir import nodes as n
+from pypto_ops.ir.dtypes import DataType, size_of
+from pypto_ops.ir.enums import CoreKind
+from pypto_ops.ir.ops.table import Role
+from pypto_ops.ir.passes.origins import written_params
+from pypto_ops.ir.tile_type import TileType, initial_valid_shape
+from pypto_ops.targets.c_family import CPrinter, indent, params_of, scalar_type, variables_of
+
+_ENUM_FAMILIES = ("unary", "binary", "compare")
+# A core runs its ops one after another, which already gives all that these ask for.
+_ORDERING_FAMILIES = ("flag", "mutex", "barrier")
+
+
+@dataclass(frozen=True)
+class HostCode:
+    source: str
+    sites: list[n.Stmt]  # the statements that the source refers to by number
+
+
+def pointer_params(kernel: n.Kernel) -> list[n.Param]:
+    return [param for param in kernel.params if isinstance(param.type, n.PointerType)]
+
+
+def generate(kernel: n.Kernel) -> HostCode:
+    printer = _HostPrinter(kernel)
+    return HostCode("".join(line + "\n" for line in printer.file()), printer.sites)
+
+
+class _HostPrinter(CPrinter):
+    def __init__(self, kernel: n.Kernel):
+        super().__init__()
+        self.kernel = kernel
+        self.sites: list[n.Stmt] = []
+        self.waits = 0
+        self.pointers = pointer_params(kernel)
+        self.cells: dict[n.Param, int] = {}
+        cell = 0
+        for param in kernel.params:
+            if param not in self.pointers:
+                self.cells[param] = cell
+                cell += param.length or 1
+
+    def file(self) -> Iterator[str]:
+        yield from ('#include "host/kernel.h"', "", "namespace pypto {", "namespace {", "")
+        factories = dict.fromkeys(CoreKind, "nullptr")
+        for program in self.kernel.programs:
+            name = f"{program.core.value.title()}Program"
+            factories[program.core] = f"create<{name}>"
+            yield f"struct {name} final : Program {{"
+            yield from indent(self.program(program))
+            yield from ("};", "")
+        written = written_params(self.kernel)
+        flags = [str(param in written).lower() for param in self.pointers] or ["false"]
+        yield f"constexpr bool kWritten[] = {{{', '.join(flags)}}};"
+        yield from ("", "}  // namespace", "")
+        fields = ", ".join([*factories.values(), str(len(self.pointers)), "kWritten"])
+        yield f'extern "C" const Kernel pypto_kernel = {{{fields}}};'
+        yield from ("", "}  // namespace pypto")
+
+    def program(self, program: n.Program) -> Iterator[str]:
+        yield from ("using Program::Program;", "")
+        used = params_of(program)
+        for param in self.kernel.params:
+            if param in used and param.length is None:
+                yield f"const {_type(param.type)} {self.names[param]} = {self.argument(param)};"
+        for group in program.groups:
+            yield f"Tile {self.names[group]}[{len(group.addresses) or 1}] = {{"
+            yield from indent(_slots(group))
+            yield "};"
+        for variable in variables_of(program):
+            yield f"{_type(variable.type)} {self.names[variable]}{{}};"
+        self.waits = 0
+        body = list(self.block(program.body))
+        jumps = [f"if (stage == {i}) goto wait{i};" for i in range(1, self.waits + 1)]
+        yield from ("", "bool resume() override {")
+        yield from indent([*jumps, *body, "return true;"])
+        yield "}"
+
+    def argument(self, param: n.Param, index: str = "") -> str:
+        if param in self.pointers:
+            return f"{{{self.pointers.index(param)}, 0}}"
+        reader = "real_argument" if param.type is DataType.FP32 else "integer_argument"
+        return f"{scalar_type(param.type)}({reader}(core, {self.cells[param]}{index}))"
+
+    def statement(self, statement: n.Stmt) -> Iterator[str]:
+        if isinstance(statement, n.Op) and statement.definition.family in _ORDERING_FAMILIES:
+            return
+        has_open_step = isinstance(statement, n.For) and not isinstance(statement.step, n.Const)
+        if (
+            isinstance(statement, n.Op)
+            or has_open_step
+            or any(map(_can_fail, n.inputs_of(statement)))
+        ):
+            yield f"site = {len(self.sites)};"
+            self.sites.append(statement)
+        yield from super().statement(statement)
+
+    def loop_header(self, loop: n.For) -> str:
+        header = super().loop_header(loop)
+        if isinstance(loop.step, n.Const):
+            return header
+        # The check is part of the test, since a loop that never starts may have any step.
+        start, test, step = header.split("; ")
+        return f"{start}; {test} && checked_step({self.bare(loop.step)}); {step}"
+
+    def op(self, call: n.Op) -> Iterator[str]:
+        name, family = call.definition.name, call.definition.family
+        args = [self.operand(value, call.definition.roles[key]) for key, value in call.args.items()]
+        if family in _ENUM_FAMILIES:
+            name, args = family, [f"op::{name}", *args]
+        text = f"{name}({', '.join(['core', *args])})"
+        if call.result is not None:
+            yield f"{self.names[call.result]} = {text}.as<{scalar_type(call.result.type)}>();"
+        elif name == "wait_cross_core":
+            self.waits += 1
+            yield f"stage = {self.waits};"
+            yield f"wait{self.waits}: if (!{text}) return false;"
+        else:
+            yield f"{text};"
+
+    def operand(self, value: Any, role: Role = Role.NONE) -> str:
+        match value:
+            case None:
+                return "{}"
+            case enum.Enum():
+                return _enum(value)
+            case tuple():
+                return f"{{{', '.join(map(self.operand, value))}}}"
+            case n.Tensor():
+                parts = (value.pointer, value.dtype, value.layout, value.sizes, value.strides)
+                return "Tensor" + self.operand(parts)
+            case n.Expr(type=DataType() as dtype) if Role.SCALAR in role:
+                return f"{'real' if dtype.is_float() else 'integer'}({self.bare(value)})"
+            case n.Expr():
+                return self.bare(value)
+        return str(int(value))
+
+    def target_expression(self, value: n.Expr) -> str:
+        match value:
+            case n.Slot():
+                return f"slot({self.names[value.group]}, {self.bare(value.index)})"
+            case n.ArrayItem(array=array):
+                index = f" + checked_index({self.bare(value.index)}, {array.length})"
+                return self.argument(array, index)
+            case n.CoreQuery():
+                return f"{value.what}(core)"
+            case n.Advance(type=n.PointerType(dtype)):
+                size = f"{self.expression(value.elements)} * int64_t({size_of(dtype)})"
+                return f"advance({self.bare(value.pointer)}, {size})"
+            case n.IsNull():
+                return f"is_null(core, {self.bare(value.pointer)})"
+            case n.Convert():
+                return self.expression(value.operand)  # host pointers have no element type
+        raise NotImplementedError(type(value))
+
+
+def _can_fail(value: n.Expr) -> bool:
+    match value:
+        case n.Binary(operator="//" | "%", right=inner) | n.Slot(index=inner):
+            return not isinstance(inner, n.Const)
+    return isinstance(value, n.ArrayItem)
+
+
+def _type(type: n.Type) -> str:
+    if isinstance(type, DataType):
+        return scalar_type(type)
+    return "TileRef" if isinstance(type, TileType) else "Pointer"
+
+
+def _enum(value: enum.Enum) -> str:
+    return f"{type(value).__name__}::{value.name}"
+
+
+def _slots(group: n.TileGroup) -> Iterator[str]:
+    tile = group.type
+    kinds = ", ".join(map(_enum, (tile.target_memory, tile.dtype, tile.layout)))
+    declared = f"{{{kinds}, {tile.compact}, {tile.shape[0]}, {tile.shape[1]}}}"
+    rows, cols = initial_valid_shape(tile)
+    for address, ids in zip(group.addresses or (0,), group.mutex_ids or ((),), strict=True):
+        yield f"{{{declared}, {address:#x}, {rows}, {cols}, {sum(1 << i for i in ids):#x}}},"

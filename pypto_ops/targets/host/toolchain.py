@@ -1,0 +1,97 @@
+"""Builds the host engine, once per machine, and kernels against it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pypto_ops.errors import ToolchainError
+from pypto_ops.ir.names import identifier
+from pypto_ops.targets.cache import cache_key, cached_library
+from pypto_ops.targets.compiler import CSRC, Compiler
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+# Best first, each with the features that it needs, as Linux names them.
+INSTRUCTION_SETS = {
+    "avx512_bf16": (*_AVX512, "avx512_bf16"),
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "portable": (),
+}
+
+_FLAGS = ("-std=c++17", "-fPIC", "-fwrapv", "-fno-strict-aliasing")
+_ENGINE_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-semantic-interposition")
+# Kernels are only control flow, and their scalar arithmetic must round as it is written.
+_KERNEL_FLAGS = ("-O1", "-ffp-contract=off")
+_ENGINE_TIMEOUT = 1800
+
+
+@functools.cache
+def available_instruction_sets() -> list[str]:
+    features = set(Path("/proc/cpuinfo").read_text().split())
+    return [name for name, needs in INSTRUCTION_SETS.items() if features.issuperset(needs)]
+
+
+def instruction_set() -> str:
+    available = available_instruction_sets()
+    chosen = os.environ.get("PYPTO_CPU_ISA") or available[0]
+    if chosen not in available:
+        raise ToolchainError(
+            f"PYPTO_CPU_ISA is {chosen!r}, but this CPU has {', '.join(available)}"
+        )
+    return chosen
+
+
+def feature_flags(name: str) -> list[str]:
+    return [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[name]]
+
+
+def host_compiler() -> Compiler:
+    command = shlex.split(os.environ.get("CXX", "")) or ["g++"]
+    return Compiler.find(command, "The cpu target needs a C++17 compiler: install g++, or set CXX.")
+
+
+def build_kernel(name: str, source: str, timeout: float) -> ctypes.CDLL:
+    compiler = host_compiler()
+    engine = build_engine(compiler)
+
+    def build(output: Path) -> None:
+        file = output.with_name("kernel.cpp")
+        file.write_text(source)
+        flags = (*_FLAGS, *_KERNEL_FLAGS, "-I", CSRC, "-shared")
+        compiler.run([*flags, file, engine, "-o", output], timeout)
+
+    # The library refers to the engine by its path, which covers the compiler, csrc and the CPU.
+    key = cache_key(source, str(engine), _KERNEL_FLAGS)
+    return ctypes.CDLL(str(cached_library(identifier(name)[:64], key, build)))
+
+
+def build_engine(compiler: Compiler) -> Path:
+    isa = instruction_set()
+    flags = (*_FLAGS, *_ENGINE_FLAGS, *feature_flags(isa))
+
+    def build(output: Path) -> None:
+        def compile_one(file: Path) -> Path:
+            result = output.with_name(f"{file.stem}.o")
+            compiler.run([*flags, "-I", CSRC, "-c", file, "-o", result], _ENGINE_TIMEOUT)
+            return result
+
+        largest_first = sorted((CSRC / "host").glob("*.cpp"), key=lambda f: -f.stat().st_size)
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            objects = list(pool.map(compile_one, largest_first))
+        compiler.run(["-shared", "-Wl,-Bsymbolic", *objects, "-o", output], _ENGINE_TIMEOUT)
+
+    key = cache_key(_engine_sources(), compiler.identity, flags, platform.machine())
+    return cached_library(f"engine-{isa}", key, build)
+
+
+@functools.cache
+def _engine_sources() -> str:
+    files = sorted((CSRC / "host").iterdir())
+    return cache_key([(file.name, file.read_bytes()) for file in files])
