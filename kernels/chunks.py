@@ -1,0 +1,48 @@
+"""Streams chunks of tensors through a vector core, which computes on them in fp32.
+
+A *place* is a tuple of `offsets` into the tensors and the `shape` to touch there. A *ring* is two
+tiles of a tensor's dtype, so that one is transferred while the other is in use.
+"""
+
+import pypto_ops.language as pl
+
+
+def make_ring(shape, dtype, address, first_mutex):
+    chunk = pl.TileType(shape=shape, dtype=dtype, valid_shape=[-1, -1])
+    return pl.make_tile_group(type=chunk, addrs=address, mutex_ids=[first_mutex, first_mutex + 1])
+
+
+def make_scratch(shape, address):
+    """An fp32 tile. Only the vector pipe touches it, so it needs no mutex."""
+    chunk = pl.TileType(shape=shape, dtype=pl.DT_FP32, valid_shape=[-1, -1])
+    return pl.make_tile(chunk, addr=address)
+
+
+def take(ring, place):
+    tile = ring.next()
+    pl.set_validshape(tile, place.shape)
+    return tile
+
+
+def load(ring, tensor, place):
+    tile = take(ring, place)
+    pl.load(tile, tensor, place.offsets)
+    return tile
+
+
+def read(ring, tensor, dtype, place, scratch):
+    """A chunk in fp32: the ring's own tile, or else `scratch`."""
+    tile = load(ring, tensor, place)
+    if dtype == pl.DT_FP32:
+        return tile
+    pl.cast(scratch, tile, mode=pl.RoundMode.CAST_NONE)
+    return scratch
+
+
+def write(ring, tensor, dtype, place, value):
+    tile = take(ring, place)
+    if dtype == pl.DT_FP32:
+        pl.move(tile, value, [0, 0])
+    else:
+        pl.cast(tile, value, mode=pl.RoundMode.CAST_RINT)
+    pl.store(tensor, tile, place.offsets)

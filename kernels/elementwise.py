@@ -1,0 +1,72 @@
+"""The tiling of elementwise kernels: [batch, rows, cols], cut into chunks of one size."""
+
+from dataclasses import dataclass
+
+import pypto_ops.language as pl
+from pypto_ops.runtime.tilingkey import TilingKeyField
+
+CHUNK = 4096  # elements
+CHUNK_BYTES = 4 * CHUNK  # at most
+WIDTHS = [32, 256, 1024, CHUNK]
+
+
+class ElementwiseKey:
+    # A chunk's columns. Narrow chunks have more rows.
+    Width = TilingKeyField(bits=2, values=WIDTHS)
+
+
+@dataclass
+class ElementwiseTiling:
+    """The output is contiguous."""
+
+    batch: int
+    rows: int
+    cols: int
+
+
+@dataclass
+class PairTiling(ElementwiseTiling):
+    """Strides in elements, for two inputs."""
+
+    x_batch: int
+    x_pitch: int
+    y_batch: int
+    y_pitch: int
+
+
+def chunk_shape(width):
+    return [CHUNK // width, width]
+
+
+def like_output(pointer, dtype, tiling, batch, pitch):
+    """A tensor of the output's shape. A stride of zero broadcasts."""
+    shape = [tiling.batch, tiling.rows, tiling.cols]
+    return pl.make_tensor(pointer, shape, [batch, pitch, 1], dtype=dtype)
+
+
+def output_tensor(pointer, dtype, tiling):
+    return like_output(pointer, dtype, tiling, tiling.rows * tiling.cols, tiling.cols)
+
+
+def grid(tiling, width):
+    height = CHUNK // width
+    return (tiling.rows + height - 1) // height, (tiling.cols + width - 1) // width
+
+
+def my_chunks(tiling, width):
+    """This core's first chunk, and the one after its last."""
+    down, across = grid(tiling, width)
+    count = tiling.batch * down * across
+    core = pl.get_block_idx()
+    return count * core // pl.get_block_num(), count * (core + 1) // pl.get_block_num()
+
+
+def locate(tiling, width, index):
+    height = CHUNK // width
+    down, across = grid(tiling, width)
+    row = index // across % down * height
+    col = index % across * width
+    return pl.make_tuple(
+        offsets=[index // (across * down), row, col],
+        shape=[pl.min(height, tiling.rows - row), pl.min(width, tiling.cols - col)],
+    )

@@ -1,0 +1,97 @@
+"""Plans launches of the kernels built on `kernels/gemm.py`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from pypto_ops.ir.enums import CoreKind
+from pypto_ops.ops import strides
+from pypto_ops.runtime.selection import target_for
+
+_TILE = 256
+_TILE_SIZES = (256, 240, 224, 192, 160, 128, 96, 64, 48, 32, 16)
+# Bringing in one row or column of an operand costs about as much as this many outputs.
+_EDGE_COST = 24
+
+
+@dataclass(frozen=True)
+class GemmLaunch:
+    block_dim: int
+    key: dict[str, int]  # a GemmKey
+    inputs: list[torch.Tensor]  # a, b and the extras
+    outputs: list[torch.Tensor]
+    tiling: list[int]  # the fields of GemmTiling, then three strides for each extra
+
+
+def plan_gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    extras: Sequence[torch.Tensor],
+    outputs: Sequence[torch.Tensor],
+) -> Iterator[GemmLaunch]:
+    """The launches that fill contiguous `outputs`, of shape [..., M, N], from `a @ b`.
+
+    Batch axes broadcast, and so do `extras`, the other inputs of an epilogue.
+    """
+    *batch, m, n = shape = outputs[0].shape
+    if outputs[0].numel() == 0:
+        return iter(())
+    if a.size(-1) == 0:
+        a, b = a.new_zeros(m, 1), b.new_zeros(1, n)
+    a, b = (_as_operand(x.expand(*batch, *x.shape[-2:])) for x in (a, b))
+    extras = [strides.with_dense_rows(extra.expand(shape)) for extra in extras]
+    return _launches([a, b, *extras], list(outputs))
+
+
+def _as_operand(matrix: torch.Tensor) -> torch.Tensor:
+    return matrix if matrix.stride(-2) == 1 else strides.with_dense_rows(matrix)
+
+
+def _launches(inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> Iterator[GemmLaunch]:
+    a, b, *extras = inputs
+    trans_a = not strides.is_dense_along(a, -1)
+    trans_b = not strides.is_dense_along(b, -1) or (b.size(-1) == 1 and b.stride(-2) == 1)
+    batch = strides.collapse(strides.axes_of(inputs, a.dim() - 2))
+    rows = strides.Axis(a.size(-2), (a.stride(-2), 0, *(extra.stride(-2) for extra in extras)))
+    # A batch that shares one B is one taller product.
+    if batch and not trans_a and batch[-1].strides[1] == 0:
+        if taller := strides.merge(batch[-1], rows):
+            batch, rows = batch[:-1], taller
+    if len(batch) > 2:
+        for i in range(a.size(0)):
+            yield from _launches([x[i] for x in inputs], [x[i] for x in outputs])
+        return
+
+    outer, inner = strides.pad(batch, 2, len(inputs))
+    m, (k, n) = rows.size, b.shape[-2:]
+    workers = target_for(a.device.type).workers(CoreKind.CUBE)
+    tile_m, tile_n, block_dim = _choose_tiles(outer.size * inner.size, m, n, workers)
+    pitches = (
+        a.stride(-1) if trans_a else rows.strides[0],
+        b.stride(-1 if trans_b else -2),
+        *rows.strides[2:],
+    )
+    steps = zip(outer.strides, inner.strides, pitches, strict=True)
+    tiling = [outer.size, inner.size, m, n, k, tile_m, tile_n, *itertools.chain(*steps)]
+    key = {"TransA": int(trans_a), "TransB": int(trans_b), "TileM": _TILE, "TileN": _TILE}
+    yield GemmLaunch(block_dim, key, inputs, outputs, tiling)
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose_tiles(batch: int, m: int, n: int, workers: int) -> tuple[int, int, int]:
+    """The tile's rows and columns, and the block count, with which the work ends soonest."""
+
+    def count(tile: tuple[int, int]) -> int:
+        return batch * -(-m // tile[0]) * -(-n // tile[1])
+
+    def cost(tile: tuple[int, int]) -> int:
+        rows, cols = min(tile[0], m), min(tile[1], n)
+        return -(-count(tile) // workers) * (rows * cols + _EDGE_COST * (rows + cols))
+
+    best = min(itertools.product(_TILE_SIZES, _TILE_SIZES), key=cost)
+    return *best, min(count(best), workers)

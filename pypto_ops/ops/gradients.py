@@ -1,0 +1,30 @@
+"""Pieces of backward formulas, computed by the library's own ops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def sum_to_shape(grad: Tensor, shape: Sequence[int]) -> Tensor:
+    """Undoes a broadcast. The sum is a product with a row of ones."""
+    padded = [1] * (grad.dim() - len(shape)) + list(shape)
+    summed = [axis for axis, size in enumerate(padded) if size == 1 and grad.size(axis) != 1]
+    if not summed:
+        return grad.reshape(shape)
+    kept = [axis for axis in range(grad.dim()) if axis not in summed]
+    count = math.prod(grad.size(axis) for axis in summed)
+    terms = grad.permute(*summed, *kept).reshape(count, math.prod(shape))
+    return torch.ops.pypto.matmul(grad.new_ones(count), terms).reshape(shape)
+
+
+def scaled(tensor: Tensor, factor: float) -> Tensor:
+    return tensor if factor == 1 else torch.ops.pypto.add(tensor.new_zeros(()), tensor, factor)
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """All axes but the last as rows."""
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.size(-1))

@@ -1,0 +1,62 @@
+"""Defines an op with `torch.library`, and checks what all ops require of their operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pypto_ops.errors import LaunchError, LaunchTypeError
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+_library = torch.library.Library("pypto", "DEF")
+
+
+def define(
+    schema: str,
+    run: Callable[..., Any],
+    allocate: Callable[..., Any],
+    save: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+) -> None:
+    """`allocate` checks the arguments and makes the outputs, so it is also the fake."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    qualified = f"pypto::{name}"
+
+    def refuse_backward(ctx: Any, *grads: Any) -> None:
+        raise LaunchError(f"{qualified} has no derivative")
+
+    torch.library.register_fake(qualified, allocate, lib=_library)
+    torch.library.register_autograd(
+        qualified, backward or refuse_backward, setup_context=save, lib=_library
+    )
+
+
+def require_one_float_dtype(op: str, **tensors: torch.Tensor | None) -> None:
+    dtypes = {name: tensor.dtype for name, tensor in tensors.items() if tensor is not None}
+    distinct = set(dtypes.values())
+    if len(distinct) > 1 or distinct.pop() not in FLOAT_DTYPES:
+        given = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
+        raise LaunchTypeError(f"pypto.{op} needs one dtype out of fp32, bf16 and fp16, but {given}")
+
+
+def broadcast_shapes(op: str, *shapes: Any) -> torch.Size:
+    if all(_is_concrete(shape) and shape == shapes[0] for shape in shapes):
+        return torch.Size(shapes[0])
+    try:
+        return torch.broadcast_shapes(*shapes)
+    except RuntimeError:
+        listed = " and ".join(str(list(shape)) for shape in shapes)
+        raise LaunchError(f"pypto.{op} cannot broadcast the shapes {listed}") from None
+
+
+def _is_concrete(shape: Any) -> bool:
+    """Comparing symbolic sizes would make a compiled graph depend on the answer."""
+    return all(type(size) is int for size in shape)
+
+
+def same_shape(a: Any, b: Any) -> bool:
+    return len(a) == len(b) and all(x == y for x, y in zip(a, b, strict=True))
