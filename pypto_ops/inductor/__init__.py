@@ -1,0 +1,1 @@
+"""`torch.compile(backend="pypto")`. Only `backend` and `fusion` import Inductor, which is slow."""

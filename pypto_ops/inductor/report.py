@@ -1,0 +1,58 @@
+"""`pypto_ops.explain`, and what it returns."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class FusedKernel:
+    """One generated kernel: the graph nodes that it replaces, its source and its TilingData."""
+
+    nodes: list[str]
+    source: str
+    tiling: Any  # None if the result is empty
+
+    @property
+    def formula(self) -> str:
+        return self.source.partition("\n")[0].strip('"')
+
+
+@dataclass
+class Explanation:
+    """`skipped` has a (node, reason) pair for each product, or add after one, left to Inductor."""
+
+    kernels: list[FusedKernel] = field(default_factory=list)
+    skipped: list[tuple[str, str]] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        sources = list(dict.fromkeys(kernel.source for kernel in self.kernels))
+        lines = [f"Fused kernels: {len(self.kernels)}"]
+        for kernel in self.kernels:
+            lines.append(f"  {kernel.formula}  (source {sources.index(kernel.source)})")
+            lines += [f"    replaces {', '.join(kernel.nodes)}", f"    {kernel.tiling}"]
+        lines += [f"Left to Inductor: {node}, because {reason}" for node, reason in self.skipped]
+        lines += [f"\n# Source {i}\n{source}" for i, source in enumerate(sources)]
+        return "\n".join(lines)
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Compiles and runs `function` once, and reports what the backend did with it.
+
+    Like `torch._dynamo.explain`, it resets Dynamo, so other compiled functions are traced again.
+    """
+    from pypto_ops.inductor.backend import compile_with_report
+
+    report = Explanation()
+    backend = functools.partial(compile_with_report, report=report)
+    torch.compiler.reset()
+    try:
+        torch.compile(function, backend=backend, dynamic=False)(*args, **kwargs)
+    finally:
+        torch.compiler.reset()
+    return report
