@@ -121,7 +121,8 @@ class Expressions:
             return function(*args, **kwargs)
         is_static = values.is_static([args, list(kwargs.values())])
         if isinstance(function, MethodType):
-            function, args = function.__func__, [function.__self__, *args]
+            args = [function.__self__, *args]
+            function = function.__func__
         if isinstance(function, FunctionType):
             return self.call_helper(function, args, kwargs, is_static)
         if is_static:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pypto_ops.errors import LaunchError, LaunchTypeError
+from pypto_ops.runtime.replay import replayed
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -21,9 +22,12 @@ def define(
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
 ) -> None:
-    """`allocate` checks the arguments and makes the outputs, so it is also the fake."""
+    """`allocate` checks the arguments and makes the outputs, so it is also the fake.
+
+    `run` must keep to the terms of `replayed`.
+    """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, replayed(run), "CompositeExplicitAutograd")
     qualified = f"pypto::{name}"
 
     def refuse_backward(ctx: Any, *grads: Any) -> None:

@@ -20,6 +20,7 @@ from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.passes.origins import written_params
 from pypto_ops.ir.tile_type import is_int
 from pypto_ops.runtime.parameters import Binding, Declarations
+from pypto_ops.runtime.replay import note_launch
 from pypto_ops.runtime.selection import target_for
 from pypto_ops.runtime.signature import Signature
 from pypto_ops.runtime.tilingkey import TilingKey
@@ -157,6 +158,7 @@ class Launcher:
             return
         variant = self.kernel._variant(self._target(tensors), self.key, binding)
         variant.executable.launch(binding.values, self.block_dim, self.stream)
+        note_launch(variant.executable, binding.values, self.block_dim)
         # Autograd must learn of the writes, or it would differentiate with stale values.
         written = [tensors[name] for name in variant.outputs if name in tensors]
         torch.autograd.graph.increment_version(written)

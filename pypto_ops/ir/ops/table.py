@@ -104,7 +104,7 @@ class OpDef:
             return scalars.index(value, what)
         if Role.INDICES in role and isinstance(value, list | tuple):
             return tuple(scalars.index(item, f"{what}[{i}]") for i, item in enumerate(value))
-        wanted = " or ".join(text for flag, text in _KINDS.items() if flag in role)
+        wanted = " or ".join(text for flag, text in _KINDS.items() if flag & role)
         raise CompileTypeError(f"{what} must be {wanted}, got {value!r}")
 
 
