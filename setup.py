@@ -19,7 +19,8 @@ class BuildWithAlias(build_py):
 
 
 packages = find_packages(include=["pypto_ops", "pypto_ops.*"])
-package_dir = {"pypto_ops.kernels": "kernels", "pypto_ops.csrc.host": "csrc/host"}
+package_dir = {"pypto_ops.kernels": "kernels"}
+package_dir |= {f"pypto_ops.csrc.{part.name}": str(part) for part in Path("csrc").iterdir()}
 if "editable_wheel" in sys.argv:
     # An editable install has an import hook, which Python likewise consults last.
     package_dir["pypto_pro"] = f"{ALIASES}/pypto_pro"
@@ -29,6 +30,6 @@ else:
 setup(
     packages=[*packages, *package_dir],
     package_dir=package_dir,
-    package_data={"": ["*.h", "*.cpp", "py.typed"]},
+    package_data={"": ["**/*.h", "**/*.cpp", "py.typed"]},
     cmdclass={"build_py": BuildWithAlias},
 )

@@ -99,6 +99,7 @@ void store(Core& core, const Tensor& dst, TileRef src, Indices offsets, ReluPreM
            Operand scale, Indices order, AtomicType atomic, STPhase phase);
 void move(Core& core, TileRef dst, TileRef src, Indices offset, AccToVecMode mode, ReluPreMode relu,
           Operand scale, STPhase phase);
+void insert(Core& core, TileRef dst, TileRef src, Indices offset);
 void set_validshape(Core& core, TileRef tile, Indices shape);
 void subview(Core& core, TileRef view, TileRef tile, Indices start, Indices stop);
 Scalar getval(Core& core, const Tensor& tensor, int64_t offset);
@@ -113,6 +114,7 @@ namespace op {
 enum Unary { abs, neg, relu, exp, log, sqrt, rsqrt, recip };
 enum Binary { add, sub, mul, div, maximum, minimum };
 enum Compare { eq, ne, lt, le, gt, ge };
+enum Axis { row, col };
 }  // namespace op
 
 void unary(Core& core, op::Unary function, TileRef out, TileRef src);
@@ -121,6 +123,12 @@ void compare(Core& core, op::Compare function, TileRef mask, TileRef left, Opera
 void select(Core& core, TileRef out, TileRef mask, TileRef left, Operand right, TileRef scratch);
 void expands(Core& core, TileRef out, Scalar value);
 void cast(Core& core, TileRef out, TileRef src, RoundMode mode);
+
+void reduce(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef src,
+            TileRef scratch);
+void expand(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef src, TileRef line);
+void fill_index(Core& core, TileRef out, int64_t start);
+void transpose(Core& core, TileRef out, TileRef src);
 
 void set_cross_core(Core& core, PipeType pipe, int64_t id, CrossCoreSyncMode mode);
 // Returns false, having done nothing, if the signal has not come yet.

@@ -99,12 +99,7 @@ void move(Core& core, TileRef dst, TileRef src, Indices offset, AccToVecMode mod
     if (has_offset && mode == AccToVecMode::DualModeSplitN) cols *= 2;
     return move_to_vector_cores(core, *dst, *src, row, col, rows, cols, mode, relu);
   }
-  if (inserts) {
-    const Source source = core.read(*src, rows, cols);
-    const View target = core.view(*dst, rows, cols, row, col);
-    core.buffer(*dst).prepare_write(target);
-    return copy(target, source.view);
-  }
+  if (inserts) return insert(core, dst, src, offset);
   if (!has_offset && to.space == MemorySpace::Vec) {
     rows = std::min(rows, dst->valid_rows);
     cols = std::min(cols, dst->valid_cols);
@@ -112,6 +107,22 @@ void move(Core& core, TileRef dst, TileRef src, Indices offset, AccToVecMode mod
   Source source = core.read(*src, rows, cols, row, col);
   source.is_stable &= to.space == MemorySpace::Left || to.space == MemorySpace::Right;
   core.buffer(*dst).assign(core.view(*dst, rows, cols), source);
+}
+
+void insert(Core& core, TileRef dst, TileRef src, Indices offset) {
+  const View source = core.read(*src, src->valid_rows, src->valid_cols).view;
+  Tile outer = *dst;
+  if (!source.is_unbroken() && outer.type.space == MemorySpace::Mat &&
+      outer.type.layout != src->type.layout) {
+    // Fractals are not converted, so the destination is addressed as its own transpose.
+    outer.type.layout = src->type.layout;
+    std::swap(outer.type.rows, outer.type.cols);
+    std::swap(outer.valid_rows, outer.valid_cols);
+  }
+  const View target =
+      core.view(outer, source.rows, source.cols, offset.begin()[0], offset.begin()[1]);
+  core.buffer(outer).prepare_write(target);
+  copy(target, source);
 }
 
 void set_validshape(Core&, TileRef tile, Indices shape) {

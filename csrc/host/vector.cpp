@@ -114,11 +114,10 @@ void apply(op::Binary function, const View& out, Input left, Input right) {
         return run([](V a, V b) { return a * b; });
       case op::div:
         return run([](V a, V b) { return divide(a, b); });
-      // A NaN on either side wins.
       case op::maximum:
-        return run([](V a, V b) { return b != b ? b : a < b ? b : a; });
+        return run(Maximum{});
       case op::minimum:
-        return run([](V a, V b) { return b != b ? b : b < a ? b : a; });
+        return run(Minimum{});
     }
   });
 }

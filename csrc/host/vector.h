@@ -7,11 +7,12 @@
 
 namespace pypto {
 
-// An operand of an elementwise loop: a view, or one value in every lane.
+// An operand of an elementwise loop: a view, or for each line one vector that repeats.
 class Input {
  public:
   Input(const View& view) : data_(view.data), line_bytes_(view.line_bytes()), mask_(-1) {}
-  Input(const char* repeated) : data_(repeated), line_bytes_(0), mask_(0) {}
+  explicit Input(const char* repeated, int64_t line_bytes = 0)
+      : data_(repeated), line_bytes_(line_bytes), mask_(0) {}
 
   template <class T>
   PYPTO_INLINE typename Lanes<T>::Value load(int64_t line, int64_t position, int64_t count) const {
@@ -22,6 +23,20 @@ class Input {
   const char* data_;
   int64_t line_bytes_;
   int64_t mask_;
+};
+
+// A NaN on either side wins.
+struct Maximum {
+  template <class V>
+  PYPTO_INLINE V operator()(V a, V b) const {
+    return b != b ? b : a < b ? b : a;
+  }
+};
+struct Minimum {
+  template <class V>
+  PYPTO_INLINE V operator()(V a, V b) const {
+    return b != b ? b : b < a ? b : a;
+  }
 };
 
 void apply(op::Unary function, const View& out, Input src);

@@ -1,29 +1,28 @@
-"""The `pypto-ops` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
+"""The `pypto-ops` command. Each module here is a subcommand, with `configure` and `run`."""
 
 from __future__ import annotations
 
 import argparse
+import importlib
+import pkgutil
 import sys
 from collections.abc import Sequence
 
 from pypto_ops import __version__
-from pypto_ops.cli import demo
 from pypto_ops.errors import PyptoError
-
-_COMMANDS = {
-    "demo": demo,
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="pypto-ops")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
+    names = [module.name for module in pkgutil.iter_modules(__path__)]
+    modules = {name: importlib.import_module(f"{__name__}.{name}") for name in names}
+    for name, module in modules.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     args = parser.parse_args(argv)
     try:
-        return _COMMANDS[args.command].run(args)
+        return modules[args.command].run(args)
     except PyptoError as error:
         print(f"pypto-ops: {error}", file=sys.stderr)
         return 1

@@ -15,7 +15,29 @@ from pypto_ops.ir.enums import (
     TilePad,
 )
 from pypto_ops.ir.ops.cube import matmul, matmul_acc
-from pypto_ops.ir.ops.memory import getval, load, move, set_validshape, setval, store
+from pypto_ops.ir.ops.memory import getval, insert, load, move, set_validshape, setval, store
+from pypto_ops.ir.ops.reduce import (
+    col_expand_add,
+    col_expand_div,
+    col_expand_max,
+    col_expand_min,
+    col_expand_mul,
+    col_expand_sub,
+    col_max,
+    col_min,
+    col_sum,
+    fill_index,
+    row_expand_add,
+    row_expand_div,
+    row_expand_max,
+    row_expand_min,
+    row_expand_mul,
+    row_expand_sub,
+    row_max,
+    row_min,
+    row_sum,
+    transpose,
+)
 from pypto_ops.ir.ops.vector import (
     abs,
     add,
@@ -29,8 +51,6 @@ from pypto_ops.ir.ops.vector import (
     le,
     log,
     lt,
-    maximum,
-    minimum,
     mul,
     ne,
     neg,
@@ -43,6 +63,16 @@ from pypto_ops.ir.ops.vector import (
 )
 from pypto_ops.ir.tile_type import TileType
 from pypto_ops.language import system
+from pypto_ops.language.axes import (
+    expand_div,
+    expand_max,
+    expand_min,
+    expand_mul,
+    expand_sub,
+    maximum,
+    minimum,
+    sum,
+)
 from pypto_ops.language.control import (
     const,
     constexpr,

@@ -1,5 +1,7 @@
 """Registers `torch.ops.pypto.*`. Each op plans a tiling and launches a kernel from `kernels/`."""
 
-from pypto_ops.ops import activation, add, linear, matmul
+import importlib
+import pkgutil
 
-__all__ = ["activation", "add", "linear", "matmul"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -23,6 +23,7 @@ from pypto_ops.runtime.parameters import Binding, Declarations
 from pypto_ops.runtime.replay import note_launch
 from pypto_ops.runtime.selection import target_for
 from pypto_ops.runtime.signature import Signature
+from pypto_ops.runtime.tally import tally
 from pypto_ops.runtime.tilingkey import TilingKey
 from pypto_ops.runtime.torch_dtypes import TO_TORCH
 from pypto_ops.targets.base import Executable, Target
@@ -157,6 +158,7 @@ class Launcher:
         if any(t.is_meta or isinstance(t, FakeTensor) for t in tensors.values()):
             return
         variant = self.kernel._variant(self._target(tensors), self.key, binding)
+        tally.launches += 1
         variant.executable.launch(binding.values, self.block_dim, self.stream)
         note_launch(variant.executable, binding.values, self.block_dim)
         # Autograd must learn of the writes, or it would differentiate with stale values.

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.runtime.selection import target_for
+from pypto_ops.runtime.tally import tally
 from pypto_ops.targets.base import Executable
 
 _MAX_PLANS = 4096
@@ -42,6 +43,7 @@ class _Plan:
             values = launch.values.copy()
             for position, index in launch.sources:
                 values[position] = tensors[index]
+            tally.launches += 1
             launch.executable.launch(values, launch.block_dim, None)
         return self.container(outputs) if self.container else outputs[0]
 

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import pkgutil
 from collections.abc import Iterator
 from contextvars import ContextVar
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.targets.base import Target
-from pypto_ops.targets.host import CpuTarget
 
-_TARGETS: dict[str, Target] = {"cpu": CpuTarget()}
-_BY_DEVICE = {"cpu": "cpu"}
+# Each is imported when it is first chosen, since some need packages that are optional.
+_TARGETS = {
+    "cpu": "pypto_ops.targets.host:CpuTarget",
+    "sim": "pypto_ops.targets.host:CpuTarget",
+    "ascend": "pypto_ops.targets.ascend:AscendTarget",
+}
+_BY_DEVICE = {"cpu": "cpu", "npu": "ascend"}
 _chosen: ContextVar[str | None] = ContextVar("target", default=None)
 
 
@@ -30,10 +36,18 @@ def target(name: str) -> Iterator[None]:
         _chosen.reset(token)
 
 
+def adopt_host_device(device_type: str) -> None:
+    """Declares that a stand-in device's tensors are host memory. They run on `sim` by default."""
+    _BY_DEVICE[device_type] = "sim"
+    for name in ("cpu", "sim"):
+        target_named(name).device_types += (device_type,)
+
+
+@functools.cache
 def target_named(name: str) -> Target:
     if name not in _TARGETS:
         raise LaunchError(f"there is no target {name!r}; the targets are {', '.join(_TARGETS)}")
-    return _TARGETS[name]
+    return pkgutil.resolve_name(_TARGETS[name])()
 
 
 def target_for(device_type: str) -> Target:

@@ -170,6 +170,21 @@ def move(
         )
 
 
+@op("transfer", PipeType.MTE3)
+def insert(dst_tile: Dst, src_tile: Src, offset: Indices) -> None:
+    """Places the valid shape of a Vec tile inside a Mat tile of the cube core.
+
+    Fractals are placed as they are, so an NZ tile arrives transposed in a ZN one. An insert signals
+    nothing: follow it with `set_cross_core`.
+    """
+    dst = require_space(dst_tile, "the destination of an insert", _S.Mat)
+    src = require_space(src_tile, "the source of an insert", _S.Vec)
+    if src.dtype is not dst.dtype:
+        raise CompileError(f"an insert cannot convert {src.dtype} to {dst.dtype}")
+    if len(offset) != 2:
+        raise CompileError(f"an insert's offset has two entries, got {len(offset)}")
+
+
 @op("describe", PipeType.S)
 def set_validshape(tile: Handle, shape: Indices) -> None:
     """Sets how much of a tile later ops touch. Given a group, it sets every slot."""

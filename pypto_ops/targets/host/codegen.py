@@ -20,6 +20,8 @@ from pypto_ops.ir.tile_type import TileType, initial_valid_shape
 from pypto_ops.targets.c_family import CPrinter, indent, params_of, scalar_type, variables_of
 
 _ENUM_FAMILIES = ("unary", "binary", "compare")
+_AXIS_FAMILIES = ("reduce", "expand")
+_COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
 # A core runs its ops one after another, which already gives all that these ask for.
 _ORDERING_FAMILIES = ("flag", "mutex", "barrier")
 
@@ -121,6 +123,9 @@ class _HostPrinter(CPrinter):
         args = [self.operand(value, call.definition.roles[key]) for key, value in call.args.items()]
         if family in _ENUM_FAMILIES:
             name, args = family, [f"op::{name}", *args]
+        elif family in _AXIS_FAMILIES:
+            axis, *_, function = name.split("_")
+            name, args = family, [f"op::{axis}", f"op::{_COMBINERS.get(function, function)}", *args]
         text = f"{name}({', '.join(['core', *args])})"
         if call.result is not None:
             yield f"{self.names[call.result]} = {text}.as<{scalar_type(call.result.type)}>();"

@@ -1,0 +1,12 @@
+"""Counts for the whole process, which `pypto-ops run` reports."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Tally:
+    launches: int = 0
+    findings: int = 0
+
+
+tally = Tally()

@@ -1,0 +1,52 @@
+"""Helpers that tests share."""
+
+import re
+
+import pytest
+import torch
+
+import pypto_ops
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype)
+
+
+def poisoned(*shape, dtype=torch.float32):
+    """An output in which an element that a kernel skips cannot pass for right."""
+    return torch.full(shape, float("nan") if dtype.is_floating_point else 111, dtype=dtype)
+
+
+def to_double(value):
+    is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+    return value.detach().double().requires_grad_(value.requires_grad) if is_float else value
+
+
+def assert_matches_eager(ours, eager, exact):
+    """No more than twice as far from the fp64 result as eager is.
+
+    Over a handful of elements eager can be exact by luck, so there a distance of one unit in the
+    last place also passes.
+    """
+    assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype)
+    ours, eager, exact = (x.detach().cpu() for x in (ours, eager, exact))
+    error, eager_error = ((x.double() - exact).norm() for x in (ours, eager))
+    last_place = torch.finfo(ours.dtype).eps * exact.norm() if ours.numel() < 64 else 0
+    assert error <= max(2 * eager_error, last_place), (error, eager_error)
+
+
+def check_op(op, reference, *args, **kwargs):
+    """Compares `op` with `reference`, which is also run in fp64."""
+    exact = reference(*map(to_double, args), **{k: to_double(v) for k, v in kwargs.items()})
+    assert_matches_eager(op(*args, **kwargs), reference(*args, **kwargs), exact)
+
+
+def assert_refused(kernel, *args, match):
+    """The kernel fails to compile, at the line that ends in `# <-`."""
+    with pytest.raises(pypto_ops.CompileError) as caught:
+        pypto_ops.emit(kernel, *args, target="ir")
+    assert re.search(match, caught.value.rule), caught.value
+    assert caught.value.location.text.endswith("# <-"), caught.value
+    return caught.value
