@@ -1,0 +1,165 @@
+"""ATen on the stand-in device: each op runs its CPU kernel on the same memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from pypto_ops.errors import LaunchError
+from pypto_ops.standin.memory import CPU_KERNEL, HOST, check_device, on_device, on_host, rebind
+
+aten = torch.ops.aten
+
+# Their CPU kernels touch only sizes and strides, so they take an npu tensor as it is.
+_VIEWS = {
+    "_reshape_alias",
+    "as_strided",
+    "is_set_to",
+    "set_.source_Storage",
+    "set_.source_Storage_storage_offset",
+    "set_.source_Tensor",
+    "unfold",
+    "view",
+    "view_as_complex",
+    "view_as_real",
+}
+# Without hardware support, ATen's 16-bit CPU products are many times slower than fp32 ones.
+_PRODUCTS = {"mm", "bmm", "mv", "addmm", "addbmm", "baddbmm", "addmv", "convolution"}
+_HALVES = ({torch.float16}, {torch.bfloat16})
+
+_library: torch.library.Library  # its kernels last as long as it does
+
+
+def register() -> None:
+    """One kernel per op, because a catch-all Python fallback trips an assertion in Inductor."""
+    global _library
+    kernels: dict[str, Callable[..., Any]] = {}
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, name = qualified.split("::")
+        if namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "CPU"):
+            kernels[name] = functools.partial(_redispatch if name in _VIEWS else _forward, name)
+    kernels |= {
+        "convolution": functools.partial(_forward, "convolution"),
+        "convolution_backward": functools.partial(_forward, "convolution_backward"),
+        "_copy_from": _copy_from,
+        "resize_": _resize,
+        "set_": lambda tensor: rebind(tensor, tensor.new_empty(0)),
+        "record_stream": lambda tensor, stream: None,
+    }
+    _library = torch.library.Library("aten", "IMPL")
+    for name, kernel in kernels.items():
+        _library.impl(name, kernel, "PrivateUse1")
+
+
+@functools.cache
+def _overload(name: str) -> OpOverload:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(aten, packet), overload or "default")
+
+
+def _redispatch(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return _overload(name).redispatch(CPU_KERNEL, *args, **kwargs)
+
+
+def _forward(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    op = _overload(name)
+    call = _HostCall(op, args, kwargs)
+    is_product = name.partition(".")[0].rstrip("_") in _PRODUCTS
+    return call.run_in_fp32() if is_product and call.dtypes in _HALVES else call.run()
+
+
+class _HostCall:
+    """One call of an op, with its `npu` operands relabelled as CPU tensors."""
+
+    def __init__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]):
+        self.op: Any = op
+        self.dtypes: set[torch.dtype] = set()
+        self.written: list[tuple[torch.Tensor, torch.Tensor]] = []  # on the device, on the host
+        formals = op._schema.arguments
+        self.args = [self._operand(*pair) for pair in zip(formals, args, strict=False)]
+        self.kwargs = {
+            f.name: self._operand(f, kwargs[f.name]) for f in formals if f.name in kwargs
+        }
+
+    def run(self) -> Any:
+        return self._finish(self.op(*self.args, **self.kwargs))
+
+    def run_in_fp32(self) -> torch.Tensor:
+        args = [x.float() if isinstance(x, torch.Tensor) else x for x in self.args]
+        out = {"out": self.kwargs["out"].float()} if "out" in self.kwargs else {}
+        result = self.op(*args, **self.kwargs | out)
+        if self.written:
+            return self._finish(self.written[0][1].resize_(result.shape).copy_(result))
+        return self._finish(result.to(*self.dtypes))
+
+    def _operand(self, formal: torch.Argument, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._tensor(formal, value)
+        if isinstance(value, list | tuple):
+            return [self._operand(formal, item) for item in value]
+        if isinstance(value, torch.device):
+            check_device(value)
+            return HOST
+        if isinstance(value, int | float | complex) and isinstance(formal.type, torch.TensorType):
+            # `x & 1` arrives at the Tensor overload with a bare number, which few of them accept.
+            if not torch._C._should_allow_numbers_as_tensors(self.op._opname):
+                self.op = self.op.overloadpacket
+        return value
+
+    def _tensor(self, formal: torch.Argument, tensor: torch.Tensor) -> torch.Tensor:
+        self.dtypes.add(tensor.dtype)
+        is_written = formal.alias_info is not None and formal.alias_info.is_write
+        if tensor.is_cpu:
+            # As on any accelerator, scalars and the indices of `x[...]` may stay on the host.
+            if not is_written and (tensor.dim() == 0 or formal.name == "indices"):
+                return tensor
+            raise LaunchError(
+                "Expected all tensors to be on the same device, but found npu:0 and cpu: "
+                f"argument {formal.name!r} of {self.op} is on cpu"
+            )
+        host = on_host(tensor)
+        if is_written:
+            if host.numel() == 0:  # an empty `out=` gets memory that the kernel can grow
+                host = torch.empty_like(host)
+            self.written.append((tensor, host))
+        return host
+
+    def _finish(self, result: Any) -> Any:
+        for tensor, host in self.written:
+            if (tensor.shape, tensor.stride()) != (host.shape, host.stride()):
+                if tensor.numel() == 0:
+                    rebind(tensor, on_device(host))
+                else:
+                    aten.as_strided_(tensor, host.shape, host.stride())
+        return self._result(result)
+
+    def _result(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(self._result, value))
+        if not isinstance(value, torch.Tensor):
+            return value
+        for tensor, host in self.written:
+            if host is value:
+                return tensor
+        return on_device(value)
+
+
+def _copy_from(source: torch.Tensor, out: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    to, origin = (x if x.is_cpu else on_host(x) for x in (out, source))
+    to.copy_(origin)
+    return out
+
+
+def _resize(tensor: torch.Tensor, size: list[int], **options: Any) -> torch.Tensor:
+    needed = (tensor.storage_offset() + torch.Size(size).numel()) * tensor.element_size()
+    old = tensor.untyped_storage()
+    if needed > old.nbytes():
+        grown = torch.empty(needed, dtype=torch.uint8, device=HOST)
+        grown.untyped_storage()[: old.nbytes()].copy_(old.host)  # type: ignore[attr-defined]
+        view = grown.view(tensor.dtype)[tensor.storage_offset() :]
+        rebind(tensor, on_device(view))
+    return aten.resize_.default.redispatch(CPU_KERNEL, tensor, size, **options)

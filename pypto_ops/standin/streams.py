@@ -1,0 +1,107 @@
+"""Streams and events. Work on the stand-in is done when its call returns, so nothing waits."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+
+import torch
+
+from pypto_ops.errors import LaunchError
+from pypto_ops.standin.memory import Device, check_device
+
+_handles = itertools.count()
+
+
+class Stream:
+    def __init__(self, device: Device = None, priority: int = 0):
+        check_device(device)
+        self.priority = priority
+        self.npu_stream = next(_handles)
+
+    def __repr__(self) -> str:
+        return f"<stand-in npu stream {self.npu_stream}>"
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("npu", 0)
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def wait_event(self, event: Event) -> None:
+        pass
+
+    def wait_stream(self, stream: Stream) -> None:
+        pass
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+
+class Event:
+    def __init__(
+        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ):
+        self._timed = enable_timing
+        self._seconds: float | None = None
+
+    def record(self, stream: Stream | None = None) -> None:
+        self._seconds = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def wait(self, stream: Stream | None = None) -> None:
+        pass
+
+    def elapsed_time(self, end_event: Event) -> float:
+        """Milliseconds on the host's clock, which say nothing about an NPU."""
+        if not (self._timed and end_event._timed):
+            raise LaunchError("elapsed_time needs both events to be made with enable_timing=True")
+        if self._seconds is None or end_event._seconds is None:
+            raise LaunchError("elapsed_time needs both events to have been recorded")
+        return 1e3 * (end_event._seconds - self._seconds)
+
+
+_default = Stream()
+_thread = threading.local()
+
+
+def default_stream(device: Device = None) -> Stream:
+    check_device(device)
+    return _default
+
+
+def current_stream(device: Device = None) -> Stream:
+    return getattr(_thread, "stream", default_stream(device))
+
+
+def set_stream(stream: Stream | None) -> None:
+    if stream is not None:
+        _thread.stream = stream
+
+
+class StreamContext:
+    def __init__(self, stream: Stream | None):
+        self._stream = stream
+
+    def __enter__(self) -> None:
+        self._previous = current_stream()
+        set_stream(self._stream)
+
+    def __exit__(self, *exception: object) -> None:
+        set_stream(self._previous)
+
+
+def stream(stream: Stream | None) -> StreamContext:
+    return StreamContext(stream)
