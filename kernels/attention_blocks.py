@@ -1,0 +1,250 @@
+"""What the attention kernels share: their tiling, and the vector cores' work on a block of scores.
+
+Mutex ids 0 to 2 of the vector cores are used here.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import pypto_ops.language as pl
+from pypto_ops.kernels import attention_cube, chunks, gemm
+from pypto_ops.runtime.tilingkey import TilingKeyField
+
+NO_MASK = 0
+BOOL_MASK = 1
+FP32_MASK = 2
+NARROW_MASK = 3  # of the operands' 16-bit dtype
+
+# Where a tensor's batch, head and row strides start in `AttentionTiling.strides`.
+Q_STRIDES = 0
+K_STRIDES = 3
+V_STRIDES = 6
+MASK_STRIDES = 9
+OUT_STRIDES = 12  # of the output, or in the backward pass of its gradient
+
+LINE_BYTES = 512  # room for one fp32 value per query of a block
+
+
+class AttentionKey:
+    # The queries and the keys in a block.
+    Tile = TilingKeyField(bits=2, values=[64, 96, 128])
+    # The widest head.
+    Width = TilingKeyField(bits=2, values=[64, 128, 256])
+    Mask = TilingKeyField(bits=2, values=[NO_MASK, BOOL_MASK, FP32_MASK, NARROW_MASK])
+    # 1: each vector core gets half of a block's queries. 0: the first gets them all.
+    Split = TilingKeyField(bits=1, values=[0, 1])
+
+
+@dataclass
+class AttentionTiling:
+    batches: int
+    heads: int
+    group: int  # the query heads that share a head of keys and values
+    queries: int
+    keys: int
+    head_size: int
+    value_size: int
+    causal: int
+    mask_step: int  # 1, or 0 if every block of keys reads the mask's first columns
+    scale: float
+    # Literals cannot spell these two.
+    lowest: float
+    minus_infinity: float
+    strides: int[15]
+
+
+def strided(pointer, dtype, shape, t, first):
+    steps = [t.strides[first], t.strides[first + 1], t.strides[first + 2], 1]
+    return pl.make_tensor(pointer, shape, steps, dtype=dtype)
+
+
+def view_inputs(q, k, v, dtype, t):
+    shared = t.heads // t.group
+    return pl.make_tuple(
+        q=strided(q, dtype, [t.batches, t.heads, t.queries, t.head_size], t, Q_STRIDES),
+        k=strided(k, dtype, [t.batches, shared, t.keys, t.head_size], t, K_STRIDES),
+        v=strided(v, dtype, [t.batches, shared, t.keys, t.value_size], t, V_STRIDES),
+    )
+
+
+def view_output(out, dtype, t):
+    return strided(out, dtype, [t.batches, t.heads, t.queries, t.value_size], t, OUT_STRIDES)
+
+
+def view_per_query(pointer, t):
+    return pl.make_tensor(pointer, [t.batches, t.heads, t.queries], dtype=pl.DT_FP32)
+
+
+def my_share(count):
+    """The first of `count` jobs that falls to this cube core and its vector cores, and the end."""
+    core = pl.get_block_idx() // pl.get_subblock_num()
+    return count * core // pl.get_block_num(), count * (core + 1) // pl.get_block_num()
+
+
+def locate(index, heads, length, tile):
+    """A job: one tile of one head's sequence.
+
+    Tiles are taken from the two ends in turn, which evens out the work under a causal mask.
+    """
+    tiles = gemm.ceil_div(length, tile)
+    turn = index % tiles
+    start = (turn // 2 if turn % 2 == 0 else tiles - 1 - turn // 2) * tile
+    return pl.make_tuple(
+        batch=index // tiles // heads,
+        head=index // tiles % heads,
+        start=start,
+        size=pl.min(tile, length - start),
+    )
+
+
+def key_blocks(t, job, tile):
+    """How many blocks of keys a tile of queries can see."""
+    return gemm.ceil_div(pl.min(t.keys, job.start + job.size) if t.causal == 1 else t.keys, tile)
+
+
+def block_at(t, batch, head, row, col, tile, split):
+    """A block, of which this vector core has `my_rows` rows after the first `skipped`."""
+    rows = pl.min(tile, t.queries - row)
+    most = gemm.ceil_div(rows, 2) if split else rows
+    skipped = pl.get_subblock_idx() * most
+    return pl.make_tuple(
+        batch=batch,
+        head=head,
+        kv_head=head // t.group,
+        row=row,
+        col=col,
+        rows=rows,
+        cols=pl.min(tile, t.keys - col),
+        skipped=skipped,
+        my_rows=pl.min(most, rows - skipped),
+    )
+
+
+def make_buffer(shape, dtype, layout, address, mutex):
+    kind = pl.TileType(shape=shape, dtype=dtype, layout=layout, valid_shape=[-1, -1])
+    ring = pl.make_tile_group(type=kind, addrs=address, mutex_ids=[mutex])
+    return ring.current()
+
+
+def make_per_row(rows, address, mutex_ids):
+    """A ring of tiles that hold one value for each row.
+
+    Reductions and broadcasts want such values as a column, while elementwise ops and transfers want
+    a line. The two shapes have the same bytes.
+    """
+    line = pl.TileType(shape=[1, rows], dtype=pl.DT_FP32, valid_shape=[-1, -1])
+    column = pl.TileType(shape=[rows, 1], dtype=pl.DT_FP32, layout=pl.DN, valid_shape=[-1, -1])
+    lines = pl.make_tile_group(type=line, addrs=address, mutex_ids=mutex_ids)
+    columns = pl.make_tile_group(type=column, addrs=address, mutex_ids=mutex_ids)
+    return pl.make_tuple(lines=lines, columns=columns)
+
+
+def per_row(ring, slot, rows):
+    line = ring.lines[slot]
+    column = ring.columns[slot]
+    pl.set_validshape(line, [1, rows])
+    pl.set_validshape(column, [rows, 1])
+    return pl.make_tuple(line=line, column=column)
+
+
+def set_up_vector(mask, dtype, t, tile, mask_kind, split):
+    """The tiles that every attention kernel has, in the UB up to the address `end`."""
+    rows = gemm.product_rows(tile, split)
+    shape = [rows, tile]
+    size = rows * tile * 4
+    float_mask = dtype if mask_kind == NARROW_MASK else pl.DT_FP32
+    mask_dtype = pl.DT_UINT8 if mask_kind == BOOL_MASK else float_mask
+    mask_shape = [t.batches, t.heads, t.queries, t.keys]
+    lines = 5 * size + rows * 32
+    inbox = attention_cube.open_inbox(shape, 0, attention_cube.FIRST_CHANNEL, split)
+    scores = chunks.make_scratch(shape, size)
+    scratch = chunks.make_scratch(shape, 2 * size)
+    mask_tile = make_buffer(shape, mask_dtype, pl.ND, 3 * size, 0)
+    fractals = make_buffer(shape, dtype, pl.NZ, 4 * size, 1)
+    # fp32 needs no narrowing, and its fractals fill the space.
+    narrow = scratch if dtype == pl.DT_FP32 else make_narrow(shape, dtype, 4 * size + size // 2)
+    bits_type = pl.TileType(shape=[rows, 32], dtype=pl.DT_UINT8, valid_shape=[-1, -1])
+    bits = pl.make_tile(bits_type, addr=5 * size)
+    counting = make_per_row(tile, lines, [2])
+    with pl.section_vector():
+        integers = pl.make_tile(
+            pl.TileType(shape=[1, tile], dtype=pl.DT_INT32), addr=lines + LINE_BYTES
+        )
+        pl.fill_index(integers, 0)
+        pl.cast(counting.lines[0], integers, mode=pl.RoundMode.CAST_RINT)
+    return pl.make_tuple(
+        dtype=dtype,
+        rows=rows,
+        mask_kind=mask_kind,
+        mask_dtype=mask_dtype,
+        mask=strided(mask, mask_dtype, mask_shape, t, MASK_STRIDES),
+        inbox=inbox,
+        scores=scores,
+        scratch=scratch,
+        mask_tile=mask_tile,
+        fractals=fractals,
+        narrow=narrow,
+        bits=bits,
+        counting=counting,
+        end=lines + 2 * LINE_BYTES,
+    )
+
+
+def make_narrow(shape, dtype, address):
+    return pl.make_tile(pl.TileType(shape=shape, dtype=dtype, valid_shape=[-1, -1]), addr=address)
+
+
+def receive_scores(ub, t, at):
+    """Turns the cube core's `q @ k^T` into `ub.scores`, scaled and masked."""
+    attention_cube.receive(ub.inbox)
+    if at.my_rows > 0:
+        pl.set_validshape(ub.inbox.tile, [at.my_rows, at.cols])
+        pl.set_validshape(ub.scores, [at.my_rows, at.cols])
+        pl.set_validshape(ub.scratch, [at.my_rows, at.cols])
+        pl.set_validshape(ub.bits, [at.my_rows, gemm.ceil_div(at.cols, 8)])
+        pl.mul(ub.scores, ub.inbox.tile, t.scale)
+    attention_cube.release(ub.inbox)
+    if at.my_rows > 0:
+        if ub.mask_kind != NO_MASK:
+            apply_mask(ub, t, at)
+        if t.causal == 1 and at.col + at.cols - 1 > at.row + at.skipped:
+            hide_later_keys(ub, t, at)
+
+
+def apply_mask(ub, t, at):
+    pl.set_validshape(ub.mask_tile, [at.my_rows, at.cols])
+    pl.load(ub.mask_tile, ub.mask, [at.batch, at.head, at.row + at.skipped, at.col * t.mask_step])
+    if ub.mask_kind == BOOL_MASK:
+        pl.ne(ub.bits, ub.mask_tile, 0)
+        pl.select(ub.scores, ub.bits, ub.scores, t.minus_infinity, ub.scratch)
+    elif ub.mask_kind == FP32_MASK:
+        pl.add(ub.scores, ub.scores, ub.mask_tile)
+    else:
+        pl.cast(ub.scratch, ub.mask_tile, mode=pl.RoundMode.CAST_NONE)
+        pl.add(ub.scores, ub.scores, ub.scratch)
+
+
+def hide_later_keys(ub, t, at):
+    ahead = ub.scratch  # how far each key is ahead of its query
+    pl.expands(ahead, at.col - at.row - at.skipped)
+    across = per_row(ub.counting, 0, at.cols)
+    pl.col_expand_add(ahead, ahead, across.line)
+    down = per_row(ub.counting, 0, at.my_rows)
+    pl.expand_sub(ahead, ahead, down.column)
+    pl.le(ub.bits, ahead, 0.0)
+    pl.select(ub.scores, ub.bits, ub.scores, t.minus_infinity, ub.scratch)
+
+
+def insert_weights(ub, at, block, weights):
+    """Puts this vector core's rows of fp32 `weights` into `block`, a tile in L1."""
+    # The conversion takes its pitch from the valid rows, and the insert from the declared ones.
+    pl.set_validshape(ub.fractals, [ub.rows, at.cols])
+    if ub.dtype == pl.DT_FP32:
+        pl.move(ub.fractals, weights)
+    else:
+        pl.set_validshape(ub.narrow, [at.my_rows, at.cols])
+        pl.cast(ub.narrow, weights, mode=pl.RoundMode.CAST_RINT)
+        pl.move(ub.fractals, ub.narrow)
+    pl.set_validshape(ub.fractals, [at.my_rows, at.cols])
+    pl.insert(block, ub.fractals, [at.skipped, 0])

@@ -1,0 +1,144 @@
+"""The cube core's part of attention, and how tiles pass between it and the vector cores.
+
+A *block* is `tile` queries by `tile` keys, and a head is at most `width` wide. All of attention is
+two kinds of product: `[tile, width] @ [width, tile]` makes a block, and
+`[tile, tile] @ [tile, width]` consumes one. They alternate, so each has one half of L0A and L0B,
+and is fed while the other multiplies.
+
+Mutex ids 0 to 3 of the cube core, and cross-core flags 0 to 5, are used here.
+"""
+
+import pypto_ops.language as pl
+from pypto_ops.kernels import chunks, gemm
+
+# A channel is two cross-core flags: this one says "ready", and the next one "free".
+FIRST_CHANNEL = 0
+SECOND_CHANNEL = 2
+WEIGHTS_CHANNEL = 4
+WEIGHT_SLOTS = 2
+
+
+def bytes_of(rows, cols, dtype):
+    return rows * cols * dtype.get_bit() // 8
+
+
+def make_operands(shape, dtype, layout, address, mutex_ids):
+    operand = gemm.tail_type(shape, dtype, pl.MemorySpace.Mat, layout)
+    return pl.make_tile_group(type=operand, addrs=address, mutex_ids=mutex_ids)
+
+
+def make_sums(shape, address, mutex_ids):
+    sums = gemm.tail_type(shape, pl.DT_FP32, pl.MemorySpace.Acc, pl.NZ)
+    return pl.make_tile_group(type=sums, addrs=address, mutex_ids=mutex_ids)
+
+
+def make_feed(m, k, n, dtype, half):
+    """The L0 tiles for products of at most `[m, k] @ [k, n]`."""
+    step = pl.min(k, gemm.L0_SLOT_BYTES // bytes_of(pl.max(m, n), 16, dtype) * 16)
+    left = gemm.tail_type([m, step], dtype, pl.MemorySpace.Left, pl.NZ)
+    right = gemm.tail_type([step, n], dtype, pl.MemorySpace.Right, pl.ZN)
+    address = half * gemm.L0_SLOT_BYTES
+    left_ring = pl.make_tile_group(type=left, addrs=address, mutex_ids=[2 * half])
+    right_ring = pl.make_tile_group(type=right, addrs=address, mutex_ids=[2 * half + 1])
+    return pl.make_tuple(left=left_ring, right=right_ring, step=step)
+
+
+def load_rows(ring, tensor, batch, head, row, rows, width):
+    operand = ring.next()
+    pl.set_validshape(operand, [rows, width])
+    pl.load(operand, tensor, [batch, head, row, 0])
+    return operand
+
+
+def load_transposed(ring, tensor, batch, head, row, rows, width):
+    operand = ring.next()
+    pl.set_validshape(operand, [width, rows])
+    pl.load(operand, tensor, [batch, head, row, 0], order=[3, 2])
+    return operand
+
+
+def multiply(feed, sums, a, b, m, k, n, accumulates):
+    """`sums = a @ b`, or `sums += a @ b`, for operands in L1."""
+    left = feed.left.current()
+    right = feed.right.current()
+    pl.set_validshape(sums, [m, n])
+    for start in pl.range(0, k, feed.step):
+        depth = pl.min(feed.step, k - start)
+        pl.set_validshape(left, [m, depth])
+        pl.set_validshape(right, [depth, n])
+        pl.move(left, a, [0, start])
+        pl.move(right, b, [start, 0])
+        if accumulates or start > 0:
+            pl.matmul_acc(sums, sums, left, right)
+        else:
+            pl.matmul(sums, left, right)
+
+
+# Products go to the vector cores through an inbox: a tile in each of their UBs.
+
+
+def open_inbox(shape, address, channel, split):
+    inbox = pl.make_tuple(tile=chunks.make_scratch(shape, address), channel=channel, split=split)
+    with pl.section_vector():
+        release(inbox)
+    return inbox
+
+
+def send(inbox, sums):
+    mode = pl.AccToVecMode.DualModeSplitM if inbox.split else pl.AccToVecMode.SingleModeVec0
+    pl.system.wait_cross_core(pipe=pl.PipeType.FIX, event_id=inbox.channel + 1)
+    pl.move(inbox.tile, sums, acc_to_vec_mode=mode)
+    pl.system.set_cross_core(pipe=pl.PipeType.FIX, event_id=inbox.channel)
+
+
+def receive(inbox):
+    pl.system.wait_cross_core(pipe=pl.PipeType.V, event_id=inbox.channel)
+
+
+def release(inbox):
+    pl.system.set_cross_core(pipe=pl.PipeType.V, event_id=inbox.channel + 1)
+
+
+def close_inbox(inbox):
+    """Takes the last release, so that no flag is left set for the next kernel."""
+    with pl.section_cube():
+        pl.system.wait_cross_core(pipe=pl.PipeType.FIX, event_id=inbox.channel + 1)
+
+
+# Blocks of weights come back through rings in L1, which the vector cores fill.
+
+
+def make_weights(tile, dtype, layout, address):
+    """A ring of blocks. If it is ZN, the cube core sees them transposed."""
+    block = pl.TileType(
+        shape=[tile, tile], dtype=dtype, target_memory=pl.MemorySpace.Mat, layout=layout
+    )
+    return pl.make_tile_group(type=block, addrs=address, depth=WEIGHT_SLOTS)
+
+
+def open_weights():
+    with pl.section_cube():
+        for _ in pl.range(0, WEIGHT_SLOTS):
+            release_weights()
+
+
+def claim_weights():
+    pl.system.wait_cross_core(pipe=pl.PipeType.MTE3, event_id=WEIGHTS_CHANNEL + 1)
+
+
+def send_weights():
+    pl.system.set_cross_core(pipe=pl.PipeType.MTE3, event_id=WEIGHTS_CHANNEL)
+
+
+def receive_weights():
+    pl.system.wait_cross_core(pipe=pl.PipeType.MTE1, event_id=WEIGHTS_CHANNEL)
+
+
+def release_weights():
+    pl.system.set_cross_core(pipe=pl.PipeType.MTE1, event_id=WEIGHTS_CHANNEL + 1)
+
+
+def close_weights():
+    with pl.section_vector():
+        for _ in pl.range(0, WEIGHT_SLOTS):
+            claim_weights()

@@ -1,0 +1,164 @@
+"""Checks attention's operands, and plans launches of its kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pypto_ops.errors import LaunchError, LaunchTypeError
+from pypto_ops.ir.enums import CoreKind
+from pypto_ops.kernels import attention_blocks as blocks
+from pypto_ops.ops import library, strides
+from pypto_ops.runtime.selection import target_for
+from pypto_ops.runtime.torch_dtypes import FROM_TORCH
+
+MAX_HEAD_SIZE = 256
+_WIDTHS = (64, 128, MAX_HEAD_SIZE)
+_LARGEST_TILE = 128
+
+
+def check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+    library.require_one_float_dtype("attention", q=q, k=k, v=v)
+    if not (
+        q.dim() == k.dim() == v.dim() == 4
+        and library.same_shape(k.shape[:3], v.shape[:3])
+        and q.size(0) == k.size(0)
+        and q.size(3) == k.size(3)
+    ):
+        raise LaunchError(
+            "pypto.attention needs q as [B, H, S, D], k as [B, Hkv, L, D] and v as "
+            f"[B, Hkv, L, Dv], got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+        )
+    heads, kv_heads = q.size(1), k.size(1)
+    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads != 0):
+        raise LaunchError(
+            f"pypto.attention cannot share {kv_heads} heads of k and v among {heads} heads of q"
+        )
+    if q.size(3) > MAX_HEAD_SIZE or v.size(3) > MAX_HEAD_SIZE:
+        raise LaunchError(
+            f"pypto.attention takes heads of at most {MAX_HEAD_SIZE} elements, "
+            f"but q has {q.size(3)} and v has {v.size(3)}"
+        )
+    if mask is None:
+        return
+    if mask.dtype not in (torch.bool, torch.float32, q.dtype):
+        raise LaunchTypeError(
+            f"pypto.attention needs a mask that is bool, fp32 or {q.dtype} like q, got {mask.dtype}"
+        )
+    scores = (*q.shape[:3], k.size(2))
+    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
+    if mask.dim() > 4 or not all(size == 1 or size == full for size, full in pairs):
+        raise LaunchError(
+            f"pypto.attention cannot broadcast the mask {list(mask.shape)} to {list(scores)}"
+        )
+
+
+def empty_heads(like: Tensor, width: int) -> Tensor:
+    """A [B, H, S, width] tensor that lies in memory as [B, S, H, width]."""
+    shape = (*like.shape[:3], width)
+    return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=like.dtype, device=like.device)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor]  # q, k, v and the mask, as kernels take them
+    key: dict[str, int]  # an AttentionKey
+    tiling: blocks.AttentionTiling
+
+    def tiles(self, length: int) -> int:
+        return -(-length // self.key["Tile"])
+
+    def with_key(self, **fields: int) -> Plan:
+        return dataclasses.replace(self, key=self.key | fields)
+
+    def launch(self, kernel: Any, jobs: int, *args: Any) -> None:
+        q = self.inputs[0]
+        block_dim = min(jobs, target_for(q.device.type).workers(CoreKind.CUBE))
+        kernel[None, block_dim, self.key, {"q": FROM_TORCH[q.dtype]}](
+            *self.inputs, *args, self.tiling
+        )
+
+
+def plan_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    is_causal: bool,
+    scale: float | None,
+) -> Plan:
+    """`out` has dense rows and is not empty, and there is at least one key."""
+    if q.size(3) == 0:
+        q, k = (x.new_zeros(1).expand(*x.shape[:3], 1) for x in (q, k))
+    q, k, v = map(strides.with_dense_rows, (q, k, v))
+    batches, heads, queries, head_size = q.shape
+    # The kernels do not touch an absent mask, so anything can stand in for it.
+    readable, mask_step = (q, 0) if mask is None else _readable_mask(mask, k.size(2))
+    tiling = blocks.AttentionTiling(
+        batches=batches,
+        heads=heads,
+        group=heads // k.size(1),
+        queries=queries,
+        keys=k.size(2),
+        head_size=head_size,
+        value_size=v.size(3),
+        causal=int(is_causal),
+        mask_step=mask_step,
+        scale=1 / math.sqrt(head_size) if scale is None else scale,
+        lowest=torch.finfo(torch.float32).min,
+        minus_infinity=-math.inf,
+        strides=[step for x in (q, k, v, readable, out) for step in _leading_strides(x)],
+    )
+    width = next(width for width in _WIDTHS if width >= max(head_size, v.size(3)))
+    key = {
+        "Tile": _LARGEST_TILE if width <= 128 else 64,
+        "Width": width,
+        "Mask": _mask_kind(mask),
+        "Split": 1,
+    }
+    return Plan((q, k, v, readable), key, tiling)
+
+
+def with_heads_as_queries(plan: Plan) -> Plan:
+    """For one query per head: heads that share their keys become the rows of one block."""
+    t = plan.tiling
+    steps = list(t.strides)
+    for first in (blocks.Q_STRIDES, blocks.MASK_STRIDES, blocks.OUT_STRIDES):
+        steps[first + 1 : first + 3] = steps[first + 1] * t.group, steps[first + 1]
+    tiling = dataclasses.replace(
+        t,
+        heads=t.heads // t.group,
+        group=1,
+        queries=t.group,
+        keys=1 if t.causal else t.keys,
+        causal=0,
+        strides=steps,
+    )
+    return dataclasses.replace(plan, tiling=tiling)
+
+
+def _mask_kind(mask: Tensor | None) -> int:
+    if mask is None:
+        return blocks.NO_MASK
+    kinds = {torch.bool: blocks.BOOL_MASK, torch.float32: blocks.FP32_MASK}
+    return kinds.get(mask.dtype, blocks.NARROW_MASK)
+
+
+def _readable_mask(mask: Tensor, keys: int) -> tuple[Tensor, int]:
+    """The mask with dense rows, and the tiling's `mask_step`."""
+    if keys > 1 and (mask.dim() == 0 or mask.size(-1) == 1 or mask.stride(-1) == 0):
+        # A transfer cannot repeat an element, so one block's worth of columns is spelled out.
+        column = torch.atleast_1d(mask)[..., :1]
+        return strides.with_dense_rows(column.expand(*column.shape[:-1], _LARGEST_TILE)), 0
+    return (mask if mask.dim() == 0 else strides.with_dense_rows(mask)), 1
+
+
+def _leading_strides(x: Tensor) -> list[int]:
+    """The batch, head and row strides, with 0 where `x` broadcasts."""
+    steps = [0 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True)]
+    return [0, 0, 0, 0, *steps][-4:-1]
