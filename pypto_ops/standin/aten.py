@@ -10,7 +10,8 @@ import torch
 from torch._ops import OpOverload
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.standin.memory import CPU_KERNEL, HOST, check_device, on_device, on_host, rebind
+from pypto_ops.standin import memory
+from pypto_ops.standin.memory import CPU_KERNEL, HOST, on_device, on_host, rebind
 
 aten = torch.ops.aten
 
@@ -31,12 +32,11 @@ _VIEWS = {
 _PRODUCTS = {"mm", "bmm", "mv", "addmm", "addbmm", "baddbmm", "addmv", "convolution"}
 _HALVES = ({torch.float16}, {torch.bfloat16})
 
-_library: torch.library.Library  # its kernels last as long as it does
+_library = torch.library.Library("aten", "IMPL")
 
 
 def register() -> None:
     """One kernel per op, because a catch-all Python fallback trips an assertion in Inductor."""
-    global _library
     kernels: dict[str, Callable[..., Any]] = {}
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, name = qualified.split("::")
@@ -45,14 +45,14 @@ def register() -> None:
     kernels |= {
         "convolution": functools.partial(_forward, "convolution"),
         "convolution_backward": functools.partial(_forward, "convolution_backward"),
-        "_copy_from": _copy_from,
+        "copy_": _copy,
         "resize_": _resize,
         "set_": lambda tensor: rebind(tensor, tensor.new_empty(0)),
         "record_stream": lambda tensor, stream: None,
     }
-    _library = torch.library.Library("aten", "IMPL")
     for name, kernel in kernels.items():
         _library.impl(name, kernel, "PrivateUse1")
+    _library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
 
 
 @functools.cache
@@ -102,7 +102,7 @@ class _HostCall:
         if isinstance(value, list | tuple):
             return [self._operand(formal, item) for item in value]
         if isinstance(value, torch.device):
-            check_device(value)
+            memory.check_device(value)
             return HOST
         if isinstance(value, int | float | complex) and isinstance(formal.type, torch.TensorType):
             # `x & 1` arrives at the Tensor overload with a bare number, which few of them accept.
@@ -130,11 +130,12 @@ class _HostCall:
 
     def _finish(self, result: Any) -> Any:
         for tensor, host in self.written:
-            if (tensor.shape, tensor.stride()) != (host.shape, host.stride()):
-                if tensor.numel() == 0:
-                    rebind(tensor, on_device(host))
-                else:
-                    aten.as_strided_(tensor, host.shape, host.stride())
+            if tensor.numel():
+                memory.write_back(tensor, host)
+                if (tensor.shape, tensor.stride()) != (host.shape, host.stride()):
+                    tensor.as_strided_(host.shape, host.stride())
+            elif tensor.shape != host.shape:
+                rebind(tensor, on_device(host))
         return self._result(result)
 
     def _result(self, value: Any) -> Any:
@@ -148,18 +149,20 @@ class _HostCall:
         return on_device(value)
 
 
-def _copy_from(source: torch.Tensor, out: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+def _copy(out: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     to, origin = (x if x.is_cpu else on_host(x) for x in (out, source))
     to.copy_(origin)
+    if not out.is_cpu:
+        memory.write_back(out, to)
     return out
 
 
 def _resize(tensor: torch.Tensor, size: list[int], **options: Any) -> torch.Tensor:
     needed = (tensor.storage_offset() + torch.Size(size).numel()) * tensor.element_size()
-    old = tensor.untyped_storage()
+    old = on_host(tensor).untyped_storage()
     if needed > old.nbytes():
         grown = torch.empty(needed, dtype=torch.uint8, device=HOST)
-        grown.untyped_storage()[: old.nbytes()].copy_(old.host)  # type: ignore[attr-defined]
+        grown.untyped_storage()[: old.nbytes()].copy_(old)
         view = grown.view(tensor.dtype)[tensor.storage_offset() :]
         rebind(tensor, on_device(view))
     return aten.resize_.default.redispatch(CPU_KERNEL, tensor, size, **options)

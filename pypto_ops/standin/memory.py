@@ -7,11 +7,28 @@ from typing import Any
 import torch
 
 from pypto_ops.errors import LaunchError
+from pypto_ops.standin.nz import NzLayout
 
 HOST = torch.device("cpu")
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 Device = torch.device | str | int | None
+
+
+class Allocation:
+    """Keeps a device storage's bytes alive, and counts them while it does."""
+
+    live_bytes = 0
+    peak_bytes = 0
+
+    def __init__(self, owner: torch.UntypedStorage):
+        self._owner = owner
+        self._nbytes = owner.nbytes()
+        Allocation.live_bytes += self._nbytes
+        Allocation.peak_bytes = max(Allocation.peak_bytes, Allocation.live_bytes)
+
+    def __del__(self) -> None:
+        type(self).live_bytes -= self._nbytes
 
 
 def check_device(device: Device) -> None:
@@ -33,9 +50,36 @@ def on_device(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """The CPU tensor that shares an `npu` tensor's memory."""
-    blank = torch.empty(0, dtype=tensor.dtype, device=HOST)
-    return _view_like(tensor, blank, tensor.untyped_storage().host)  # type: ignore[attr-defined]
+    """The CPU tensor that shares an `npu` tensor's memory, or a row-major copy of an NZ one."""
+    storage = host_storage(tensor)
+    if nz := nz_layout(tensor):
+        storage = nz.unpack(storage).untyped_storage()
+    return _view_like(tensor, torch.empty(0, dtype=tensor.dtype, device=HOST), storage)
+
+
+def write_back(tensor: torch.Tensor, host: torch.Tensor) -> None:
+    """Completes a write to `on_host(tensor)`."""
+    if nz := nz_layout(tensor):
+        host_storage(tensor).copy_(nz.pack(host.untyped_storage()).untyped_storage())
+
+
+def host_storage(tensor: torch.Tensor) -> torch.UntypedStorage:
+    storage = tensor.untyped_storage()
+    # A slice of a storage is made inside PyTorch, so it has no `host`.
+    return storage.host if hasattr(storage, "host") else _borrow(storage, HOST)
+
+
+def nz_layout(tensor: torch.Tensor) -> NzLayout | None:
+    return getattr(tensor.untyped_storage(), "nz", None)
+
+
+def nz_on_device(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of a CPU tensor that ATen sees as before, and that kernels see as fractals."""
+    nz = NzLayout(tensor.shape, tensor.dtype)
+    rows = tensor.clone(memory_format=torch.contiguous_format)
+    result = on_device(nz.pack(rows.untyped_storage()).view(tensor.dtype).view(tensor.shape))
+    result.untyped_storage().nz = nz  # type: ignore[attr-defined]
+    return result
 
 
 def rebind(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -59,11 +103,14 @@ def intercept_storage_allocation() -> None:
 
 def _device_storage(owner: torch.UntypedStorage) -> torch.UntypedStorage:
     # CPU kernels get `host` and not `owner`, which they could resize and so move.
-    borrow = torch._C._construct_storage_from_data_pointer
-    storage: Any = borrow(owner.data_ptr(), torch.device("npu", 0), owner.nbytes())
-    storage.host = borrow(owner.data_ptr(), HOST, owner.nbytes())
-    storage.host.owner = owner
+    storage = _borrow(owner, torch.device("npu", 0))
+    storage.host = _borrow(owner, HOST)
+    storage.host.allocation = Allocation(owner)
     return storage
+
+
+def _borrow(owner: torch.UntypedStorage, device: torch.device) -> Any:
+    return torch._C._construct_storage_from_data_pointer(owner.data_ptr(), device, owner.nbytes())
 
 
 def _view_like(model: torch.Tensor, tensor: torch.Tensor, storage: Any) -> torch.Tensor:

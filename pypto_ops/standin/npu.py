@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import types
 from dataclasses import dataclass
 
 import torch
 
 from pypto_ops.runtime.platform import get_platform_info
-from pypto_ops.standin.memory import Device, check_device
+from pypto_ops.standin.memory import Allocation, Device, check_device
 from pypto_ops.standin.streams import Event as Event
 from pypto_ops.standin.streams import Stream as Stream
 from pypto_ops.standin.streams import current_stream as current_stream
@@ -28,6 +29,7 @@ class DeviceProperties:
     name: str
     cube_core_num: int
     vector_core_num: int
+    total_memory: int  # the host's
 
 
 def is_available() -> bool:
@@ -76,7 +78,8 @@ def get_device_name(device: Device = None) -> str:
 def get_device_properties(device: Device = None) -> DeviceProperties:
     check_device(device)
     platform = get_platform_info()
-    return DeviceProperties(_NAME, platform.cube_core_num, platform.vector_core_num)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return DeviceProperties(_NAME, platform.cube_core_num, platform.vector_core_num, memory)
 
 
 def get_soc_version() -> int:
@@ -91,8 +94,34 @@ def is_current_stream_capturing() -> bool:
     return False
 
 
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
+def memory_allocated(device: Device = None) -> int:
+    return Allocation.live_bytes
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    return Allocation.peak_bytes
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    Allocation.peak_bytes = Allocation.live_bytes
+
+
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    total = get_device_properties(device).total_memory
+    return total - memory_allocated(), total
+
+
 def empty_cache() -> None:
     pass
+
+
+# No memory is cached, so all that is reserved is allocated.
+memory_reserved = memory_allocated
+max_memory_reserved = max_memory_allocated
 
 
 # Random numbers come from the CPU's generator.

@@ -14,18 +14,23 @@ from pypto_ops.standin.memory import Device, check_device
 _handles = itertools.count()
 
 
-class Stream:
-    def __init__(self, device: Device = None, priority: int = 0):
+class Stream(torch.Stream):
+    def __new__(cls, device: Device = None, priority: int = 0) -> Stream:
         check_device(device)
-        self.priority = priority
-        self.npu_stream = next(_handles)
+        kind = torch._C._autograd.DeviceType.PrivateUse1.value
+        return super().__new__(cls, stream_id=next(_handles), device_index=0, device_type=kind)
 
-    def __repr__(self) -> str:
-        return f"<stand-in npu stream {self.npu_stream}>"
+    def __enter__(self) -> Stream:
+        self._context = stream(self)
+        self._context.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._context.__exit__()
 
     @property
-    def device(self) -> torch.device:
-        return torch.device("npu", 0)
+    def npu_stream(self) -> int:
+        return self.stream_id
 
     def query(self) -> bool:
         return True
@@ -33,13 +38,13 @@ class Stream:
     def synchronize(self) -> None:
         pass
 
-    def wait_event(self, event: Event) -> None:
+    def wait_event(self, event: Event | torch.Event) -> None:
         pass
 
-    def wait_stream(self, stream: Stream) -> None:
+    def wait_stream(self, stream: torch.Stream) -> None:
         pass
 
-    def record_event(self, event: Event | None = None) -> Event:
+    def record_event(self, event: Event | None = None) -> Event:  # type: ignore[override]
         event = event or Event()
         event.record(self)
         return event
