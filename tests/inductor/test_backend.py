@@ -1,0 +1,104 @@
+"""The backend as `torch.compile` drives it: shapes, training, options and caches."""
+
+import pytest
+import torch
+from inductor.harness import ATEN_PRODUCTS, assert_same_results, check, profiled, run_script
+from support import randn
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.nn import functional as F
+
+import pypto_ops
+
+
+def layer(x, w, b, r):
+    return F.linear(x, w, b) + r
+
+
+def layer_args(batch=2, m=9, k=20, n=33):
+    return randn(batch, m, k), randn(n, k), randn(n), randn(batch, m, n)
+
+
+def test_dynamic_shapes_compile_once():
+    compiled = torch.compile(layer, backend="pypto", dynamic=True)
+    compiled(*layer_args())
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for sizes in [(3, 5, 64, 7), (2, 300, 17, 270), (7, 7, 7, 7)]:
+            args = layer_args(*sizes)
+            ours, calls = profiled(compiled, *args)
+            assert_same_results(ours, layer, *args)
+            assert calls["pypto::fused"] == 1
+
+
+def test_training():
+    def gradients(function):
+        def run(*args):
+            args = [x.detach().requires_grad_() for x in args]
+            return torch.autograd.grad(function(*args).sum(), args)  # a gradient of stride zero
+
+        return run
+
+    args, ours = layer_args(), gradients(torch.compile(layer, backend="pypto"))
+    ours(*args)
+    grads, calls = profiled(ours, *args)
+    assert_same_results(grads, gradients(layer), *args)
+    assert calls["pypto::fused"] == 3
+    assert not ATEN_PRODUCTS & calls.keys()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"mode": "max-autotune"}, {"options": {"pattern-matcher": True}}]
+)
+def test_modes_and_options(settings):
+    check(layer, *layer_args(), **settings)
+
+
+def test_an_unknown_option_is_named():
+    with pytest.raises(Exception, match=r"unknown torch\.compile options: no_such"):
+        torch.compile(layer, backend="pypto", options={"no_such": 1})(*layer_args())
+
+
+def test_the_users_own_pass_runs_first():
+    seen = []
+
+    class Recorder(CustomGraphPass):
+        def __call__(self, graph):
+            seen.extend(node.target for node in graph.nodes)
+
+        def uuid(self):
+            return None
+
+    check(layer, *layer_args(), options={"post_grad_custom_pre_pass": Recorder()})
+    assert torch.ops.aten.addmm.default in seen
+
+
+def test_a_second_process_needs_neither_the_pass_nor_a_compiler(tmp_path):
+    script = """
+        import torch
+        from torch._dynamo.utils import counters
+
+        a, b, c = torch.randn(9, 20), torch.randn(20, 33), torch.randn(33)
+        with torch.profiler.profile() as profile:
+            ours = torch.compile(lambda a, b, c: a @ b + c, backend="pypto")(a, b, c)
+        torch.testing.assert_close(ours, a @ b + c)
+        assert "pypto::fused" in [event.key for event in profile.key_averages()]
+        print(counters["inductor"]["fxgraph_cache_hit"])
+    """
+    cache = str(tmp_path / "inductor")
+    hits = [run_script(tmp_path, script, TORCHINDUCTOR_CACHE_DIR=cache) for _ in range(2)]
+    assert [int(count) for count in hits] == [0, 1]
+
+
+def test_explain_shows_the_kernel():
+    report = pypto_ops.explain(layer, *layer_args())
+    (kernel,) = report.kernels
+    assert {"addmm", "add"} <= set(kernel.nodes)
+    assert (kernel.tiling.m, kernel.tiling.k, kernel.tiling.n) == (18, 20, 33)
+    assert "@pl.jit" in kernel.source and kernel.source in str(report)
+    assert report.skipped == []
+
+
+def test_explain_says_why_a_product_is_left():
+    report = pypto_ops.explain(torch.mm, randn(4, 4).double(), randn(4, 4).double())
+    ((node, reason),) = report.skipped
+    assert (node, report.kernels) == ("mm", [])
+    assert "float64" in reason and reason in str(report)
