@@ -97,6 +97,7 @@ def differentiate(out, grad, x, kind, t0, t1, mask):
         horner_step(out, 1.0, x)
         if kind == GELU_TANH:
             pl.mul(t1, x, x)
+            pl.minimum(t1, t1, 10000.0)  # s is long since 0 or 1, and must not meet an overflow
             pl.mul(t1, t1, 3 * TANH_CUBIC)
             horner_step(t1, 1.0, out)
             pl.mul(out, t1, TANH_SCALE)

@@ -18,6 +18,11 @@ def make_scratch(shape, address):
     return pl.make_tile(chunk, addr=address)
 
 
+def clear(scratch, shape):
+    pl.set_validshape(scratch, shape)
+    pl.expands(scratch, 0.0)
+
+
 def take(ring, place):
     tile = ring.next()
     pl.set_validshape(tile, place.shape)

@@ -10,7 +10,7 @@ from torch import Tensor
 from pypto_ops.errors import LaunchTypeError
 from pypto_ops.kernels.add import add as kernel
 from pypto_ops.kernels.elementwise import PairTiling
-from pypto_ops.ops import library
+from pypto_ops.ops import batching, library
 from pypto_ops.ops.elementwise_plan import plan_elementwise
 from pypto_ops.ops.gradients import scaled, sum_to_shape
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
@@ -66,5 +66,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 library.define(
-    "add(Tensor x, Tensor y, Scalar alpha=1) -> Tensor", _run, _allocate, _save, _backward
+    "add(Tensor x, Tensor y, Scalar alpha=1) -> Tensor",
+    _run,
+    _allocate,
+    _save,
+    _backward,
+    vmap=batching.broadcasting("x", "y"),
 )

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
 def sum_to_shape(grad: Tensor, shape: Sequence[int]) -> Tensor:
-    """Undoes a broadcast. The sum is a product with a row of ones."""
+    """Undoes a broadcast."""
     padded = [1] * (grad.dim() - len(shape)) + list(shape)
     summed = [axis for axis, size in enumerate(padded) if size == 1 and grad.size(axis) != 1]
     if not summed:
@@ -18,7 +19,12 @@ def sum_to_shape(grad: Tensor, shape: Sequence[int]) -> Tensor:
     kept = [axis for axis in range(grad.dim()) if axis not in summed]
     count = math.prod(grad.size(axis) for axis in summed)
     terms = grad.permute(*summed, *kept).reshape(count, math.prod(shape))
-    return torch.ops.pypto.matmul(grad.new_ones(count), terms).reshape(shape)
+    return torch.ops.pypto._sum_rows(terms).reshape(shape)
+
+
+def needed(ctx: Any, count: int) -> tuple[bool, ...]:
+    """`needs_input_grad`, with the trailing arguments that the dispatcher drops as defaults."""
+    return (*ctx.needs_input_grad, *[False] * count)[:count]
 
 
 def scaled(tensor: Tensor, factor: float) -> Tensor:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from pypto_ops.errors import LaunchError, LaunchTypeError
+from pypto_ops.ops import autocast as autocasting
+from pypto_ops.ops import batching
 from pypto_ops.runtime.replay import replayed
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -21,6 +23,9 @@ def define(
     allocate: Callable[..., Any],
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
+    *,
+    autocast: autocasting.Rule | None = None,
+    vmap: batching.Rule = batching.one_by_one,
 ) -> None:
     """`allocate` checks the arguments and makes the outputs, so it is also the fake.
 
@@ -30,13 +35,18 @@ def define(
     _library.impl(name, replayed(run), "CompositeExplicitAutograd")
     qualified = f"pypto::{name}"
 
-    def refuse_backward(ctx: Any, *grads: Any) -> None:
-        raise LaunchError(f"{qualified} has no derivative")
+    def differentiate(ctx: Any, *grads: Any) -> Any:
+        if backward is None:
+            raise LaunchError(f"{qualified} has no derivative")
+        with torch._C._DisableAutocast():  # the forward pass has settled the dtypes
+            return backward(ctx, *grads)
 
     torch.library.register_fake(qualified, allocate, lib=_library)
-    torch.library.register_autograd(
-        qualified, backward or refuse_backward, setup_context=save, lib=_library
-    )
+    torch.library.register_autograd(qualified, differentiate, setup_context=save, lib=_library)
+    op = getattr(torch.ops.pypto, name).default
+    batching.register(_library, op, vmap)
+    if autocast:
+        autocasting.register(_library, op, autocast)
 
 
 def require_one_float_dtype(op: str, **tensors: torch.Tensor | None) -> None:

@@ -10,10 +10,10 @@ from torch import Tensor
 from pypto_ops.errors import LaunchError
 from pypto_ops.kernels.linear import LinearTiling
 from pypto_ops.kernels.linear import linear as kernel
-from pypto_ops.ops import library
+from pypto_ops.ops import autocast, batching, library
 from pypto_ops.ops.activation import activation_code
 from pypto_ops.ops.gemm_plan import plan_gemm
-from pypto_ops.ops.gradients import as_matrix, sum_to_shape
+from pypto_ops.ops.gradients import as_matrix, needed, sum_to_shape
 from pypto_ops.ops.matmul import multiply_into
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
@@ -97,8 +97,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     ops = torch.ops.pypto
     x, weight, bias = ctx.saved_tensors
-    # The dispatcher drops trailing arguments that have their defaults.
-    needs_x, needs_weight, needs_bias, _, needs_residual = (*ctx.needs_input_grad, *[False] * 3)[:5]
+    needs_x, needs_weight, needs_bias, _, needs_residual = needed(ctx, 5)
     grad_residual = sum_to_shape(grad, ctx.residual_shape) if needs_residual else None
     if not (needs_x or needs_weight or needs_bias):
         return None, None, None, None, grad_residual
@@ -120,4 +119,6 @@ library.define(
     _allocate,
     _save,
     _backward,
+    autocast=autocast.lower("x", "weight", "bias"),
+    vmap=batching.broadcasting("x", "residual"),
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from pypto_ops.errors import LaunchError
 from pypto_ops.kernels.gemm import GemmTiling
 from pypto_ops.kernels.matmul import matmul as kernel
-from pypto_ops.ops import library
+from pypto_ops.ops import autocast, batching, library
 from pypto_ops.ops.gemm_plan import plan_gemm
 from pypto_ops.ops.gradients import as_matrix, sum_to_shape
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
@@ -67,4 +68,24 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     return grad_a, grad_b
 
 
-library.define("matmul(Tensor a, Tensor b) -> Tensor", _run, _allocate, _save, _backward)
+def _vmap(op: Any, size: int, args: Sequence[Tensor], batched: Sequence[bool]) -> Tensor:
+    (a, b), (rank_a, rank_b) = (
+        args,
+        (x.dim() - extra for x, extra in zip(args, batched, strict=True)),
+    )
+    if rank_a == 0 or rank_b == 0:
+        return batching.one_by_one(op, size, args, batched)
+    matrices = [a.unsqueeze(-2) if rank_a == 1 else a, b.unsqueeze(-1) if rank_b == 1 else b]
+    out = batching.broadcasting("a", "b")(op, size, matrices, batched)
+    return out.squeeze([axis for axis, rank in ((-2, rank_a), (-1, rank_b)) if rank == 1])
+
+
+library.define(
+    "matmul(Tensor a, Tensor b) -> Tensor",
+    _run,
+    _allocate,
+    _save,
+    _backward,
+    autocast=autocast.lower("a", "b"),
+    vmap=_vmap,
+)
