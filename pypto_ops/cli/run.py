@@ -60,7 +60,7 @@ def _execute(argv: list[str], is_module: bool) -> int:
             runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
         else:
             sys.path.insert(0, str(Path(argv[0]).resolve().parent))
-            runpy.run_path(argv[0], run_name="__main__")
+            runpy.run_path(os.path.abspath(argv[0]), run_name="__main__")
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
             return int(request.code or 0)
