@@ -133,11 +133,10 @@ def weigh_block(inputs, l1, ub, state, t, at, step):
         cube.send(ub.inbox, scores)
     with pl.section_vector():
         blocks.receive_scores(ub, t, at)
-        weights = l1.weights.next()
-        cube.claim_weights()
         if at.my_rows > 0:
             soften(ub, state, t, at.my_rows, step)
-            blocks.insert_weights(ub, at, weights, ub.scores)
+        cube.claim_weights()
+        blocks.insert_weights(ub, at, l1.weights)
         cube.send_weights()
 
 

@@ -21,7 +21,7 @@ Q_STRIDES = 0
 K_STRIDES = 3
 V_STRIDES = 6
 MASK_STRIDES = 9
-OUT_STRIDES = 12  # of the output, or in the backward pass of its gradient
+OUT_STRIDES = 12
 
 LINE_BYTES = 512  # room for one fp32 value per query of a block
 
@@ -103,11 +103,16 @@ def key_blocks(t, job, tile):
     return gemm.ceil_div(pl.min(t.keys, job.start + job.size) if t.causal == 1 else t.keys, tile)
 
 
-def block_at(t, batch, head, row, col, tile, split):
-    """A block, of which this vector core has `my_rows` rows after the first `skipped`."""
-    rows = pl.min(tile, t.queries - row)
+def share_of(rows, split):
+    """Of a product's rows, this vector core gets `my_rows` after the first `skipped`."""
     most = gemm.ceil_div(rows, 2) if split else rows
     skipped = pl.get_subblock_idx() * most
+    return pl.make_tuple(skipped=skipped, my_rows=pl.min(most, rows - skipped))
+
+
+def block_at(t, batch, head, row, col, tile, split):
+    rows = pl.min(tile, t.queries - row)
+    share = share_of(rows, split)
     return pl.make_tuple(
         batch=batch,
         head=head,
@@ -116,8 +121,8 @@ def block_at(t, batch, head, row, col, tile, split):
         col=col,
         rows=rows,
         cols=pl.min(tile, t.keys - col),
-        skipped=skipped,
-        my_rows=pl.min(most, rows - skipped),
+        skipped=share.skipped,
+        my_rows=share.my_rows,
     )
 
 
@@ -236,15 +241,24 @@ def hide_later_keys(ub, t, at):
     pl.select(ub.scores, ub.bits, ub.scores, t.minus_infinity, ub.scratch)
 
 
-def insert_weights(ub, at, block, weights):
-    """Puts this vector core's rows of fp32 `weights` into `block`, a tile in L1."""
-    # The conversion takes its pitch from the valid rows, and the insert from the declared ones.
-    pl.set_validshape(ub.fractals, [ub.rows, at.cols])
-    if ub.dtype == pl.DT_FP32:
-        pl.move(ub.fractals, weights)
+def narrow_into(output, values, dtype):
+    if dtype == pl.DT_FP32:
+        pl.move(output, values)
     else:
-        pl.set_validshape(ub.narrow, [at.my_rows, at.cols])
-        pl.cast(ub.narrow, weights, mode=pl.RoundMode.CAST_RINT)
-        pl.move(ub.fractals, ub.narrow)
-    pl.set_validshape(ub.fractals, [at.my_rows, at.cols])
-    pl.insert(block, ub.fractals, [at.skipped, 0])
+        pl.cast(output, values, mode=pl.RoundMode.CAST_RINT)
+
+
+def insert_weights(ub, at, ring):
+    """Puts `ub.scores` into this vector core's rows of the next block of a ring in L1."""
+    block = ring.next()
+    if at.my_rows > 0:
+        # The conversion takes its pitch from the valid rows, and the insert from the declared ones.
+        pl.set_validshape(ub.fractals, [ub.rows, at.cols])
+        if ub.dtype == pl.DT_FP32:
+            pl.move(ub.fractals, ub.scores)
+        else:
+            pl.set_validshape(ub.narrow, [at.my_rows, at.cols])
+            pl.cast(ub.narrow, ub.scores, mode=pl.RoundMode.CAST_RINT)
+            pl.move(ub.fractals, ub.narrow)
+        pl.set_validshape(ub.fractals, [at.my_rows, at.cols])
+        pl.insert(block, ub.fractals, [at.skipped, 0])

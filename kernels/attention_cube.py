@@ -5,7 +5,7 @@ two kinds of product: `[tile, width] @ [width, tile]` makes a block, and
 `[tile, tile] @ [tile, width]` consumes one. They alternate, so each has one half of L0A and L0B,
 and is fed while the other multiplies.
 
-Mutex ids 0 to 3 of the cube core, and cross-core flags 0 to 5, are used here.
+Mutex ids 0 to 3 of the cube core, and cross-core flags 0 to 7, are used here.
 """
 
 import pypto_ops.language as pl
@@ -14,7 +14,8 @@ from pypto_ops.kernels import chunks, gemm
 # A channel is two cross-core flags: this one says "ready", and the next one "free".
 FIRST_CHANNEL = 0
 SECOND_CHANNEL = 2
-WEIGHTS_CHANNEL = 4
+THIRD_CHANNEL = 4
+WEIGHTS_CHANNEL = 6
 WEIGHT_SLOTS = 2
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -33,9 +35,45 @@ def _run(
     return out, logsumexp
 
 
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, mask, ctx.is_causal, ctx.scale = inputs
+    ctx.save_for_backward(q, k, v, *output, mask)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    needs_mask_grad = ctx.needs_input_grad[3]
+    *grads, mask_grad = torch.ops.pypto._attention_backward(
+        grad, *ctx.saved_tensors, ctx.is_causal, ctx.scale, needs_mask_grad
+    )
+    return *grads, mask_grad if needs_mask_grad else None, None, None
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    return torch.ops.pypto._attention_forward.default(q, k, v, mask, is_causal, scale)[0]
+
+
 library.define(
     "_attention_forward(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale) "
     "-> (Tensor out, Tensor logsumexp)",
     _run,
     _allocate,
+    _save,
+    _backward,
 )
+
+# The public op is a composite, so that autograd keeps the logsumexp which it does not return.
+_composites = torch.library.Library("pypto", "FRAGMENT")
+_composites.define(
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool is_causal=False, "
+    "float? scale=None) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_composites.impl("attention", _attention, "CompositeImplicitAutograd")

@@ -72,9 +72,6 @@ class Plan:
     def tiles(self, length: int) -> int:
         return -(-length // self.key["Tile"])
 
-    def with_key(self, **fields: int) -> Plan:
-        return dataclasses.replace(self, key=self.key | fields)
-
     def launch(self, kernel: Any, jobs: int, *args: Any) -> None:
         q = self.inputs[0]
         block_dim = min(jobs, target_for(q.device.type).workers(CoreKind.CUBE))
@@ -112,7 +109,7 @@ def plan_attention(
         scale=1 / math.sqrt(head_size) if scale is None else scale,
         lowest=torch.finfo(torch.float32).min,
         minus_infinity=-math.inf,
-        strides=[step for x in (q, k, v, readable, out) for step in _leading_strides(x)],
+        strides=[step for x in (q, k, v, readable, out) for step in leading_strides(x)],
     )
     width = next(width for width in _WIDTHS if width >= max(head_size, v.size(3)))
     key = {
@@ -158,7 +155,7 @@ def _readable_mask(mask: Tensor, keys: int) -> tuple[Tensor, int]:
     return (mask if mask.dim() == 0 else strides.with_dense_rows(mask)), 1
 
 
-def _leading_strides(x: Tensor) -> list[int]:
+def leading_strides(x: Tensor) -> list[int]:
     """The batch, head and row strides, with 0 where `x` broadcasts."""
     steps = [0 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True)]
     return [0, 0, 0, 0, *steps][-4:-1]

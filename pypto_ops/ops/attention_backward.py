@@ -1,0 +1,139 @@
+"""`torch.ops.pypto._attention_backward`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+
+from pypto_ops.errors import LaunchError, LaunchTypeError
+from pypto_ops.ir.enums import CoreKind
+from pypto_ops.kernels import attention_backward as kernels
+from pypto_ops.kernels.attention_slopes import DELTA_ROWS, BackwardTiling, attention_deltas
+from pypto_ops.ops import attention_plan, library, strides
+from pypto_ops.ops.attention_plan import Plan
+from pypto_ops.ops.gradients import sum_to_shape
+from pypto_ops.runtime.selection import target_for
+from pypto_ops.runtime.torch_dtypes import FROM_TORCH
+
+
+def _allocate(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    needs_mask_grad: bool = False,
+) -> tuple[Tensor, ...]:
+    attention_plan.check(q, k, v, mask)
+    library.require_one_float_dtype("_attention_backward", grad=grad, q=q, out=out)
+    shape = (*q.shape[:3], v.size(3))
+    if not (
+        library.same_shape(grad.shape, shape)
+        and library.same_shape(out.shape, shape)
+        and library.same_shape(logsumexp.shape, shape[:3])
+        and logsumexp.dtype is torch.float32
+    ):
+        raise LaunchError(
+            f"pypto._attention_backward needs grad and out as {list(shape)}, and logsumexp as "
+            f"fp32 {list(shape[:3])}; got {list(grad.shape)}, {list(out.shape)} and "
+            f"{logsumexp.dtype} {list(logsumexp.shape)}"
+        )
+    if not needs_mask_grad:
+        return *_empty_grads(q, k, v), q.new_empty(0)
+    if mask is None or mask.dtype is torch.bool:
+        raise LaunchTypeError("pypto._attention_backward: only an additive mask has a gradient")
+    return *_empty_grads(q, k, v), mask.new_empty(mask.shape)
+
+
+def _empty_grads(*inputs: Tensor) -> list[Tensor]:
+    return [attention_plan.empty_heads(x, x.size(3)) for x in inputs]
+
+
+def _run(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    needs_mask_grad: bool = False,
+) -> tuple[Tensor, ...]:
+    grads = _allocate(grad, q, k, v, out, logsumexp, mask, is_causal, scale, needs_mask_grad)
+    if out.numel() == 0 or k.size(2) == 0:
+        return tuple(x.zero_() for x in grads)
+    dq, dk, dv, dmask = grads
+    grad, out = map(strides.with_dense_rows, (grad, out))
+    plan = _for_backward(attention_plan.plan_attention(q, k, v, mask, out, is_causal, scale), grad)
+    if q.size(3) == 0:
+        dq, dk = _empty_grads(*plan.inputs[:2])  # the plan has widened q and k
+
+    t = plan.tiling
+    factors = logsumexp.new_empty(logsumexp.shape)
+    shared = (grad, logsumexp.contiguous(), _deltas(plan, out, grad), factors)
+    plan.launch(kernels.attention_dq, t.batches * t.heads * plan.tiles(t.queries), *shared, dq)
+    key_tiles = t.batches * k.size(1) * plan.tiles(t.keys)
+    plan.launch(kernels.attention_dk_dv, key_tiles, *shared, dk, dv)
+    return *grads[:3], _mask_grad(plan, shared, dmask) if needs_mask_grad else dmask
+
+
+def _for_backward(plan: Plan, grad: Tensor) -> Plan:
+    grad_batch, grad_head, grad_pitch = attention_plan.leading_strides(grad)
+    tiling = BackwardTiling(
+        **vars(plan.tiling),
+        grad_batch=grad_batch,
+        grad_head=grad_head,
+        grad_pitch=grad_pitch,
+        mask_batches=0,
+        mask_heads=0,
+        mask_rows=0,
+        tiny=torch.finfo(torch.float32).tiny,
+    )
+    # The backward kernels keep more in L1, where these alone would not fit.
+    is_large = grad.dtype is torch.float32 and plan.key["Width"] == 128
+    return Plan(plan.inputs, plan.key | ({"Tile": 96} if is_large else {}), tiling)
+
+
+def _deltas(plan: Plan, out: Tensor, grad: Tensor) -> Tensor:
+    t = plan.tiling
+    deltas = out.new_empty(out.shape[:3], dtype=torch.float32)
+    jobs = t.batches * t.heads * math.ceil(t.queries / DELTA_ROWS)
+    block_dim = min(jobs, target_for(out.device.type).workers(CoreKind.VECTOR))
+    key, dtypes = {"Width": plan.key["Width"]}, {"out": FROM_TORCH[out.dtype]}
+    attention_deltas[None, block_dim, key, dtypes](out, grad, deltas, t)
+    return deltas
+
+
+def _mask_grad(plan: Plan, shared: tuple[Tensor, ...], dmask: Tensor) -> Tensor:
+    """`dmask` filled in, or another tensor like it."""
+    batches, heads, rows, keys = (1, 1, 1, 1, *dmask.shape)[-4:]
+    if keys == 1:
+        return dmask.zero_()  # a softmax ignores whatever is added to a whole row
+    sums = dmask
+    if rows < plan.tiling.queries:
+        # The kernel sums a mask that all queries share down to one tile of them.
+        rows = min(plan.tiling.queries, plan.key["Tile"])
+        sums = dmask.new_empty(batches, heads, rows, keys)
+    sizes = {"mask_batches": batches, "mask_heads": heads, "mask_rows": rows}
+    plan = dataclasses.replace(plan, tiling=dataclasses.replace(plan.tiling, **sizes))
+    jobs = batches * heads * plan.tiles(rows) * plan.tiles(keys)
+    plan.launch(kernels.attention_dmask, jobs, *shared, sums)
+    return dmask if sums is dmask else sum_to_shape(sums, dmask.shape)
+
+
+library.define(
+    "_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor logsumexp, "
+    "Tensor? mask, bool is_causal, float? scale, bool needs_mask_grad=False) "
+    "-> (Tensor dq, Tensor dk, Tensor dv, Tensor dmask)",
+    _run,
+    _allocate,
+)
