@@ -46,6 +46,7 @@ def register() -> None:
         "convolution": functools.partial(_forward, "convolution"),
         "convolution_backward": functools.partial(_forward, "convolution_backward"),
         "copy_": _copy,
+        "_to_copy": _to_copy,
         "resize_": _resize,
         "set_": lambda tensor: rebind(tensor, tensor.new_empty(0)),
         "record_stream": lambda tensor, stream: None,
@@ -69,7 +70,8 @@ def _forward(name: str, /, *args: Any, **kwargs: Any) -> Any:
     op = _overload(name)
     call = _HostCall(op, args, kwargs)
     is_product = name.partition(".")[0].rstrip("_") in _PRODUCTS
-    return call.run_in_fp32() if is_product and call.dtypes in _HALVES else call.run()
+    with torch._C._DisableAutocast():  # or the CPU's autocast would act on npu tensors
+        return call.run_in_fp32() if is_product and call.dtypes in _HALVES else call.run()
 
 
 class _HostCall:
@@ -155,6 +157,11 @@ def _copy(out: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -
     if not out.is_cpu:
         memory.write_back(out, to)
     return out
+
+
+def _to_copy(tensor: torch.Tensor, non_blocking: bool = False, **options: Any) -> torch.Tensor:
+    """Always blocks, or ATen would ask for pinned memory, which a Python device cannot supply."""
+    return _redispatch("_to_copy", tensor, **options)
 
 
 def _resize(tensor: torch.Tensor, size: list[int], **options: Any) -> torch.Tensor:

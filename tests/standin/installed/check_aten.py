@@ -48,6 +48,7 @@ def test_moving_between_devices_copies():
     host = torch.zeros(3)
     device = host.npu().add_(1)
     device.cpu().add_(1)
+    device.to("cpu", non_blocking=True).add_(1)
     assert (host.tolist(), device.tolist()) == ([0, 0, 0], [1, 1, 1])
 
 
@@ -103,6 +104,8 @@ def test_autocast_lowers_products_and_widens_softmax():
     assert dtypes == [torch.bfloat16, torch.float32, torch.float32]
     y.sum().backward()
     assert layer.bias.grad.tolist() == [2.0] * 4
+    with torch.autocast("cpu"):
+        assert layer(x).dtype == torch.float32
 
 
 def test_library_ops_run_on_it_with_gradients():
@@ -127,10 +130,13 @@ def test_pytorchs_own_samples_match_cpu(dtype):
         torch.manual_seed(0)
         return moved(op(first, *args, **kwargs), "cpu")
 
-    # These give arbitrary values, need sparse tensors, or want an operand on the host.
-    left_out = ("empty", "sparse", "tensor_split")
+    # These give arbitrary values, need sparse tensors or CUDA, want an operand on the host,
+    # or read beyond the part of a storage that `moved` copies.
+    left_out = ("empty", "sparse", "jiterator", "tensor_split", "partial_views")
     for op in op_db:
-        if dtype in op.supported_dtypes("cpu") and not any(word in op.name for word in left_out):
+        if dtype in op.supported_dtypes("cpu") and not any(
+            word in op.full_name for word in left_out
+        ):
             for sample in itertools.islice(op.sample_inputs("cpu", dtype), 4):
                 pair = result(op, sample, "npu"), result(op, sample, "cpu")
                 torch.testing.assert_close(*pair, equal_nan=True, msg=op.name)
