@@ -1,12 +1,21 @@
 """PyPTO Pro tile kernels for PyTorch. Importing this registers `torch.ops.pypto.*`."""
 
 from pypto_ops import ops as ops
-from pypto_ops.errors import CompileError, KernelWarning, LaunchError, PyptoError, ToolchainError
+from pypto_ops.errors import (
+    CompileError,
+    KernelWarning,
+    LaunchError,
+    PyptoError,
+    SanitizerError,
+    ToolchainError,
+)
 from pypto_ops.inductor import fused_op as _fused_op  # noqa: F401
 from pypto_ops.inductor.report import explain
 from pypto_ops.runtime.emit import emit
 from pypto_ops.runtime.platform import get_platform_info
+from pypto_ops.runtime.profiler import profile
 from pypto_ops.runtime.selection import target
+from pypto_ops.runtime.simulation import findings
 
 __version__ = "0.1.0"
 
@@ -15,9 +24,12 @@ __all__ = [
     "KernelWarning",
     "LaunchError",
     "PyptoError",
+    "SanitizerError",
     "ToolchainError",
     "emit",
     "explain",
+    "findings",
     "get_platform_info",
+    "profile",
     "target",
 ]

@@ -63,6 +63,20 @@ class LaunchTypeError(LaunchError, TypeError):
     """An argument does not have the type, rank or size that the kernel declares."""
 
 
+class SanitizerError(PyptoError, RuntimeError):
+    """The simulator found mistakes that would show on a device. `kind` is that of the first.
+
+    It is "race", "uninitialized", "out-of-bounds", "deadlock", "layout" or "sync".
+    """
+
+    def __init__(self, kind: str, text: str):
+        super().__init__(kind, text)
+        self.kind = kind
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
 class ToolchainError(PyptoError, RuntimeError):
     """A compiler is missing, failed or ran out of time."""
 

@@ -35,6 +35,7 @@ class Buffer {
   void assign(const View& target, Product product);
 
   void discard_pending() { pending_.clear(); }
+  void fill(char value) { std::memset(data_, value, capacity_); }
 
  private:
   struct Write {

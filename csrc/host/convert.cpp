@@ -43,6 +43,17 @@ void extend_int8(Runs runs) {
   }
 }
 
+void int32_to_float(Runs runs) {
+  for (int64_t line = 0; line < runs.lines; ++line) {
+    for_each_vector<kLanes>(runs.length, [&](int64_t i, int64_t count) {
+      const Ints whole =
+          load_lanes<std::int32_t>(runs.from + line * runs.from_stride + 4 * i, count);
+      store_lanes<float>(runs.to + line * runs.to_stride + 4 * i,
+                         __builtin_convertvector(whole, Floats), count);
+    });
+  }
+}
+
 // Wide enough to hold every element type exactly.
 using Exact = long double;
 
@@ -102,6 +113,8 @@ Converter::Converter(DataType to, DataType from, RoundMode mode)
     fast_ = with_float_type(to, [](auto type) { return &convert_vectors<decltype(type), float>; });
   } else if (is_float(to) && from == DataType::FP32 && mode == RoundMode::CAST_ROUND) {
     fast_ = with_float_type(to, [](auto t) { return &convert_vectors<decltype(t), float, true>; });
+  } else if (to == DataType::FP32 && from == DataType::INT32 && to_nearest) {
+    fast_ = int32_to_float;
   } else if (to == DataType::INT32 && from == DataType::INT8) {
     fast_ = extend_int8;
   }

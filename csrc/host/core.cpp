@@ -1,16 +1,10 @@
-// Where tiles and tensors lie in memory, and the checks that keep accesses inside them.
+// A core's identity and arguments, and its accesses to tiles.
 #include "host/core.h"
 
 #include <cstring>
 
 namespace pypto {
 namespace {
-
-constexpr int64_t kBlockBytes = 32;
-constexpr int64_t kFractalRows = 16;
-
-// Sums of products of launch values must not wrap, or they could pass a bounds check.
-using Wide = __int128;
 
 void check_extent(const Tile& tile, int64_t row, int64_t col, int64_t rows, int64_t cols) {
   if (row < 0 || col < 0 || row > tile.type.rows - rows || col > tile.type.cols - cols) {
@@ -42,8 +36,7 @@ View Core::view(const Tile& tile) const {
   int64_t pitch = by_columns ? type.cols : type.rows;
   if (type.compact) {
     const int64_t valid = by_columns ? tile.valid_cols : tile.valid_rows;
-    pitch =
-        std::min(round_up(std::max<int64_t>(valid, 1), kFractalRows), pitch) + (type.compact - 1);
+    pitch = std::min(round_up(std::max<int64_t>(valid, 1), kFractal), pitch) + (type.compact - 1);
   }
   const int64_t width =
       type.space == MemorySpace::Acc ? kFractal : kBlockBytes / size_of(type.dtype);
@@ -51,92 +44,62 @@ View Core::view(const Tile& tile) const {
   return by_columns ? view.transposed() : view;
 }
 
-Source Core::read(const Tile& tile, int64_t rows, int64_t cols, int64_t row, int64_t col) const {
-  check_extent(tile, row, col, rows, cols);
-  return buffer(tile).read(view(tile), row, col, rows, cols);
+int64_t Core::address_of(const Tile& tile, const View& part) const {
+  return part.begin() - buffer(tile).at(0);
 }
 
-View Core::write(const Tile& tile, int64_t rows, int64_t cols) const {
-  const View target = view(tile, rows, cols);
+Source Core::read(const Tile& tile, int64_t rows, int64_t cols, int64_t row, int64_t col) const {
+  check_extent(tile, row, col, rows, cols);
+  const Source source = buffer(tile).read(view(tile), row, col, rows, cols);
+  note(Use::Read, tile, source.view);
+  return source;
+}
+
+View Core::write(const Tile& tile, int64_t rows, int64_t cols, int64_t row, int64_t col) const {
+  const View target = view(tile, rows, cols, row, col);
   buffer(tile).prepare_write(target);
+  note(Use::Write, tile, target);
   return target;
 }
 
-Source Core::window(const Tensor& tensor, Indices offsets, Indices order, int64_t rows,
-                    int64_t cols) const {
-  const int argument = tensor.pointer.argument;
-  const int64_t rank = tensor.sizes.size(), size = size_of(tensor.dtype);
-  const int64_t *sizes = tensor.sizes.begin(), *strides = tensor.strides.begin(),
-                *at = offsets.begin();
-  const int64_t row_axis = order.size() ? order.begin()[0] : rank - 2;
-  const int64_t col_axis = order.size() ? order.begin()[1] : rank - 1;
-  View view{nullptr, tensor.dtype, rows, cols, 0};
-  if (view.empty()) return {view, false};
-  if (row_axis < 0 && rows > 1) {
-    fail(FaultKind::OutOfBounds, argument, "a 1-D tensor has one row, and the tile has %ld", rows);
-  }
-
-  Wide first = 0, last = 0;
-  for (int64_t axis = 0; axis < rank; ++axis) {
-    const int64_t extent = axis == row_axis ? rows : axis == col_axis ? cols : 1;
-    if (at[axis] < 0 || Wide(at[axis]) + extent > sizes[axis]) {
-      fail(FaultKind::OutOfBounds, argument,
-           "%ld elements at offset %ld do not fit in axis %ld, whose size is %ld", extent, at[axis],
-           axis, sizes[axis]);
-    }
-    if (strides[axis] < 0 || strides[axis] >> 48) {
-      fail(FaultKind::Invalid, argument, "the stride of axis %ld is %ld", axis, strides[axis]);
-    }
-    if (tensor.layout == TensorLayout::NZ && axis >= row_axis) continue;
-    first += Wide(at[axis]) * strides[axis];
-    last += Wide(at[axis] + extent - 1) * strides[axis];
-  }
-
-  if (tensor.layout == TensorLayout::NZ) {
-    const int64_t width = kBlockBytes / size, pitch = sizes[row_axis];
-    if ((at[row_axis] | rows | pitch) % kFractalRows ||
-        (at[col_axis] | cols | sizes[col_axis]) % width) {
-      fail(FaultKind::Invalid, argument,
-           "an NZ tensor is accessed in whole %ld x %ld fractals, got [%ld, %ld] at [%ld, %ld] of "
-           "[%ld, %ld]",
-           kFractalRows, width, rows, cols, at[row_axis], at[col_axis], pitch, sizes[col_axis]);
-    }
-    first += Wide(at[col_axis]) * pitch + Wide(at[row_axis]) * width;
-    last = first + Wide(cols - width) * pitch + rows * width - 1;
-    view = View::paneled(nullptr, tensor.dtype, rows, cols, width, pitch);
-  } else {
-    view.by_columns = row_axis > col_axis;
-    const int64_t outer = std::min(row_axis, col_axis), inner = std::max(row_axis, col_axis);
-    if (strides[inner] != 1 && view.length() > 1) {
-      fail(FaultKind::Invalid, argument,
-           "a transfer needs stride 1 on its inner axis, and axis %ld has %ld", inner,
-           strides[inner]);
-    }
-    view.line_stride = outer < 0 ? 0 : strides[outer];
-  }
-  view.data = locate(tensor.pointer, first * size, (last + 1) * size);
-  return {view, launch.is_stable[argument]};
+void Core::assign(const Tile& tile, const Source& source, bool is_load) const {
+  const View target = view(tile, source.view.rows, source.view.cols);
+  buffer(tile).assign(target, source);
+  note(Use::Write, tile, target, is_load);
 }
 
-char* Core::element(const Tensor& tensor, int64_t offset) const {
-  const int64_t size = size_of(tensor.dtype);
-  return locate(tensor.pointer, Wide(offset) * size, (Wide(offset) + 1) * size);
+void Core::assign(const Tile& tile, Product product) const {
+  const View target = view(tile);
+  if (product.accumulates) note(Use::Read, tile, target);
+  buffer(tile).assign(target, std::move(product));
+  note(Use::Write, tile, target);
 }
 
-char* Core::locate(Pointer pointer, Wide first_byte, Wide end_byte) const {
-  if (pointer.argument == kNoArgument) {
-    fail(FaultKind::Invalid, kNoArgument, "a tensor is used before it is assigned");
-  }
-  const Argument& argument = launch.arguments[pointer.argument];
-  first_byte += pointer.offset;
-  end_byte += pointer.offset;
-  if (first_byte < argument.begin - argument.data || end_byte > argument.end - argument.data) {
-    fail(FaultKind::OutOfBounds, pointer.argument,
-         "bytes %.0Lf to %.0Lf are outside its allocation, which ends at byte %ld",
-         static_cast<long double>(first_byte), static_cast<long double>(end_byte),
-         argument.end - argument.data);
-  }
-  return argument.data + first_byte;
+char* Core::element(Use use, const Tile& tile, int64_t offset) const {
+  checked_index(offset, tile.type.rows * tile.type.cols);
+  const int64_t address = tile.address + offset * size_of(tile.type.dtype);
+  const View target{buffer(tile).at(address), tile.type.dtype, 1, 1, 1};
+  buffer(tile).prepare_update(target);
+  note(use, tile, target);
+  return target.data;
+}
+
+void Core::note(Use use, const Tile& tile, const View& view, bool is_load) const {
+  if (!launch.trace) return;
+  const int owner = tile.type.space == MemorySpace::Vec ? 1 + subblock : 0;
+  launch.trace->on_chip(use, tile, block.index * kCoresPerBlock + owner, view, buffer(tile).at(0),
+                        is_load);
+}
+
+void begin_op(Core& core, PipeType pipe, std::uint32_t mutexes, int64_t value) {
+  const int64_t id = core.block.index * kCoresPerBlock + core.place();
+  core.launch.trace->begin_op({core.program->site, id, mutexes, value}, static_cast<int64_t>(pipe));
+}
+
+void note_inexact_division(Core& core) {
+  auto& sites = core.launch.trace->inexact_divisions;
+  if (!std::count(sites.begin(), sites.end(), core.program->site))
+    sites.push_back(core.program->site);
 }
 
 int64_t integer_argument(const Core& core, int64_t cell) { return core.launch.scalars[cell]; }

@@ -5,6 +5,7 @@
 
 #include "host/buffer.h"
 #include "host/kernel.h"
+#include "host/trace.h"
 
 namespace pypto {
 
@@ -15,22 +16,26 @@ struct Argument {
   char* end;
 };
 
+struct Block;
+
 struct Launch {
   const Kernel& kernel;
   int64_t block_count;
   const Argument* arguments;
   const int64_t* scalars;
+  Trace* trace;                 // null unless this is a simulation
   std::vector<bool> is_stable;  // per argument: nothing writes to its allocation
+  std::vector<Block*> blocks;   // all of them, if the kernel synchronizes across blocks
 };
 
 constexpr int kVectorCores = 2;
+constexpr int kCoresPerBlock = 1 + kVectorCores;
 constexpr int kCrossCoreIds = 16;
 
-// Cross-core signals that have been sent and not yet waited for.
+// How many signals a core has sent, and waited for, on each channel. sync.cpp numbers the channels.
 struct Signals {
-  int64_t to_cube[kVectorCores][kCrossCoreIds];
-  int64_t to_vector[kVectorCores][kCrossCoreIds];
-  int64_t between_vectors[kVectorCores][kVectorCores][kCrossCoreIds];  // receiver, sender
+  static constexpr int kChannels = 4 * kCrossCoreIds + 3;
+  int64_t sent[kChannels], received[kChannels];
 };
 
 // One cube core and two vector cores. Each thread has one, and runs blocks on it in turn.
@@ -39,7 +44,7 @@ struct Block {
   Buffer cube[6] = {{"L1", 512 << 10},           {"L0A", 64 << 10},
                     {"L0B", 64 << 10},           {"L0C", 256 << 10},
                     {"the bias table", 4 << 10}, {"the fixpipe buffer", 4 << 10}};
-  Signals signals;
+  Signals signals[kCoresPerBlock];
   int64_t index;
   int64_t signal_count;  // sets and waits so far: a round without any is a deadlock
 };
@@ -50,26 +55,46 @@ class Core {
   Block& block;
   bool is_cube;
   int subblock;
+  const Program* program = nullptr;
 
   // The same block, seen from one of its vector cores.
-  Core vector(int which) const { return {launch, block, false, which}; }
+  Core vector(int which) const { return {launch, block, false, which, program}; }
+  int place() const { return is_cube ? 0 : 1 + subblock; }
 
-  Buffer& buffer(const Tile& tile) const;
   // The tile's valid shape, where its declaration puts it.
   View view(const Tile& tile) const;
   // As `view`, for another part, which must fit in the tile's shape.
   View view(const Tile& tile, int64_t rows, int64_t cols, int64_t row = 0, int64_t col = 0) const;
+  int64_t address_of(const Tile& tile, const View& part) const;
+
+  // Every access to memory goes through these, which check it and trace it.
 
   Source read(const Tile& tile, int64_t rows, int64_t cols, int64_t row = 0, int64_t col = 0) const;
-  View write(const Tile& tile, int64_t rows, int64_t cols) const;
+  View write(const Tile& tile, int64_t rows, int64_t cols, int64_t row = 0, int64_t col = 0) const;
+  void assign(const Tile& tile, const Source& source, bool is_load) const;
+  void assign(const Tile& tile, Product product) const;
+  char* element(Use use, const Tile& tile, int64_t offset) const;
 
-  // The part of a tensor that a tile of `rows` x `cols` covers, checked against its bounds.
-  Source window(const Tensor& tensor, Indices offsets, Indices order, int64_t rows,
-                int64_t cols) const;
-  char* element(const Tensor& tensor, int64_t offset) const;
+  // The part of a tensor that the valid shape of a tile covers.
+  Source window(Use use, const Tensor& tensor, Indices offsets, Indices order,
+                const Tile& tile) const;
+  char* element(Use use, const Tensor& tensor, int64_t offset) const;
 
  private:
+  Buffer& buffer(const Tile& tile) const;
+  void note(Use use, const Tile& tile, const View& view, bool is_load = false) const;
+  void note(Use use, Pointer pointer, const View& view) const;
   char* locate(Pointer pointer, __int128 first_byte, __int128 end_byte) const;
+};
+
+// Mirrored in pypto_ops/targets/host/executable.py.
+struct Fault {
+  int kind;
+  int argument;
+  int site;
+  int shape_site;  // where the valid shape of the tile involved was set
+  int64_t block;
+  char message[256];
 };
 
 }  // namespace pypto

@@ -28,7 +28,7 @@ void run_product(Core& core, const Tile& dst, const Tile* acc, const Tile& left,
     const View sums = core.read(as_compact(*acc, m, n), m, n).view;
     copy(core.write(target, m, n), sums);
   }
-  core.buffer(dst).assign(core.view(target), std::move(product));
+  core.assign(target, std::move(product));
 }
 
 }  // namespace

@@ -7,8 +7,6 @@
 
 namespace pypto {
 
-constexpr int64_t kFractal = 16;  // an accumulator's fractals are 16 x 16
-
 struct Product {
   View left, right;
   bool accumulates;

@@ -34,6 +34,7 @@ struct Kernel {
   ProgramFactory cube, vector;  // null for a kind of core that takes no part
   int pointer_count;
   const bool* written;  // per pointer parameter
+  bool synchronizes_blocks;
 };
 
 // Launch values
@@ -92,6 +93,18 @@ inline Pointer advance(Pointer pointer, int64_t bytes) {
   return {pointer.argument, pointer.offset + bytes};
 }
 
+// For the simulator. `value` is the id of a flag or mutex.
+
+void begin_op(Core& core, PipeType pipe, std::uint32_t mutexes, int64_t value);
+void note_inexact_division(Core& core);
+
+// Notes a division whose result on the device is not what it would be in Python.
+template <class T>
+T watched(Core& core, T (*function)(T, T), T a, T b) {
+  if ((a < T(1)) != (b < T(1)) && modulo(a, b) != 0) note_inexact_division(core);
+  return function(a, b);
+}
+
 // The ops. Their arguments follow pypto_ops/ir/ops, and `{}` stands for None.
 
 void load(Core& core, TileRef dst, const Tensor& src, Indices offsets, Indices order);
@@ -127,11 +140,13 @@ void cast(Core& core, TileRef out, TileRef src, RoundMode mode);
 void reduce(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef src,
             TileRef scratch);
 void expand(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef src, TileRef line);
+void fillpad(Core& core, TileRef out, TileRef src, FillPadMode mode);
 void fill_index(Core& core, TileRef out, int64_t start);
 void transpose(Core& core, TileRef out, TileRef src);
 
 void set_cross_core(Core& core, PipeType pipe, int64_t id, CrossCoreSyncMode mode);
-// Returns false, having done nothing, if the signal has not come yet.
+// These return false if the signal has not come yet, and are then called again.
 bool wait_cross_core(Core& core, PipeType pipe, int64_t id, CrossCoreSyncMode mode);
+bool sync_all(Core& core, SyncCoreType type);
 
 }  // namespace pypto

@@ -2,25 +2,20 @@
 #include <atomic>
 #include <cstdarg>
 #include <cstdio>
+#include <deque>
 #include <mutex>
 
 #include "host/core.h"
 
 namespace pypto {
 
-// Mirrored in pypto_ops/targets/host/executable.py.
-struct Fault {
-  int kind;
-  int argument;
-  int site;
-  int64_t block;
-  char message[256];
-};
-
 using Task = void (*)(int64_t begin, int64_t end, void* context);
 using ParallelFor = int (*)(int64_t begin, int64_t end, int64_t grain, Task task, void* context);
 
 namespace {
+
+// The largest Ascend 950 has this many cube cores, and twice as many vector cores.
+constexpr int64_t kMostCubeCores = 32;
 
 struct Run {
   Launch launch;
@@ -28,71 +23,108 @@ struct Run {
   std::mutex mutex{};
   bool has_failed = false;
   Fault fault{};
+
+  void report(const Fault& found) {
+    const std::lock_guard<std::mutex> lock(mutex);
+    next_block = launch.block_count;
+    if (!has_failed || found.block < fault.block) fault = found;
+    has_failed = true;
+  }
 };
 
 struct RunningCore {
+  RunningCore(const Core& identity, ProgramFactory create) : core(identity), program(create(core)) {
+    core.program = program.get();
+  }
+
+  Fault locate(Fault fault) const {
+    fault.site = program->site;
+    fault.block = core.block.index;
+    return fault;
+  }
+
   Core core;
   std::unique_ptr<Program> program;  // null once it has finished
 };
+using Cores = std::deque<RunningCore>;
 
-bool resume(Program& program) {
-  try {
-    return program.resume();
-  } catch (Fault& fault) {
-    fault.site = program.site;
-    throw;
-  }
+void start_block(const Launch& launch, Block& block, int64_t index, Cores& cores) {
+  const auto reset = [&](Buffer& buffer) {
+    buffer.discard_pending();
+    if (launch.trace) buffer.fill(launch.trace->fill);
+  };
+  const Kernel& kernel = launch.kernel;
+  for (Buffer& buffer : block.ub) reset(buffer);
+  for (Buffer& buffer : block.cube) reset(buffer);
+  std::fill_n(block.signals, kCoresPerBlock, Signals{});
+  block.index = index;
+  if (kernel.cube) cores.emplace_back(Core{launch, block, true, 0}, kernel.cube);
+  if (kernel.vector) cores.emplace_back(Core{launch, block, false, 0}, kernel.vector);
+  if (kernel.cube && kernel.vector)
+    cores.emplace_back(Core{launch, block, false, 1}, kernel.vector);
 }
 
 // Each core runs until it has to wait, and then the next takes over.
-void run_block(const Launch& launch, Block& block) {
-  for (Buffer& buffer : block.ub) buffer.discard_pending();
-  for (Buffer& buffer : block.cube) buffer.discard_pending();
-  block.signals = {};
-  const Kernel& kernel = launch.kernel;
-  RunningCore cores[] = {{{launch, block, true, 0}, {}},
-                         {{launch, block, false, 0}, {}},
-                         {{launch, block, false, 1}, {}}};
-  if (kernel.cube) cores[0].program.reset(kernel.cube(cores[0].core));
-  if (kernel.vector) cores[1].program.reset(kernel.vector(cores[1].core));
-  if (kernel.cube && kernel.vector) cores[2].program.reset(kernel.vector(cores[2].core));
-
+void run_to_end(Cores& cores) {
   for (;;) {
-    const int64_t signals_before = block.signal_count;
-    const Program* waiting = nullptr;
-    for (auto& [core, program] : cores) {
-      if (program && resume(*program)) program.reset();
-      if (!waiting) waiting = program.get();
+    bool has_moved = false;
+    const RunningCore* waiting = nullptr;
+    for (RunningCore& running : cores) {
+      if (!running.program) continue;
+      const int64_t signals_before = running.core.block.signal_count;
+      try {
+        if (running.program->resume()) running.program.reset();
+      } catch (const Fault& fault) {
+        throw running.locate(fault);
+      }
+      has_moved |= running.core.block.signal_count != signals_before;
+      if (!waiting && running.program) waiting = &running;
     }
     if (!waiting) return;
-    if (block.signal_count == signals_before) {
-      throw Fault{int(FaultKind::Deadlock), kNoArgument, waiting->site, 0,
-                  "deadlock: no other core will send the signal that this one waits for"};
+    if (!has_moved) {
+      throw waiting->locate(
+          {int(FaultKind::Deadlock), kNoArgument, -1, -1, 0,
+           "deadlock: no other core will send the signal that this one waits for"});
     }
   }
+}
+
+void run_blocks_in_turn(Run& run) {
+  thread_local Block block;
+  for (int64_t index; (index = run.next_block++) < run.launch.block_count;) {
+    Cores cores;
+    if (run.launch.trace) run.launch.trace->forget_chip();
+    start_block(run.launch, block, index, cores);
+    run_to_end(cores);
+  }
+}
+
+void run_blocks_together(Launch& launch) {
+  const int64_t limit = launch.kernel.cube ? kMostCubeCores : kVectorCores * kMostCubeCores;
+  if (launch.block_count > limit) {
+    fail(FaultKind::Deadlock, kNoArgument,
+         "deadlock: this kernel's %ld blocks wait for one another, and at most %ld run at once",
+         launch.block_count, limit);
+  }
+  std::deque<Block> blocks(launch.block_count);
+  Cores cores;
+  for (Block& block : blocks) {
+    start_block(launch, block, launch.blocks.size(), cores);
+    launch.blocks.push_back(&block);
+  }
+  run_to_end(cores);
 }
 
 void work(int64_t, int64_t, void* context) {
   Run& run = *static_cast<Run*>(context);
-  int64_t index = 0;
-  const auto report = [&](Fault fault) {
-    const std::lock_guard<std::mutex> lock(run.mutex);
-    run.next_block = run.launch.block_count;
-    fault.block = index;
-    if (!run.has_failed || index < run.fault.block) run.fault = fault;
-    run.has_failed = true;
-  };
   try {
-    thread_local Block block;
     forget_packed_operands();
-    while ((index = run.next_block++) < run.launch.block_count) {
-      block.index = index;
-      run_block(run.launch, block);
-    }
+    run.launch.kernel.synchronizes_blocks ? run_blocks_together(run.launch)
+                                          : run_blocks_in_turn(run);
   } catch (const Fault& fault) {
-    report(fault);
+    run.report(fault);
   } catch (const std::bad_alloc&) {
-    report({int(FaultKind::Invalid), kNoArgument, -1, 0, "out of memory"});
+    run.report({int(FaultKind::Invalid), kNoArgument, -1, -1, 0, "out of memory"});
   }
 }
 
@@ -113,7 +145,7 @@ std::vector<bool> find_stable(const Kernel& kernel, const Argument* arguments) {
 }  // namespace
 
 void fail(FaultKind kind, int argument, const char* format, ...) {
-  Fault fault{int(kind), argument, -1, 0, {}};
+  Fault fault{int(kind), argument, -1, -1, 0, {}};
   va_list values;
   va_start(values, format);
   std::vsnprintf(fault.message, sizeof(fault.message), format, values);
@@ -124,14 +156,14 @@ void fail(FaultKind kind, int argument, const char* format, ...) {
 // `cells` holds the block count, then an Argument per pointer, then the scalars.
 // Returns null, or a fault that is valid until this thread's next launch.
 extern "C" const Fault* pypto_launch(const Kernel* kernel, const int64_t* cells,
-                                     ParallelFor parallel_for) {
+                                     ParallelFor parallel_for, Trace* trace) {
   const auto* arguments = reinterpret_cast<const Argument*>(cells + 1);
   const auto* scalars = reinterpret_cast<const int64_t*>(arguments + kernel->pointer_count);
-  Run run{{*kernel, cells[0], arguments, scalars, find_stable(*kernel, arguments)}};
-  // Threads ignore the range that they are given and draw blocks, so a slow one holds up no other.
-  if (run.launch.block_count == 1) {
+  Run run{{*kernel, cells[0], arguments, scalars, trace, find_stable(*kernel, arguments), {}}};
+  if (run.launch.block_count == 1 || trace || kernel->synchronizes_blocks) {
     work(0, 1, &run);
   } else {
+    // Threads ignore their ranges and draw blocks, so that a slow one holds up no other.
     parallel_for(0, run.launch.block_count, 1, work, &run);
   }
   if (!run.has_failed) return nullptr;

@@ -1,4 +1,6 @@
 // Reductions and broadcasts along one axis of a row-major tile, and rearrangements.
+#include <limits>
+
 #include "host/core.h"
 #include "host/elements.h"
 #include "host/vector.h"
@@ -102,6 +104,27 @@ void expand(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef
   values.line_stride = 0;
   const Input second = by_row ? repeat_per_row(values) : Input(values);
   apply(function, core.write(*out, source.rows, source.cols), source, second);
+}
+
+void fillpad(Core& core, TileRef out, TileRef src, FillPadMode) {
+  View source = core.read(*src, src->valid_rows, src->valid_cols).view;
+  source.dtype = out->type.dtype;
+  const View target = core.write(*out, source.rows, source.cols);
+  if (target.data != source.data) copy(target, source);
+
+  const TileType& type = out->type;
+  const Scalar padding = with_type(type.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (type.pad == TilePad::zero) return integer(0);
+    if constexpr (std::is_integral_v<T>) {
+      return integer(type.pad == TilePad::max ? std::numeric_limits<T>::max()
+                                              : std::numeric_limits<T>::min());
+    } else {
+      return real(type.pad == TilePad::max ? __builtin_inff() : -__builtin_inff());
+    }
+  });
+  fill(core.write(*out, source.rows, type.cols - source.cols, 0, source.cols), padding);
+  fill(core.write(*out, type.rows - source.rows, type.cols, source.rows, 0), padding);
 }
 
 void fill_index(Core& core, TileRef out, int64_t start) {

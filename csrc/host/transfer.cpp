@@ -53,30 +53,23 @@ void move_to_vector_cores(Core& core, const Tile& dst, const Tile& src, int64_t 
   }
 }
 
-View tile_element(Core& core, const Tile& tile, int64_t offset) {
-  checked_index(offset, tile.type.rows * tile.type.cols);
-  const int64_t address = tile.address + offset * size_of(tile.type.dtype);
-  const View element{core.buffer(tile).at(address), tile.type.dtype, 1, 1, 1};
-  core.buffer(tile).prepare_update(element);
-  return element;
-}
-
 }  // namespace
 
 void load(Core& core, TileRef dst, const Tensor& src, Indices offsets, Indices order) {
-  const View target = core.view(*dst);
-  Source source = core.window(src, offsets, order, target.rows, target.cols);
-  source.view.dtype = target.dtype;  // a load copies bits
+  Source source = core.window(Use::Read, src, offsets, order, *dst);
+  source.view.dtype = dst->type.dtype;  // a load copies bits
   // Vector ops walk their operands in step, so in the UB a source must lie as its tile would.
-  if (dst->type.space == MemorySpace::Vec && source.view.by_columns != target.by_columns) {
+  if (dst->type.space == MemorySpace::Vec &&
+      source.view.by_columns != (dst->type.layout == TensorLayout::DN)) {
     source.is_stable = false;
   }
-  core.buffer(*dst).assign(target, source);
+  core.assign(*dst, source, true);
 }
 
 void store(Core& core, const Tensor& dst, TileRef src, Indices offsets, ReluPreMode relu, Operand,
            Indices order, AtomicType atomic, STPhase) {
-  const View target = core.window(dst, offsets, order, src->valid_rows, src->valid_cols).view;
+  const Use use = atomic == AtomicType::AtomicAdd ? Use::Atomic : Use::Write;
+  const View target = core.window(use, dst, offsets, order, *src).view;
   if (target.empty()) return;
   View source = core.read(*src, target.rows, target.cols).view;
   if (src->type.space == MemorySpace::Vec) source.dtype = target.dtype;
@@ -106,7 +99,7 @@ void move(Core& core, TileRef dst, TileRef src, Indices offset, AccToVecMode mod
   }
   Source source = core.read(*src, rows, cols, row, col);
   source.is_stable &= to.space == MemorySpace::Left || to.space == MemorySpace::Right;
-  core.buffer(*dst).assign(core.view(*dst, rows, cols), source);
+  core.assign(*dst, source, false);
 }
 
 void insert(Core& core, TileRef dst, TileRef src, Indices offset) {
@@ -119,13 +112,10 @@ void insert(Core& core, TileRef dst, TileRef src, Indices offset) {
     std::swap(outer.type.rows, outer.type.cols);
     std::swap(outer.valid_rows, outer.valid_cols);
   }
-  const View target =
-      core.view(outer, source.rows, source.cols, offset.begin()[0], offset.begin()[1]);
-  core.buffer(outer).prepare_write(target);
-  copy(target, source);
+  copy(core.write(outer, source.rows, source.cols, offset.begin()[0], offset.begin()[1]), source);
 }
 
-void set_validshape(Core&, TileRef tile, Indices shape) {
+void set_validshape(Core& core, TileRef tile, Indices shape) {
   const int64_t rows = shape.begin()[0], cols = shape.begin()[1];
   if (rows < 0 || cols < 0 || rows > tile->type.rows || cols > tile->type.cols) {
     fail(FaultKind::OutOfBounds, kNoArgument,
@@ -134,6 +124,7 @@ void set_validshape(Core&, TileRef tile, Indices shape) {
   }
   tile->valid_rows = rows;
   tile->valid_cols = cols;
+  tile->shape_site = core.program->site;
 }
 
 void subview(Core& core, TileRef view, TileRef tile, Indices start, Indices stop) {
@@ -141,25 +132,26 @@ void subview(Core& core, TileRef view, TileRef tile, Indices start, Indices stop
   const int64_t row = start.begin()[0], col = start.begin()[1];
   const View origin = core.view(parent, 0, 0, row, col);
   *view = parent;
-  view->address = origin.begin() - core.buffer(parent).at(0);
+  view->address = core.address_of(parent, origin);
+  view->shape_site = core.program->site;
   view->valid_rows = std::max(row, std::min(stop.begin()[0], parent.valid_rows)) - row;
   view->valid_cols = std::max(col, std::min(stop.begin()[1], parent.valid_cols)) - col;
 }
 
 Scalar getval(Core& core, const Tensor& tensor, int64_t offset) {
-  return read_element(core.element(tensor, offset), tensor.dtype);
+  return read_element(core.element(Use::Read, tensor, offset), tensor.dtype);
 }
 
 Scalar getval(Core& core, TileRef tile, int64_t offset) {
-  return read_element(tile_element(core, *tile, offset).data, tile->type.dtype);
+  return read_element(core.element(Use::Read, *tile, offset), tile->type.dtype);
 }
 
 void setval(Core& core, const Tensor& tensor, int64_t offset, Scalar value) {
-  write_element(core.element(tensor, offset), tensor.dtype, value);
+  write_element(core.element(Use::Write, tensor, offset), tensor.dtype, value);
 }
 
 void setval(Core& core, TileRef tile, int64_t offset, Scalar value) {
-  write_element(tile_element(core, *tile, offset).data, tile->type.dtype, value);
+  write_element(core.element(Use::Write, *tile, offset), tile->type.dtype, value);
 }
 
 }  // namespace pypto

@@ -41,6 +41,10 @@ enum class RoundMode {
 };
 enum class CrossCoreSyncMode { INTER_BLOCK, INTER_SUBBLOCK, INTRA_BLOCK, UNICAST_BLOCK };
 
+enum class SyncCoreType { MIX, AIV_ONLY, AIC_ONLY };
+enum class FillPadMode { NORMAL, EXPAND, INPLACE };
+enum class TilePad { null, zero, max, min };
+
 constexpr int64_t size_of(DataType dtype) {
   constexpr int64_t kSizes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4};
   return kSizes[static_cast<int>(dtype)];
@@ -62,6 +66,7 @@ struct TileType {
   MemorySpace space;
   DataType dtype;
   TensorLayout layout;
+  TilePad pad;
   int compact;
   int64_t rows, cols;
 };
@@ -72,6 +77,8 @@ struct Tile {
   int64_t address;
   int64_t valid_rows, valid_cols;
   std::uint32_t mutexes;  // one bit per id
+  int id;                 // among all of the kernel's slots
+  int shape_site = -1;    // the statement that last set the valid shape
 };
 
 // A tile variable. It is empty if the branch that assigns it was not taken.

@@ -42,17 +42,21 @@ PYPTO_INLINE V magnitude(V x) {
   }
 }
 
+void repeat(char (&vector)[kVectorBytes], DataType dtype, Scalar value) {
+  write_element(vector, dtype, value);
+  for (int64_t filled = size_of(dtype); filled < kVectorBytes; filled *= 2) {
+    std::memcpy(vector + filled, vector, filled);
+  }
+}
+
 // The second operand of an op, which holds a scalar in the op's dtype.
 class SecondOperand {
  public:
   SecondOperand(Core& core, const Operand& operand, const View& like) {
     if (operand.tile) {
       input_ = core.read(*operand.tile, like.rows, like.cols).view;
-      return;
-    }
-    write_element(repeated_, like.dtype, operand.scalar);
-    for (int64_t filled = size_of(like.dtype); filled < kVectorBytes; filled *= 2) {
-      std::memcpy(repeated_ + filled, repeated_, filled);
+    } else {
+      repeat(repeated_, like.dtype, operand.scalar);
     }
   }
   SecondOperand(const SecondOperand&) = delete;
@@ -82,6 +86,14 @@ PYPTO_INLINE auto holds(op::Compare function, V a, V b) {
 }
 
 }  // namespace
+
+void fill(const View& out, Scalar value) {
+  char repeated[kVectorBytes];
+  repeat(repeated, out.dtype, value);
+  with_type(out.dtype, [&](auto type) {
+    map<decltype(type)>(out, [](auto x) { return x; }, Input(repeated));
+  });
+}
 
 void apply(op::Unary function, const View& out, Input src) {
   with_type(out.dtype, [&](auto type) {
@@ -136,11 +148,7 @@ void binary(Core& core, op::Binary function, TileRef out, TileRef left, Operand 
 }
 
 void expands(Core& core, TileRef out, Scalar value) {
-  const View target = core.write(*out, out->valid_rows, out->valid_cols);
-  const SecondOperand repeated(core, value, target);
-  with_type(target.dtype, [&](auto type) {
-    map<decltype(type)>(target, [](auto x) { return x; }, Input(repeated));
-  });
+  fill(core.write(*out, out->valid_rows, out->valid_cols), value);
 }
 
 void cast(Core& core, TileRef out, TileRef src, RoundMode mode) {

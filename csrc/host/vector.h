@@ -39,6 +39,7 @@ struct Minimum {
   }
 };
 
+void fill(const View& out, Scalar value);
 void apply(op::Unary function, const View& out, Input src);
 void apply(op::Binary function, const View& out, Input left, Input right);
 

@@ -8,6 +8,10 @@
 
 namespace pypto {
 
+// A fractal has 16 lines, each of 32 bytes, or in an accumulator of 16 elements.
+constexpr int64_t kFractal = 16;
+constexpr int64_t kBlockBytes = 32;
+
 // A matrix is made of lines: its rows, or its columns if `by_columns`. In ND and DN a line is
 // contiguous. In NZ and ZN it is cut into pieces one fractal wide, and each *panel* holds the same
 // piece of every line. Strides count elements.

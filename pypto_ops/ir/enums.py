@@ -8,6 +8,9 @@ from enum import auto
 
 
 class _Named(enum.Enum):
+    # Members are singletons, and Enum's own hash is a Python call.
+    __hash__ = object.__hash__
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}.{self.name}"
 
@@ -128,6 +131,22 @@ class CrossCoreSyncMode(_Named):
     INTER_SUBBLOCK = auto()
     INTRA_BLOCK = auto()
     UNICAST_BLOCK = auto()
+
+
+class SyncCoreType(_Named):
+    """Who takes part in a `sync_all`: all cores, the vector cores, or the cube cores."""
+
+    MIX = auto()
+    AIV_ONLY = auto()
+    AIC_ONLY = auto()
+
+
+class FillPadMode(_Named):
+    """Whether `fillpad` copies to a tile of the same shape, to a larger one, or not at all."""
+
+    NORMAL = auto()
+    EXPAND = auto()
+    INPLACE = auto()
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class TileGroup:
     addresses: tuple[int, ...]
     mutex_ids: tuple[tuple[int, ...], ...]
     location: Location
+    has_pipeline_ids: bool = False
 
 
 # Expressions

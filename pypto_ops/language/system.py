@@ -10,6 +10,7 @@ from pypto_ops.ir.ops.sync import (
     mutex_lock,
     mutex_unlock,
     set_cross_core,
+    sync_all,
     sync_dst,
     sync_src,
     wait_cross_core,

@@ -45,7 +45,9 @@ def make_tile_group(
         fwd_ids: Read only by the pipeline transform.
         bwd_ids: Read only by the pipeline transform.
     """
-    return tile_groups.GroupHandle(tile_groups.declare(type, addrs, mutex_ids, depth))
+    group = tile_groups.declare(type, addrs, mutex_ids, depth)
+    group.has_pipeline_ids = fwd_ids is not None or bwd_ids is not None
+    return tile_groups.GroupHandle(group)
 
 
 @intrinsic

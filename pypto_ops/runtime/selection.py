@@ -15,7 +15,7 @@ from pypto_ops.targets.base import Target
 # Each is imported when it is first chosen, since some need packages that are optional.
 _TARGETS = {
     "cpu": "pypto_ops.targets.host:CpuTarget",
-    "sim": "pypto_ops.targets.host:CpuTarget",
+    "sim": "pypto_ops.runtime.simulation:SimTarget",
     "ascend": "pypto_ops.targets.ascend:AscendTarget",
 }
 _BY_DEVICE = {"cpu": "cpu", "npu": "ascend"}

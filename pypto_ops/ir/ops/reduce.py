@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from pypto_ops.errors import CompileError
 from pypto_ops.ir.dtypes import DataType
-from pypto_ops.ir.enums import MemorySpace, TensorLayout
+from pypto_ops.ir.enums import FillPadMode, MemorySpace, TensorLayout, TilePad
 from pypto_ops.ir.nodes import Expr
 from pypto_ops.ir.ops.table import Dst, Index, Src, op, require_dtype, require_space
 from pypto_ops.ir.ops.vector import NUMBERS, REALS, V, elementwise, vec_tiles
@@ -75,6 +75,22 @@ col_expand_mul = _expansion("col", "mul")
 col_expand_div = _expansion("col", "div")
 col_expand_max = _expansion("col", "max")
 col_expand_min = _expansion("col", "min")
+
+
+@op("rearrange", V)
+def fillpad(out: Dst, src: Src, *, mode: FillPadMode = FillPadMode.NORMAL) -> None:
+    """Copies the valid shape of `src`, and fills the rest of `out` with the `pad` of its type.
+
+    For floats, `TilePad.max` and `TilePad.min` are the infinities.
+    """
+    to, source = vec_tiles(out, src)
+    if to.pad is TilePad.null:
+        raise CompileError("the destination of fillpad must declare a pad", "give its type pad=")
+    if to.dtype.get_bit() != source.dtype.get_bit():
+        raise CompileError(f"fillpad cannot convert {source.dtype} to {to.dtype}")
+    holds = all(a >= b for a, b in zip(to.shape, source.shape, strict=True))
+    if not (holds if mode is FillPadMode.EXPAND else to.shape == source.shape):
+        raise CompileError(f"fillpad in mode {mode.name} cannot fill {to} from {source}")
 
 
 @op("rearrange", V)

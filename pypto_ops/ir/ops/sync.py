@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pypto_ops.errors import CompileError
-from pypto_ops.ir.enums import MUTEX_COUNT, CrossCoreSyncMode, PipeType
-from pypto_ops.ir.nodes import Const, Expr
-from pypto_ops.ir.ops.table import Index, not_supported, op
+from pypto_ops.ir.enums import MUTEX_COUNT, CrossCoreSyncMode, PipeType, SyncCoreType
+from pypto_ops.ir.nodes import Const, Expr, Kernel, Op, walk
+from pypto_ops.ir.ops.table import Index, op
 
 _INTRA_BLOCK = CrossCoreSyncMode.INTRA_BLOCK
 
@@ -25,8 +25,6 @@ def _check_flag(set_pipe: PipeType, wait_pipe: PipeType, event_id: Expr) -> None
 
 
 def _check_cross_core(event_id: Expr, mode: CrossCoreSyncMode) -> None:
-    if mode is CrossCoreSyncMode.INTER_BLOCK:
-        raise not_supported("synchronization between blocks (INTER_BLOCK)")
     _check_id(event_id, "event_id", 32 if mode is CrossCoreSyncMode.UNICAST_BLOCK else 16)
 
 
@@ -59,6 +57,14 @@ def wait_cross_core(
 ) -> None:
     """Holds `pipe` until signalled. By default a cube core needs a signal from each vector core."""
     _check_cross_core(event_id, sync_mode)
+
+
+@op("sync_all", PipeType.S)
+def sync_all(*, core_type: SyncCoreType = SyncCoreType.MIX) -> None:
+    """Drains this core's pipes, and waits until all cores of `core_type`, in every block, have.
+
+    All blocks must be running at once, so `block_dim` cannot exceed the chip's count of cores.
+    """
 
 
 @op("mutex", lambda args: args["pipe"])
@@ -101,3 +107,12 @@ def bar_mte3() -> None:
 @op("barrier", PipeType.FIX)
 def bar_fix() -> None:
     """Finishes the earlier work on pipe FIX before it starts more."""
+
+
+def synchronizes_blocks(kernel: Kernel) -> bool:
+    statements = (statement for program in kernel.programs for statement in walk(program.body))
+    return any(
+        "core_type" in call.args or call.args.get("sync_mode") is CrossCoreSyncMode.INTER_BLOCK
+        for call in statements
+        if isinstance(call, Op)
+    )

@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 from pypto_ops.errors import CompileError
-from pypto_ops.ir.enums import MEMORIES, PIPES, CoreKind, CrossCoreSyncMode, PipeType, owner_of
+from pypto_ops.ir.enums import (
+    MEMORIES,
+    PIPES,
+    CoreKind,
+    CrossCoreSyncMode,
+    PipeType,
+    SyncCoreType,
+    owner_of,
+)
 from pypto_ops.ir.nodes import Kernel, Op, Program, walk
 from pypto_ops.ir.ops.table import Role, is_tile, operands
 from pypto_ops.ir.tile_type import reserved_bytes
@@ -59,7 +67,11 @@ def _check_partner(call: Op, core: CoreKind, is_mixed: bool) -> None:
     mode = call.args.get("sync_mode")
     if mode is CrossCoreSyncMode.INTER_SUBBLOCK and core is CoreKind.CUBE:
         raise CompileError("INTER_SUBBLOCK flags join two vector cores", location=call.location)
-    if mode is not None and not is_mixed:
+    takes_part = SyncCoreType.AIC_ONLY if core is CoreKind.CUBE else SyncCoreType.AIV_ONLY
+    if call.args.get("core_type") not in (None, SyncCoreType.MIX, takes_part):
+        rule = f"a {core.value} core takes no part in a sync_all of {call.args['core_type'].name}"
+        raise CompileError(rule, location=call.location)
+    if mode not in (None, CrossCoreSyncMode.INTER_BLOCK) and not is_mixed:
         raise CompileError(
             f"{call.definition.name} has no partner: this kernel has only {core.value} sections",
             location=call.location,

@@ -1,4 +1,4 @@
-"""The `cpu` target: C++ that drives the engine in `csrc/host`."""
+"""C++ that drives the engine in `csrc/host`: the `cpu` target, and what `sim` runs."""
 
 from __future__ import annotations
 
@@ -19,8 +19,12 @@ class CpuTarget:
         return torch.get_num_threads()
 
     def emit(self, kernel: Kernel) -> str:
-        return generate(kernel).source
+        return generate(kernel, traced=False).source
 
     def build(self, kernel: Kernel, timeout: float) -> HostExecutable:
-        code = generate(kernel)
-        return HostExecutable(kernel, code.sites, build_kernel(kernel.name, code.source, timeout))
+        return build_executable(kernel, timeout, traced=False)
+
+
+def build_executable(kernel: Kernel, timeout: float, traced: bool) -> HostExecutable:
+    code = generate(kernel, traced)
+    return HostExecutable(code.legend, build_kernel(kernel.name, code.source, timeout))

@@ -14,9 +14,11 @@ from typing import Any
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir.dtypes import DataType, size_of
 from pypto_ops.ir.enums import CoreKind
+from pypto_ops.ir.ops.sync import synchronizes_blocks
 from pypto_ops.ir.ops.table import Role
 from pypto_ops.ir.passes.origins import written_params
 from pypto_ops.ir.tile_type import TileType, initial_valid_shape
+from pypto_ops.ir.trace import Legend
 from pypto_ops.targets.c_family import CPrinter, indent, params_of, scalar_type, variables_of
 
 _ENUM_FAMILIES = ("unary", "binary", "compare")
@@ -29,25 +31,25 @@ _ORDERING_FAMILIES = ("flag", "mutex", "barrier")
 @dataclass(frozen=True)
 class HostCode:
     source: str
-    sites: list[n.Stmt]  # the statements that the source refers to by number
+    legend: Legend
 
 
-def pointer_params(kernel: n.Kernel) -> list[n.Param]:
-    return [param for param in kernel.params if isinstance(param.type, n.PointerType)]
-
-
-def generate(kernel: n.Kernel) -> HostCode:
-    printer = _HostPrinter(kernel)
-    return HostCode("".join(line + "\n" for line in printer.file()), printer.sites)
+def generate(kernel: n.Kernel, traced: bool) -> HostCode:
+    """With `traced`, the code also tells the simulator about each op."""
+    printer = _HostPrinter(kernel, traced)
+    source = "".join(line + "\n" for line in printer.file())
+    return HostCode(source, Legend(kernel, printer.sites, printer.slots, printer.pointers))
 
 
 class _HostPrinter(CPrinter):
-    def __init__(self, kernel: n.Kernel):
+    def __init__(self, kernel: n.Kernel, traced: bool):
         super().__init__()
+        self.traced = traced
+        self.slots: list[tuple[n.TileGroup, int]] = []
         self.kernel = kernel
         self.sites: list[n.Stmt] = []
         self.waits = 0
-        self.pointers = pointer_params(kernel)
+        self.pointers = [param for param in kernel.params if isinstance(param.type, n.PointerType)]
         self.cells: dict[n.Param, int] = {}
         cell = 0
         for param in kernel.params:
@@ -68,7 +70,8 @@ class _HostPrinter(CPrinter):
         flags = [str(param in written).lower() for param in self.pointers] or ["false"]
         yield f"constexpr bool kWritten[] = {{{', '.join(flags)}}};"
         yield from ("", "}  // namespace", "")
-        fields = ", ".join([*factories.values(), str(len(self.pointers)), "kWritten"])
+        is_global = str(synchronizes_blocks(self.kernel)).lower()
+        fields = ", ".join([*factories.values(), str(len(self.pointers)), "kWritten", is_global])
         yield f'extern "C" const Kernel pypto_kernel = {{{fields}}};'
         yield from ("", "}  // namespace pypto")
 
@@ -80,7 +83,7 @@ class _HostPrinter(CPrinter):
                 yield f"const {_type(param.type)} {self.names[param]} = {self.argument(param)};"
         for group in program.groups:
             yield f"Tile {self.names[group]}[{len(group.addresses) or 1}] = {{"
-            yield from indent(_slots(group))
+            yield from indent(self.declare_slots(group))
             yield "};"
         for variable in variables_of(program):
             yield f"{_type(variable.type)} {self.names[variable]}{{}};"
@@ -91,6 +94,16 @@ class _HostPrinter(CPrinter):
         yield from indent([*jumps, *body, "return true;"])
         yield "}"
 
+    def declare_slots(self, group: n.TileGroup) -> Iterator[str]:
+        tile = group.type
+        kinds = ", ".join(map(_enum, (tile.target_memory, tile.dtype, tile.layout, tile.pad)))
+        declared = f"{{{kinds}, {tile.compact}, {tile.shape[0]}, {tile.shape[1]}}}"
+        rows, cols = initial_valid_shape(tile)
+        for slot, address in enumerate(group.addresses or (0,)):
+            mutexes = sum(1 << i for i in group.mutex_ids[slot]) if group.addresses else 0
+            yield f"{{{declared}, {address:#x}, {rows}, {cols}, {mutexes:#x}, {len(self.slots)}}},"
+            self.slots.append((group, slot))
+
     def argument(self, param: n.Param, index: str = "") -> str:
         if param in self.pointers:
             return f"{{{self.pointers.index(param)}, 0}}"
@@ -98,17 +111,27 @@ class _HostPrinter(CPrinter):
         return f"{scalar_type(param.type)}({reader}(core, {self.cells[param]}{index}))"
 
     def statement(self, statement: n.Stmt) -> Iterator[str]:
-        if isinstance(statement, n.Op) and statement.definition.family in _ORDERING_FAMILIES:
-            return
         has_open_step = isinstance(statement, n.For) and not isinstance(statement.step, n.Const)
-        if (
-            isinstance(statement, n.Op)
-            or has_open_step
-            or any(map(_can_fail, n.inputs_of(statement)))
-        ):
+        can_fail = has_open_step or any(map(self.can_fail, n.inputs_of(statement)))
+        if isinstance(statement, n.Op) or can_fail:
             yield f"site = {len(self.sites)};"
             self.sites.append(statement)
         yield from super().statement(statement)
+
+    def can_fail(self, value: n.Expr) -> bool:
+        match value:
+            case n.Binary(operator="//" | "%"):
+                return self.traced or not isinstance(value.right, n.Const)
+            case n.Slot():
+                return not isinstance(value.index, n.Const)
+        return isinstance(value, n.ArrayItem)
+
+    def expression(self, value: n.Expr) -> str:
+        if self.traced and isinstance(value, n.Binary) and value.operator in ("//", "%"):
+            function = "quotient" if value.operator == "//" else "modulo"
+            operands = f"{self.bare(value.left)}, {self.bare(value.right)}"
+            return f"watched<{scalar_type(value.type)}>(core, {function}, {operands})"
+        return super().expression(value)
 
     def loop_header(self, loop: n.For) -> str:
         header = super().loop_header(loop)
@@ -120,6 +143,12 @@ class _HostPrinter(CPrinter):
 
     def op(self, call: n.Op) -> Iterator[str]:
         name, family = call.definition.name, call.definition.family
+        if self.traced and family != "describe":
+            mutexes = " | ".join(f"{self.expression(tile)}->mutexes" for tile in call.locks) or "0"
+            value = self.operand(call.args.get("event_id", call.args.get("mutex_id", 0)))
+            yield f"begin_op(core, {_enum(call.pipe)}, {mutexes}, {value});"
+        if family in _ORDERING_FAMILIES:
+            return
         args = [self.operand(value, call.definition.roles[key]) for key, value in call.args.items()]
         if family in _ENUM_FAMILIES:
             name, args = family, [f"op::{name}", *args]
@@ -129,7 +158,7 @@ class _HostPrinter(CPrinter):
         text = f"{name}({', '.join(['core', *args])})"
         if call.result is not None:
             yield f"{self.names[call.result]} = {text}.as<{scalar_type(call.result.type)}>();"
-        elif name == "wait_cross_core":
+        elif name in ("wait_cross_core", "sync_all"):
             self.waits += 1
             yield f"stage = {self.waits};"
             yield f"wait{self.waits}: if (!{text}) return false;"
@@ -172,13 +201,6 @@ class _HostPrinter(CPrinter):
         raise NotImplementedError(type(value))
 
 
-def _can_fail(value: n.Expr) -> bool:
-    match value:
-        case n.Binary(operator="//" | "%", right=inner) | n.Slot(index=inner):
-            return not isinstance(inner, n.Const)
-    return isinstance(value, n.ArrayItem)
-
-
 def _type(type: n.Type) -> str:
     if isinstance(type, DataType):
         return scalar_type(type)
@@ -187,12 +209,3 @@ def _type(type: n.Type) -> str:
 
 def _enum(value: enum.Enum) -> str:
     return f"{type(value).__name__}::{value.name}"
-
-
-def _slots(group: n.TileGroup) -> Iterator[str]:
-    tile = group.type
-    kinds = ", ".join(map(_enum, (tile.target_memory, tile.dtype, tile.layout)))
-    declared = f"{{{kinds}, {tile.compact}, {tile.shape[0]}, {tile.shape[1]}}}"
-    rows, cols = initial_valid_shape(tile)
-    for address, ids in zip(group.addresses or (0,), group.mutex_ids or ((),), strict=True):
-        yield f"{{{declared}, {address:#x}, {rows}, {cols}, {sum(1 << i for i in ids):#x}}},"

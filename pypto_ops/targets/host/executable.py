@@ -11,40 +11,40 @@ import torch
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.ir.dtypes import DataType
-from pypto_ops.ir.nodes import Kernel, Param, Stmt
-from pypto_ops.targets.host.codegen import pointer_params
+from pypto_ops.ir.nodes import Param
+from pypto_ops.ir.trace import Access, Conflict, Event, Fault, Legend, Trace
 
 # Part of torch's stable C interface. It runs on torch's own threads, so needs no OpenMP of ours.
 _PARALLEL_FOR = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
+_FAULT = struct.Struct("iiiiq256s")
+_FAULT_KINDS = ("invalid", "out-of-bounds", "deadlock")
 
 
-class _Fault(ctypes.Structure):
-    _fields_ = (
-        ("kind", ctypes.c_int),
-        ("argument", ctypes.c_int),
-        ("site", ctypes.c_int),
-        ("block", ctypes.c_int64),
-        ("message", ctypes.c_char * 256),
-    )
+class _Table(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("bytes", ctypes.c_int64))
 
 
 class HostExecutable:
-    def __init__(self, kernel: Kernel, sites: list[Stmt], library: ctypes.CDLL):
-        self._name = kernel.name
-        self._sites = sites
-        self._pointers = pointer_params(kernel)
-        others = [param for param in kernel.params if param not in self._pointers]
-        self._pointer_positions = [kernel.params.index(param) for param in self._pointers]
-        self._scalar_positions = [kernel.params.index(param) for param in others]
+    def __init__(self, legend: Legend, library: ctypes.CDLL):
+        self.legend = legend
+        params = legend.kernel.params
+        others = [param for param in params if param not in legend.pointers]
+        self._pointer_positions = [params.index(param) for param in legend.pointers]
+        self._scalar_positions = [params.index(param) for param in others]
         self._has_arrays = any(param.length for param in others)
-        layout = "q" + "QQQ" * len(self._pointers) + "".join(map(_cell_format, others))
+        layout = "q" + "QQQ" * len(legend.pointers) + "".join(map(_cell_format, others))
         self._pack = struct.Struct(layout).pack
+        self._library = library
         self._kernel = ctypes.addressof(ctypes.c_char.in_dll(library, "pypto_kernel"))
         self._launch = library.pypto_launch
-        self._launch.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+        self._launch.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
         self._launch.restype = ctypes.c_void_p
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
+        if fault := self._launch(self._kernel, self._cells(values, block_dim), _PARALLEL_FOR, None):
+            raise LaunchError(self.legend.explain(_read_fault(fault)))
+
+    def _cells(self, values: Sequence[Any], block_dim: int) -> bytes:
         cells = [block_dim]
         for position in self._pointer_positions:
             tensor = values[position]
@@ -57,18 +57,42 @@ class HostExecutable:
         scalars = [values[position] for position in self._scalar_positions]
         if self._has_arrays:
             scalars = [x for item in scalars for x in (item if isinstance(item, list) else [item])]
-        if fault := self._launch(self._kernel, self._pack(*cells, *scalars), _PARALLEL_FOR):
-            raise self._error(_Fault.from_address(fault))
+        return self._pack(*cells, *scalars)
 
-    def _error(self, fault: _Fault) -> LaunchError:
-        text = f"{self._name}, block {fault.block}: "
-        if fault.argument >= 0:
-            text += f"argument {self._pointers[fault.argument].name}: "
-        text += fault.message.decode()
-        if fault.site >= 0:
-            location = self._sites[fault.site].location
-            text = f"{location}: {text}\n{location.excerpt()}"
-        return LaunchError(text)
+    def trace(self, values: Sequence[Any], block_dim: int, fill: int, fills_stale: bool) -> Trace:
+        """Runs a kernel that was generated for tracing. On-chip memory starts as `fill` bytes."""
+        library = self._library
+        library.pypto_new_trace.restype = ctypes.c_void_p
+        library.pypto_trace_table.restype = _Table
+        handle = ctypes.c_void_p(library.pypto_new_trace(fill, fills_stale))
+
+        def rows(which: int, width: int) -> Any:
+            table = library.pypto_trace_table(handle, which)
+            return struct.iter_unpack(f"{width}q", ctypes.string_at(table.data, table.bytes))
+
+        try:
+            fault = self._launch(
+                self._kernel, self._cells(values, block_dim), _PARALLEL_FOR, handle
+            )
+            return Trace(
+                self.legend,
+                block_dim,
+                events=list(map(Event._make, rows(0, len(Event._fields)))),
+                accesses=list(map(Access._make, rows(1, len(Access._fields)))),
+                conflicts=list(map(Conflict._make, rows(2, len(Conflict._fields)))),
+                inexact_divisions=[site for (site,) in rows(3, 1)],
+                fault=_read_fault(fault) if fault else None,
+            )
+        finally:
+            library.pypto_delete_trace(handle)
+
+
+def _read_fault(address: int) -> Fault:
+    kind, argument, site, shape_site, block, text = _FAULT.unpack(
+        ctypes.string_at(address, _FAULT.size)
+    )
+    message = text.partition(b"\0")[0].decode()
+    return Fault(_FAULT_KINDS[kind], argument, site, shape_site, block, message)
 
 
 def _cell_format(param: Param) -> str:

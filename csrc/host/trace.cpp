@@ -1,0 +1,180 @@
+#include "host/trace.h"
+
+#include <cstring>
+#include <string_view>
+
+namespace pypto {
+namespace {
+
+// Calls `visit(begin, end)` for each contiguous run of a view's bytes.
+template <class Visit>
+void for_each_run(const View& view, Visit visit) {
+  char *begin = view.begin(), *end = begin;
+  for (int64_t position = 0, run = 0; position < view.length(); position += run) {
+    run = view.run(position);
+    const bool lines_join = view.line_stride == run;
+    const int64_t count = lines_join || view.line_stride == 0 ? 1 : view.lines();
+    for (int64_t line = 0; line < count; ++line) {
+      char* const next = view.at(line, position);
+      if (next != end) {
+        visit(begin, end);
+        begin = next;
+      }
+      end = next + run * (lines_join ? view.lines() : 1) * size_of(view.dtype);
+    }
+  }
+  visit(begin, end);
+}
+
+}  // namespace
+
+void Trace::begin_op(Event event, int64_t pipe) {
+  finish_store();
+  events.push_back(event);
+  agents_.push_back(event.core * 8 + pipe);
+}
+
+void Trace::on_chip(Use use, const Tile& tile, int64_t owner, const View& view, char* buffer,
+                    bool is_load) {
+  if (view.empty()) return;
+  const int64_t index = add(use, view, buffer);
+  accesses[index].tile = tile.id;
+  accesses[index].owner = owner;
+  Shadow& shadow = chip_[buffer];
+  record(shadow, index, view, buffer);
+  if (!is_load) return;
+
+  const auto [entry, is_first] = loads_.try_emplace(view.begin(), Load{index, view});
+  const Load older = entry->second;
+  entry->second = {index, view};
+  const bool is_repeat =
+      !is_first && events[accesses[older.access].event].site == events.back().site;
+  if (is_repeat && !(older.view == view)) mark_stale(shadow, older);
+}
+
+void Trace::in_global(Use use, int argument, const View& view, char* allocation, bool is_stable) {
+  if (view.empty()) return;
+  const int64_t index = add(use, view, allocation);
+  accesses[index].argument = argument;
+  if (!is_stable) record(global_, index, view, allocation);
+  if (use != Use::Read) unfinished_stores_.emplace_back(index, view);
+}
+
+void Trace::forget_chip() {
+  chip_.clear();
+  loads_.clear();
+}
+
+// The values of a store are known only once its op has run.
+void Trace::finish_store() {
+  for (const auto& [index, view] : unfinished_stores_) {
+    std::uint64_t digest = 0;
+    for_each_run(view, [&](char* begin, char* end) {
+      digest = digest * 31 + std::hash<std::string_view>{}(std::string_view(begin, end - begin));
+    });
+    accesses[index].digest = digest;
+  }
+  for (const Overwritten& old : overwritten_) {
+    if (std::memcmp(old.where, old.bytes.data(), old.bytes.size()))
+      conflicts[old.conflict].keeps_value = false;
+  }
+  unfinished_stores_.clear();
+  overwritten_.clear();
+}
+
+int64_t Trace::add(Use use, const View& view, char* base) {
+  Access access{};
+  access.event = events.size() - 1;
+  access.use = static_cast<int64_t>(use);
+  access.tile = access.owner = access.argument = -1;
+  access.begin = view.begin() - base;
+  access.end = view.end() - base;
+  access.lines = view.lines();
+  access.length = view.length();
+  access.element_bytes = size_of(view.dtype);
+  if (!view.is_unbroken()) {
+    access.panels = ((view.skip + view.length() - 1) >> view.panel_log2) + 1;
+    access.panel_bytes = view.panel_stride * access.element_bytes;
+  }
+  accesses.push_back(access);
+  return accesses.size() - 1;
+}
+
+void Trace::record(Shadow& shadow, int64_t index, const View& view, char* base) {
+  Access& access = accesses[index];
+  const bool writes = Use(access.use) == Use::Write, is_global = access.argument >= 0;
+  conflict_with_.clear();
+  for_each_run(view, [&](char* run_begin, char* run_end) {
+    shadow.for_each(run_begin, run_end, [&](char* begin, char* end, Shadow::History& history) {
+      const auto conflict_with = [&](int64_t earlier) {
+        const std::size_t conflict = add_conflict(earlier, index, begin - base);
+        if (writes && is_global && history.writer != kNoAccess) {
+          overwritten_.push_back({conflict, begin, {begin, end}});
+        } else {
+          conflicts[conflict].keeps_value = false;
+        }
+      };
+      if (history.writer == kNoAccess) access.unwritten += end - begin;
+      if (history.is_stale) access.stale += end - begin;
+      if (history.writer != kNoAccess && history.writer != index) conflict_with(history.writer);
+      for (const int64_t user : history.users) {
+        if (accesses[user].use != access.use) conflict_with(user);
+      }
+      if (!writes) add_user(history, index);
+    });
+    if (writes) shadow.overwrite(run_begin, run_end, index);
+  });
+}
+
+// A pipe finishes its work in order, so its latest use stands for its earlier ones.
+void Trace::add_user(Shadow::History& history, int64_t index) {
+  const Access& access = accesses[index];
+  for (int64_t& user : history.users) {
+    if (agents_[accesses[user].event] == agents_[access.event] &&
+        accesses[user].use == access.use) {
+      user = index;
+      return;
+    }
+  }
+  history.users.push_back(index);
+}
+
+std::size_t Trace::add_conflict(int64_t earlier, int64_t later, int64_t address) {
+  const auto [entry, is_new] = conflict_with_.try_emplace(earlier, conflicts.size());
+  if (is_new) conflicts.push_back({earlier, later, address, true});
+  return entry->second;
+}
+
+void Trace::mark_stale(Shadow& shadow, const Load& older) {
+  shadow.for_each(older.view.begin(), older.view.end(),
+                  [&](char* begin, char* end, Shadow::History& history) {
+                    if (history.writer != older.access) return;
+                    history.is_stale = true;
+                    if (fills_stale_) std::memset(begin, fill, end - begin);
+                  });
+}
+
+// Python's handle on a trace.
+
+struct Table {
+  const void* data;
+  int64_t bytes;
+};
+
+extern "C" Trace* pypto_new_trace(int fill, int fills_stale) {
+  return new Trace(char(fill), fills_stale);
+}
+
+extern "C" void pypto_delete_trace(Trace* trace) { delete trace; }
+
+extern "C" Table pypto_trace_table(Trace* trace, int which) {
+  trace->finish_store();
+  const auto table = [](const auto& rows) {
+    return Table{rows.data(), int64_t(rows.size() * sizeof(rows[0]))};
+  };
+  const Table tables[] = {table(trace->events), table(trace->accesses), table(trace->conflicts),
+                          table(trace->inexact_divisions)};
+  return tables[which];
+}
+
+}  // namespace pypto

@@ -1,0 +1,82 @@
+// What the simulator records: ops, the bytes that they touch, and which accesses share bytes.
+// Whether those are properly ordered is judged in Python. The rows mirror pypto_ops/ir/trace.py.
+#pragma once
+
+#include <string>
+#include <unordered_map>
+
+#include "host/shadow.h"
+#include "host/view.h"
+
+namespace pypto {
+
+enum class Use { Read, Write, Atomic };
+
+struct Event {
+  int64_t site, core, mutexes, value;
+};
+
+struct Access {
+  int64_t event, use;
+  int64_t tile, owner;  // on the chip: the slot, and the core whose memory it is in
+  int64_t argument;     // in global memory
+  int64_t begin, end;   // from the start of the buffer or allocation
+  int64_t lines, length, element_bytes;
+  int64_t panels, panel_bytes;  // zero in ND and DN
+  int64_t unwritten, stale;     // counts of bytes
+  int64_t digest;               // of the values that a store left
+};
+
+// Two accesses to the same bytes, at least one of which writes, with no write between them.
+struct Conflict {
+  int64_t earlier, later, address;
+  int64_t keeps_value;  // `later` stored what an earlier store of this launch had put there
+};
+
+class Trace {
+ public:
+  // The second run of a test for garbage also overwrites stale bytes with its fill pattern.
+  Trace(char fill, bool fills_stale) : fill(fill), fills_stale_(fills_stale) {}
+
+  void begin_op(Event event, int64_t pipe);
+  void on_chip(Use use, const Tile& tile, int64_t owner, const View& view, char* buffer,
+               bool is_load);
+  // For a store, this must be called before the bytes change.
+  void in_global(Use use, int argument, const View& view, char* allocation, bool is_stable);
+  void forget_chip();
+  void finish_store();
+
+  const char fill;
+  std::vector<Event> events;
+  std::vector<Access> accesses;
+  std::vector<Conflict> conflicts;
+  std::vector<int64_t> inexact_divisions;  // sites
+
+ private:
+  struct Load {
+    int64_t access;
+    View view;
+  };
+  struct Overwritten {
+    std::size_t conflict;
+    const char* where;
+    std::string bytes;
+  };
+
+  int64_t add(Use use, const View& view, char* base);
+  void record(Shadow& shadow, int64_t index, const View& view, char* base);
+  void add_user(Shadow::History& history, int64_t index);
+  std::size_t add_conflict(int64_t earlier, int64_t later, int64_t address);
+  void mark_stale(Shadow& shadow, const Load& older);
+
+  const bool fills_stale_;
+  std::vector<int64_t> agents_;  // per event: its core and pipe as one number
+  Shadow global_;
+  std::unordered_map<char*, Shadow> chip_;                  // by buffer
+  std::unordered_map<char*, Load> loads_;                   // the last into each address
+  std::unordered_map<int64_t, std::size_t> conflict_with_;  // for the access being recorded
+  std::vector<Overwritten> overwritten_;
+  std::vector<std::pair<int64_t, View>> unfinished_stores_;
+};
+
+}  // namespace pypto

@@ -1,0 +1,1 @@
+"""Readers of a simulated launch: the sanitizer and the timeline."""

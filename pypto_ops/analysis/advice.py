@@ -1,0 +1,57 @@
+"""Things that are legal, and probably not what the author meant."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from pypto_ops.errors import Location
+from pypto_ops.ir.nodes import TileGroup
+from pypto_ops.ir.trace import WRITE, Trace
+
+
+def find_advice(trace: Trace, tensor_bytes: list[int]) -> Iterator[tuple[Location, str]]:
+    """`tensor_bytes` has the size of each pointer argument."""
+    for site in trace.inexact_divisions:
+        yield (
+            trace.legend.sites[site].location,
+            "// and % round towards zero on the device, so here they differ from Python's",
+        )
+    yield from _idle_slots(trace)
+    yield from _repeated_work(trace, tensor_bytes)
+
+
+def _idle_slots(trace: Trace) -> Iterator[tuple[Location, str]]:
+    used: dict[TileGroup, set[int]] = defaultdict(set)
+    fills: Counter[tuple[TileGroup, int, int]] = Counter()
+    for access in trace.accesses:
+        if access.tile >= 0:
+            group, slot = trace.legend.slots[access.tile]
+            used[group].add(slot)
+            if access.use == WRITE and trace.ops[access.event].definition.name == "load":
+                fills[group, access.owner, trace.events[access.event].site] += 1
+    for group in dict.fromkeys(group for (group, _, _), count in fills.items() if count > 1):
+        if len(used[group]) == 1 < len(group.addresses):
+            yield (
+                group.location,
+                f"{group.name} is loaded again and again, but only one of its "
+                f"{len(group.addresses)} slots is used, so nothing overlaps: call next()",
+            )
+
+
+def _repeated_work(trace: Trace, tensor_bytes: list[int]) -> Iterator[tuple[Location, str]]:
+    """Cores that store the same values are harmless, unless other work is left undone."""
+    repeats = {}
+    for earlier, later, _, keeps_value in trace.conflicts:
+        first, second = trace.accesses[earlier], trace.accesses[later]
+        if keeps_value and trace.events[first.event].core != trace.events[second.event].core:
+            repeats[second.argument] = trace.ops[second.event].location
+    for argument, location in repeats.items():
+        stores = (x for x in trace.accesses if x.argument == argument and x.use == WRITE)
+        if (missing := tensor_bytes[argument] - sum(store.unwritten for store in stores)) > 0:
+            yield (
+                location,
+                f"several cores store the same part of {trace.legend.pointers[argument].name}, and "
+                f"{missing} of its bytes are never written: check how the work is divided. In a "
+                "mixed kernel, get_block_idx() on a vector core runs to twice get_block_num()",
+            )

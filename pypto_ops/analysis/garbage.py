@@ -1,0 +1,61 @@
+"""Uninitialized and stale bytes that reach an output.
+
+Reading them is no mistake: padding is read all the time. So a launch that reads any is run again
+with other garbage, and only a different output counts.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+
+from pypto_ops.analysis.findings import Finding, finding, tile_name
+from pypto_ops.ir.enums import TilePad
+from pypto_ops.ir.trace import READ, Access, Trace
+
+# NaN in every float format shows in the output. The second is finite, because leftovers from valid
+# data are, and a kernel may rightly multiply them by zero.
+FIRST_FILL = 0xFF
+SECOND_FILL = 0x5A
+
+
+def is_garbage(access: Access) -> bool:
+    return access.use == READ and access.tile >= 0 and bool(access.unwritten or access.stale)
+
+
+def explain_garbage(trace: Trace, rerun: Trace) -> Finding:
+    """For two runs whose outputs differ."""
+    stores, other_stores = ([x for x in t.accesses if x.digest] for t in (trace, rerun))
+    store = next((a for a, b in zip(stores, other_stores, strict=False) if a != b), None)
+    read = store and _trace_back(trace, store)
+    read = read or next(filter(is_garbage, trace.accesses))
+    name = tile_name(trace, read)
+    if read.unwritten:
+        headline = f"{read.unwritten} bytes of {name} that nothing wrote reach an output"
+    else:
+        headline = f"{read.stale} bytes of {name}, left over from an earlier load, reach an output"
+    if trace.group_of(read).type.pad is not TilePad.null:
+        fix = "pad= only declares the padding: write it with pl.fillpad"
+    elif read.unwritten == read.size:
+        fix = f"load or fill {name} before it is read"
+    else:
+        fix = (
+            "give the op's tiles the valid shape that was written, or fill the rest with pl.fillpad"
+        )
+    return finding(trace, "uninitialized", headline, [read, store] if store else [read], fix)
+
+
+def _trace_back(trace: Trace, store: Access) -> Access | None:
+    """The nearest read of garbage among the ops that a store's values came from."""
+    producers = defaultdict(list)
+    for earlier, later, _, _ in trace.conflicts:
+        if trace.accesses[later].use == READ:
+            producers[trace.accesses[later].event].append(trace.accesses[earlier].event)
+    pending, seen = deque([store.event]), set()
+    while pending:
+        event = pending.popleft()
+        if event not in seen:
+            seen.add(event)
+            if read := next(filter(is_garbage, trace.operands[event]), None):
+                return read
+            pending.extend(producers[event])
+    return None

@@ -1,0 +1,148 @@
+"""Accesses to the same bytes that nothing puts in order."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from pypto_ops.analysis.findings import Finding, finding, memory_name, tile_name
+from pypto_ops.analysis.order import Order
+from pypto_ops.ir.enums import MemorySpace
+from pypto_ops.ir.nodes import Op
+from pypto_ops.ir.trace import CORES_PER_BLOCK, WRITE, Access, Trace
+
+_CACHE_LINE = 64
+
+
+def find_races(order: Order) -> Iterator[Finding]:
+    trace = order.trace
+    accesses, events = trace.accesses, trace.events
+    # For a store that changed nothing, the stores that had already put those values there.
+    twins: dict[int, list[int]] = defaultdict(list)
+    reported = set()
+    for earlier, later, address, keeps_value in trace.conflicts:
+        first, second = accesses[earlier], accesses[later]
+        if keeps_value:
+            if first.use == WRITE:
+                twins[later].append(earlier)
+            continue
+        if order.precedes(first.event, second.event):
+            continue
+        if second.use != WRITE and any(
+            order.precedes(accesses[twin].event, second.event)
+            for twin in _reachable(twins, earlier)
+        ):
+            continue
+        sites = (events[first.event].site, events[second.event].site)
+        if sites not in reported:
+            reported.add(sites)
+            yield _race(order, first, second, address)
+    yield from _shared_cache_lines(order)
+
+
+def _reachable(links: dict[int, list[int]], start: int) -> set[int]:
+    found: set[int] = set()
+    pending = [start]
+    while pending:
+        new = set(links.get(pending.pop(), ())) - found
+        found |= new
+        pending += new
+    return found
+
+
+def _race(order: Order, first: Access, second: Access, address: int) -> Finding:
+    trace = order.trace
+    if order.precedes(second.event, first.event):
+        return finding(
+            trace,
+            "sync",
+            "an op waits for one that is issued after it, and the simulator cannot run that order",
+            [first, second],
+            "write the op that signals before the op that waits",
+        )
+    headline = f"nothing orders these accesses to byte {address:#x} of {memory_name(trace, first)}"
+    return finding(trace, "race", headline, [second, first], _fix(trace, first, second))
+
+
+def _fix(trace: Trace, first: Access, second: Access) -> str:
+    cores = [trace.events[access.event].core for access in (first, second)]
+    before, after = trace.ops[first.event], trace.ops[second.event]
+    if cores[0] != cores[1]:
+        return _cross_core_fix(trace, first, second, cores)
+    if before.pipe is after.pipe:
+        return (
+            f"transfers on one pipe can land in any order: call "
+            f"pl.system.bar_{before.pipe.name.lower()}() between them"
+        )
+    flag = (
+        f"put sync_src and sync_dst between them, with set_pipe={before.pipe.name} and "
+        f"wait_pipe={after.pipe.name}"
+    )
+    if first.argument >= 0:
+        return f"mutexes do not cover global memory: {flag}"
+    if trace.group_of(first).type.target_memory is MemorySpace.Acc and (
+        _phased(before) or _phased(after)
+    ):
+        return "phase= drops the accumulator's mutex: give a phase to both of these, or to neither"
+    ids = [
+        list(group.mutex_ids[slot])
+        for group, slot in (trace.legend.slots[x.tile] for x in (first, second))
+    ]
+    names = [tile_name(trace, access) for access in (first, second)]
+    if not all(ids):
+        return f"{names[ids.index([])]} has no mutex id: use a group with mutex_ids, or {flag}"
+    if not set(ids[0]) & set(ids[1]):
+        return (
+            f"{names[0]} holds the mutex ids {ids[0]} and {names[1]} holds {ids[1]}: "
+            "give them a common id, or addresses that do not overlap"
+        )
+    return f"these ops do not lock their tiles' ids: turn auto_mutex on, or {flag}"
+
+
+def _cross_core_fix(trace: Trace, first: Access, second: Access, cores: list[int]) -> str:
+    pipes = [trace.ops[access.event].pipe.name for access in (first, second)]
+    flags = (
+        f"call set_cross_core(pipe={pipes[0]}) after the one, and "
+        f"wait_cross_core(pipe={pipes[1]}) before the other"
+    )
+    if first.tile >= 0:
+        if any(trace.group_of(access).has_pipeline_ids for access in (first, second)):
+            return f"fwd_ids and bwd_ids do nothing without pipeline=, so {flags}"
+        return f"mutexes do not reach across cores: {flags}"
+    blocks, places = zip(*(divmod(core, CORES_PER_BLOCK) for core in cores), strict=True)
+    if blocks[0] == blocks[1] and 0 in places:
+        return flags
+    if first.use == second.use:
+        hint = ""
+        if trace.legend.kernel.is_mixed and 0 not in places:
+            hint = ". On a vector core get_block_idx() runs to twice get_block_num()"
+        return f"give each core its own part of the output, or store with AtomicAdd{hint}"
+    return "separate the writing from the reading with pl.system.sync_all, or use two kernels"
+
+
+def _phased(call: Op) -> bool:
+    return call.args.get("phase") is not None
+
+
+def _shared_cache_lines(order: Order) -> Iterator[Finding]:
+    """Scalar stores go through a cache that writes whole lines back. Tile stores do not."""
+    trace = order.trace
+    last_store: dict[tuple[int, int], Access] = {}
+    for access in trace.accesses:
+        if access.argument < 0 or trace.ops[access.event].definition.name != "setval":
+            continue
+        line = (access.argument, access.begin // _CACHE_LINE)
+        other, last_store[line] = last_store.get(line), access
+        if (
+            other is None
+            or other.begin == access.begin
+            or order.precedes(other.event, access.event)
+        ):
+            continue
+        yield finding(
+            trace,
+            "race",
+            f"two cores store scalars into one {_CACHE_LINE}-byte cache line, so one can be lost",
+            [access, other],
+            f"keep each core's scalars {_CACHE_LINE} bytes apart, or store them from a tile",
+        )

@@ -1,0 +1,45 @@
+"""Judges one simulated launch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+from pypto_ops.analysis.findings import Finding
+from pypto_ops.analysis.layouts import find_layout_mistakes
+from pypto_ops.analysis.order import Order
+from pypto_ops.analysis.races import find_races
+from pypto_ops.ir.trace import Trace
+
+
+def fatal_finding(trace: Trace) -> Finding:
+    """For a launch that stopped early, because it left its bounds or could not go on."""
+    fault = trace.fault
+    assert fault is not None
+    if fault.kind == "deadlock" and (deadlock := Order(trace).deadlock()):
+        return deadlock
+    text = trace.legend.explain(fault)
+    if fault.kind == "out-of-bounds":
+        text += (
+            "\nFix: nothing is clipped at an edge. Narrow the tile with pl.set_validshape before "
+            "this op, or check the offsets and the TilingData"
+        )
+    return Finding(fault.kind, (fault.site,), text)
+
+
+def check(order: Order) -> list[Finding]:
+    """Every mistake that the trace alone shows, each once. A cause comes before its effects."""
+    if deadlock := order.deadlock():
+        return [deadlock]
+    return _distinct(
+        itertools.chain(
+            order.pairing.findings, find_races(order), find_layout_mistakes(order.trace)
+        )
+    )
+
+
+def _distinct(findings: Iterable[Finding]) -> list[Finding]:
+    first: dict[tuple[str, frozenset[int]], Finding] = {}
+    for finding in findings:
+        first.setdefault((finding.kind, frozenset(finding.sites)), finding)
+    return list(first.values())

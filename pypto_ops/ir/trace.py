@@ -1,0 +1,121 @@
+"""The record of one simulated launch. The rows mirror `csrc/host/trace.h`."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pypto_ops.ir.nodes import Kernel, Op, Param, Stmt, TileGroup
+
+CORES_PER_BLOCK = 3  # a core's number is 3 * block, plus 0 for the cube or 1 and 2 for the vectors
+READ, WRITE, ATOMIC = range(3)
+
+
+class Event(NamedTuple):
+    """One op as one core ran it. `value` is the id of a flag or a mutex."""
+
+    site: int
+    core: int
+    mutexes: int  # one bit per id
+    value: int
+
+
+class Access(NamedTuple):
+    """The bytes of one operand. `tile` is -1 in global memory, and `argument` is -1 on the chip."""
+
+    event: int
+    use: int
+    tile: int
+    owner: int  # the core whose memory holds the tile
+    argument: int
+    begin: int
+    end: int
+    lines: int
+    length: int
+    element_bytes: int
+    panels: int  # fractal columns; zero in ND and DN
+    panel_bytes: int
+    unwritten: int  # bytes that nothing in this launch had written
+    stale: int  # bytes left over from a load that a smaller one has replaced
+    digest: int  # of the values that a store left
+
+    @property
+    def size(self) -> int:
+        return self.lines * self.length * self.element_bytes
+
+
+class Conflict(NamedTuple):
+    """Two accesses to the same bytes, at least one a write, with no other write between them."""
+
+    earlier: int
+    later: int
+    address: int
+    keeps_value: int  # `later` stored what an earlier store of this launch had put there
+
+
+class Fault(NamedTuple):
+    """Why a launch stopped early. Absent numbers are -1."""
+
+    kind: str  # "invalid", "out-of-bounds" or "deadlock"
+    argument: int
+    site: int
+    shape_site: int  # where the valid shape of the tile involved was set
+    block: int
+    message: str
+
+
+@dataclass(frozen=True)
+class Legend:
+    """What the numbers in a compiled kernel stand for."""
+
+    kernel: Kernel
+    sites: list[Stmt]
+    slots: list[tuple[TileGroup, int]]
+    pointers: list[Param]
+
+    def explain(self, fault: Fault) -> str:
+        text = f"{self.kernel.name}, block {fault.block}: "
+        if fault.argument >= 0:
+            text += f"argument {self.pointers[fault.argument].name}: "
+        text += fault.message
+        if fault.site >= 0:
+            location = self.sites[fault.site].location
+            text = f"{location}: {text}\n{location.excerpt()}"
+        if fault.shape_site >= 0:
+            location = self.sites[fault.shape_site].location
+            text += f"\n  the valid shape was set at {location}: {location.text.strip()}"
+        return text
+
+
+@dataclass(frozen=True)
+class Trace:
+    legend: Legend
+    block_dim: int
+    events: list[Event]
+    accesses: list[Access]
+    conflicts: list[Conflict]
+    inexact_divisions: list[int]  # sites at which // or % did not do as Python's would
+    fault: Fault | None
+
+    @functools.cached_property
+    def ops(self) -> list[Op]:
+        """Per event."""
+        return [self.legend.sites[event.site] for event in self.events]  # type: ignore[misc]
+
+    @functools.cached_property
+    def operands(self) -> list[list[Access]]:
+        """Per event."""
+        result: list[list[Access]] = [[] for _ in self.events]
+        for access in self.accesses:
+            result[access.event].append(access)
+        return result
+
+    def group_of(self, access: Access) -> TileGroup:
+        return self.legend.slots[access.tile][0]
+
+    def core_name(self, core: int) -> str:
+        block, place = divmod(core, CORES_PER_BLOCK)
+        if place == 0:
+            return f"block {block} cube"
+        return f"block {block} vector" + (f" {place - 1}" if self.legend.kernel.is_mixed else "")

@@ -1,0 +1,138 @@
+"""The `sim` target: the host engine with nothing put off, and the analyses of what it did."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from pypto_ops.analysis import garbage, sanitizer
+from pypto_ops.analysis.advice import find_advice
+from pypto_ops.analysis.findings import Finding
+from pypto_ops.analysis.order import Order
+from pypto_ops.errors import KernelWarning, LaunchError, SanitizerError, warn_at
+from pypto_ops.ir.enums import CoreKind
+from pypto_ops.ir.nodes import Kernel
+from pypto_ops.ir.passes.origins import written_params
+from pypto_ops.ir.trace import Trace
+from pypto_ops.runtime.platform import PlatformInfo
+from pypto_ops.runtime.tally import tally
+from pypto_ops.targets.host import build_executable
+from pypto_ops.targets.host.codegen import generate
+from pypto_ops.targets.host.executable import HostExecutable
+
+_ACTIONS = ("raise", "warn", "off")
+_action: ContextVar[str | None] = ContextVar("findings", default=None)
+
+# Each is called with every launch that runs to its end.
+observers: list[Callable[[Order], None]] = []
+
+
+@contextlib.contextmanager
+def findings(action: str) -> Iterator[None]:
+    """Sets what the sanitizer does with a finding inside the `with`: "raise", "warn" or "off".
+
+    Outside it `PYPTO_FINDINGS` decides, and the default is to raise. A launch that leaves its
+    bounds, or whose cores all stop, cannot go on and raises in any case.
+    """
+    token = _action.set(_checked(action))
+    try:
+        yield
+    finally:
+        _action.reset(token)
+
+
+def _checked(action: str) -> str:
+    if action not in _ACTIONS:
+        raise LaunchError(f"findings can be {', '.join(_ACTIONS)}; got {action!r}")
+    return action
+
+
+class SimTarget:
+    name = "sim"
+    device_types: tuple[str, ...] = ("cpu",)
+
+    def workers(self, core: CoreKind) -> int:
+        chip = PlatformInfo()
+        return chip.cube_core_num if core is CoreKind.CUBE else chip.vector_core_num
+
+    def emit(self, kernel: Kernel) -> str:
+        return generate(kernel, traced=True).source
+
+    def build(self, kernel: Kernel, timeout: float) -> Simulation:
+        return Simulation(build_executable(kernel, timeout, traced=True))
+
+
+class Simulation:
+    def __init__(self, executable: HostExecutable):
+        self._executable = executable
+        kernel = executable.legend.kernel
+        self._outputs = [kernel.params.index(param) for param in written_params(kernel)]
+        self._pointers = [kernel.params.index(param) for param in executable.legend.pointers]
+
+    def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
+        action = _checked(_action.get() or os.environ.get("PYPTO_FINDINGS") or "raise")
+        before = None if action == "off" else _Snapshot([values[i] for i in self._outputs])
+        trace = self._executable.trace(values, block_dim, garbage.FIRST_FILL, fills_stale=False)
+        if trace.fault and trace.fault.kind == "invalid":
+            raise LaunchError(trace.legend.explain(trace.fault))
+        if trace.fault:
+            _report([sanitizer.fatal_finding(trace)], "raise")
+        if before is None and not observers:
+            return
+
+        order = Order(trace)
+        for observe in observers:
+            observe(order)
+        if before is not None:
+            found = sanitizer.check(order) or self._find_garbage(trace, values, before)
+            sizes = [0 if values[i] is None else values[i].nbytes for i in self._pointers]
+            for location, message in find_advice(trace, sizes):
+                warn_at(location, message)
+            _report(found, action)
+
+    def _find_garbage(
+        self, trace: Trace, values: Sequence[Any], before: _Snapshot
+    ) -> list[Finding]:
+        if not any(map(garbage.is_garbage, trace.accesses)):
+            return []
+        outputs = [values[i] for i in self._outputs]
+        result = _Snapshot(outputs)
+        before.restore()
+        try:
+            rerun = self._executable.trace(
+                values, trace.block_dim, garbage.SECOND_FILL, fills_stale=True
+            )
+            agrees = rerun.fault is None and _Snapshot(outputs).contents == result.contents
+        finally:
+            result.restore()
+        return [] if agrees else [garbage.explain_garbage(trace, rerun)]
+
+
+class _Snapshot:
+    """The bytes of some tensors' allocations."""
+
+    def __init__(self, tensors: list[Any]):
+        storages = [tensor.untyped_storage() for tensor in tensors if tensor is not None]
+        self.contents = {
+            storage.data_ptr(): bytes(
+                (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+            )
+            for storage in storages
+        }
+
+    def restore(self) -> None:
+        for address, content in self.contents.items():
+            ctypes.memmove(address, content, len(content))
+
+
+def _report(found: list[Finding], action: str) -> None:
+    tally.findings += len(found)
+    if found and action == "raise":
+        raise SanitizerError(found[0].kind, "\n\n".join(map(str, found)))
+    for finding in found:
+        warnings.warn(str(finding), KernelWarning, stacklevel=4)
