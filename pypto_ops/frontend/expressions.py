@@ -106,11 +106,10 @@ class Expressions:
     def call(self, node: ast.Call) -> Any:
         function = self.evaluate(node.func)
         args = self.items(node.args)
-        kwargs = {}
+        kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
-            if keyword.arg is None:
-                raise CompileError("** is not supported in a call inside a kernel")
-            kwargs[keyword.arg] = self.evaluate(keyword.value)
+            value = self.evaluate(keyword.value)
+            operators.run_python(kwargs.update, {keyword.arg: value} if keyword.arg else value)
 
         if not callable(function):
             raise CompileTypeError(f"{function!r} cannot be called")

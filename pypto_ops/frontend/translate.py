@@ -41,7 +41,7 @@ def translate(
     cores = [core for core in CoreKind if core in seen or not seen]
     for core in cores:
         if core in errors:
-            raise errors[core]
+            raise errors[core].with_traceback(None)  # the compiler's frames tell the user nothing
 
     kernel = Kernel(name, params, [builders[core].program for core in cores])
     for program in kernel.programs:

@@ -1,7 +1,7 @@
 """What a Python name can stand for during translation, and how values meet where paths join.
 
 A value is an ordinary Python object known at compile time, an IR expression, or a container of
-these: a tuple, list, `Record` or `Tensor`. Only a container's leaves can vary at run time.
+these: a tuple, list, dict, `Record` or `Tensor`. Only a container's leaves can vary at run time.
 """
 
 from __future__ import annotations
@@ -57,6 +57,8 @@ def children(value: Any) -> Sequence[Any] | None:
             return (value.pointer, *value.sizes, *value.strides)
         case Record():
             return tuple(value.fields.values())
+    if type(value) is dict:
+        return tuple(value.values())
     return value if type(value) in (tuple, list) else None
 
 
@@ -69,6 +71,8 @@ def rebuild(like: Any, parts: Sequence[Any]) -> Any:
             )
         case Record():
             return Record(dict(zip(like.fields, parts, strict=True)))
+        case dict():
+            return dict(zip(like, parts, strict=True))
     return type(like)(parts)
 
 
@@ -143,7 +147,9 @@ def _outline(value: Any) -> Any:
         case Tensor():
             return len(value.sizes), value.layout
         case Record():
-            return set(enumerate(value.fields))
+            return Record, *value.fields
+        case dict():
+            return dict, *value
     parts = children(value)
     return None if parts is None else len(parts)
 
