@@ -1,7 +1,8 @@
-"""The gradients of attention, from the weights and slopes of `attention_slopes.py`.
+"""The gradients of q, k and v, from the weights and slopes of `attention_slopes.py`.
 
-    dq = scale * slopes @ k        dk = scale * slopes^T @ q
-    dv = weights^T @ grad          dmask = slopes
+    dq = scale * slopes @ k
+    dk = scale * slopes^T @ q
+    dv = weights^T @ grad
 
 Each kernel walks the blocks in the order that keeps one tile of its result on the chip until it is
 complete. So nothing is summed between cores, and the results do not depend on their number. As in
@@ -12,7 +13,7 @@ import pypto_ops.language as pl
 from pypto_ops.kernels import attention_blocks as blocks
 from pypto_ops.kernels import attention_cube as cube
 from pypto_ops.kernels import attention_slopes as slopes
-from pypto_ops.kernels import chunks, gemm
+from pypto_ops.kernels import gemm
 
 
 def view_result(pointer, dtype, batches, heads, length, width):
@@ -36,6 +37,32 @@ def scale_and_store(tensor, result, t, job, share):
     pl.store(tensor, result.output, [job.batch, job.head, job.start + share.skipped, 0])
 
 
+def add_up_rows(ub, totals, spare, at, step):
+    if at.my_rows > 0:
+        total = blocks.per_row(totals, 0, at.my_rows)
+        if step == 0:
+            pl.sum(total.column, ub.scores, ub.scratch)
+        else:
+            latest = blocks.per_row(spare, 0, at.my_rows)
+            pl.sum(latest.column, ub.scores, ub.scratch)
+            pl.add(total.line, total.line, latest.line)
+
+
+def store_corrections(gm, state, weight_totals, slope_totals, t, job, share):
+    """Makes each row's weights sum to 1 and its slopes to 0. Returns the factors."""
+    offsets = [job.batch, job.head, job.start + share.skipped]
+    factor = blocks.per_row(weight_totals, 0, share.my_rows)
+    pl.maximum(factor.line, factor.line, t.tiny)
+    pl.recip(factor.line, factor.line)
+    pl.store(gm.factors, factor.line, offsets)
+    excess = blocks.per_row(slope_totals, 0, share.my_rows)
+    delta = blocks.per_row(state.deltas, 0, share.my_rows)
+    pl.mul(excess.line, excess.line, factor.line)
+    pl.add(delta.line, delta.line, excess.line)
+    pl.store(gm.deltas, delta.line, offsets)
+    return factor.column
+
+
 @pl.jit(tiling_key=blocks.AttentionKey, datatype={"q": "dtype"})
 def attention_dq(
     q: pl.Ptr[pl.DT_UINT8],
@@ -49,7 +76,7 @@ def attention_dq(
     dq: pl.Ptr[pl.DT_UINT8],
     tiling: slopes.BackwardTiling,
 ):
-    """A job is a tile of queries. It sees their whole rows, so it also writes `factors`."""
+    """A job is a tile of queries. It also settles their `factors` and `deltas`."""
     t = tiling
     gm = slopes.view_operands(q, k, v, grad, logsumexp, deltas, factors, dtype, t)
     query_grads = view_result(dq, dtype, t.batches, t.heads, t.queries, t.head_size)
@@ -60,8 +87,9 @@ def attention_dq(
     sum_ring = cube.make_sums([Tile, Width], l1.sums_end, [13, 14])
     ub = blocks.set_up_vector(mask, dtype, t, Tile, Mask, Split)
     state = slopes.set_up_slopes(ub, Tile, Split)
-    totals = blocks.make_per_row(ub.rows, state.end, [7])
-    result = set_up_result(ub, Width, state.end + blocks.LINE_BYTES, Split)
+    weight_totals = blocks.make_per_row(ub.rows, state.end, [7])
+    slope_totals = blocks.make_per_row(ub.rows, state.end + blocks.LINE_BYTES, [8])
+    result = set_up_result(ub, Width, state.end + 2 * blocks.LINE_BYTES, Split)
     cube.open_weights()
 
     first, end = blocks.my_share(t.batches * t.heads * gemm.ceil_div(t.queries, Tile))
@@ -79,9 +107,9 @@ def attention_dq(
                     slopes.send_products(l1, ub, state, t, at)
                 with pl.section_vector():
                     slopes.receive_weights(gm, ub, state, t, at, False)
-                    if at.my_rows > 0:
-                        add_up_weights(ub, totals, state.factors, at.my_rows, step)
+                    add_up_rows(ub, weight_totals, state.factors, at, step)
                     slopes.receive_slopes(gm, ub, state, at)
+                    add_up_rows(ub, slope_totals, state.factors, at, step)
                     cube.claim_weights()
                     blocks.insert_weights(ub, at, slope_ring)
                     cube.send_weights()
@@ -101,12 +129,9 @@ def attention_dq(
             share = blocks.share_of(job.size, Split)
             cube.receive(result.inbox)
             if share.my_rows > 0:
-                total = blocks.per_row(totals, 0, share.my_rows)
-                pl.maximum(total.line, total.line, t.tiny)
-                pl.recip(total.line, total.line)
-                pl.store(gm.factors, total.line, [job.batch, job.head, job.start + share.skipped])
+                factor = store_corrections(gm, state, weight_totals, slope_totals, t, job, share)
                 pl.set_validshape(result.inbox.tile, [share.my_rows, t.head_size])
-                pl.expand_mul(result.inbox.tile, result.inbox.tile, total.column)
+                pl.expand_mul(result.inbox.tile, result.inbox.tile, factor)
                 scale_and_store(query_grads, result, t, job, share)
             cube.release(result.inbox)
 
@@ -114,16 +139,6 @@ def attention_dq(
     cube.close_inbox(result.inbox)
     cube.close_inbox(state.inbox)
     cube.close_inbox(ub.inbox)
-
-
-def add_up_weights(ub, totals, spare, rows, step):
-    total = blocks.per_row(totals, 0, rows)
-    if step == 0:
-        pl.sum(total.column, ub.scores, ub.scratch)
-    else:
-        latest = blocks.per_row(spare, 0, rows)
-        pl.sum(latest.column, ub.scores, ub.scratch)
-        pl.add(total.line, total.line, latest.line)
 
 
 @pl.jit(tiling_key=blocks.AttentionKey, datatype={"q": "dtype"})
@@ -206,71 +221,5 @@ def attention_dk_dv(
 
     cube.close_weights()
     cube.close_inbox(result.inbox)
-    cube.close_inbox(state.inbox)
-    cube.close_inbox(ub.inbox)
-
-
-@pl.jit(tiling_key=blocks.AttentionKey, datatype={"q": "dtype"})
-def attention_dmask(
-    q: pl.Ptr[pl.DT_UINT8],
-    k: pl.Ptr[pl.DT_UINT8],
-    v: pl.Ptr[pl.DT_UINT8],
-    mask: pl.Ptr[pl.DT_UINT8],
-    grad: pl.Ptr[pl.DT_UINT8],
-    logsumexp: pl.Ptr[pl.DT_UINT8],
-    deltas: pl.Ptr[pl.DT_UINT8],
-    factors: pl.Ptr[pl.DT_UINT8],
-    dmask: pl.Ptr[pl.DT_UINT8],
-    tiling: slopes.BackwardTiling,
-):
-    """A job is a block of `dmask`. It sums the slopes of every block that shares that mask.
-
-    If `dmask` has just one tile of rows, all tiles of queries are summed into that.
-    """
-    t = tiling
-    gm = slopes.view_operands(q, k, v, grad, logsumexp, deltas, factors, dtype, t)
-    l1 = slopes.set_up_cube(dtype, Tile, Width, False)
-    ub = blocks.set_up_vector(mask, dtype, t, Tile, Mask, Split)
-    state = slopes.set_up_slopes(ub, Tile, Split)
-    sums = chunks.make_scratch([ub.rows, Tile], state.end)
-    shape = [t.mask_batches, t.mask_heads, t.mask_rows, t.keys]
-    mask_grads = pl.make_tensor(dmask, shape, dtype=ub.mask_dtype)
-
-    across = gemm.ceil_div(t.keys, Tile)
-    down = gemm.ceil_div(t.mask_rows, Tile)
-    heads = t.heads // t.mask_heads
-    tiles = gemm.ceil_div(t.queries, Tile) // down
-    first, end = blocks.my_share(t.mask_batches * t.mask_heads * down * across)
-    for index in pl.range(first, end):
-        job = blocks.locate(index // across, t.mask_heads, t.mask_rows, Tile)
-        col = index % across * Tile
-        with pl.section_vector():
-            pl.set_validshape(sums, [ub.rows, Tile])
-            pl.expands(sums, 0.0)
-        for step in pl.range(0, t.batches // t.mask_batches * heads * tiles):
-            batch = job.batch + step // tiles // heads
-            head = job.head + step // tiles % heads
-            at = blocks.block_at(t, batch, head, job.start + step % tiles * Tile, col, Tile, Split)
-            if t.causal == 0 or col < at.row + at.rows:
-                with pl.section_cube():
-                    slopes.load_query_side(gm, l1, t, at)
-                    slopes.load_key_side(gm, l1, t, at)
-                    slopes.send_products(l1, ub, state, t, at)
-                with pl.section_vector():
-                    slopes.receive_weights(gm, ub, state, t, at, True)
-                    slopes.receive_slopes(gm, ub, state, at)
-                    if at.my_rows > 0:
-                        pl.set_validshape(sums, [at.my_rows, at.cols])
-                        pl.add(sums, sums, ub.scores)
-        with pl.section_vector():
-            share = blocks.share_of(job.size, Split)
-            if share.my_rows > 0:
-                cols = pl.min(Tile, t.keys - col)
-                pl.set_validshape(sums, [share.my_rows, cols])
-                pl.set_validshape(ub.mask_tile, [share.my_rows, cols])
-                blocks.narrow_into(ub.mask_tile, sums, ub.mask_dtype)
-                offsets = [job.batch, job.head, job.start + share.skipped, col]
-                pl.store(mask_grads, ub.mask_tile, offsets)
-
     cube.close_inbox(state.inbox)
     cube.close_inbox(ub.inbox)

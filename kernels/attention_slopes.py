@@ -3,9 +3,11 @@
     weights = exp(scores - logsumexp) * factor
     slopes = weights * (grad @ v^T - delta)
 
-The slopes are the gradient of the scores. `delta` is each query's `sum(grad * out)`, and `factor`
-makes its weights sum to 1. That is far from 1 when a mask such as -1e9 covers a whole row, because
-fp32 then rounds the logarithm out of `logsumexp`.
+The slopes are the gradient of the scores. Each query's `delta` starts as `sum(grad * out)`.
+
+What the forward pass saved is rounded: `out` perhaps to 16 bits, and under a mask such as -1e9 the
+logarithm drops out of `logsumexp` altogether. So the first kernel to see a whole row chooses
+`factor` to make its weights sum to 1, and adjusts `delta` to make its slopes sum to 0.
 """
 
 from __future__ import annotations

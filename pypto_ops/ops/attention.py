@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
 
 from pypto_ops.kernels.attention import attention as kernel
-from pypto_ops.ops import attention_plan, library
+from pypto_ops.ops import attention_plan, autocast, batching, library
 from pypto_ops.ops.attention_plan import MAX_HEAD_SIZE
 
 __all__ = ["MAX_HEAD_SIZE"]
@@ -49,6 +52,22 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     return *grads, mask_grad if needs_mask_grad else None, None, None
 
 
+def _vmap(op: OpOverload, size: int, args: Sequence[Any], batched: Sequence[bool]) -> Any:
+    """The samples join the batch axis, unless an operand would have to be repeated for that."""
+    q, k, v, mask, *options = args
+    if not all(batched[:3]) or not q.dim() == k.dim() == v.dim() == 5:
+        return batching.one_by_one(op, size, args, batched)
+    if batched[3]:
+        mask = batching.with_rank(mask, 4)
+        if mask.size(1) != q.size(1):
+            return batching.one_by_one(op, size, args, batched)
+        mask = mask.flatten(0, 1)
+    elif mask is not None and mask.dim() == 4 and mask.size(0) != 1:
+        return batching.one_by_one(op, size, args, batched)
+    result = op(*(x.flatten(0, 1) for x in (q, k, v)), mask, *options)
+    return pytree.tree_map(lambda out: out.unflatten(0, q.shape[:2]), result)
+
+
 def _attention(
     q: Tensor,
     k: Tensor,
@@ -67,6 +86,7 @@ library.define(
     _allocate,
     _save,
     _backward,
+    vmap=_vmap,
 )
 
 # The public op is a composite, so that autograd keeps the logsumexp which it does not return.
@@ -77,3 +97,6 @@ _composites.define(
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _composites.impl("attention", _attention, "CompositeImplicitAutograd")
+_public = torch.ops.pypto.attention.default
+autocast.register(_composites, _public, autocast.lower("q", "k", "v", "mask"))
+batching.register(_composites, _public, _vmap)

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from pypto_ops.errors import LaunchError, LaunchTypeError
 from pypto_ops.ir.enums import CoreKind
-from pypto_ops.kernels import attention_backward as kernels
+from pypto_ops.kernels.attention_backward import attention_dk_dv, attention_dq
+from pypto_ops.kernels.attention_dmask import attention_dmask
 from pypto_ops.kernels.attention_slopes import DELTA_ROWS, BackwardTiling, attention_deltas
 from pypto_ops.ops import attention_plan, library, strides
 from pypto_ops.ops.attention_plan import Plan
-from pypto_ops.ops.gradients import sum_to_shape
 from pypto_ops.runtime.selection import target_for
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
@@ -80,10 +80,12 @@ def _run(
     t = plan.tiling
     factors = logsumexp.new_empty(logsumexp.shape)
     shared = (grad, logsumexp.contiguous(), _deltas(plan, out, grad), factors)
-    plan.launch(kernels.attention_dq, t.batches * t.heads * plan.tiles(t.queries), *shared, dq)
+    plan.launch(attention_dq, t.batches * t.heads * plan.tiles(t.queries), *shared, dq)
     key_tiles = t.batches * k.size(1) * plan.tiles(t.keys)
-    plan.launch(kernels.attention_dk_dv, key_tiles, *shared, dk, dv)
-    return *grads[:3], _mask_grad(plan, shared, dmask) if needs_mask_grad else dmask
+    plan.launch(attention_dk_dv, key_tiles, *shared, dk, dv)
+    if needs_mask_grad:
+        _fill_mask_grad(plan, shared, dmask)
+    return grads
 
 
 def _for_backward(plan: Plan, grad: Tensor) -> Plan:
@@ -113,21 +115,19 @@ def _deltas(plan: Plan, out: Tensor, grad: Tensor) -> Tensor:
     return deltas
 
 
-def _mask_grad(plan: Plan, shared: tuple[Tensor, ...], dmask: Tensor) -> Tensor:
-    """`dmask` filled in, or another tensor like it."""
+def _fill_mask_grad(plan: Plan, shared: tuple[Tensor, ...], dmask: Tensor) -> None:
     batches, heads, rows, keys = (1, 1, 1, 1, *dmask.shape)[-4:]
     if keys == 1:
-        return dmask.zero_()  # a softmax ignores whatever is added to a whole row
-    sums = dmask
-    if rows < plan.tiling.queries:
-        # The kernel sums a mask that all queries share down to one tile of them.
-        rows = min(plan.tiling.queries, plan.key["Tile"])
-        sums = dmask.new_empty(batches, heads, rows, keys)
-    sizes = {"mask_batches": batches, "mask_heads": heads, "mask_rows": rows}
-    plan = dataclasses.replace(plan, tiling=dataclasses.replace(plan.tiling, **sizes))
+        dmask.zero_()  # a softmax ignores whatever is added to a whole row
+        return
+    tiling = dataclasses.replace(
+        plan.tiling, mask_batches=batches, mask_heads=heads, mask_rows=rows
+    )
+    # To be summed over its queries, a block must lie in one vector core.
+    key = {"Split": 0, "Tile": 64} if rows < tiling.queries else {}
+    plan = Plan(plan.inputs, plan.key | key, tiling)
     jobs = batches * heads * plan.tiles(rows) * plan.tiles(keys)
-    plan.launch(kernels.attention_dmask, jobs, *shared, sums)
-    return dmask if sums is dmask else sum_to_shape(sums, dmask.shape)
+    plan.launch(attention_dmask, jobs, *shared, dmask)
 
 
 library.define(

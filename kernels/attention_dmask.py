@@ -1,0 +1,84 @@
+"""The gradient of an additive mask: the slopes, summed over whatever shares the mask."""
+
+import pypto_ops.language as pl
+from pypto_ops.kernels import attention_blocks as blocks
+from pypto_ops.kernels import attention_cube as cube
+from pypto_ops.kernels import attention_slopes as slopes
+from pypto_ops.kernels import chunks, gemm
+
+
+def write(tensor, offsets, extent, values, output, dtype):
+    pl.set_validshape(values, extent)
+    pl.set_validshape(output, extent)
+    blocks.narrow_into(output, values, dtype)
+    pl.store(tensor, output, offsets)
+
+
+@pl.jit(tiling_key=blocks.AttentionKey, datatype={"q": "dtype"})
+def attention_dmask(
+    q: pl.Ptr[pl.DT_UINT8],
+    k: pl.Ptr[pl.DT_UINT8],
+    v: pl.Ptr[pl.DT_UINT8],
+    mask: pl.Ptr[pl.DT_UINT8],
+    grad: pl.Ptr[pl.DT_UINT8],
+    logsumexp: pl.Ptr[pl.DT_UINT8],
+    deltas: pl.Ptr[pl.DT_UINT8],
+    factors: pl.Ptr[pl.DT_UINT8],
+    dmask: pl.Ptr[pl.DT_UINT8],
+    tiling: slopes.BackwardTiling,
+):
+    """A job is a block of `dmask`. A single row for all queries needs `Split=0`."""
+    t = tiling
+    gm = slopes.view_operands(q, k, v, grad, logsumexp, deltas, factors, dtype, t)
+    l1 = slopes.set_up_cube(dtype, Tile, Width, False)
+    ub = blocks.set_up_vector(mask, dtype, t, Tile, Mask, Split)
+    state = slopes.set_up_slopes(ub, Tile, Split)
+    sums = chunks.make_scratch([ub.rows, Tile], state.end)
+    row_sums = chunks.make_scratch([1, Tile], state.end + ub.rows * Tile * 4)
+    row_address = state.end + ub.rows * Tile * 4 + blocks.LINE_BYTES
+    row_output = blocks.make_buffer([1, Tile], ub.mask_dtype, pl.ND, row_address, 6)
+    shape = [t.mask_batches, t.mask_heads, t.mask_rows, t.keys]
+    mask_grads = pl.make_tensor(dmask, shape, dtype=ub.mask_dtype)
+
+    across = gemm.ceil_div(t.keys, Tile)
+    down = gemm.ceil_div(t.mask_rows, Tile)
+    heads = t.heads // t.mask_heads
+    tiles = gemm.ceil_div(t.queries, Tile) // down
+    first, end = blocks.my_share(t.mask_batches * t.mask_heads * down * across)
+    for index in pl.range(first, end):
+        job = blocks.locate(index // across, t.mask_heads, t.mask_rows, Tile)
+        col = index % across * Tile
+        with pl.section_vector():
+            pl.set_validshape(sums, [ub.rows, Tile])
+            pl.expands(sums, 0.0)
+        for step in pl.range(0, t.batches // t.mask_batches * heads * tiles):
+            batch = job.batch + step // tiles // heads
+            head = job.head + step // tiles % heads
+            at = blocks.block_at(t, batch, head, job.start + step % tiles * Tile, col, Tile, Split)
+            if t.causal == 0 or col < at.row + at.rows:
+                with pl.section_cube():
+                    slopes.load_query_side(gm, l1, t, at)
+                    slopes.load_key_side(gm, l1, t, at)
+                    slopes.send_products(l1, ub, state, t, at)
+                with pl.section_vector():
+                    slopes.receive_weights(gm, ub, state, t, at, True)
+                    slopes.receive_slopes(gm, ub, state, at)
+                    if at.my_rows > 0:
+                        pl.set_validshape(sums, [at.my_rows, at.cols])
+                        pl.add(sums, sums, ub.scores)
+        with pl.section_vector():
+            share = blocks.share_of(job.size, Split)
+            if share.my_rows > 0:
+                cols = pl.min(Tile, t.keys - col)
+                offsets = [job.batch, job.head, job.start + share.skipped, col]
+                if t.mask_rows < t.queries:
+                    pl.set_validshape(sums, [ub.rows, cols])
+                    pl.set_validshape(row_sums, [1, cols])
+                    pl.sum(row_sums, sums, ub.scratch, dim=1)
+                    write(mask_grads, offsets, [1, cols], row_sums, row_output, ub.mask_dtype)
+                else:
+                    extent = [share.my_rows, cols]
+                    write(mask_grads, offsets, extent, sums, ub.mask_tile, ub.mask_dtype)
+
+    cube.close_inbox(state.inbox)
+    cube.close_inbox(ub.inbox)
