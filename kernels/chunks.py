@@ -18,6 +18,18 @@ def make_scratch(shape, address):
     return pl.make_tile(chunk, addr=address)
 
 
+def make_column(rows, address):
+    """An fp32 tile with one value per row, as reductions write it and broadcasts read it."""
+    column = pl.TileType(shape=[rows, 1], dtype=pl.DT_FP32, layout=pl.DN, valid_shape=[-1, -1])
+    return pl.make_tile(column, addr=address)
+
+
+def my_share(count):
+    """This core's first item out of `count`, and the one after its last."""
+    core = pl.get_block_idx()
+    return count * core // pl.get_block_num(), count * (core + 1) // pl.get_block_num()
+
+
 def clear(scratch, shape):
     pl.set_validshape(scratch, shape)
     pl.expands(scratch, 0.0)
@@ -44,10 +56,24 @@ def read(ring, tensor, dtype, place, scratch):
     return scratch
 
 
-def write(ring, tensor, dtype, place, value):
+def fetch(scratch, ring, tensor, dtype, place):
+    """Puts a chunk in `scratch`, in fp32, which frees the ring's tile for the next transfer."""
+    tile = load(ring, tensor, place)
+    pl.set_validshape(scratch, place.shape)
+    if dtype == pl.DT_FP32:
+        pl.move(scratch, tile)
+    else:
+        pl.cast(scratch, tile, mode=pl.RoundMode.CAST_NONE)
+
+
+def narrow(ring, dtype, place, value):
     tile = take(ring, place)
     if dtype == pl.DT_FP32:
         pl.move(tile, value, [0, 0])
     else:
         pl.cast(tile, value, mode=pl.RoundMode.CAST_RINT)
-    pl.store(tensor, tile, place.offsets)
+    return tile
+
+
+def write(ring, tensor, dtype, place, value):
+    pl.store(tensor, narrow(ring, dtype, place, value), place.offsets)

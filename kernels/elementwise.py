@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
+from pypto_ops.kernels import chunks
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
 CHUNK = 4096  # elements
@@ -34,8 +35,8 @@ class PairTiling(ElementwiseTiling):
     y_pitch: int
 
 
-def chunk_shape(width):
-    return [CHUNK // width, width]
+def chunk_shape(width, chunk=CHUNK):
+    return [chunk // width, width]
 
 
 def like_output(pointer, dtype, tiling, batch, pitch):
@@ -48,22 +49,20 @@ def output_tensor(pointer, dtype, tiling):
     return like_output(pointer, dtype, tiling, tiling.rows * tiling.cols, tiling.cols)
 
 
-def grid(tiling, width):
-    height = CHUNK // width
+def grid(tiling, width, chunk=CHUNK):
+    height = chunk // width
     return (tiling.rows + height - 1) // height, (tiling.cols + width - 1) // width
 
 
-def my_chunks(tiling, width):
+def my_chunks(tiling, width, chunk=CHUNK):
     """This core's first chunk, and the one after its last."""
-    down, across = grid(tiling, width)
-    count = tiling.batch * down * across
-    core = pl.get_block_idx()
-    return count * core // pl.get_block_num(), count * (core + 1) // pl.get_block_num()
+    down, across = grid(tiling, width, chunk)
+    return chunks.my_share(tiling.batch * down * across)
 
 
-def locate(tiling, width, index):
-    height = CHUNK // width
-    down, across = grid(tiling, width)
+def locate(tiling, width, index, chunk=CHUNK):
+    height = chunk // width
+    down, across = grid(tiling, width, chunk)
     row = index // across % down * height
     col = index % across * width
     return pl.make_tuple(

@@ -112,7 +112,8 @@ def set_up_cube(a, b, dtype, tiling, trans_a, trans_b, tile_m, tile_n):
     b_l1 = tail_type([k1, tile_n], dtype, pl.MemorySpace.Mat, pl.ZN if trans_b else pl.NZ)
     a_l0 = tail_type([tile_m, k0], dtype, pl.MemorySpace.Left, pl.NZ)
     b_l0 = tail_type([k0, tile_n], dtype, pl.MemorySpace.Right, pl.ZN)
-    sums = tail_type([tile_m, tile_n], pl.DT_FP32, pl.MemorySpace.Acc, pl.NZ)
+    sum_dtype = pl.DT_INT32 if dtype == pl.DT_INT8 else pl.DT_FP32
+    sums = tail_type([tile_m, tile_n], sum_dtype, pl.MemorySpace.Acc, pl.NZ)
 
     a_ring = pl.make_tile_group(type=a_l1, addrs=0, mutex_ids=[0, 1])
     b_ring = pl.make_tile_group(type=b_l1, addrs=2 * L1_SLOT_BYTES, mutex_ids=[2, 3])
@@ -185,8 +186,12 @@ def product_rows(tile_m, split):
 
 def open_product(tile_m, tile_n, split):
     """The tile, at the start of the UB, in which each vector core receives its share."""
+    return open_product_of(pl.DT_FP32, tile_m, tile_n, split)
+
+
+def open_product_of(dtype, tile_m, tile_n, split):
     shape = [product_rows(tile_m, split), tile_n]
-    product = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=0)
+    product = pl.make_tile(pl.TileType(shape=shape, dtype=dtype), addr=0)
     release_product()
     return product
 

@@ -11,7 +11,6 @@ from pypto_ops.kernels.activation_backward import activation_backward as kernel
 from pypto_ops.kernels.elementwise import PairTiling
 from pypto_ops.ops import library
 from pypto_ops.ops.elementwise_plan import plan_elementwise
-from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
 _CODES = {
     "none": activations.NONE,
@@ -37,7 +36,7 @@ def _run(grad: Tensor, x: Tensor, activation: str) -> Tensor:
     out = _allocate(grad, x, activation)
     for launch in plan_elementwise([x, grad], [out]):
         key = launch.key | {"Activation": activation_code(activation)}
-        kernel[None, launch.block_dim, key, {"out": FROM_TORCH[x.dtype]}](
+        kernel[None, launch.block_dim, key, library.kernel_dtypes(out=out)](
             *launch.inputs, *launch.outputs, PairTiling(*launch.tiling)
         )
     return out

@@ -13,7 +13,6 @@ from pypto_ops.kernels.elementwise import PairTiling
 from pypto_ops.ops import batching, library
 from pypto_ops.ops.elementwise_plan import plan_elementwise
 from pypto_ops.ops.gradients import scaled, sum_to_shape
-from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
 
 def _allocate(x: Tensor, y: Tensor, alpha: float = 1) -> Tensor:
@@ -45,7 +44,7 @@ def _as_operand(tensor: Tensor, out: Tensor) -> Tensor:
 def _run(x: Tensor, y: Tensor, alpha: float = 1) -> Tensor:
     out = _allocate(x, y, alpha)
     x, y = _as_operand(x, out), _as_operand(y, out)
-    dtypes = {"x": FROM_TORCH[x.dtype], "y": FROM_TORCH[y.dtype], "out": FROM_TORCH[out.dtype]}
+    dtypes = library.kernel_dtypes(x=x, y=y, out=out)
     for launch in plan_elementwise([x, y], [out]):
         kernel[None, launch.block_dim, launch.key | {"Scaled": alpha != 1}, dtypes](
             *launch.inputs, *launch.outputs, alpha, PairTiling(*launch.tiling)

@@ -26,6 +26,12 @@ class ElementwiseLaunch:
     tiling: list[int]  # the fields of ElementwiseTiling, then two strides for each input
 
 
+def vector_cores(out: torch.Tensor) -> int:
+    """How many are worth starting to fill `out`."""
+    workers = target_for(out.device.type).workers(CoreKind.VECTOR)
+    return max(1, min(workers, out.numel() // _MIN_ELEMENTS_PER_CORE))
+
+
 def plan_elementwise(
     inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
 ) -> Iterator[ElementwiseLaunch]:
@@ -57,6 +63,4 @@ def _launches(
     steps = zip(batch.strides, rows.strides, strict=True)
     tiling = [batch.size, rows.size, cols.size, *itertools.chain(*steps)]
     width = next((w for w in WIDTHS if w >= cols.size and rows.size > 1), CHUNK)
-    workers = target_for(out.device.type).workers(CoreKind.VECTOR)
-    block_dim = max(1, min(workers, out.numel() // _MIN_ELEMENTS_PER_CORE))
-    yield ElementwiseLaunch(block_dim, {"Width": width}, inputs, outputs, tiling)
+    yield ElementwiseLaunch(vector_cores(out), {"Width": width}, inputs, outputs, tiling)

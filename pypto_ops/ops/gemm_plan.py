@@ -33,10 +33,12 @@ def plan_gemm(
     b: torch.Tensor,
     extras: Sequence[torch.Tensor],
     outputs: Sequence[torch.Tensor],
+    columns: Sequence[torch.Tensor] = (),
 ) -> Iterator[GemmLaunch]:
     """The launches that fill contiguous `outputs`, of shape [..., M, N], from `a @ b`.
 
-    Batch axes broadcast, and so do `extras`, the other inputs of an epilogue.
+    Batch axes broadcast, and so do `extras`, the other inputs of an epilogue. `columns` are further
+    extras that have one value per row.
     """
     *batch, m, n = shape = outputs[0].shape
     if outputs[0].numel() == 0:
@@ -45,6 +47,7 @@ def plan_gemm(
         a, b = a.new_zeros(m, 1), b.new_zeros(1, n)
     a, b = (_as_operand(x.expand(*batch, *x.shape[-2:])) for x in (a, b))
     extras = [strides.with_dense_rows(extra.expand(shape)) for extra in extras]
+    extras += [column.expand(*batch, m, 1) for column in columns]
     return _launches([a, b, *extras], list(outputs))
 
 

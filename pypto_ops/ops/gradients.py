@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 
-def sum_to_shape(grad: Tensor, shape: Sequence[int]) -> Tensor:
-    """Undoes a broadcast."""
+def sum_to_shape(grad: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """Undoes a broadcast. A sum is rounded to `dtype`, by default that of `grad`."""
     padded = [1] * (grad.dim() - len(shape)) + list(shape)
     summed = [axis for axis, size in enumerate(padded) if size == 1 and grad.size(axis) != 1]
     if not summed:
@@ -19,7 +19,7 @@ def sum_to_shape(grad: Tensor, shape: Sequence[int]) -> Tensor:
     kept = [axis for axis in range(grad.dim()) if axis not in summed]
     count = math.prod(grad.size(axis) for axis in summed)
     terms = grad.permute(*summed, *kept).reshape(count, math.prod(shape))
-    return torch.ops.pypto._sum_rows(terms).reshape(shape)
+    return torch.ops.pypto._sum_rows(terms, dtype).reshape(shape)
 
 
 def needed(ctx: Any, count: int) -> tuple[bool, ...]:

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from pypto_ops.errors import LaunchError, LaunchTypeError
+from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ops import autocast as autocasting
 from pypto_ops.ops import batching
 from pypto_ops.runtime.replay import replayed
+from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -55,6 +57,24 @@ def require_one_float_dtype(op: str, **tensors: torch.Tensor | None) -> None:
     if len(distinct) > 1 or distinct.pop() not in FLOAT_DTYPES:
         given = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
         raise LaunchTypeError(f"pypto.{op} needs one dtype out of fp32, bf16 and fp16, but {given}")
+
+
+def require_floats(op: str, **tensors: torch.Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.dtype not in FLOAT_DTYPES:
+            raise LaunchTypeError(
+                f"pypto.{op} needs {name} in fp32, bf16 or fp16, got {tensor.dtype}"
+            )
+
+
+def kernel_dtypes(**tensors: torch.Tensor) -> dict[str, DataType]:
+    """The last item in a launch's brackets."""
+    return {name: FROM_TORCH[tensor.dtype] for name, tensor in tensors.items()}
+
+
+def dense_or(vector: torch.Tensor | None, stand_in: torch.Tensor) -> torch.Tensor:
+    """A kernel does not touch an absent input, so any tensor can stand in for it."""
+    return stand_in if vector is None else vector.contiguous()
 
 
 def broadcast_shapes(op: str, *shapes: Any) -> torch.Size:

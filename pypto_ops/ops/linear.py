@@ -15,7 +15,6 @@ from pypto_ops.ops.activation import activation_code
 from pypto_ops.ops.gemm_plan import plan_gemm
 from pypto_ops.ops.gradients import as_matrix, needed, sum_to_shape
 from pypto_ops.ops.matmul import multiply_into
-from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
 
 def _product_shape(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> torch.Size:
@@ -82,7 +81,7 @@ def _run(
     # The kernel does not touch an absent input, so anything can stand in for it.
     extras = [result if extra is None else extra for extra in (bias, residual)]
     for launch in plan_gemm(rows, weight.t(), extras, [result]):
-        kernel[None, launch.block_dim, launch.key | key, {"a": FROM_TORCH[x.dtype]}](
+        kernel[None, launch.block_dim, launch.key | key, library.kernel_dtypes(a=x)](
             *launch.inputs, *launch.outputs, LinearTiling(*launch.tiling)
         )
     return out

@@ -14,12 +14,11 @@ from pypto_ops.kernels.matmul import matmul as kernel
 from pypto_ops.ops import autocast, batching, library
 from pypto_ops.ops.gemm_plan import plan_gemm
 from pypto_ops.ops.gradients import as_matrix, sum_to_shape
-from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
 
 def multiply_into(out: Tensor, a: Tensor, b: Tensor) -> None:
     for launch in plan_gemm(a, b, [], [out]):
-        kernel[None, launch.block_dim, launch.key, {"a": FROM_TORCH[a.dtype]}](
+        kernel[None, launch.block_dim, launch.key, library.kernel_dtypes(a=a)](
             *launch.inputs, *launch.outputs, GemmTiling(*launch.tiling)
         )
 

@@ -13,7 +13,6 @@ from pypto_ops.kernels.sum_rows import WIDTH, SumTiling
 from pypto_ops.kernels.sum_rows import sum_rows as kernel
 from pypto_ops.ops import library, strides
 from pypto_ops.runtime.selection import target_for
-from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
 # With fewer rows than this to save, a second launch costs more than it gains.
 _MIN_ROWS_PER_PART = 512
@@ -34,31 +33,33 @@ def sum_rows_into(out: Tensor, x: Tensor) -> None:
     across = -(-x.size(1) // WIDTH)
     parts = max(1, min(workers // across, x.size(0) // _MIN_ROWS_PER_PART))
     sums = out if parts * fold == 1 else x.new_empty(parts * fold, cols, dtype=torch.float32)
-    dtypes = {"x": FROM_TORCH[x.dtype], "out": FROM_TORCH[sums.dtype]}
+    dtypes = library.kernel_dtypes(x=x, out=sums)
     tiling = SumTiling(parts, *x.shape, x.stride(0))
     kernel[None, min(workers, parts * across), dtypes](x, sums, tiling)
     if sums is not out:
         sum_rows_into(out, sums)
 
 
-def _allocate(x: Tensor) -> Tensor:
+def _allocate(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     library.require_one_float_dtype("_sum_rows", x=x)
     _, cols = x.shape
-    return x.new_empty(cols)
+    return x.new_empty(cols, dtype=dtype)
 
 
-def _run(x: Tensor) -> Tensor:
-    out = _allocate(x)
+def _run(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    out = _allocate(x, dtype)
     sum_rows_into(out, x)
     return out
 
 
-def _save(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.shape = inputs[0].shape
 
 
-def _backward(ctx: Any, grad: Tensor) -> Tensor:
-    return grad.expand(ctx.shape)
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    return grad.expand(ctx.shape), None
 
 
-library.define("_sum_rows(Tensor x) -> Tensor", _run, _allocate, _save, _backward)
+library.define(
+    "_sum_rows(Tensor x, ScalarType? dtype=None) -> Tensor", _run, _allocate, _save, _backward
+)

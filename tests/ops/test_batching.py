@@ -21,6 +21,18 @@ CASES = [
     (ops.matmul, [(5,), (5,)]),
     (ops.linear, [(5,), (6, 5), (6,)]),
     (lambda x, weight, extra: ops.linear(x, weight, residual=extra), [(4, 5), (6, 5), (2, 1, 6)]),
+    (ops.softmax, [(4, 5)]),
+    (ops.softmax, [()]),
+    (lambda x: ops.softmax(x, 0), [(4, 5)]),
+    (ops.layer_norm, [(4, 5), (5,), (5,)]),
+    (ops.rms_norm, [(5,), (5,)]),
+    (ops.add_rms_norm, [(5,), (4, 5), (5,)]),
+    (ops.swiglu, [(4, 5), (5,)]),
+    (ops.rope, [(2, 4, 6), (4, 6), (6,)]),
+    (
+        lambda a, b, scale: ops.quant_matmul(a.char(), b.char(), scale, scale),
+        [(4, 5), (5, 4), (4,)],
+    ),
 ]
 
 

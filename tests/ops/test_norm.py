@@ -1,0 +1,135 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from op_checks import LAYOUTS, check_gradients, check_outputs, opcheck, stepped
+from support import FLOATS, randn
+
+import pypto_ops
+
+ops = torch.ops.pypto
+
+
+def layer_norm(x, weight=None, bias=None, eps=1e-5):
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+def rms_norm(x, weight=None, eps=1e-6):
+    return F.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def add_rms_norm(x, residual, weight=None, eps=1e-6):
+    total = x + residual
+    return rms_norm(total, weight, eps), total
+
+
+def check(reference, *args):
+    op = getattr(ops, reference.__name__)
+    check_outputs(op, reference, *args)
+    check_gradients(op, reference, *args)
+
+
+def check_all(x, weight, bias, *eps):
+    check(layer_norm, x, weight, bias, *eps)
+    check(rms_norm, x, weight, *eps)
+    check(add_rms_norm, x, torch.randn_like(x), weight, *eps)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(3, 67, 769), (3, 9001)])
+def test_values_and_gradients(shape, dtype):
+    check_all(randn(*shape, dtype=dtype) + 1, *randn(2, shape[-1], dtype=dtype))
+
+
+@pytest.mark.parametrize("shape", [(3000, 30), (1000,), (5, 4096), (2, 150_000), (0, 30), (4, 0)])
+def test_sizes(shape):
+    check_all(randn(*shape), *randn(2, shape[-1]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("cols", [33, 64, 65, 255, 512, 2047, 4097, 8192])
+def test_every_chunk_width(cols, dtype):
+    check_all(randn(131, cols, dtype=dtype), *randn(2, cols, dtype=dtype))
+
+
+def test_no_weight():
+    check_all(randn(70, 30), None, None)
+    check(layer_norm, randn(70, 30), None, randn(30))
+
+
+def test_eps():
+    check_all(randn(70, 30) * 1e-5, *randn(2, 30), 1e-12)
+    check_all(randn(70, 30), *randn(2, 30), 0.5)
+
+
+def test_rows_of_one_element_or_of_zeros():
+    weight, bias = randn(2, 30)
+    assert torch.equal(ops.layer_norm(torch.zeros(3, 30), weight, bias), bias.expand(3, 30))
+    assert torch.equal(ops.rms_norm(torch.zeros(3, 30), weight), torch.zeros(3, 30))
+    assert torch.equal(ops.layer_norm(randn(9, 1), weight[:1], bias[:1]), bias[:1].expand(9, 1))
+
+
+@pytest.mark.parametrize("shape", [(300, 769), (50, 9001)])
+def test_a_mean_far_from_zero(shape):
+    check(layer_norm, randn(*shape) + 1e4, *randn(2, shape[-1]))
+
+
+def test_fp16_squares_do_not_overflow():
+    check_all((randn(9, 769) * 1e3).half(), *randn(2, 769).half())
+
+
+def test_nan_stays_in_its_row():
+    x = randn(9, 30)
+    x[2, 5], x[7, 29] = torch.nan, torch.inf
+    torch.testing.assert_close(ops.layer_norm(x), layer_norm(x), equal_nan=True)
+    torch.testing.assert_close(ops.rms_norm(x), rms_norm(x), equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+def test_fp32_weights_on_bf16_rows():
+    check_all(randn(67, 769, dtype=torch.bfloat16), *randn(2, 769))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:-1])
+def test_strides(layout):
+    check_all(layout(randn(2, 3, 9, 30)), stepped(randn(30)), stepped(randn(30)))
+
+
+def test_a_frozen_weight():
+    x, weight = randn(9, 30).requires_grad_(), randn(30)
+    grads = [torch.autograd.grad(f(x, weight).sum(), x) for f in (ops.rms_norm, rms_norm)]
+    torch.testing.assert_close(*grads)
+
+
+def test_the_residual_broadcasts_and_promotes():
+    check(add_rms_norm, randn(4, 9, 30), randn(9, 30), randn(30))
+    check(add_rms_norm, randn(9, 30, dtype=torch.bfloat16), randn(9, 30), randn(30))
+
+
+@pytest.mark.parametrize("cols", [769, 9001])
+def test_the_fused_form_equals_its_two_steps(cols):
+    x, residual = randn(2, 5, cols, dtype=torch.bfloat16)
+    weight = randn(cols, dtype=torch.bfloat16)
+    normed, total = ops.add_rms_norm(x, residual, weight)
+    assert torch.equal(total, x + residual)
+    assert torch.equal(normed, ops.rms_norm(total, weight))
+
+
+def test_opcheck():
+    x, weight = randn(30, 4).t(), randn(30)
+    opcheck(ops.layer_norm, x, weight, randn(30))
+    opcheck(ops.rms_norm, x)
+    opcheck(ops.add_rms_norm, x, randn(4, 30), weight)
+
+
+def test_bad_input():
+    with pytest.raises(pypto_ops.LaunchError, match=r"weight as \[3\].* got \[2\]"):
+        ops.rms_norm(randn(2, 3), randn(2))
+    with pytest.raises(pypto_ops.LaunchError, match=r"bias as \[3\].* got \[1, 3\]"):
+        ops.layer_norm(randn(2, 3), None, randn(1, 3))
+    with pytest.raises(pypto_ops.LaunchError, match="x has none"):
+        ops.layer_norm(randn())
+    with pytest.raises(TypeError, match=r"residual in fp32.* got torch.float64"):
+        ops.add_rms_norm(randn(3), randn(3).double())
+    with pytest.raises(pypto_ops.LaunchError, match=r"\[2, 3\] and \[4\]"):
+        ops.add_rms_norm(randn(2, 3), randn(4))

@@ -1,0 +1,64 @@
+import pytest
+import torch
+from op_checks import LAYOUTS, check_gradients, opcheck
+from support import FLOATS, check_op, randn
+
+import pypto_ops
+
+rope = torch.ops.pypto.rope
+
+
+def reference(x, cos, sin):
+    low, high = x.chunk(2, dim=-1)
+    return x * cos + torch.cat([-high, low], dim=-1) * sin
+
+
+def check(*args):
+    """The tables are random, so that their two halves differ."""
+    check_op(rope, reference, *args)
+    check_gradients(rope, reference, *args)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("table", [(67, 64), (2, 1, 67, 64)])
+def test_heads_of_a_projection(table, dtype):
+    check(randn(2, 67, 3, 64, dtype=dtype).transpose(1, 2), *randn(2, *table, dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((2, 9, 1, 64), (2, 1, 1, 64)),
+        ((70, 2), (70, 2)),
+        ((70,), (70,)),
+        ((2, 8202), (8202,)),
+        ((9, 30), (5, 1, 30)),
+        ((70, 30), (70, 1)),
+        ((2, 3, 4, 5, 6), (2, 1, 4, 1, 6)),
+        ((2, 0, 8), (0, 8)),
+    ],
+)
+def test_sizes_and_broadcasting(shapes):
+    check(randn(*shapes[0]), *randn(2, *shapes[1]))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_strides(layout):
+    check(*(layout(x) for x in randn(3, 2, 9, 22)))
+
+
+def test_fp32_tables_promote():
+    check(randn(3, 9, 64, dtype=torch.bfloat16), *randn(2, 9, 64))
+
+
+def test_opcheck():
+    opcheck(rope, randn(2, 5, 3, 8).transpose(1, 2), randn(5, 8), randn(5, 8))
+
+
+def test_bad_input():
+    with pytest.raises(pypto_ops.LaunchError, match=r"even last axis, but x is \[2, 7\]"):
+        rope(*randn(3, 2, 7))
+    with pytest.raises(pypto_ops.LaunchError, match=r"\[2, 8\] and \[4\] and \[4\]"):
+        rope(randn(2, 8), *randn(2, 4))
+    with pytest.raises(TypeError, match=r"sin in fp32.* got torch.float64"):
+        rope(randn(8), randn(8), randn(8).double())
