@@ -176,8 +176,9 @@ def set_up_vector(mask, dtype, t, tile, mask_kind, split):
         integers = pl.make_tile(
             pl.TileType(shape=[1, tile], dtype=pl.DT_INT32), addr=lines + LINE_BYTES
         )
-        pl.fill_index(integers, 0)
-        pl.cast(counting.lines[0], integers, mode=pl.RoundMode.CAST_RINT)
+        if t.causal == 1:
+            pl.fill_index(integers, 0)
+            pl.cast(counting.lines[0], integers, mode=pl.RoundMode.CAST_RINT)
     return pl.make_tuple(
         dtype=dtype,
         rows=rows,

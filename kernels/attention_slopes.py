@@ -53,22 +53,29 @@ def view_operands(q, k, v, grad, logsumexp, deltas, factors, dtype, t):
 
 
 def set_up_cube(dtype, tile, width, holds_keys):
-    """One side of a block stays for a whole job, and the other is double-buffered."""
+    """One side of a block stays for a whole job, and the other passes through rings.
+
+    These take the cube core's mutex ids up to 13.
+    """
     size = cube.bytes_of(tile, width, dtype)
     tall = [tile, width]
     wide = [width, tile]
+    # Queries are used again one block later, so loading them ahead takes a third slot.
+    slots = 3 if holds_keys and dtype != pl.DT_FP32 else 2
+    first_ids = [4, 5, 6] if slots == 3 else [4, 5]
+    second_ids = [7, 8, 9] if slots == 3 else [7, 8]
     if holds_keys:
-        queries = cube.make_operands(tall, dtype, pl.NZ, 0, [4, 5])
-        grads = cube.make_operands(tall, dtype, pl.NZ, 2 * size, [6, 7])
-        keys = cube.make_operands(wide, dtype, pl.ZN, 4 * size, [8])
-        values = cube.make_operands(wide, dtype, pl.ZN, 5 * size, [9])
+        keys = cube.make_operands(wide, dtype, pl.ZN, 0, [10])
+        values = cube.make_operands(wide, dtype, pl.ZN, size, [11])
+        queries = cube.make_operands(tall, dtype, pl.NZ, 2 * size, first_ids)
+        grads = cube.make_operands(tall, dtype, pl.NZ, (2 + slots) * size, second_ids)
     else:
-        keys = cube.make_operands(wide, dtype, pl.ZN, 0, [4, 5])
-        values = cube.make_operands(wide, dtype, pl.ZN, 2 * size, [6, 7])
-        queries = cube.make_operands(tall, dtype, pl.NZ, 4 * size, [8])
-        grads = cube.make_operands(tall, dtype, pl.NZ, 5 * size, [9])
+        queries = cube.make_operands(tall, dtype, pl.NZ, 0, [10])
+        grads = cube.make_operands(tall, dtype, pl.NZ, size, [11])
+        keys = cube.make_operands(wide, dtype, pl.ZN, 2 * size, first_ids)
+        values = cube.make_operands(wide, dtype, pl.ZN, (2 + slots) * size, second_ids)
     feed = cube.make_feed(tile, width, tile, dtype, 0)
-    products = cube.make_sums([tile, tile], 0, [10, 11])
+    products = cube.make_sums([tile, tile], 0, [12, 13])
     return pl.make_tuple(
         queries=queries,
         grads=grads,
@@ -76,7 +83,7 @@ def set_up_cube(dtype, tile, width, holds_keys):
         values=values,
         feed=feed,
         products=products,
-        end=6 * size,
+        end=(2 + 2 * slots) * size,
         sums_end=2 * tile * tile * 4,
     )
 
