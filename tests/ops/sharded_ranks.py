@@ -1,0 +1,108 @@
+"""One of two ranks that compare the ops on DTensors with the ops on whole tensors."""
+
+import itertools
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.utils import _pytree as pytree
+
+import pypto_ops  # noqa: F401
+
+# isort: split
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.debug import CommDebugMode
+
+ops = torch.ops.pypto
+R, S, P = Replicate(), Shard, Partial()
+
+
+def linear_gelu(x, weight, bias, residual=None):
+    return ops.linear(x, weight, bias, "gelu", residual)
+
+
+def linear_residual(x, weight, bias, residual):
+    return ops.linear(x, weight, bias, "none", residual)
+
+
+def quant_matmul(a, b, *scales):
+    return ops.quant_matmul((9 * a).char(), (9 * b).char(), *(x.detach() for x in scales))
+
+
+# An op, its tensors' shapes, and placements of inputs and then outputs that need no communication.
+CASES = [
+    (ops.add, [(5, 6), (1, 6)], [[S(0), R, S(0)], [S(1), S(1), S(1)]]),
+    (ops.swiglu, [(5, 6), (6,)], [[S(1), S(0), S(1)]]),
+    (ops.softmax, [(5, 6)], [[S(0), S(0)]]),
+    (lambda x: ops.softmax(x, 0), [(5, 6)], [[S(1), S(1)]]),
+    (ops.layer_norm, [(5, 6), (6,), (6,)], [[S(0), R, R, S(0)]]),
+    (ops.rms_norm, [(2, 4, 6), (6,)], [[S(1), R, S(1)]]),
+    (ops.rms_norm, [(5, 6)], [[S(0), S(0)]]),
+    (ops.add_rms_norm, [(5, 6), (5, 6), (6,)], [[S(0), S(0), R, S(0), S(0)]]),
+    (ops.rope, [(2, 4, 6), (4, 6), (4, 6)], [[S(0), R, R, S(0)], [S(1), S(0), S(0), S(1)]]),
+    (ops.matmul, [(2, 4, 6), (6, 3)], [[S(0), R, S(0)], [R, S(1), S(2)], [S(2), S(0), P]]),
+    (ops.matmul, [(6,), (2, 6, 4)], [[R, S(0), S(0)], [S(0), S(1), P]]),
+    (linear_gelu, [(2, 4, 6), (8, 6), (8,)], [[R, S(0), S(0), S(2)], [S(0), R, R, S(0)]]),
+    (linear_residual, [(4, 6), (5, 6), (5,), (4, 1)], [[S(1), S(1), R, R, P]]),
+    (
+        quant_matmul,
+        [(4, 6), (6, 4), (4,), (1, 4)],
+        [[S(0), R, S(0), R, S(0)], [R, S(1), R, S(1), S(1)]],
+    ),
+    (ops.attention, [(2, 4, 5, 8), *[(2, 2, 5, 8)] * 2, (5, 5)], [[S(1), S(1), S(1), R, S(1)]]),
+    (ops.attention, [(2, 6, 5, 8), *[(2, 3, 5, 8)] * 2], [[S(0), S(0), S(0), S(0)]]),
+]
+
+
+def run(op, tensors):
+    """The outputs, and the gradients of the sum of their squares."""
+    tensors = [x.detach().requires_grad_() for x in tensors]
+    outputs = [getattr(x, "full_tensor", x.clone)() for x in pytree.tree_leaves(op(*tensors))]
+    if not outputs[0].requires_grad:
+        return outputs
+    grads = torch.autograd.grad(sum(x.square().sum() for x in outputs), tensors)
+    return outputs + [getattr(x, "full_tensor", x.clone)() for x in grads]
+
+
+def distribute(mesh, tensors, placements):
+    pairs = zip(tensors, placements, strict=False)
+    return [distribute_tensor(x, mesh, [placement], src_data_rank=None) for x, placement in pairs]
+
+
+def check(mesh, op, shapes, free_choices, is_exhaustive):
+    tensors = [torch.randn(shape) for shape in shapes]
+    for placements in free_choices:
+        sharded = distribute(mesh, tensors, placements)
+        with CommDebugMode() as traffic:
+            outputs = pytree.tree_leaves(op(*sharded))
+        assert traffic.get_total_counts() == 0, (op, placements)
+        assert [x.placements[0] for x in outputs] == placements[len(shapes) :], (op, placements)
+
+    options = [[R, *map(S, range(len(shape)))] for shape in shapes]
+    # Each axis of each input is cut in turn, whether or not the op can work that way.
+    alone = [
+        [p if i == j else R for j in range(len(shapes))]
+        for i, ps in enumerate(options)
+        for p in ps[1:]
+    ]
+    expected = run(op, tensors)
+    for placements in itertools.product(*options) if is_exhaustive else free_choices + alone:
+        results = run(op, distribute(mesh, tensors, placements))
+        torch.testing.assert_close(
+            results,
+            expected,
+            rtol=1e-4,
+            atol=1e-4,
+            msg=lambda text, p=placements: f"{op} {p}: {text}",
+        )
+
+
+if __name__ == "__main__":
+    rank, store, depth = sys.argv[1:]
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=2)
+    torch.manual_seed(0)
+    mesh = init_device_mesh("cpu", (2,))
+    for case in CASES:
+        check(mesh, *case, depth == "exhaustive")
+    dist.destroy_process_group()
+    print(f"checked {len(CASES)} cases")
