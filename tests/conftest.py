@@ -1,7 +1,21 @@
 import pytest
 import torch
 
+from pypto_ops.targets.host.toolchain import available_instruction_sets
+
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def _instruction_sets():
+    """The best runs by default. Each of the others needs an engine of its own, so is slow."""
+    best, *others = available_instruction_sets()
+    return [best, *(pytest.param(name, marks=pytest.mark.slow) for name in others)]
+
+
+@pytest.fixture(params=_instruction_sets())
+def instruction_set(request, monkeypatch):
+    """Applies to kernels that are defined inside the test."""
+    monkeypatch.setenv("PYPTO_CPU_ISA", request.param)

@@ -1,6 +1,8 @@
 """Helpers that tests share."""
 
+import importlib.util
 import re
+import sys
 
 import pytest
 import torch
@@ -50,3 +52,12 @@ def assert_refused(kernel, *args, match):
     assert re.search(match, caught.value.rule), caught.value
     assert caught.value.location.text.endswith("# <-"), caught.value
     return caught.value
+
+
+def load_module(path, source):
+    """Imports source text from a file, as a kernel's source must be readable."""
+    path.write_bytes(source.encode())
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import runpy
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from pypto_ops import standin
 from pypto_ops.errors import LaunchError
+from pypto_ops.runtime.profiler import profile
 from pypto_ops.runtime.selection import target_named
 from pypto_ops.runtime.tally import tally
 
@@ -27,6 +29,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--findings", choices=["raise", "warn", "off"], help="what a sanitizer finding does"
     )
+    parser.add_argument(
+        "--profile",
+        metavar="FILE",
+        type=lambda text: Path(text).absolute(),
+        help="print estimated times, and write a picture (FILE.svg) or else a Perfetto trace",
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     parser.add_argument(
         "argv", nargs=argparse.PARSER, metavar="SCRIPT", help="the program and its arguments"
@@ -36,6 +44,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.is_module and not os.path.exists(args.argv[0]):
         raise LaunchError(f"there is no script {args.argv[0]!r}")
+    if args.profile and (args.target != "sim" or not args.profile.parent.is_dir()):
+        raise LaunchError("--profile needs the sim target, and a FILE in a folder that exists")
     target_named(args.target)
     os.environ["PYPTO_TARGET"] = args.target
     if args.findings:
@@ -43,8 +53,13 @@ def run(args: argparse.Namespace) -> int:
     if args.target != "ascend":
         standin.install()
 
-    status = _execute(args.argv, args.is_module)
+    with profile() if args.profile else contextlib.nullcontext() as times:
+        status = _execute(args.argv, args.is_module)
     sys.stdout.flush()
+    if times is not None:
+        print(times, file=sys.stderr)
+        export = times.export_svg if args.profile.suffix == ".svg" else times.export_chrome_trace
+        export(args.profile)
     launches = f"{tally.launches} launch{'' if tally.launches == 1 else 'es'}"
     findings = f"{tally.findings} finding{'' if tally.findings == 1 else 's'}"
     print(f"pypto-ops: {launches}, {findings}, exit status {status}", file=sys.stderr)

@@ -39,8 +39,13 @@ class Source:
             node = ast.parse(header + "".join(self._lines)).body[0]
         if isinstance(node, ast.If):
             node = node.body[0]
-        if not isinstance(node, ast.FunctionDef):
-            raise CompileError(f"{self.function.__name__} must be defined with a plain `def`")
+        code = self.function.__code__
+        if code.co_name == "<lambda>" or inspect.iscoroutinefunction(self.function):
+            raise CompileError(f"{code.co_name} must be defined with a plain `def`")
+        if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
+            raise CompileError(
+                f"{code.co_filename} has changed since it was imported", fix="reload it, or restart"
+            )
         return node
 
     def locate(self, node: Any, caller: Location | None = None) -> Location:

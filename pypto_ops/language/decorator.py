@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from types import FunctionType
@@ -71,10 +72,20 @@ def jit(
         raise CompileTypeError(f"datatype must map parameters to names, got {datatype!r}")
     key = None if tiling_key is None else TilingKey(tiling_key)
 
-    def decorate(body: Any, callers: int = 1) -> Kernel:
+    def decorate(body: Any, callers: int = 1) -> Any:
+        if isinstance(body, Kernel) or _is_host_function(body):
+            return body
         if not isinstance(body, FunctionType):
             raise CompileTypeError(f"jit decorates a function, got {body!r}")
         options = Options(name or body.__name__, auto_mutex, timeout, key, dict(names))
         return Kernel(body, options, dict(sys._getframe(callers).f_locals))
 
     return decorate if function is None else decorate(function, callers=2)
+
+
+def _is_host_function(function: Any) -> bool:
+    """Huawei's `jit` leaves alone a function that has parameters, and no type on any of them."""
+    if not isinstance(function, FunctionType):
+        return False
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    return bool(parameters) and all(p.annotation is p.empty for p in parameters)

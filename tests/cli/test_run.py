@@ -62,6 +62,16 @@ def test_a_module_runs_with_the_chosen_settings(folder):
     assert result.stdout == "4.0 ['-m', 'x'] cpu warn\n", result.stderr
 
 
+def test_findings_are_counted_and_a_profile_is_written(folder):
+    racy = SCRIPT.replace("auto_mutex=True", "auto_mutex=False")
+    (folder / "script.py").write_text(racy)
+    result = run("--findings", "warn", "--profile", "times.svg", "script.py", cwd=folder)
+    assert "race in double" in result.stderr
+    assert "Launches: 2" in result.stderr
+    assert result.stderr.endswith("pypto-ops: 2 launches, 4 findings, exit status 3\n")
+    assert "double: " in (folder / "times.svg").read_text()
+
+
 def test_an_exception_is_shown_from_the_scripts_own_frame(tmp_path):
     script = tmp_path / "fails.py"
     script.write_text("from pypto_ops.runtime.tally import tally\ntally.findings += 1\n1 / 0\n")

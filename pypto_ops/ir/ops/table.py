@@ -164,7 +164,7 @@ def require_space(tile: Expr, name: str, *spaces: MemorySpace) -> TileType:
     assert isinstance(tile.type, TileType)
     if tile.type.target_memory not in spaces:
         wanted = " or ".join(space.name for space in spaces)
-        raise CompileError(f"{name} must be a {wanted} tile, got {tile.type}")
+        raise CompileError(f"{name} must be in {wanted}, got a {tile.type} tile")
     return tile.type
 
 

@@ -1,0 +1,78 @@
+"""The matrix product on every instruction set, through each way of packing its operands."""
+
+import pytest
+import torch
+from support import poisoned
+
+import pypto_ops.language as pl
+from pypto_ops.runtime.torch_dtypes import FROM_TORCH
+
+S = pl.MemorySpace
+# M, K, N: dot products, edges of the register block, odd and long K.
+SHAPES = [
+    (1, 70, 5),
+    (8, 33, 17),
+    (9, 1, 1),
+    (16, 64, 96),
+    (37, 131, 83),
+    (96, 1100, 7),
+    (65, 530, 96),
+]
+
+
+def tile(space, shape, dtype, address, mutex, **options):
+    kind = pl.TileType(shape, dtype, space, compact=1, **options)
+    return pl.make_tile_group(type=kind, addrs=address, mutex_ids=[mutex]).current()
+
+
+def fetch(target, staged, tensor, transposed, row, col, shape):
+    pl.set_validshape(staged, shape)
+    pl.set_validshape(target, shape)
+    pl.load(
+        staged,
+        tensor,
+        [col, row] if transposed else [row, col],
+        order=[1, 0] if transposed else None,
+    )
+    pl.move(target, staged)
+
+
+def make_kernel(dtype, wide, trans_a, trans_b):
+    Operand, Wide = pl.Tensor[[pl.DYNAMIC] * 2, dtype], pl.Tensor[[pl.DYNAMIC] * 2, wide]
+
+    @pl.jit()
+    def kernel(a: Operand, b: Operand, bias: Wide, out: Wide, depth: pl.DT_INT64):
+        m, n = out.shape
+        a_l1 = tile(S.Mat, [96, 64], dtype, 0, 0, layout=pl.ZN if trans_a else pl.NZ)
+        b_l1 = tile(S.Mat, [64, 96], dtype, 0x8000, 1, layout=pl.ZN if trans_b else pl.NZ)
+        left, right = tile(S.Left, [96, 64], dtype, 0, 2), tile(S.Right, [64, 96], dtype, 0, 3)
+        sums, row = tile(S.Acc, [96, 96], wide, 0, 4), tile(S.Bias, [1, 96], wide, 0, 5)
+        with pl.section_cube():
+            fetch(row, tile(S.Mat, [1, 96], wide, 0x10000, 6), bias, False, 0, 0, [1, n])
+            for k in pl.range(0, depth, 64):
+                fetch(left, a_l1, a, trans_a, 0, k, [m, min(64, depth - k)])
+                fetch(right, b_l1, b, trans_b, k, 0, [min(64, depth - k), n])
+                if k == 0:
+                    pl.matmul(sums, left, right, row)
+                else:
+                    pl.matmul_acc(sums, sums, left, right)
+            pl.set_validshape(sums, [m, n])
+            pl.store(out, sums, [0, 0])
+
+    return kernel
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8])
+@pytest.mark.parametrize(("trans_a", "trans_b"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_small_whole_numbers_multiply_exactly(dtype, trans_a, trans_b):
+    wide = torch.int32 if dtype is torch.int8 else torch.float32
+    kernel = make_kernel(FROM_TORCH[dtype], FROM_TORCH[wide], trans_a, trans_b)
+    for m, k, n in SHAPES:
+        a, b, bias = (torch.randint(-100, 100, shape) for shape in ((m, k), (k, n), (1, n)))
+        stored = [
+            (x.t() if t else x).contiguous().to(dtype) for x, t in ((a, trans_a), (b, trans_b))
+        ]
+        out = poisoned(m, n, dtype=wide)
+        kernel(*stored, bias.to(wide), out, k)
+        assert torch.equal(out.double(), a.double() @ b.double() + bias), (m, k, n)

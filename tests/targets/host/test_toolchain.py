@@ -1,0 +1,107 @@
+import os
+import subprocess
+import threading
+
+import pytest
+import torch
+from support import load_module, poisoned
+
+import pypto_ops
+import pypto_ops.language as pl
+from pypto_ops.targets.compiler import CSRC
+from pypto_ops.targets.host import toolchain
+
+
+def make_kernel(value, **options):
+    @pl.jit(**options)
+    def kernel(out: pl.Tensor[[1], pl.DT_FP32]):
+        with pl.section_vector():
+            out[0] = value
+
+    return kernel
+
+
+def result_of(kernel):
+    out = poisoned(1)
+    kernel(out)
+    return out.item()
+
+
+def test_a_warm_cache_runs_no_compiler_and_an_edit_is_a_miss(monkeypatch):
+    assert result_of(make_kernel(1.5)) == 1.5
+    monkeypatch.setattr(subprocess, "Popen", None)
+    assert result_of(make_kernel(1.5)) == 1.5
+    with pytest.raises(TypeError, match="NoneType"):
+        result_of(make_kernel(int.from_bytes(os.urandom(7), "little")))
+
+
+def test_a_missing_compiler_is_named(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-c++ -O1")
+    with pytest.raises(pypto_ops.ToolchainError, match=r"'no-such-c\+\+' was not found.*CXX"):
+        result_of(make_kernel(1))
+
+
+def test_a_failing_compiler_is_quoted(monkeypatch):
+    monkeypatch.setenv("CXX", "sh -c 'echo broken; exit 1'")
+    with pytest.raises(pypto_ops.ToolchainError, match="the compiler failed.*\nbroken"):
+        result_of(make_kernel(1))
+
+
+def test_compile_timeout():
+    with pytest.raises(pypto_ops.ToolchainError, match="compile_timeout of 0.001"):
+        result_of(make_kernel(-12345, compile_timeout=0.001))
+
+
+def test_an_instruction_set_that_the_cpu_lacks(monkeypatch):
+    monkeypatch.setenv("PYPTO_CPU_ISA", "vax")
+    with pytest.raises(pypto_ops.ToolchainError, match=r"'vax', but this CPU has .*portable"):
+        result_of(make_kernel(1))
+
+
+def test_names_and_text_stay_out_of_the_cpp(tmp_path):
+    source = """\
+import pypto_ops.language as 语言
+
+class Holder:
+\t@语言.jit(name='../"; #error')
+\tdef kernel(new: 语言.Tensor[[1], 语言.DT_FP32]):
+\t\twith 语言.section_vector():  # 注释 */ \\
+\t\t\tcore, site, 和, __LINE__, M_PI = [语言.get_block_num()] * 5
+\t\t\tnew[0] = core + site + 和 + __LINE__ + M_PI
+"""
+    module = load_module(tmp_path / "odd.py", source.replace("\n", "\r\n"))
+    assert result_of(module.Holder.kernel) == 5
+
+
+def test_a_launch_releases_the_gil():
+    @pl.jit()
+    def wait_for_python(flags: pl.Tensor[[2], pl.DT_INT32]):
+        with pl.section_vector():
+            flags[0] = 1
+            for _ in pl.range(2_000_000_000):
+                if flags[1]:
+                    flags[0] = 2
+                    break
+
+    flags = torch.zeros(2, dtype=torch.int32)
+
+    def answer():
+        while not flags[0]:
+            pass
+        flags[1] = 1
+
+    thread = threading.Thread(target=answer, daemon=True)
+    thread.start()
+    with pypto_ops.target("cpu"):
+        wait_for_python(flags)
+    assert flags[0] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", toolchain.available_instruction_sets())
+def test_the_engine_builds_without_warnings(name, tmp_path):
+    flags = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror", *toolchain.feature_flags(name)]
+    files = sorted((CSRC / "host").glob("*.cpp"))
+    command = [*toolchain.host_compiler().command, *flags, "-I", CSRC, "-c", *files]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
