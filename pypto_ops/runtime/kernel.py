@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -68,7 +68,10 @@ class Kernel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         self[None, 1](*args, **kwargs)
 
-    def __getitem__(self, config: Any) -> Launcher:
+    def __getitem__(self, config: Any) -> Callable[..., None]:
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+            # Nothing runs while PyTorch traces, and checking symbolic sizes would fix their values.
+            return lambda *args, **kwargs: None
         try:
             return self._configure(*(config if isinstance(config, tuple) else (config,)))
         except LaunchError as error:

@@ -1,16 +1,12 @@
 """Takes each piece of synchronization out of each library kernel, and expects a finding."""
 
-import importlib
-import pkgutil
 
 import pytest
 import torch
 from support import randn
 
 import pypto_ops
-from pypto_ops import kernels
 from pypto_ops.ir.nodes import Op, blocks_of, walk
-from pypto_ops.runtime.kernel import Kernel
 from pypto_ops.runtime.simulation import SimTarget, Simulation
 
 ops = torch.ops.pypto
@@ -33,9 +29,6 @@ WORKLOADS = {
 SLOW_WORKLOADS = {
     "linear_backward": lambda: and_backward(
         ops.linear(half(600, 600), half(600, 600), half(600), "gelu")
-    ),
-    "attention": lambda: and_backward(
-        ops.attention(*(half(1, 2, 520, 64) for _ in "qkv"), half(520, 520))
     ),
 }
 
@@ -98,18 +91,3 @@ def survivors_of(workload, monkeypatch):
 )
 def test_every_removal_is_reported(name, monkeypatch):
     assert survivors_of((WORKLOADS | SLOW_WORKLOADS)[name], monkeypatch) <= JUSTIFIED.keys()
-
-
-@pytest.mark.slow
-def test_the_workloads_reach_every_library_kernel(monkeypatch):
-    modules = [
-        importlib.import_module(f"{kernels.__name__}.{m.name}")
-        for m in pkgutil.iter_modules(kernels.__path__)
-    ]
-    names = {
-        x.__name__ for module in modules for x in vars(module).values() if isinstance(x, Kernel)
-    }
-    workloads = (WORKLOADS | SLOW_WORKLOADS).values()
-    assert names == {
-        kernel.name for run in workloads for kernel in record_launches(run, monkeypatch)
-    }

@@ -43,12 +43,12 @@ def test_a_missing_compiler_is_named(monkeypatch):
 
 def test_a_failing_compiler_is_quoted(monkeypatch):
     monkeypatch.setenv("CXX", "sh -c 'echo broken; exit 1'")
-    with pytest.raises(pypto_ops.ToolchainError, match="the compiler failed.*\nbroken"):
+    with pytest.raises(pypto_ops.ToolchainError, match=r"the compiler failed.*\nbroken"):
         result_of(make_kernel(1))
 
 
 def test_compile_timeout():
-    with pytest.raises(pypto_ops.ToolchainError, match="compile_timeout of 0.001"):
+    with pytest.raises(pypto_ops.ToolchainError, match=r"compile_timeout of 0\.001"):
         result_of(make_kernel(-12345, compile_timeout=0.001))
 
 
