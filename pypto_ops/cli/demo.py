@@ -69,6 +69,7 @@ def _outline(report: Explanation) -> str:
     for kernel in report.kernels:
         t = kernel.tiling
         lines.append(f"  M={t.m} K={t.k} N={t.n}: {kernel.formula}  <-  {', '.join(kernel.nodes)}")
+    lines += [f"  library op {op}  <-  {', '.join(nodes)}" for op, nodes in report.ops]
     lines += [f"  left to Inductor: {node}, because {reason}" for node, reason in report.skipped]
     return "\n".join(lines)
 

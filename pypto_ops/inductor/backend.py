@@ -1,4 +1,4 @@
-"""The `torch.compile` entry point: Inductor, with our pass in front of its own."""
+"""The `torch.compile` entry point."""
 
 from __future__ import annotations
 
@@ -6,41 +6,41 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._inductor import config, list_mode_options, list_options
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor import list_mode_options, list_options
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
 
 from pypto_ops.errors import CompileError
-from pypto_ops.inductor.fusion import FusionPass
+from pypto_ops.inductor.claims import claim_before_autograd
+from pypto_ops.inductor.nodes import graph_modules, value_of
 from pypto_ops.inductor.report import Explanation
-
-_HOOK = "post_grad_custom_pre_pass"
+from pypto_ops.inductor.with_inductor import HOOK, compile_with_inductor
+from pypto_ops.inductor.without_inductor import compile_without_inductor
 
 
 def compile_graph(
-    graph: torch.fx.GraphModule,
+    module: GraphModule,
     example_inputs: Sequence[Any],
     mode: str | None = None,
     options: dict[str, Any] | None = None,
+    *,
+    report: Explanation | None = None,
 ) -> Any:
     """`mode` and `options` are Inductor's."""
     settings = dict(list_mode_options(mode)) if mode else {}
     settings |= {key.replace("-", "_"): value for key, value in (options or {}).items()}
-    if unknown := settings.keys() - set(list_options()) - {_HOOK}:
+    if unknown := settings.keys() - set(list_options()) - {HOOK}:
         raise CompileError(f"unknown torch.compile options: {', '.join(sorted(unknown))}")
-    return compile_with_report(graph, example_inputs, None, settings)
+
+    beside_inductor = _suits_inductor(module)
+    for part in graph_modules(module):
+        claim_before_autograd(part.graph, beside_inductor, report)
+        part.recompile()
+    if beside_inductor:
+        return compile_with_inductor(module, example_inputs, settings, report)
+    return compile_without_inductor(module, example_inputs, report)
 
 
-def compile_with_report(
-    graph: torch.fx.GraphModule,
-    example_inputs: Sequence[Any],
-    report: Explanation | None,
-    settings: dict[str, Any] | None = None,
-) -> Any:
-    # Inductor's own attention rewrite gives wrong results when K is permuted straight to
-    # [B, H, D, S], so its patterns are off unless the user asks for them.
-    patches = {"pattern_matcher": False, **(settings or {})}
-    theirs = patches.get(_HOOK, getattr(config, _HOOK)) or []
-    patches[_HOOK] = FusionPass(
-        list(theirs) if isinstance(theirs, list | tuple) else [theirs], report
-    )
-    return compile_fx(graph, example_inputs, config_patches=patches)
+def _suits_inductor(module: GraphModule) -> bool:
+    values = tree_leaves([value_of(node) for node in module.graph.nodes])
+    return not any(isinstance(x, torch.Tensor) and x.device.type == "npu" for x in values)

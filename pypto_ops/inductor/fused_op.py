@@ -7,22 +7,30 @@ an exported program, runs in a process where the fusion pass never has.
 from __future__ import annotations
 
 import functools
+import itertools
 import linecache
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch._prims_common import infer_size
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.inductor.spec import DTYPE_NAMES, Spec
-from pypto_ops.inductor.writer import write_module
+from pypto_ops.inductor import terms
+from pypto_ops.inductor.spec import DTYPE_NAMES, DTYPES, Spec
+from pypto_ops.inductor.writer import kernel_name, write_module
 from pypto_ops.ops import library
+from pypto_ops.ops.elementwise_plan import ElementwiseLaunch, plan_elementwise
 from pypto_ops.ops.gemm_plan import GemmLaunch, plan_gemm
 from pypto_ops.targets.cache import cache_key
 
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+Shape = tuple[int, ...]
+# Cutting a product's rows into shorter runs than this costs more than copying an input.
+_MIN_ROWS = 64
 
 _parse = functools.cache(Spec.from_text)
 
@@ -39,53 +47,111 @@ def _load(source: str) -> Any:
 
 
 @functools.cache
-def _module_for(text: str) -> Any:
-    return _load(write_module(_parse(text)))
+def _prepare(text: str) -> tuple[Any, Any, list[Any]]:
+    """The kernel, its TilingData class, and its constants in fp32."""
+    spec = _parse(text)
+    module = _load(write_module(spec))
+    constants = [terms.rounded(constant, "fp32") for constant in spec.constants]
+    return getattr(module, kernel_name(spec)), module.Tiling, constants
 
 
-def _allocate(args: Sequence[Tensor], shape: Sequence[int], spec: str) -> list[Tensor]:
-    parsed = _parse(spec)
-    expected = [parsed.dtype, parsed.dtype, *(x.dtype for x in parsed.inputs)]
+def _frames(args: Sequence[Tensor], sizes: Sequence[int], spec: Spec) -> list[Shape]:
+    """The kernel's own shape, and then each view of it."""
+    expected = [spec.product] * 2 * bool(spec.product) + [x.dtype for x in spec.inputs]
     if [DTYPE_NAMES.get(tensor.dtype) for tensor in args] != expected:
         raise LaunchError(f"this kernel takes {expected}, got {[tensor.dtype for tensor in args]}")
-    a, b = args[:2]
-    if a.dim() < 2 or not library.same_shape((*a.shape[:-2], a.size(-1)), b.shape[:-1]):
-        raise LaunchError(f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
-    return [a.new_empty((*a.shape[:-1], b.size(-1)), dtype=_DTYPES[parsed.result_dtype])]
+    if len(sizes) != sum(spec.ranks):
+        raise LaunchError(f"this kernel takes {sum(spec.ranks)} sizes, got {len(sizes)}")
+    if spec.product:
+        a, b = args[:2]
+        if a.dim() < 2 or not library.same_shape((*a.shape[:-2], a.size(-1)), b.shape[:-1]):
+            raise LaunchError(f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
+        own = (*a.shape[:-1], b.size(-1))
+    else:
+        shapes = (x.shape for x, known in zip(args, spec.inputs, strict=True) if known.frame == 0)
+        own = tuple(library.broadcast_shapes("fused", *shapes))
+    if spec.order and len(spec.order) != len(own):
+        raise LaunchError(f"this kernel's outputs have {len(spec.order)} axes, got {list(own)}")
+    rest = iter(sizes)
+    try:
+        views = [infer_size(list(itertools.islice(rest, n)), math.prod(own)) for n in spec.ranks]
+    except RuntimeError as error:
+        raise LaunchError(f"cannot view this kernel's result of {list(own)}: {error}") from None
+    return [own, *views]
+
+
+def _allocate(args: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:
+    spec = _parse(text)
+    frames = _frames(args, sizes, spec)
+    return [
+        torch.empty_permuted(
+            frames[y.frame],
+            spec.order or list(range(len(frames[y.frame]))),
+            dtype=DTYPES[y.dtype],
+            device=args[0].device,
+        )
+        for y in spec.outputs
+    ]
 
 
 def plan(
-    args: Sequence[Tensor], shape: Sequence[int], spec: str, out: Tensor
-) -> Iterator[tuple[GemmLaunch, Any]]:
+    args: Sequence[Tensor], sizes: Sequence[int], text: str, outputs: Sequence[Tensor]
+) -> Iterator[tuple[GemmLaunch | ElementwiseLaunch, Any]]:
     """The launches of a call, each with its TilingData."""
-    parsed, tiling_class = _parse(spec), _module_for(spec).Tiling
-    a, b, *extras = args
-    viewed = out.view(shape) if any(x.is_viewed for x in parsed.inputs) else out
-    # If the view only splits the batch, as attention's does, the kernel can work in its shape.
-    only_splits_batch = a.dim() > 2 and viewed.shape[-2:] == out.shape[-2:]
-    result = viewed if only_splits_batch else out
-    if only_splits_batch:
-        a, b = (x.reshape(*result.shape[:-2], *x.shape[-2:]) for x in (a, b))
-    extras = [
-        _broadcast(extra, viewed if declared.is_viewed else out).reshape(result.shape)
-        for extra, declared in zip(extras, parsed.inputs, strict=True)
+    spec, (_, tiling_class, constants) = _parse(text), _prepare(text)
+    if outputs[0].numel() == 0:
+        return
+    frames = _frames(args, sizes, spec)
+    first = 2 if spec.product else 0
+    inputs = [
+        _broadcast(x, frames[known.frame])
+        for x, known in zip(args[first:], spec.inputs, strict=True)
     ]
-    for launch in plan_gemm(a, b, extras, [result]):
-        yield launch, tiling_class(*launch.tiling, *parsed.constants)
+    # Work in the shape that leaves the fewest inputs to be copied.
+    usable = [x for x in frames if not spec.product or _keeps_product(frames[0], x)]
+    shape = max(usable, key=lambda frame: sum(_has_view(x, frame) for x in inputs))
+    inputs, outputs = [x.reshape(shape) for x in inputs], [y.view(shape) for y in outputs]
+    launches: Iterator[GemmLaunch | ElementwiseLaunch]
+    if spec.product:
+        a, b = args[0].reshape(*shape[:-1], args[0].size(-1)), args[1]
+        b = b if b.dim() == 2 else b.reshape(*shape[:-2], *b.shape[-2:])
+        launches = plan_gemm(a, b, inputs, outputs)
+    else:
+        launches = plan_elementwise(inputs, outputs)
+    for launch in launches:
+        yield launch, tiling_class(*launch.tiling, *constants)
 
 
-def _broadcast(tensor: Tensor, like: Tensor) -> Tensor:
-    """Leading axes of size one may outnumber the axes of `like`."""
-    return tensor.expand((1,) * (tensor.dim() - like.dim()) + like.shape)
+def _broadcast(tensor: Tensor, shape: Shape) -> Tensor:
+    """Leading axes of size one may outnumber the axes of `shape`."""
+    try:
+        return tensor.expand((1,) * (tensor.dim() - len(shape)) + shape)
+    except RuntimeError:
+        raise LaunchError(f"cannot broadcast {list(tensor.shape)} to {list(shape)}") from None
 
 
-def _run(args: Sequence[Tensor], shape: Sequence[int], spec: str) -> list[Tensor]:
-    outputs = _allocate(args, shape, spec)
-    kernel = _module_for(spec).fused_matmul
-    for launch, tiling in plan(args, shape, spec, outputs[0]):
-        key = launch.key | {"Split": 1} if _parse(spec).steps else launch.key
-        kernel[None, launch.block_dim, key](*launch.inputs, *launch.outputs, tiling)
+def _keeps_product(own: Shape, view: Shape) -> bool:
+    """Whether a view is itself a batch of products: it splits the batch, or the rows of one."""
+    if view[-2:] == own[-2:]:
+        return True
+    return len(own) == 2 and len(view) > 2 and view[-1] == own[-1] and view[-2] >= _MIN_ROWS
+
+
+def _has_view(tensor: Tensor, shape: Shape) -> bool:
+    try:
+        tensor.view(shape)
+    except (RuntimeError, ValueError):  # the second is a fake tensor's
+        return False
+    return True
+
+
+def _run(args: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:
+    outputs = _allocate(args, sizes, text)
+    spec, kernel = _parse(text), _prepare(text)[0]
+    split = {"Split": 1} if spec.product and not spec.is_bare_product else {}
+    for launch, tiling in plan(args, sizes, text, outputs):
+        kernel[None, launch.block_dim, launch.key | split](*launch.inputs, *launch.outputs, tiling)
     return outputs
 
 
-library.define("fused(Tensor[] args, SymInt[] shape, str spec) -> Tensor[]", _run, _allocate)
+library.define("fused(Tensor[] args, SymInt[] sizes, str spec) -> Tensor[]", _run, _allocate)

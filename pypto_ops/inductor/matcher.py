@@ -1,171 +1,222 @@
-"""Finds a matrix product in an ATen graph, and the run of adds that can join its kernel."""
+"""Chooses the region around a matrix product, or around a pointwise node.
+
+The region grows through its users in the graph's order. The first user that cannot join is a
+barrier: the kernel must run before it, so later nodes join only if their inputs precede it. Hence
+no cycle can form, and no node outside the region has to move.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+import contextlib
+import heapq
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from pypto_ops.inductor.spec import DTYPE_NAMES, MAX_INPUTS, MAX_STEPS, Input, Spec, Step
+from pypto_ops.inductor import pointwise
+from pypto_ops.inductor.nodes import (
+    DEVICES,
+    Unfusable,
+    is_contiguous,
+    is_one,
+    known_equal,
+    memory_order,
+    value_of,
+)
+from pypto_ops.inductor.region import RESHAPES, VIEWS, Builder, Call, Frame, Region
+from pypto_ops.inductor.spec import MAX_STEPS
 
 aten = torch.ops.aten
-_WITH_ADDEND = (aten.addmm.default, aten.baddbmm.default)
-PRODUCTS = (aten.mm.default, aten.bmm.default, *_WITH_ADDEND)
-_VIEWS = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
-_FUNCTIONS: dict[Any, str] = {
-    aten.add.Tensor: "add",
-    aten.add.Scalar: "add",
-    aten.sub.Tensor: "sub",
-    aten.sub.Scalar: "sub",
-    aten.mul.Tensor: "mul",
-    aten.mul.Scalar: "mul",
-}
-_DEVICES = ("cpu",)
+_REDUCTIONS = (aten.sum, aten.mean, aten.var_mean, aten.var, aten.amax, aten.amin)
 
 
-class Unfusable(Exception):
-    """Carries the reason why a node is left to Inductor."""
-
-
-@dataclass(frozen=True, eq=False)
-class _Term:
-    """The product, or a function of it. An operand is a term, a tensor's node, or a constant."""
-
-    function: str = "product"
-    left: Any = None
-    right: Any = None
-
-
-@dataclass
+@dataclass(frozen=True)
 class Match:
-    nodes: list[Node]  # the product first
-    a: Node
-    b: Node
-    term: _Term
-    view: Node | None = None  # the last change of shape among `nodes`
-    inputs: dict[tuple[Node, bool], Input] = field(default_factory=dict)
-    stopped_at: tuple[Node, str] | None = None
-
-    def spec(self) -> Spec:
-        numbers: dict[Any, int] = {key: i for i, key in enumerate(self.inputs, start=1)}
-        steps: list[Step] = []
-
-        def number(operand: Any) -> int:
-            if operand not in numbers and operand.function != "product":
-                left, right = number(operand.left), operand.right
-                right = right if isinstance(right, float) else number(right)
-                steps.append(Step(operand.function, left, right))
-                numbers[operand] = len(self.inputs) + len(steps)
-            return numbers.get(operand, 0)
-
-        number(self.term)
-        dtypes = (DTYPE_NAMES[value_of(node).dtype] for node in (self.a, self.nodes[-1]))
-        return Spec(next(dtypes), tuple(self.inputs.values()), tuple(steps), next(dtypes))
+    region: Region
+    call: Call
+    place: Node  # the call goes behind this node
+    passed_over: list[Node]  # users of the region that must then move behind the call
 
 
-def value_of(node: Node) -> torch.Tensor:
-    return node.meta["val"]
+class Matcher:
+    """`reasons` gains an entry for each pointwise node that a region stops at."""
+
+    def __init__(self, seed: Node, beside_inductor: bool, reasons: dict[Node, str]):
+        self._region = Region(seed, {})
+        self._builder = Builder(seed)
+        self._beside_inductor = beside_inductor
+        self._reasons = reasons
+        self._barrier: Node | None = None
+
+    def match(self) -> Match:
+        """Raises `Unfusable` if not even the seed can be claimed."""
+        seed, members = self._region.seed, self._region.members
+        if (device := value_of(seed).device).type not in DEVICES:
+            raise Unfusable(f"no target runs on {device.type} tensors")
+        if not self._region.has_product:
+            self._check_seed(seed)
+        self._builder.add(seed, None)
+        members[seed] = None
+        self._grow()
+        while True:  # splits a chain that is too long for one kernel
+            try:
+                return self._finish()
+            except Unfusable as reason:
+                if (last := members.popitem()[0]) is seed:
+                    raise
+                self._reasons[last] = str(reason)
+
+    def _check_seed(self, seed: Node) -> None:
+        if memory_order(value_of(seed)) is None:
+            raise Unfusable("its result has gaps in memory")
+        if not _tensor_inputs(seed):
+            raise Unfusable("it reads no tensor")
+        self._check_streams(seed)
+
+    def _grow(self) -> None:
+        seed, members = self._region.seed, self._region.members
+        waiting, seen = sorted(seed.users), set(seed.users)
+        previous = seed
+        while waiting and not _has_mutation(previous, waiting[0]):
+            node = previous = heapq.heappop(waiting)
+            try:
+                members[node] = self._admit(node)
+            except Unfusable as reason:
+                self._barrier = self._barrier or node
+                if pointwise.is_pointwise(node):
+                    self._reasons[node] = str(reason)
+                continue
+            for user in node.users.keys() - seen:
+                seen.add(user)
+                heapq.heappush(waiting, user)
+
+    def _admit(self, node: Node) -> Frame:
+        region, members = self._region, self._region.members
+        if node.target not in VIEWS and not pointwise.is_pointwise(node):
+            raise Unfusable("it is not pointwise")
+        if len(members) > 2 * MAX_STEPS:
+            raise Unfusable(f"a kernel has at most {MAX_STEPS} steps")
+        for source in node.all_input_nodes:
+            if source not in members and self._barrier and source >= self._barrier:
+                if pointwise.constant_of(source) is None:
+                    raise Unfusable(f"{self._barrier} needs the kernel before {source} is ready")
+
+        result, seed = value_of(node), value_of(region.seed)
+        inside = [source for source in node.all_input_nodes if source in members]
+        frame = members[inside[0]]
+        if node.target in RESHAPES:
+            frame = None if known_equal(result.shape, seed.shape) else node
+        else:
+            for shape in (value_of(source).shape for source in inside):
+                added = (1,) * (result.dim() - len(shape)) if region.has_product else ()
+                if not known_equal((*added, *shape), result.shape):
+                    raise Unfusable("it broadcasts the kernel's result to a larger shape")
+        if not is_contiguous(seed):
+            is_laid_out_alike = frame is None and memory_order(result) == memory_order(seed)
+        else:
+            is_laid_out_alike = is_contiguous(result)
+        if not is_laid_out_alike:
+            raise Unfusable("its result lies otherwise in memory than the kernel's")
+        if not region.has_product:
+            self._check_streams(node)
+        self._builder.add(node, frame)
+        return frame
+
+    def _check_streams(self, node: Node) -> None:
+        """Transfers need stride 1. A copy first is only worth it to keep a product's epilogue."""
+        result = value_of(node)
+        order = memory_order(value_of(self._region.seed)) or ()
+        axes = order if len(order) == result.dim() else range(result.dim())
+        spread = [axis - result.dim() for axis in axes if not is_one(result.size(axis))]
+        for source in _tensor_inputs(node) if spread and node.target not in VIEWS else []:
+            x, axis = value_of(source), spread[-1]
+            if all(
+                is_one(n) or known_equal([s], [0]) for n, s in zip(x.shape, x.stride(), strict=True)
+            ):
+                continue
+            if x.dim() < -axis or is_one(x.size(axis)) or not is_one(x.stride(axis)):
+                raise Unfusable(f"{source} would need a copy, as it is not dense along the rows")
+
+    def _finish(self) -> Match:
+        grown = self._region
+        region = self._trimmed(grown) if self._beside_inductor else grown
+        call = region.to_call()
+        with contextlib.suppress(Unfusable):
+            wider = self._with_producers(region)
+            region, call = wider, wider.to_call()
+        sources = [x for node in grown.members for x in node.all_input_nodes]
+        outside = (
+            x for x in sources if x not in grown.members and pointwise.constant_of(x) is None
+        )
+        place = max([grown.seed, *outside])
+        passed_over = [x for x in grown.members if x.target in VIEWS or x not in region.members]
+        return Match(region, call, place, [x for x in passed_over if x <= place])
+
+    def _trimmed(self, region: Region) -> Region:
+        """Without last nodes that would add to what is written, if Inductor has them for free."""
+        for node in reversed(list(region.members)[1:]):
+            if node.target in VIEWS or not all(
+                user not in region.members and _is_generated_by_inductor(user)
+                for user in node.users
+            ):
+                continue
+            inside = [source for source in node.all_input_nodes if source in region.members]
+            is_widening = node.target in pointwise.CASTS and (
+                value_of(node).element_size() > value_of(inside[0]).element_size()
+            )
+            if is_widening or all(_is_written(region, source) for source in inside):
+                self._reasons[node] = "Inductor computes it inside the loop that uses it"
+                region = region.without(node)
+        return region
+
+    def _with_producers(self, region: Region) -> Region:
+        """With the pointwise nodes of the same shape whose results only the region reads."""
+        members = dict(region.members)
+        waiting = [node for node in members if node is not region.seed or not region.has_product]
+        while waiting:
+            for source in _tensor_inputs(user := waiting.pop()):
+                users_agree = all(
+                    x in members and members[x] is members[user] and x.target not in VIEWS
+                    for x in source.users
+                )
+                if (
+                    source not in members
+                    and users_agree
+                    and not (region.has_product and region.seed in source.users)
+                    and pointwise.is_pointwise(source)
+                    and known_equal(value_of(source).shape, value_of(user).shape)
+                    and not _has_mutation(source, region.seed)
+                ):
+                    with contextlib.suppress(Unfusable):
+                        self._check_streams(source)
+                        Builder(region.seed).add(source, None)
+                        members[source] = members[user]
+                        waiting.append(source)
+        return Region(region.seed, members)
 
 
-def match_product(product: Node) -> Match:
-    """Raises `Unfusable` if not even the product itself can be claimed."""
-    a, b = product.args[-2:]
-    assert isinstance(a, Node) and isinstance(b, Node)
-    for operand in (a, b):
-        _check_tensor(operand, product)
-    match = Match([product], a, b, _Term())
-    if product.target in _WITH_ADDEND:
-        alpha, beta = (_constant(product.kwargs.get(name, 1)) for name in ("alpha", "beta"))
-        if alpha == 0:
-            raise Unfusable("alpha is zero, so there is nothing to multiply")
-        match.term = _scaled(match.term, alpha)
-        if beta != 0:  # with beta zero the addend is ignored, NaNs and all
-            addend = _operand(match, product.args[0], product, is_viewed=False)
-            match.term = _Term("add", match.term, _scaled(addend, beta))
-    while _extend(match):
-        pass
-    return match
+def _tensor_inputs(node: Node) -> list[Node]:
+    tensors = (x for x in node.all_input_nodes if isinstance(value_of(x), torch.Tensor))
+    return [x for x in tensors if pointwise.constant_of(x) is None]
 
 
-def _extend(match: Match) -> bool:
-    views: list[Node] = []
-    last = match.nodes[-1]
-    while len(last.users) == 1 and (user := next(iter(last.users))).target in _VIEWS:
-        views.append(last := user)
-    node = next((user for user in last.users if user.target in _FUNCTIONS), None)
-    if node is None:
-        return False
-    inputs = dict(match.inputs)
-    try:
-        if len(last.users) > 1:
-            raise Unfusable(f"{last.name} has other users")
-        if views and any(is_viewed for _, is_viewed in match.inputs):
-            raise Unfusable("the product has already changed shape once between adds")
-        if 2 * len(match.nodes) + 4 > MAX_STEPS:
-            raise Unfusable(f"an epilogue has at most {MAX_STEPS} steps")
-        match.term = _apply(match, node, last, is_viewed=bool(views or match.view))
-    except Unfusable as reason:
-        match.inputs, match.stopped_at = inputs, (node, str(reason))
-        return False
-    match.view = views[-1] if views else match.view
-    match.nodes += [*views, node]
-    return True
+def _has_mutation(start: Node, end: Node) -> bool:
+    """Whether a tensor may change between two nodes, so that a read cannot move across."""
+    node = start
+    while node < end:
+        if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+            return True
+        node = node.next
+    return False
 
 
-def _apply(match: Match, node: Node, last: Node, is_viewed: bool) -> _Term:
-    _check_tensor(node, match.a)
-    result, before = value_of(node), value_of(last)
-    padded = (1,) * (result.dim() - before.dim()) + before.shape
-    if not all(statically_known_true(x == y) for x, y in zip(padded, result.shape, strict=True)):
-        raise Unfusable("it broadcasts the product to a larger shape")
-    if not result.is_contiguous():
-        raise Unfusable("its result is not laid out row by row")
-
-    left, right = (
-        match.term if arg is last else _operand(match, arg, node, is_viewed)
-        for arg in node.args[:2]
-    )
-    function = _FUNCTIONS[node.target]
-    alpha = _constant(node.args[2] if len(node.args) > 2 else node.kwargs.get("alpha", 1))
-    right = _scaled(right, alpha)
-    if not isinstance(left, float):
-        return _Term(function, left, right)
-    # Ops take a scalar only on the right.
-    return (
-        _Term("add", _scaled(right, -1.0), left)
-        if function == "sub"
-        else _Term(function, right, left)
-    )
+def _is_generated_by_inductor(node: Node) -> bool:
+    packet = getattr(node.target, "overloadpacket", None)
+    return pointwise.is_pointwise(node) or packet in _REDUCTIONS
 
 
-def _operand(match: Match, arg: Any, user: Node, is_viewed: bool) -> Any:
-    if not isinstance(arg, Node) or not isinstance(value_of(arg), torch.Tensor):
-        return _constant(arg)
-    _check_tensor(arg, user)
-    match.inputs[arg, is_viewed] = Input(DTYPE_NAMES[value_of(arg).dtype], is_viewed)
-    if len(match.inputs) > MAX_INPUTS:
-        raise Unfusable(f"an epilogue reads at most {MAX_INPUTS} tensors")
-    return arg, is_viewed
-
-
-def _scaled(operand: Any, factor: float) -> Any:
-    if isinstance(operand, float):
-        return operand * factor
-    return operand if factor == 1 else _Term("mul", operand, factor)
-
-
-def _constant(value: Any) -> float:
-    if not isinstance(value, int | float):
-        raise Unfusable(f"the scalar {value} is not a real number known at compile time")
-    return float(value)
-
-
-def _check_tensor(node: Node, beside: Node) -> None:
-    tensor = value_of(node)
-    if tensor.dtype not in DTYPE_NAMES:
-        raise Unfusable(f"{node.name} is {tensor.dtype}, and kernels take fp32, bf16 and fp16")
-    if tensor.device.type not in _DEVICES or tensor.device != value_of(beside).device:
-        raise Unfusable(f"{node.name} is on {tensor.device}, where this kernel would not run")
+def _is_written(region: Region, node: Node) -> bool:
+    while node.target in VIEWS:
+        node = node.all_input_nodes[0]
+    return region.is_needed_outside(node)

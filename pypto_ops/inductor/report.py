@@ -16,7 +16,7 @@ class FusedKernel:
 
     nodes: list[str]
     source: str
-    tiling: Any  # None if the result is empty
+    tiling: Any  # None if the result is empty, or its sizes are symbolic
 
     @property
     def formula(self) -> str:
@@ -25,9 +25,10 @@ class FusedKernel:
 
 @dataclass
 class Explanation:
-    """`skipped` has a (node, reason) pair for each product, or add after one, left to Inductor."""
+    """Generated `kernels`, library `ops` as (op, nodes), and what was `skipped` as (node, why)."""
 
     kernels: list[FusedKernel] = field(default_factory=list)
+    ops: list[tuple[str, list[str]]] = field(default_factory=list)
     skipped: list[tuple[str, str]] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -36,7 +37,8 @@ class Explanation:
         for kernel in self.kernels:
             lines.append(f"  {kernel.formula}  (source {sources.index(kernel.source)})")
             lines += [f"    replaces {', '.join(kernel.nodes)}", f"    {kernel.tiling}"]
-        lines += [f"Left to Inductor: {node}, because {reason}" for node, reason in self.skipped]
+        lines += [f"Library op: {op}, replaces {', '.join(nodes)}" for op, nodes in self.ops]
+        lines += [f"Left: {node}, because {reason}" for node, reason in self.skipped]
         lines += [f"\n# Source {i}\n{source}" for i, source in enumerate(sources)]
         return "\n".join(lines)
 
@@ -44,12 +46,13 @@ class Explanation:
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Compiles and runs `function` once, and reports what the backend did with it.
 
-    Like `torch._dynamo.explain`, it resets Dynamo, so other compiled functions are traced again.
+    A backward pass is included if `function` runs it. Like `torch._dynamo.explain`, this resets
+    Dynamo, so other compiled functions are traced again.
     """
-    from pypto_ops.inductor.backend import compile_with_report
+    from pypto_ops.inductor.backend import compile_graph
 
     report = Explanation()
-    backend = functools.partial(compile_with_report, report=report)
+    backend = functools.partial(compile_graph, report=report)
     torch.compiler.reset()
     try:
         torch.compile(function, backend=backend, dynamic=False)(*args, **kwargs)

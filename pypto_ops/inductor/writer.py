@@ -5,20 +5,19 @@ Sizes, strides and constants all travel in the TilingData, so the text depends o
 
 from __future__ import annotations
 
-import itertools
+import re
 import textwrap
-from collections.abc import Iterator
 
+from pypto_ops.errors import LaunchError
+from pypto_ops.inductor.allocation import LARGEST_TILE, Allocation
 from pypto_ops.inductor.spec import PRODUCT, Spec
-from pypto_ops.ir.enums import MEMORIES, MemorySpace
-from pypto_ops.kernels.gemm import GemmKey
 
-_LARGEST_TILE = max(GemmKey.TileN.values)
-_ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
-_SYMBOLS = {"add": "+", "sub": "-", "mul": "*"}
+_DTYPES = {"fp32": "pl.DT_FP32", "bf16": "pl.DT_BF16", "fp16": "pl.DT_FP16", "bool": "pl.DT_UINT8"}
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+_LONGEST_TERM = 160
 
 _MODULE = '''\
-"""out = {formula}"""
+"""{formula}"""
 
 from dataclasses import dataclass
 
@@ -27,28 +26,29 @@ from pypto_ops.kernels import {imports}
 
 
 @dataclass
-class Tiling(gemm.GemmTiling):
+class Tiling({tiling}):
 {fields}
 
 
-@pl.jit(tiling_key=gemm.{key})
-def fused_matmul(
+@pl.jit(tiling_key={key})
+def {name}(
 {parameters}
     tiling: Tiling,
 ):
-    cube = gemm.set_up_cube(a, b, {dtype}, tiling, TransA, TransB, TileM, TileN)
-    result = gemm.output_tensor(out, {result_dtype}, tiling)
 {body}
 '''
 
-_PLAIN_BODY = """\
+_CUBE = "cube = gemm.set_up_cube(a, b, {dtype}, tiling, TransA, TransB, TileM, TileN)"
+
+_BARE_PRODUCT = """\
+{tensors}
 with pl.section_cube():
     first, end = gemm.my_tiles(tiling)
     for index in pl.range(first, end):
         at = gemm.locate(tiling, index)
-        pl.store(result, gemm.multiply(cube, at), [at.outer, at.inner, at.row, at.col])"""
+        pl.store(y0s, gemm.multiply(cube, at), [at.outer, at.inner, at.row, at.col])"""
 
-_EPILOGUE_BODY = """\
+_PRODUCT_AND_EPILOGUE = """\
 {tensors}
 product = gemm.open_product(TileM, TileN, Split)
 chunk_rows = {chunk_rows} if Split else TileM
@@ -71,118 +71,125 @@ for index in pl.range(first, end):
     gemm.release_product()
 gemm.close_product()"""
 
+_POINTWISE = """\
+{tensors}
+count = {chunk}
+width = pl.min(Width, count)
+shape = elementwise.chunk_shape(width, count)
+{tiles}
+
+with pl.section_vector():
+    first, end = elementwise.my_chunks(tiling, width, count)
+    for index in pl.range(first, end):
+        place = elementwise.locate(tiling, width, index, count)
+{steps}"""
+
+
+def kernel_name(spec: Spec) -> str:
+    return "fused_matmul" if spec.product else "fused_pointwise"
+
 
 def write_module(spec: Spec) -> str:
-    dtypes = {"a": spec.dtype, "b": spec.dtype}
+    dtypes = dict.fromkeys("ab", spec.product) if spec.product else {}
     dtypes |= {f"x{i}": x.dtype for i, x in enumerate(spec.inputs)}
-    dtypes["out"] = spec.result_dtype
-    fields = [f"{field}: int" for i in range(len(spec.inputs)) for field in _stride_fields(i)]
+    dtypes |= {f"y{i}": y.dtype for i, y in enumerate(spec.outputs)}
+    fields = [f"{field}: int" for i in range(len(spec.inputs)) for field in _strides(spec, i)]
     fields += [f"c{i}: float" for i in range(len(spec.constants))]
+    body = _body(spec)
+    if not spec.product:
+        tiling, key = "elementwise.ElementwiseTiling", "elementwise.ElementwiseKey"
+    else:
+        tiling, key = "gemm.GemmTiling", f"gemm.{'Gemm' if spec.is_bare_product else 'Epilogue'}Key"
     return _MODULE.format(
         formula=_formula(spec),
-        imports="chunks, gemm" if spec.steps else "gemm",
+        imports=", ".join(sorted({*re.findall(r"\b(chunks|elementwise|functions|gemm)\.", body)})),
+        tiling=tiling,
         fields=_indent(fields or ["pass"]),
-        key="EpilogueKey" if spec.steps else "GemmKey",
-        parameters=_indent([f"{name}: pl.Ptr[{_dtype(dtype)}]," for name, dtype in dtypes.items()]),
-        dtype=_dtype(spec.dtype),
-        result_dtype=_dtype(spec.result_dtype),
-        body=_indent([_epilogue_body(spec) if spec.steps else _PLAIN_BODY]),
+        key=key,
+        name=kernel_name(spec),
+        parameters=_indent([f"{x}: pl.Ptr[{_DTYPES[dtype]}]," for x, dtype in dtypes.items()]),
+        body=_indent([body]),
     )
 
 
-def _epilogue_body(spec: Spec) -> str:
-    epilogue = _Epilogue(spec)
-    steps = list(epilogue.statements())
-    steps[:0] = [f"pl.set_validshape(t{i}, place.shape)" for i in range(epilogue.scratch_count)]
+def _body(spec: Spec) -> str:
+    tensors = "\n".join(_tensors(spec))
+    if spec.is_bare_product:
+        return _BARE_PRODUCT.format(tensors=tensors)
+    allocation = Allocation(spec)
+    if (chunk := allocation.chunk) is None:
+        raise LaunchError("this kernel spec has more live values than fit the UB")
+    tiles, steps = "\n".join(_tiles(spec, allocation)), _steps(spec, allocation)
+    if not spec.product:
+        return _POINTWISE.format(tensors=tensors, chunk=chunk, tiles=tiles, steps=_indent(steps, 2))
+    return _PRODUCT_AND_EPILOGUE.format(
+        tensors=tensors, chunk_rows=chunk // LARGEST_TILE, tiles=tiles, steps=_indent(steps, 3)
+    )
 
-    # Addresses are in bytes per element of a chunk, until the chunk's size is known.
-    tiles, used = [], 0
-    rings = [(f"x{i}", x.dtype) for i, x in enumerate(spec.inputs)] + [("out", spec.result_dtype)]
-    for i, (name, dtype) in enumerate(rings):
-        address = f"base + {used} * count"
-        tiles.append(f"{name}_ring = chunks.make_ring(shape, {_dtype(dtype)}, {address}, {2 * i})")
-        used += 2 * _ITEM_BYTES[dtype]
-    for i in range(epilogue.scratch_count):
-        tiles.append(f"t{i} = chunks.make_scratch(shape, base + {used} * count)")
-        used += 4
-    free = MEMORIES[MemorySpace.Vec].capacity - _LARGEST_TILE // 2 * _LARGEST_TILE * 4
-    chunk_rows = next(n for n in (16, 8, 4, 2, 1) if n == 1 or n * _LARGEST_TILE * used <= free)
 
-    tensors = [
-        f"x{i}s = gemm.like_output(\n    x{i}, {_dtype(x.dtype)}, tiling, "
-        + ", ".join(f"tiling.{field}" for field in _stride_fields(i))
-        + "\n)"
-        for i, x in enumerate(spec.inputs)
+def _tensors(spec: Spec) -> list[str]:
+    module = "gemm" if spec.product else "elementwise"
+    lines = [_CUBE.format(dtype=_DTYPES[spec.product])] if spec.product else []
+    for i, x in enumerate(spec.inputs):
+        strides = ", ".join(f"tiling.{field}" for field in _strides(spec, i))
+        arguments = f"x{i}, {_DTYPES[x.dtype]}, tiling, {strides}"
+        lines.append(f"x{i}s = {module}.like_output(\n    {arguments}\n)")
+    for i, y in enumerate(spec.outputs):
+        lines.append(f"y{i}s = {module}.output_tensor(y{i}, {_DTYPES[y.dtype]}, tiling)")
+    return lines
+
+
+def _tiles(spec: Spec, allocation: Allocation) -> list[str]:
+    lines, used = [], 0
+    for index, buffer in enumerate(allocation.buffers):
+        name, dtype = buffer.name, _DTYPES[buffer.dtype]
+        address = f"{'base + ' if spec.product else ''}{used} * count"
+        if buffer.slots == 2:
+            lines.append(f"{name}_ring = chunks.make_ring(shape, {dtype}, {address}, {2 * index})")
+        else:
+            tile_type = f"pl.TileType(shape=shape, dtype={dtype})"
+            lines.append(f"{name} = pl.make_tile({tile_type}, addr={address})")
+        used += buffer.bytes_per_element
+    return lines
+
+
+def _steps(spec: Spec, allocation: Allocation) -> list[str]:
+    """Transfers come first and last, so that the vector ops are one unbroken run."""
+    inputs, outputs = range(len(spec.inputs)), range(len(spec.outputs))
+    return [
+        *(f"x{i}_chunk = chunks.load(x{i}_ring, x{i}s, place)" for i in inputs),
+        *(f"y{i}_chunk = chunks.take(y{i}_ring, place)" for i in outputs),
+        *(f"pl.set_validshape({b.name}, place.shape)" for b in allocation.buffers if b.slots == 1),
+        *allocation.statements,
+        *(f"pl.store(y{i}s, y{i}_chunk, place.offsets)" for i in outputs),
     ]
-    return _EPILOGUE_BODY.format(
-        tensors="".join(line + "\n" for line in tensors),
-        chunk_rows=chunk_rows,
-        tiles="\n".join(tiles),
-        steps=_indent(steps, levels=3),
-    )
-
-
-class _Epilogue:
-    """Gives each value a tile for as long as it is needed. Inputs are read at their first use."""
-
-    def __init__(self, spec: Spec):
-        self.spec = spec
-        self.scratch_count = 0
-        self._tiles = {PRODUCT: "value"}
-        self._writable = {PRODUCT}  # an fp32 input stays in its ring, and is only read
-        self._free: list[str] = []
-
-    def statements(self) -> Iterator[str]:
-        spec, constants = self.spec, itertools.count()
-        first = 1 + len(spec.inputs)
-        operands = [[x for x in (s.left, s.right) if isinstance(x, int)] for s in spec.steps]
-        for i, step in enumerate(spec.steps):
-            for number in operands[i]:
-                if number not in self._tiles:
-                    yield self._read_input(number)
-            needed_later = set(itertools.chain(*operands[i + 1 :]))
-            for number in reversed(dict.fromkeys(operands[i])):
-                if number in self._writable and number not in needed_later:
-                    self._free.append(self._tiles[number])
-            result = self._allocate(first + i)
-            is_constant = isinstance(step.right, float)
-            right = f"tiling.c{next(constants)}" if is_constant else self._tiles[int(step.right)]
-            yield f"pl.{step.function}({result}, {self._tiles[step.left]}, {right})"
-        yield f"chunks.write(out_ring, result, {_dtype(spec.result_dtype)}, place, {result})"
-
-    def _read_input(self, number: int) -> str:
-        name, dtype = f"x{number - 1}", self.spec.inputs[number - 1].dtype
-        if dtype == "fp32":
-            self._tiles[number] = f"{name}_chunk"
-            return f"{name}_chunk = chunks.load({name}_ring, {name}s, place)"
-        return (
-            f"chunks.read({name}_ring, {name}s, {_dtype(dtype)}, place, {self._allocate(number)})"
-        )
-
-    def _allocate(self, number: int) -> str:
-        if not self._free:
-            self._free.append(f"t{self.scratch_count}")
-            self.scratch_count += 1
-        self._writable.add(number)
-        self._tiles[number] = self._free.pop()
-        return self._tiles[number]
 
 
 def _formula(spec: Spec) -> str:
-    texts, constants = ["a @ b", *(f"x{i}" for i in range(len(spec.inputs)))], itertools.count()
-    for step in spec.steps:
-        right = f"c{next(constants)}" if isinstance(step.right, float) else texts[step.right]
-        text = f"({texts[step.left]} {_SYMBOLS[step.function]} {right})"
-        texts.append(text if len(text) < 90 else "(...)")
-    return texts[-1][1:-1] if spec.steps else texts[PRODUCT]
+    """For people. A value that is used more than once is named, and one that runs long is cut."""
+    uses = [name for step in spec.steps for name in step.operands]
+    uses += [output.value for output in spec.outputs]
+    texts, parts = {PRODUCT: "(a @ b)"}, []
+
+    def bare(name: str) -> str:
+        text = texts.get(name, name)
+        return text[1:-1] if text.startswith("(") else text
+
+    for i, (function, operands) in enumerate(spec.steps):
+        if function in _SYMBOLS:
+            text = "(" + f" {_SYMBOLS[function]} ".join(texts.get(x, x) for x in operands) + ")"
+        else:
+            text = f"{function}({', '.join(map(bare, operands))})"
+        texts[f"v{i}"] = text if len(text) <= _LONGEST_TERM else "..."
+        if uses.count(f"v{i}") > 1:
+            parts.append(f"v{i} = {bare(f'v{i}')}")
+            del texts[f"v{i}"]
+    return "; ".join(parts + [f"y{i} = {bare(y.value)}" for i, y in enumerate(spec.outputs)])
 
 
-def _stride_fields(index: int) -> list[str]:
-    return [f"x{index}_{axis}" for axis in ("outer", "inner", "pitch")]
-
-
-def _dtype(name: str) -> str:
-    return f"pl.DT_{name.upper()}"
+def _strides(spec: Spec, index: int) -> list[str]:
+    axes = ("outer", "inner", "pitch") if spec.product else ("batch", "pitch")
+    return [f"x{index}_{axis}" for axis in axes]
 
 
 def _indent(lines: list[str], levels: int = 1) -> str:

@@ -1,5 +1,6 @@
 """Runs a function through the backend, and checks its numbers and what ran."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -10,6 +11,9 @@ from pathlib import Path
 import torch
 from support import assert_matches_eager, to_double
 from torch.utils._pytree import tree_leaves
+
+from pypto_ops.inductor.backend import compile_graph
+from pypto_ops.inductor.report import Explanation
 
 ATEN_PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"}
 
@@ -38,18 +42,45 @@ def check(function, *args, kernels=1, **options):
     return calls
 
 
-def run_script(tmp_path, text, *args, **environment):
-    """Runs `text` in a new process, which can import the tests' helpers. Returns its output."""
-    script = tmp_path / "script.py"
-    script.write_text(textwrap.dedent(text))
+def explain_and_check(function, *args):
+    """Compiled, `function` matches eager. Returns the backend's report."""
+    report = Explanation()
+    backend = functools.partial(compile_graph, report=report)
+    ours = torch.compile(function, backend=backend, fullgraph=True)(*args)
+    assert_same_results(ours, function, *args)
+    torch.compiler.reset()
+    return report
+
+
+def with_gradients(function):
+    """Returns the result of `function`, and the gradients of the arguments that it uses."""
+
+    def run(*args):
+        args = [x if x is None else x.detach().requires_grad_() for x in args]
+        result = function(*args)
+        weights = torch.arange(result.numel()).remainder(7).view(result.shape) - 3
+        result.backward(weights.to(result))
+        return result.detach(), [x.grad for x in args if x is not None and x.grad is not None]
+
+    return run
+
+
+def run_python(*args, **environment):
+    """Returns the output of a new process, which can import the tests' helpers."""
     tests = Path(__file__).parents[1]
     environment["PYTHONPATH"] = os.pathsep.join([str(tests.parent), str(tests)])
     done = subprocess.run(
-        [sys.executable, script, *map(str, args)],
+        [sys.executable, *map(str, args)],
         env=os.environ | environment,
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=900,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def run_script(tmp_path, text, *args, **environment):
+    script = tmp_path / "script.py"
+    script.write_text(textwrap.dedent(text))
+    return run_python(script, *args, **environment)

@@ -1,0 +1,98 @@
+"""Reads graphs from before autograd, where one op has many spellings and may work in place.
+
+Dynamo's graphs call `torch.add`, `operator.iadd` or the method `add_`, and exported ones
+`aten.add.Tensor`. Here all of those are named `add`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.fx import Node
+
+from pypto_ops.inductor.nodes import DEVICES, Unfusable, argument, value_of
+from pypto_ops.inductor.spec import FLOAT_NAMES
+
+_MODULES = ("torch", "torch.nn.functional", "torch._C._nn", "torch.functional", "_operator")
+_SYNONYMS = {
+    **dict.fromkeys(["truediv", "itruediv"], "div"),
+    **dict.fromkeys(["type", "type_as", "float", "half", "bfloat16", "_to_copy"], "to"),
+    **dict.fromkeys(["bmm", "mm"], "matmul"),
+    "iadd": "add",
+    "imul": "mul",
+}
+_MAY_RETURN_INPUT = ("to", "contiguous", "dropout")
+
+
+def name_of(node: Any) -> str:
+    """Empty for anything but a call of PyTorch's own."""
+    if not isinstance(node, Node) or "out" in node.kwargs:
+        return ""
+    target: Any = node.target
+    if node.op == "call_method":
+        name = target
+    elif isinstance(target, torch._ops.OpOverload):
+        name = target.overloadpacket.__name__ if target.namespace == "aten" else ""
+    else:
+        name = target.__name__ if getattr(target, "__module__", None) in _MODULES else ""
+    name = name.removesuffix("_")
+    return _SYNONYMS.get(name, name)
+
+
+def only_user(node: Node) -> Node | None:
+    """`x.type_as(node)` reads only a dtype, so it is not counted."""
+    users = [x for x in node.users if name_of(x) != "to" or x.args[0] is node]
+    return users[0] if len(users) == 1 else None
+
+
+def is_cast(node: Any) -> bool:
+    """Between floats on one device."""
+    if name_of(node) != "to" or not is_plain(node) or not is_plain(node.args[0]):
+        return False
+    before, after = value_of(node.args[0]), value_of(node)
+    return before.device == after.device and {before.dtype, after.dtype} <= FLOAT_NAMES.keys()
+
+
+def is_plain(node: Any) -> bool:
+    """A tensor of no subclass, such as DTensor, and under no transform, such as vmap."""
+    value = value_of(node)
+    return type(value) is FakeTensor and value.layout is torch.strided
+
+
+def check_operands(*nodes: Node) -> None:
+    for node in nodes:
+        if not is_plain(node):
+            raise Unfusable(f"{node} is a tensor subclass, or is under a transform")
+        if (value := value_of(node)).dtype not in FLOAT_NAMES:
+            raise Unfusable(f"{node} is {value.dtype}, and kernels take fp32, bf16 and fp16")
+        if value.device.type not in DEVICES:
+            raise Unfusable(f"no target runs on {value.device.type} tensors")
+
+
+def is_last_axis(axis: Any, node: Node) -> bool:
+    axes = list(axis) if isinstance(axis, list | tuple) else [axis]
+    return axes in ([-1], [value_of(node).dim() - 1])
+
+
+def is_inactive_dropout(node: Node) -> bool:
+    training = argument(node, 2, "training", node.kwargs.get("train", True))
+    return name_of(node) == "dropout" and (argument(node, 1, "p", 0.5) == 0 or training is False)
+
+
+def check_nothing_changes(nodes: Collection[Node]) -> None:
+    """One op in the last node's place must read what the first node read."""
+    node, last = min(nodes), max(nodes)
+    while (node := node.next) < last:
+        if node not in nodes and _may_have_effects(node):
+            raise Unfusable(f"{node}, in the midst of it, may change a tensor or a mode")
+
+
+def _may_have_effects(node: Node) -> bool:
+    value = value_of(node)
+    if value is None or getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+        return True
+    returns_input = any(value is value_of(source) for source in node.all_input_nodes)
+    return returns_input and name_of(node) not in _MAY_RETURN_INPUT

@@ -1,0 +1,106 @@
+"""Reads and edits FX graphs, whose nodes carry fake tensors of sizes that may be symbolic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
+
+aten = torch.ops.aten
+DEVICES = ("cpu", "npu")
+_PROVENANCE = ("stack_trace", "nn_module_stack", "torch_fn", "custom")
+
+
+class Unfusable(Exception):
+    """Carries the reason why a node is left as it is."""
+
+
+def value_of(node: Any) -> Any:
+    """Dynamo and the ATen tracers keep a node's fake value under different names."""
+    if not isinstance(node, Node):
+        return node
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def argument(node: Node, index: int, name: str, default: Any = None) -> Any:
+    return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
+
+
+def known_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """Whether two shapes agree for all sizes. Unlike `==`, this never adds a guard."""
+    return len(a) == len(b) and all(
+        statically_known_true(x == y) for x, y in zip(a, b, strict=True)
+    )
+
+
+def is_one(size: Any) -> bool:
+    return statically_known_true(size == 1)
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
+    """The axes of a dense tensor from outermost to innermost, or None if it has gaps."""
+    axes = list(range(tensor.dim()))
+    if any(statically_known_true(size == 0) for size in tensor.shape):
+        return tuple(axes)
+    spread = [axis for axis in axes if not is_one(tensor.size(axis))]
+    found: list[int] = []
+    step: Any = 1
+    for _ in spread:
+        fits = (a for a in spread if statically_known_true(tensor.stride(a) == step))
+        if (axis := next((a for a in fits if a not in found), None)) is None:
+            return None
+        found.append(axis)
+        step = step * tensor.size(axis)
+    return tuple(found.pop() if axis in spread else axis for axis in axes)
+
+
+def is_contiguous(tensor: Tensor) -> bool:
+    return memory_order(tensor) == tuple(range(tensor.dim()))
+
+
+class Inserter:
+    """Adds calls to a graph, one after another, just behind `place`."""
+
+    def __init__(self, place: Node, origin: Node | None = None):
+        self.last = place
+        self._origin = origin or place
+
+    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        graph, meta = self.last.graph, self._origin.meta
+        with graph.inserting_after(self.last):
+            node = self.last = graph.call_function(target, args, kwargs)
+        node.meta = {key: meta[key] for key in _PROVENANCE if key in meta}
+        fake_args, fake_kwargs = map_arg((args, kwargs), value_of)
+        fake_mode = tree_leaves(value_of(self._origin))[0].fake_mode
+        with fake_mode, torch._C._DisableAutocast():
+            value = target(*fake_args, **fake_kwargs)
+        node.meta["example_value" if "example_value" in meta else "val"] = value
+        return node
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return node if value_of(node).dtype == dtype else self(aten.to.dtype, node, dtype)
+
+    def laid_out_like(self, node: Node, old: Node) -> Node:
+        """`node`, copied if it lies otherwise than `old`, whose users may take views of it."""
+        order = memory_order(value_of(old))
+        if order is None or order == memory_order(value_of(node)):
+            return node
+        node = self(aten.permute.default, node, list(order))
+        node = self(aten.clone.default, node, memory_format=torch.contiguous_format)
+        return self(aten.permute.default, node, [order.index(axis) for axis in range(len(order))])
+
+
+def erase_unused(nodes: Iterable[Node]) -> None:
+    for node in sorted(set(nodes), reverse=True):
+        if not node.users:
+            node.graph.erase_node(node)
+
+
+def graph_modules(root: GraphModule) -> list[GraphModule]:
+    """With the bodies of `torch.cond`, checkpoints and the like."""
+    return [module for module in root.modules() if isinstance(module, GraphModule)]

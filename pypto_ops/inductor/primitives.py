@@ -1,0 +1,63 @@
+"""The functions that a spec's steps may name, and the PyPTO Pro that computes each.
+
+A name here is part of the spec format, so it keeps its meaning in every later release.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """`code` has fields for the operands, `out`, and scratch tiles `t0` and `t1`.
+
+    It may also name the kernel's `mask`, `narrow_bf16` and `narrow_fp16` tiles.
+    """
+
+    operands: str  # a letter for each: t for a tile, c for a constant, e for either
+    code: str
+    in_place: bool = True  # whether `out` may be an operand's tile
+
+    @property
+    def scratch(self) -> list[str]:
+        return [name for name in ("t0", "t1") if f"{{{name}}}" in self.code]
+
+
+def _helper(name: str, scratch: str = "") -> Primitive:
+    return Primitive("t", f"functions.{name}({{out}}, {{0}}{scratch})", in_place=False)
+
+
+PRIMITIVES = {
+    "fill": Primitive("c", "pl.expands({out}, {0})"),
+    **{
+        name: Primitive("te", f"pl.{name}({{out}}, {{0}}, {{1}})")
+        for name in ("add", "sub", "mul", "div", "maximum", "minimum")
+    },
+    **{
+        name: Primitive("t", f"pl.{name}({{out}}, {{0}})")
+        for name in ("neg", "abs", "relu", "exp", "log", "sqrt", "rsqrt", "recip")
+    },
+    # where_lt(a, b, x, y) is `x if a < b else y`.
+    **{
+        f"where_{name}": Primitive(
+            "tete", f"pl.{name}(mask, {{0}}, {{1}})\npl.select({{out}}, mask, {{2}}, {{3}}, {{t0}})"
+        )
+        for name in COMPARISONS
+    },
+    **{
+        f"round_{dtype}": Primitive(
+            "t",
+            f"pl.cast(narrow_{dtype}, {{0}}, mode=pl.RoundMode.CAST_RINT)\n"
+            f"pl.cast({{out}}, narrow_{dtype}, mode=pl.RoundMode.CAST_NONE)",
+        )
+        for dtype in ("bf16", "fp16")
+    },
+    "sigmoid": _helper("sigmoid"),
+    "gelu": _helper("gelu", ", {t0}"),
+    "log1p": _helper("log1p", ", {t0}, {t1}"),
+    "tanh": _helper("tanh", ", {t0}, {t1}, mask"),
+    "erf": _helper("erf", ", {t0}, {t1}, mask"),
+}

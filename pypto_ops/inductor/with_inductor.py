@@ -1,0 +1,64 @@
+"""Compiles a graph with Inductor, and our pass in front of its own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph, GraphModule
+
+from pypto_ops.inductor.claims import claim_after_autograd
+from pypto_ops.inductor.fusion import fuse_graph
+from pypto_ops.inductor.report import Explanation
+from pypto_ops.targets.cache import cache_key
+
+HOOK = "post_grad_custom_pre_pass"
+
+
+def compile_with_inductor(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    settings: dict[str, Any],
+    report: Explanation | None,
+) -> Any:
+    # Inductor's own attention rewrite gives wrong results when K is permuted straight to
+    # [B, H, D, S], so its patterns are off unless the user asks for them.
+    patches = {"pattern_matcher": False, **settings}
+    theirs = patches.get(HOOK, getattr(config, HOOK)) or []
+    patches[HOOK] = FusionPass(
+        list(theirs) if isinstance(theirs, list | tuple) else [theirs], report
+    )
+    return compile_fx(module, example_inputs, config_patches=patches)
+
+
+class FusionPass(CustomGraphPass):
+    """`before` holds the user's own passes for this hook. A `report` is filled in as it goes."""
+
+    def __init__(self, before: list[Any], report: Explanation | None):
+        self._before = before
+        self._report = report
+
+    def __call__(self, graph: Graph) -> None:
+        for other in self._before:
+            other(graph)
+        claim_after_autograd(graph, self._report)
+        fuse_graph(graph, beside_inductor=True, report=self._report)
+
+    def uuid(self) -> str | None:
+        """Inductor's cache key for this pass. None turns its cache off."""
+        others = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self._before]
+        if self._report is not None or None in others:
+            return None
+        return cache_key(_package_sources(), others)
+
+
+@functools.cache
+def _package_sources() -> str:
+    """Torch's key leaves out our fake implementations and backward formulas, so ours has them."""
+    files = sorted(Path(__file__).parents[1].glob("*/*.py"))
+    return cache_key([file.read_bytes() for file in files])

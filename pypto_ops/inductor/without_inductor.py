@@ -1,0 +1,79 @@
+"""Graphs that run op by op: those on npu tensors, and exported programs.
+
+Inductor generates code for an NPU only with triton-ascend. So here our kernels take all that they
+can, and every other op stays whole, for torch_npu to run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from pypto_ops.inductor.claims import claim_after_autograd, claim_before_autograd
+from pypto_ops.inductor.fusion import fuse_graph
+from pypto_ops.inductor.nodes import graph_modules
+from pypto_ops.inductor.pointwise import COMPOSITES
+from pypto_ops.inductor.report import Explanation
+
+
+def compile_without_inductor(
+    module: GraphModule, example_inputs: Sequence[Any], report: Explanation | None
+) -> Any:
+    def compile_part(part: GraphModule, inputs: Sequence[Any]) -> Any:
+        _fuse(part, report)
+        return make_boxed_func(part.forward)
+
+    return aot_autograd(
+        fw_compiler=compile_part,
+        decompositions=get_decompositions(COMPOSITES),
+        # Recomputing a chain in the backward pass saves writing out each of its values.
+        partition_fn=min_cut_rematerialization_partition,
+    )(module, example_inputs)
+
+
+def fuse_program(program: ExportedProgram) -> ExportedProgram:
+    program = program.run_decompositions({})  # a functional copy, with every op still whole
+    for module in graph_modules(program.graph_module):
+        _drop_metadata_checks(module)
+        claim_before_autograd(module.graph, beside_inductor=False, report=None)
+        module.recompile()
+    _rename_outputs(program)
+
+    decompositions = torch.export.default_decompositions()
+    decompositions.update(get_decompositions(COMPOSITES))
+    program = program.run_decompositions(decompositions)
+    for module in graph_modules(program.graph_module):
+        _drop_metadata_checks(module)
+    _fuse(program.graph_module, None)
+    _rename_outputs(program)
+    return program
+
+
+def _fuse(root: GraphModule, report: Explanation | None) -> None:
+    for module in graph_modules(root):
+        claim_after_autograd(module.graph, report)
+        fuse_graph(module.graph, beside_inductor=False, report=report)
+        module.recompile()
+
+
+def _drop_metadata_checks(module: GraphModule) -> None:
+    """Export checks the source of each cast, which would force it to be stored."""
+    check = torch.ops.aten._assert_tensor_metadata.default
+    for node in module.graph.find_nodes(op="call_function", target=check):
+        if node.all_input_nodes[0].op != "placeholder":
+            module.graph.erase_node(node)
+
+
+def _rename_outputs(program: ExportedProgram) -> None:
+    results: Any = program.graph.output_node().args[0]
+    for declared, node in zip(program.graph_signature.output_specs, results, strict=True):
+        if isinstance(node, torch.fx.Node):
+            declared.arg.name = node.name

@@ -1,0 +1,267 @@
+"""`torch.ops.pypto.fused` on specs written by hand: the format, and the source it stands for."""
+
+import json
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from support import check_op, randn
+
+import pypto_ops
+from pypto_ops.inductor.spec import Spec
+from pypto_ops.inductor.writer import write_module
+
+fused = torch.ops.pypto.fused
+
+# Users' saved programs hold strings like these, so every later release must read them as they are.
+VERSION_1_PRODUCT = (
+    "{'version':1,'product':'bf16','inputs':[['bf16',0],['fp32',1]],'constants':[0.5],"
+    "'steps':[['add',['p','x0']],['gelu',['v0']],['mul',['v1','c0']],['add',['v2','x1']]],"
+    "'outputs':[['v0','bf16',0],['v3','fp32',1]],'ranks':[3],'order':[]}"
+)
+VERSION_1_POINTWISE = (
+    "{'version':1,'product':null,'inputs':[['fp16',0],['bool',0]],'constants':[0.0,-Infinity],"
+    "'steps':[['where_ne',['x1','c0','x0','c1']]],'outputs':[['v0','fp16',0]],'ranks':[],"
+    "'order':[1,0]}"
+)
+
+
+def product_args():
+    return [*(randn(*shape).bfloat16() for shape in [(18, 20), (20, 33), (33,)]), randn(9, 33)]
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim"])
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_version_1_product(target, index):
+    def reference(a, b, bias, positions):
+        h = torch.addmm(bias, a, b)
+        return [h, torch.nn.functional.gelu(h).view(2, 9, 33) / 2 + positions][index]
+
+    def ours(*args):
+        return fused(args, [2, -1, 33], VERSION_1_PRODUCT)[index]
+
+    with pypto_ops.target(target):
+        check_op(ours, reference, *product_args())
+
+
+def test_a_version_1_pointwise_kernel():
+    x, keep = randn(70, 9).half().t(), randn(9, 1) > 0
+    (ours,) = fused([x, keep], [], VERSION_1_POINTWISE)
+    assert torch.equal(ours, torch.where(keep, x, -torch.inf)) and ours.stride() == (1, 9)
+
+
+def test_opcheck():
+    torch.library.opcheck(fused.default, (product_args(), [2, -1, 33], VERSION_1_PRODUCT))
+
+
+@pytest.mark.parametrize("text", [VERSION_1_PRODUCT, VERSION_1_POINTWISE])
+def test_the_text_survives_a_round_trip(text):
+    assert Spec.from_text(text).to_text() == text
+
+
+def changed(**fields):
+    spec = json.loads(VERSION_1_PRODUCT.replace("'", '"')) | fields
+    return json.dumps(spec).replace('"', "'")
+
+
+MALFORMED = [
+    ("", "not a valid kernel spec"),
+    ("[1]", "not a valid kernel spec"),
+    ("[" * 100_000, "not a valid kernel spec"),
+    ("{'version':1}", "KeyError"),
+    (changed(version=2), "version 2.*upgrade pypto-ops"),
+    (changed(product="bool"), "a product cannot be bool"),
+    (changed(inputs=[["fp64", 0], ["fp32", 1]]), "unknown dtype fp64"),
+    (changed(inputs=[["fp32", 2], ["fp32", 1]]), "frame 2 has no rank"),
+    (changed(inputs=[["fp32", "0"], ["fp32", 1]]), "natural numbers"),
+    (changed(inputs=[["fp32", 0]] * 15), "at most 16 tensors"),
+    (changed(outputs=[]), "needs an output"),
+    (changed(outputs=[["c0", "fp32", 0]]), "c0 cannot be an output"),
+    (changed(constants=["print()"]), "constants are floats"),
+    (changed(steps=[["print", ["p"]]]), "unknown function print"),
+    (changed(steps=[["neg", ["p); print("]]]), "neg cannot take"),
+    (changed(steps=[["neg", ["v0"]]]), "neg cannot take"),
+    (changed(steps=[["add", ["c0", "p"]]]), "add cannot take"),
+    (changed(steps=[["add", ["p"]]]), "add cannot take"),
+    (changed(steps=[["neg", ["p"]]] * 129), "more than 128 steps"),
+    (changed(order=[1, 0]), "an order goes with neither"),
+    (changed(steps=[["neg", ["p"]]] * 40 + [["neg", [f"v{i}"]] for i in range(40)]), "fit the UB"),
+]
+
+
+@pytest.mark.parametrize(("text", "message"), MALFORMED, ids=[message for _, message in MALFORMED])
+def test_a_malformed_spec_is_refused(text, message):
+    with pytest.raises(pypto_ops.LaunchError, match=message):
+        fused(product_args(), [2, 9, 33], text)
+
+
+@pytest.mark.parametrize(
+    ("index", "tensor", "sizes", "message"),
+    [
+        (2, randn(33), [2, 9, 33], "this kernel takes .*bf16"),
+        (1, randn(21, 33).bfloat16(), [2, 9, 33], "cannot multiply"),
+        (3, randn(8, 33), [2, 9, 33], r"cannot broadcast \[8, 33\]"),
+        (3, randn(9, 33), [3, 9, 33], "cannot view"),
+        (3, randn(9, 33), [18, 33], "takes 3 sizes"),
+    ],
+)
+def test_arguments_that_do_not_suit_the_spec_are_refused(index, tensor, sizes, message):
+    args = product_args()
+    args[index] = tensor
+    with pytest.raises(pypto_ops.LaunchError, match=message):
+        fused(args, sizes, VERSION_1_PRODUCT)
+
+
+def test_the_source_of_a_product():
+    assert_expected_inline(
+        write_module(Spec.from_text(VERSION_1_PRODUCT)),
+        """\
+\"\"\"v0 = (a @ b) + x0; y0 = v0; y1 = (gelu(v0) * c0) + x1\"\"\"
+
+from dataclasses import dataclass
+
+import pypto_ops.language as pl
+from pypto_ops.kernels import chunks, functions, gemm
+
+
+@dataclass
+class Tiling(gemm.GemmTiling):
+    x0_outer: int
+    x0_inner: int
+    x0_pitch: int
+    x1_outer: int
+    x1_inner: int
+    x1_pitch: int
+    c0: float
+
+
+@pl.jit(tiling_key=gemm.EpilogueKey)
+def fused_matmul(
+    a: pl.Ptr[pl.DT_BF16],
+    b: pl.Ptr[pl.DT_BF16],
+    x0: pl.Ptr[pl.DT_BF16],
+    x1: pl.Ptr[pl.DT_FP32],
+    y0: pl.Ptr[pl.DT_BF16],
+    y1: pl.Ptr[pl.DT_FP32],
+    tiling: Tiling,
+):
+    cube = gemm.set_up_cube(a, b, pl.DT_BF16, tiling, TransA, TransB, TileM, TileN)
+    x0s = gemm.like_output(
+        x0, pl.DT_BF16, tiling, tiling.x0_outer, tiling.x0_inner, tiling.x0_pitch
+    )
+    x1s = gemm.like_output(
+        x1, pl.DT_FP32, tiling, tiling.x1_outer, tiling.x1_inner, tiling.x1_pitch
+    )
+    y0s = gemm.output_tensor(y0, pl.DT_BF16, tiling)
+    y1s = gemm.output_tensor(y1, pl.DT_FP32, tiling)
+    product = gemm.open_product(TileM, TileN, Split)
+    chunk_rows = 8 if Split else TileM
+    shape = [chunk_rows, TileN]
+    base = gemm.product_rows(TileM, Split) * TileN * 4
+    count = chunk_rows * TileN
+    x0_ring = chunks.make_ring(shape, pl.DT_BF16, base + 0 * count, 0)
+    x1_ring = chunks.make_ring(shape, pl.DT_FP32, base + 4 * count, 2)
+    y0_ring = chunks.make_ring(shape, pl.DT_BF16, base + 12 * count, 4)
+    y1_ring = chunks.make_ring(shape, pl.DT_FP32, base + 16 * count, 6)
+    t0 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=base + 24 * count)
+    t1 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=base + 28 * count)
+
+    first, end = gemm.my_tiles(tiling)
+    for index in pl.range(first, end):
+        at = gemm.locate(tiling, index)
+        share = gemm.produce(product, cube, at, Split)
+        with pl.section_vector():
+            for row in pl.range(0, share.rows, chunk_rows):
+                rows = pl.min(chunk_rows, share.rows - row)
+                offsets = [at.outer, at.inner, share.row + row, at.col]
+                place = pl.make_tuple(offsets=offsets, shape=[rows, at.cols])
+                value = product[row : row + rows, 0 : at.cols]
+                x0_chunk = chunks.load(x0_ring, x0s, place)
+                x1_chunk = chunks.load(x1_ring, x1s, place)
+                y0_chunk = chunks.take(y0_ring, place)
+                y1_chunk = chunks.take(y1_ring, place)
+                pl.set_validshape(t0, place.shape)
+                pl.set_validshape(t1, place.shape)
+                pl.cast(t0, x0_chunk, mode=pl.RoundMode.CAST_NONE)
+                pl.add(value, value, t0)
+                pl.cast(y0_chunk, value, mode=pl.RoundMode.CAST_RINT)
+                functions.gelu(t1, value, t0)
+                pl.mul(t1, t1, tiling.c0)
+                pl.add(y1_chunk, t1, x1_chunk)
+                pl.store(y0s, y0_chunk, place.offsets)
+                pl.store(y1s, y1_chunk, place.offsets)
+        gemm.release_product()
+    gemm.close_product()
+""",
+    )
+
+
+def test_the_source_of_a_pointwise_kernel():
+    assert_expected_inline(
+        write_module(Spec.from_text(VERSION_1_POINTWISE)),
+        """\
+\"\"\"y0 = where_ne(x1, c0, x0, c1)\"\"\"
+
+from dataclasses import dataclass
+
+import pypto_ops.language as pl
+from pypto_ops.kernels import chunks, elementwise
+
+
+@dataclass
+class Tiling(elementwise.ElementwiseTiling):
+    x0_batch: int
+    x0_pitch: int
+    x1_batch: int
+    x1_pitch: int
+    c0: float
+    c1: float
+
+
+@pl.jit(tiling_key=elementwise.ElementwiseKey)
+def fused_pointwise(
+    x0: pl.Ptr[pl.DT_FP16],
+    x1: pl.Ptr[pl.DT_UINT8],
+    y0: pl.Ptr[pl.DT_FP16],
+    tiling: Tiling,
+):
+    x0s = elementwise.like_output(
+        x0, pl.DT_FP16, tiling, tiling.x0_batch, tiling.x0_pitch
+    )
+    x1s = elementwise.like_output(
+        x1, pl.DT_UINT8, tiling, tiling.x1_batch, tiling.x1_pitch
+    )
+    y0s = elementwise.output_tensor(y0, pl.DT_FP16, tiling)
+    count = 4096
+    width = pl.min(Width, count)
+    shape = elementwise.chunk_shape(width, count)
+    x0_ring = chunks.make_ring(shape, pl.DT_FP16, 0 * count, 0)
+    x1_ring = chunks.make_ring(shape, pl.DT_UINT8, 4 * count, 2)
+    y0_ring = chunks.make_ring(shape, pl.DT_FP16, 6 * count, 4)
+    t0 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=10 * count)
+    t1 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=14 * count)
+    t2 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=18 * count)
+    narrow_fp16 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP16), addr=22 * count)
+    mask = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_UINT8), addr=24 * count)
+
+    with pl.section_vector():
+        first, end = elementwise.my_chunks(tiling, width, count)
+        for index in pl.range(first, end):
+            place = elementwise.locate(tiling, width, index, count)
+            x0_chunk = chunks.load(x0_ring, x0s, place)
+            x1_chunk = chunks.load(x1_ring, x1s, place)
+            y0_chunk = chunks.take(y0_ring, place)
+            pl.set_validshape(t0, place.shape)
+            pl.set_validshape(t1, place.shape)
+            pl.set_validshape(t2, place.shape)
+            pl.set_validshape(narrow_fp16, place.shape)
+            pl.set_validshape(mask, place.shape)
+            pl.cast(narrow_fp16, x1_chunk, mode=pl.RoundMode.CAST_NONE)
+            pl.cast(t0, narrow_fp16, mode=pl.RoundMode.CAST_NONE)
+            pl.cast(t1, x0_chunk, mode=pl.RoundMode.CAST_NONE)
+            pl.ne(mask, t0, tiling.c0)
+            pl.select(t0, mask, t1, tiling.c1, t2)
+            pl.cast(y0_chunk, t0, mode=pl.RoundMode.CAST_RINT)
+            pl.store(y0s, y0_chunk, place.offsets)
+""",
+    )

@@ -1,0 +1,108 @@
+"""Each pointwise op by itself, and random chains of them, as vector kernels."""
+
+import math
+import random
+
+import pytest
+import torch
+from support import check_op, randn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import pypto_ops
+from pypto_ops.inductor.fusion import fuse_graph
+from pypto_ops.inductor.report import Explanation
+
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.625, 1e-30, -1e-30, 100.0, -100.0, 3e38, -3e38]
+SPECIAL += [math.inf, -math.inf, math.nan]
+
+
+def fused(function, *args):
+    """Skips Dynamo and autograd, which take far longer than the pass."""
+    module, report = make_fx(function, tracing_mode="fake")(*args), Explanation()
+    module.graph.eliminate_dead_code()
+    fuse_graph(module.graph, beside_inductor=False, report=report)
+    module.graph.lint()
+    module.recompile()
+    return module, report
+
+
+def one_kernel(function, *args):
+    module, report = fused(function, *args)
+    assert (len(report.kernels), report.skipped) == (1, [])
+    return module
+
+
+UNARY = {
+    **{name: getattr(torch, name) for name in ("exp", "expm1", "sigmoid", "tanh", "erf")},
+    **{name: getattr(torch, name) for name in ("log", "log1p", "sqrt", "rsqrt", "reciprocal")},
+    **{name: getattr(torch, name) for name in ("neg", "abs", "relu", "sign")},
+    "cube": lambda x: x**3,
+    "inverse square": lambda x: x**-2,
+    "scalar first": lambda x: 3 - x,
+    "clamp": lambda x: x.clamp(-0.5, 2),
+}
+
+
+@pytest.mark.parametrize("name", UNARY)
+def test_within_a_few_units_in_the_last_place(name):
+    """Element by element, and from tiny arguments to huge ones, where a norm would see nothing."""
+    spread = torch.logspace(-12, 1.9, 3000)
+    x = torch.cat([spread, -spread, torch.linspace(-5, 5, 4001), torch.tensor(SPECIAL)])
+    ours, exact = one_kernel(UNARY[name], x)(x), UNARY[name](x.double())
+    tiny = torch.finfo(torch.float32).tiny
+    torch.testing.assert_close(ours, exact.float(), rtol=3 * 2**-23, atol=tiny, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "tanh", "erf"])
+def test_helper_functions_match_eager(name):
+    x = randn(10000) * 2
+    check_op(one_kernel(UNARY[name], x), UNARY[name], x)
+
+
+EXACT = {
+    "maximum": torch.maximum,
+    "clamp": lambda x, y: x.clamp(max=y),
+    "comparisons": lambda x, y: (lambda s: (s == y, s != y, s < y, s <= y, s > y, s >= 1))(-x),
+    "logic": lambda x, y: (x.isnan() | (y > 0)) & ~x.bool(),
+    "where": lambda x, y: torch.where(x > y, 2.0, x) / y,
+    "alpha": lambda x, y: torch.rsub(torch.sub(x, y, alpha=2), y, alpha=-1),
+    "huge constant": lambda x, y: torch.maximum(x * 1e300, y),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_special_values(name):
+    x, y = torch.cartesian_prod(*[torch.tensor(SPECIAL[:9] + SPECIAL[-3:])] * 2).t().contiguous()
+    ours = one_kernel(EXACT[name], x, y)(x, y)
+    torch.testing.assert_close(ours, EXACT[name](x, y), rtol=0, atol=0, equal_nan=True)
+
+
+STEPS = [
+    lambda x, y: x + y,
+    lambda x, y: x.tanh() * y,
+    lambda x, y: 1 - x.erf(),
+    lambda x, y: torch.maximum(x, y),
+    lambda x, y: torch.where(x > x, x, y.sigmoid()),
+    lambda x, y: (x.view(-1) / 2).view(x.shape),
+    lambda x, y: x.flip(0),  # no kernel takes it
+    lambda x, y: (x @ y) / 20,
+    lambda x, y: x - y[0],
+    lambda x, y: x.clone(),
+]
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 60))]
+)
+def test_random_graphs_on_sim(seed):
+    def function(*inputs):
+        rng, values = random.Random(seed), list(inputs)
+        for _ in range(14):
+            values.append(rng.choice(STEPS)(rng.choice(values[-3:]), rng.choice(values)))
+        return [values[-1], *rng.sample(values[3:], 3)]
+
+    args = [randn(37, 37) for _ in range(3)]
+    module, report = fused(function, *args)
+    with pypto_ops.target("sim"):
+        torch.testing.assert_close(module(*args), function(*args))
+    assert report.kernels

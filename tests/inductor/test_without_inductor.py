@@ -1,0 +1,60 @@
+"""Graphs that run op by op: on npu tensors, and in exported programs."""
+
+from pathlib import Path
+
+import torch
+from inductor.harness import ATEN_PRODUCTS, assert_same_results, profiled, run_python, run_script
+from support import randn
+
+from pypto_ops.cli.demo import Block
+from pypto_ops.inductor import fuse
+
+
+def test_npu_tensors():
+    """The stand-in device cannot be removed again, so it gets a process of its own."""
+    cases = Path(__file__).with_name("on_npu.py")
+    run_python("-m", "pypto_ops", "run", "-m", "pytest", "-q", "--show-capture=no", cases)
+
+
+def test_an_exported_program_runs_in_a_new_process(tmp_path):
+    block = Block(width=32, heads=2).requires_grad_(False)
+    program = torch.export.export(
+        block, (randn(2, 9, 32),), dynamic_shapes=[{1: torch.export.Dim("tokens")}]
+    )
+    torch.export.save(fuse(program), tmp_path / "block.pt2")
+    x = randn(2, 21, 32)
+    torch.save(x, tmp_path / "x.pt")
+    script = """
+        import sys
+        from pathlib import Path
+
+        import torch
+        from inductor.harness import profiled
+
+        import pypto_ops
+
+        folder = Path(sys.argv[1])
+        module = torch.export.load(folder / "block.pt2").module()
+        result, calls = profiled(module, torch.load(folder / "x.pt"))
+        torch.save((result, dict(calls)), folder / "result.pt")
+    """
+    run_script(tmp_path, script, tmp_path)
+    ours, calls = torch.load(tmp_path / "result.pt")
+    assert (calls["pypto::fused"], calls["pypto::_attention_forward"]) == (4, 1)
+    assert not ATEN_PRODUCTS & calls.keys()
+    assert_same_results(ours, lambda x: block.to(x.dtype)(x), x)
+
+
+def test_fusing_leaves_the_original_program_alone():
+    class Scores(torch.nn.Module):
+        def forward(self, q, k, v):
+            weights = (q @ k.mT / 4).float().softmax(-1).to(q.dtype)
+            return weights @ v, (q + k).exp()
+
+    args = tuple(randn(3, 2, 2, 9, 16, dtype=torch.bfloat16))
+    program = torch.export.export(Scores(), args)
+    text = str(program)
+    ours, calls = profiled(fuse(program).module(), *args)
+    assert_same_results(ours, Scores(), *args)
+    assert (calls["pypto::fused"], calls["pypto::_attention_forward"]) == (1, 1)
+    assert str(program) == text
