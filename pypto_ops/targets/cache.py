@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from pypto_ops.errors import ToolchainError
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_KEY_DIGITS = 32
+_SCRATCH_PREFIX = "pypto-build-"
+_ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 def cache_directory() -> Path:
@@ -20,7 +25,7 @@ def cache_directory() -> Path:
 
 
 def cache_key(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:_KEY_DIGITS]
 
 
 def cached_library(name: str, key: str, build: Callable[[Path], None]) -> Path:
@@ -33,7 +38,7 @@ def cached_library(name: str, key: str, build: Callable[[Path], None]) -> Path:
     try:
         if not _is_intact(path):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix="build-", dir=path.parent) as scratch:
+            with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=path.parent) as scratch:
                 built = Path(scratch) / path.name
                 build(built)
                 _seal(built)
@@ -44,6 +49,27 @@ def cached_library(name: str, key: str, build: Callable[[Path], None]) -> Path:
             "Set PYPTO_CACHE_DIR to a writable directory."
         ) from error
     return path
+
+
+def any_library(name: str) -> Path | None:
+    """The newest intact library of this name, whatever its key."""
+    newest_first = sorted(entries(name), key=lambda path: -path.stat().st_mtime_ns)
+    return next(filter(_is_intact, newest_first), None)
+
+
+def entries(name: str = "*") -> list[Path]:
+    return sorted(cache_directory().glob(f"{name}-{'[0-9a-f]' * _KEY_DIGITS}.so"))
+
+
+def clear() -> int:
+    """Removes the entries and counts them. Others' files, and builds under way, stay."""
+    found = entries()
+    for path in found:
+        path.unlink(missing_ok=True)
+    for scratch in cache_directory().glob(f"{_SCRATCH_PREFIX}*"):
+        if time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+            shutil.rmtree(scratch, ignore_errors=True)
+    return len(found)
 
 
 # Loading a truncated library kills the process, so each ends in a digest. Loaders ignore it.
