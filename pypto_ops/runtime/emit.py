@@ -1,12 +1,20 @@
-"""`pypto_ops.emit`."""
+"""`pypto_ops.emit`, and the means to find out what a piece of code launches."""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
+from unittest import mock
+
+import torch
 
 from pypto_ops.errors import LaunchTypeError
+from pypto_ops.ir import nodes
 from pypto_ops.ir.printer import format_kernel
 from pypto_ops.runtime.kernel import Kernel, Launcher
+from pypto_ops.runtime.selection import target as on_target
 from pypto_ops.runtime.selection import target_named
 
 
@@ -21,5 +29,81 @@ def emit(kernel: Kernel | Launcher, *args: Any, target: str) -> str:
     launcher = kernel[None, 1] if isinstance(kernel, Kernel) else kernel
     if not isinstance(launcher, Launcher):
         raise LaunchTypeError(f"emit takes a @pl.jit kernel, got {kernel!r}")
-    write = format_kernel if target == "ir" else target_named(target).emit
-    return write(launcher.translate(*args))
+    return write(launcher.translate(*args), target)
+
+
+def write(kernel: nodes.Kernel, target: str) -> str:
+    return format_kernel(kernel) if target == "ir" else target_named(target).emit(kernel)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One specialization of a kernel, with arguments that select it. It holds no tensor's data."""
+
+    launcher: Launcher
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.launcher.kernel._options.name
+
+    @property
+    def compile_timeout(self) -> float:
+        return self.launcher.kernel._options.compile_timeout
+
+    @property
+    def choices(self) -> list[str]:
+        """The tiling key and the dtypes, each as `name=value`."""
+        dtypes = [f"{name}={dtype.to_string()}" for name, dtype in self.launcher.dtypes.items()]
+        return [*(f"{name}={value}" for name, value in self.launcher.key.items()), *dtypes]
+
+    def __str__(self) -> str:
+        return " ".join([self.name, *self.choices])
+
+    def translate(self) -> nodes.Kernel:
+        return self.launcher.translate(*self.args, **self.kwargs)
+
+
+@contextlib.contextmanager
+def captured_variants() -> Iterator[list[Variant]]:
+    """Collects the distinct variants that are launched inside the `with`, on any thread.
+
+    An op that has already seen its shapes in this process replays its launches unobserved.
+    """
+    with _observed(run=True) as variants:
+        yield variants
+
+
+@contextlib.contextmanager
+def rehearsal(target: str) -> Iterator[list[Variant]]:
+    """As `captured_variants`, but ops on CPU tensors plan for `target`, and no kernel runs."""
+    on_cpu = mock.patch.object(target_named(target), "device_types", ("cpu",))
+    with on_cpu, on_target(target), _observed(run=False) as variants:
+        yield variants
+
+
+@contextlib.contextmanager
+def _observed(run: bool) -> Iterator[list[Variant]]:
+    variants: list[Variant] = []
+    seen = set()
+    launch = Launcher.__call__
+
+    def without_data(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+
+    def observe(launcher: Launcher, /, *args: Any, **kwargs: Any) -> None:
+        shapes = launcher._bind(args, kwargs).shapes
+        identity = (launcher.kernel, *launcher.key.values(), *launcher.dtypes.values(), *shapes)
+        if identity not in seen:
+            seen.add(identity)
+            by_name = {name: without_data(value) for name, value in kwargs.items()}
+            variants.append(Variant(launcher, tuple(map(without_data, args)), by_name))
+        if run:
+            launch(launcher, *args, **kwargs)
+
+    # Patched in, so that an ordinary launch pays nothing for it.
+    with mock.patch.object(Launcher, "__call__", observe):
+        yield variants

@@ -1,0 +1,256 @@
+// All that a generated Ascend kernel includes: the glue between the IR's values and PTO-ISA's.
+#pragma once
+
+#include <cstdint>
+#include <pto/pto-inst.hpp>
+#include <type_traits>
+
+// bisheng reads a file once for the host, which has no tiles, and once for each kind of core.
+#if defined(__DAV_CUBE__) || defined(__DAV_VEC__)
+
+#define PYPTO_DEVICE AICORE inline __attribute__((always_inline))
+
+namespace pypto {
+
+using namespace pto;
+
+// Scalars
+
+template <class T>
+PYPTO_DEVICE T quotient(T a, T b) {
+  return T(a / b);
+}
+
+template <class T>
+PYPTO_DEVICE T modulo(T a, T b) {
+  return T(a % b);
+}
+
+template <class T>
+PYPTO_DEVICE T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+PYPTO_DEVICE T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+PYPTO_DEVICE int64_t round_up(int64_t value, int64_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
+// The scalar unit has no conversion for bf16, or between floats and unsigned integers.
+template <class To, class From>
+PYPTO_DEVICE To convert(From value) {
+  if constexpr (std::is_same_v<To, From>) {
+    return value;
+  } else if constexpr (std::is_same_v<From, bfloat16_t>) {
+    const uint32_t bits = uint32_t(__builtin_bit_cast(uint16_t, value)) << 16;
+    return convert<To>(__builtin_bit_cast(float, bits));
+  } else if constexpr (std::is_same_v<To, bfloat16_t>) {
+    const uint32_t bits = __builtin_bit_cast(uint32_t, convert<float>(value));
+    const bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
+    const uint32_t rounded = is_nan ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1);
+    return __builtin_bit_cast(bfloat16_t, uint16_t(rounded >> 16));
+  } else if constexpr (std::is_same_v<To, bool> ||
+                       std::is_integral_v<To> == std::is_integral_v<From>) {
+    return To(value);
+  } else if constexpr (std::is_integral_v<To>) {
+    return To(int64_t(float(value)));
+  } else {
+    return To(float(int64_t(value)));
+  }
+}
+
+// Stops the kernel where PTO-ISA would carry on and give a wrong answer.
+PYPTO_DEVICE void require(bool condition) {
+  if (!condition) trap();
+}
+
+// Tiles
+
+constexpr int8_t kNoMutex = -1;
+
+// One slot of a tile group. A tile variable points at one, so aliases share its valid shape.
+template <class Declared, int MutexCount>
+struct Slot {
+  using Tile = Declared;
+  uint32_t address;
+  uint32_t rows, cols;
+  int8_t mutexes[MutexCount];
+};
+
+// This form of TASSIGN checks capacity and alignment at compile time.
+template <class S, uint32_t Address>
+PYPTO_DEVICE uint32_t at() {
+  typename S::Tile tile;
+  TASSIGN<Address>(tile);
+  return Address;
+}
+
+template <class S>
+PYPTO_DEVICE void set_validshape(S* slot, int64_t rows, int64_t cols) {
+  slot->rows = uint32_t(rows);
+  slot->cols = uint32_t(cols);
+}
+
+template <class S>
+PYPTO_DEVICE void subview(S* view, const S* of, int64_t row, int64_t col, int64_t row_end,
+                          int64_t col_end) {
+  using T = typename S::Tile;
+  const S parent = *of;
+  *view = parent;
+  view->address += uint32_t((row * T::RowStride + col * T::ColStride) * sizeof(typename T::DType));
+  set_validshape(view, larger(row, smaller<int64_t>(row_end, parent.rows)) - row,
+                 larger(col, smaller<int64_t>(col_end, parent.cols)) - col);
+}
+
+// An op on an empty tile does nothing, whereas some instructions would count down from zero.
+template <class S>
+PYPTO_DEVICE bool has_data(const S* slot) {
+  return slot->rows != 0 && slot->cols != 0;
+}
+
+// Instructions take lvalues, and `*` gives one that lasts until the end of the statement.
+template <class T>
+struct Operand {
+  T value;
+  PYPTO_DEVICE T& operator*() { return value; }
+};
+
+template <class T>
+PYPTO_DEVICE Operand<T> place(uint32_t address, int64_t rows, int64_t cols) {
+  Operand<T> result{T(unsigned(rows), unsigned(cols))};
+  TASSIGN(result.value, address);
+  return result;
+}
+
+template <class S>
+PYPTO_DEVICE auto tile(const S* slot, int64_t rows, int64_t cols) {
+  return place<typename S::Tile>(slot->address, rows, cols);
+}
+
+template <class S>
+PYPTO_DEVICE auto tile(const S* slot) {
+  return tile(slot, slot->rows, slot->cols);
+}
+
+// An operand of an elementwise op, over the valid shape of `extent`. Those instructions take only
+// row-major tiles, so a DN tile is passed as its transpose. TSEL also wants a single tile type, so
+// the number of rows, which no address depends on, is that of `extent` too.
+template <class S, class E>
+PYPTO_DEVICE auto vec(const S* slot, const E* extent) {
+  using T = typename S::Tile;
+  constexpr bool by_rows = T::isRowMajor;
+  using Lines = Tile<TileType::Vec, typename T::DType, by_rows ? E::Tile::Rows : E::Tile::Cols,
+                     by_rows ? T::Cols : T::Rows, BLayout::RowMajor, DYNAMIC, DYNAMIC>;
+  return place<Lines>(slot->address, by_rows ? extent->rows : extent->cols,
+                      by_rows ? extent->cols : extent->rows);
+}
+
+template <class S>
+PYPTO_DEVICE auto vec(const S* slot) {
+  return vec(slot, slot);
+}
+
+// The mask of a comparison over `extent`.
+template <class S, class E>
+PYPTO_DEVICE auto bits(const S* mask, const E* extent) {
+  return tile(mask, extent->rows, (extent->cols + 7) / 8);
+}
+
+// Global memory
+
+template <Layout L, class T>
+PYPTO_DEVICE auto window(__gm__ T* first, int64_t rows, int64_t cols, int64_t pitch) {
+  using Sizes = Shape<1, 1, 1, DYNAMIC, DYNAMIC>;
+  using Steps =
+      std::conditional_t<L == Layout::ND, Stride<1, 1, 1, DYNAMIC, 1>, Stride<1, 1, 1, 1, DYNAMIC>>;
+  using Window = GlobalTensor<T, Sizes, Steps, L>;
+  return Operand<Window>{Window(first, Sizes(rows, cols), Steps(pitch))};
+}
+
+// The part of a tensor, from `first`, that a tile's valid shape covers. Its rows are contiguous.
+template <class T, class S>
+PYPTO_DEVICE auto nd(__gm__ T* first, const S* extent, int64_t row_stride) {
+  return window<Layout::ND, T>(first, extent->rows, extent->cols, row_stride);
+}
+
+// As `nd`, with contiguous columns.
+template <class T, class S>
+PYPTO_DEVICE auto dn(__gm__ T* first, const S* extent, int64_t col_stride) {
+  return window<Layout::DN, T>(first, extent->rows, extent->cols, col_stride);
+}
+
+// As `nd`, in an NZ matrix of `height` rows.
+template <class T, class S>
+PYPTO_DEVICE auto nz(__gm__ T* first, const S* extent, int64_t height) {
+  constexpr int64_t kWidth = 32 / sizeof(T);
+  using Sizes = Shape<1, DYNAMIC, DYNAMIC, 16, kWidth>;
+  using Steps = Stride<DYNAMIC, DYNAMIC, 16 * kWidth, kWidth, 1>;
+  using Window = GlobalTensor<T, Sizes, Steps, Layout::NZ>;
+  return Operand<Window>{Window(first, Sizes(extent->cols / kWidth, extent->rows / 16),
+                                Steps(height * extent->cols, height * kWidth))};
+}
+
+// Instructions whose template arguments name the types of their operands
+
+template <STPhase Phase, AtomicType Atomic, ReluPreMode Relu, class Window, class Src>
+PYPTO_DEVICE void store(Window& dst, Src& src) {
+  if constexpr (Src::Loc == TileType::Acc) {
+    TSTORE<Phase, Src, Window, Atomic, Relu>(dst, src);
+  } else {
+    TSTORE<Src, Window, Atomic>(dst, src);
+  }
+}
+
+template <STPhase Phase, AccToVecMode Mode, ReluPreMode Relu, class Dst, class Src>
+PYPTO_DEVICE void move_to_vector(Dst& dst, Src& src) {
+  TMOV<Phase, Dst, Src, Mode, Relu>(dst, src);
+}
+
+template <AccToVecMode Mode, ReluPreMode Relu, class Dst, class Src>
+PYPTO_DEVICE void extract_to_vector(Dst& dst, Src& src, uint16_t row, uint16_t col) {
+  TEXTRACT<Dst, Src, Mode, Relu>(dst, src, row, col);
+}
+
+// The form with a scratch tile, which it leaves alone, runs on pipe V. The other runs on pipe S.
+template <class Dst>
+PYPTO_DEVICE void fill_index(Dst& dst, int64_t start) {
+  TCI<Dst, Dst, int32_t, 0>(dst, int32_t(start), dst);
+}
+
+// Mutexes
+
+// Taking one id twice on a pipe hangs the core, so `seen` holds the ids already dealt with.
+template <pipe_t Pipe, bool Takes, class T, int MutexCount>
+PYPTO_DEVICE void change_mutexes(const Slot<T, MutexCount>* slot, uint32_t& seen) {
+  for (int i = 0; i < MutexCount; ++i) {
+    if (slot->mutexes[i] == kNoMutex) continue;
+    const uint8_t id = uint8_t(slot->mutexes[i]);
+    if (seen >> id & 1) continue;
+    seen |= uint32_t(1) << id;
+    if constexpr (Takes) {
+      get_buf(Pipe, id, 0);
+    } else {
+      rls_buf(Pipe, id, 0);
+    }
+  }
+}
+
+template <pipe_t Pipe, class... S>
+PYPTO_DEVICE void lock(const S*... slots) {
+  uint32_t seen = 0;
+  (change_mutexes<Pipe, true>(slots, seen), ...);
+}
+
+template <pipe_t Pipe, class... S>
+PYPTO_DEVICE void unlock(const S*... slots) {
+  uint32_t seen = 0;
+  (change_mutexes<Pipe, false>(slots, seen), ...);
+}
+
+}  // namespace pypto
+
+#endif

@@ -1,0 +1,189 @@
+"""Writes a kernel as one PTO-ISA C++ file: a function per kind of core, an entry and a stub."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import PurePath
+
+from pypto_ops.errors import Location
+from pypto_ops.ir import nodes as n
+from pypto_ops.ir.dtypes import DataType
+from pypto_ops.ir.enums import CoreKind
+from pypto_ops.ir.names import Names, identifier
+from pypto_ops.ir.tile_type import TileType, initial_valid_shape
+from pypto_ops.targets.ascend import compute, sync, transfers
+from pypto_ops.targets.ascend.printer import OperandPrinter, pointer_type, refusal
+from pypto_ops.targets.ascend.spelling import call, template, tile_type
+from pypto_ops.targets.c_family import indent, params_of, scalar_type, variables_of
+
+_GUARDS = {CoreKind.CUBE: "__DAV_CUBE__", CoreKind.VECTOR: "__DAV_VEC__"}
+_LONGEST_ARRAY_BY_VALUE = 64
+
+# By an op's name, or else by its family.
+LOWERINGS: dict[str, Callable[[OperandPrinter, n.Op], Iterator[str]]] = {
+    "load": transfers.load,
+    "store": transfers.store,
+    "move": transfers.move,
+    "insert": transfers.insert,
+    "describe": transfers.describe,
+    "getval": transfers.getval,
+    "setval": transfers.setval,
+    "unary": compute.unary,
+    "binary": compute.binary,
+    "fill": compute.fill,
+    "cast": compute.cast,
+    "compare": compute.compare,
+    "select": compute.select,
+    "reduce": compute.reduce,
+    "expand": compute.expand,
+    "fill_index": compute.fill_index,
+    "fillpad": compute.fillpad,
+    "transpose": compute.transpose,
+    "product": compute.product,
+    "flag": sync.flag,
+    "cross_core": sync.cross_core,
+    "sync_all": sync.sync_all,
+    "mutex": sync.mutex,
+    "barrier": sync.barrier,
+}
+
+
+def is_address(param: n.Param) -> bool:
+    """Whether the entry takes this parameter as an address in global memory, or by value."""
+    return isinstance(param.type, n.PointerType) or (param.length or 0) > _LONGEST_ARRAY_BY_VALUE
+
+
+def generate(kernel: n.Kernel) -> str:
+    return "".join(line + "\n" for line in _file(kernel))
+
+
+def _file(kernel: n.Kernel) -> Iterator[str]:
+    names = Names()
+    cells = {param: _cells(param, names[param]) for param in kernel.params}
+    yield from ('#include "ascend/kernel.h"', "")
+    calls = []
+    for program in kernel.programs:
+        guard, function = f"#if defined({_GUARDS[program.core]})", f"run_{program.core.value}"
+        used = params_of(program)
+        params = [param for param in kernel.params if param in used]
+        yield from (guard, "namespace pypto {", "")
+        yield from _ProgramPrinter(kernel, program, names).function(function, params)
+        yield from ("", "}  // namespace pypto", "#endif", "")
+        calls += [guard, *indent(_call(f"pypto::{function}", params, names)), "#endif"]
+
+    entry = f"{identifier(kernel.name)}_kernel"
+    declared = [f"{_cell_type(p, '__gm__ ')} {cell}" for p in cells for cell in cells[p]]
+    yield from _wrapped(f"__global__ AICORE void {entry}(", declared, ") {")
+    yield from (*calls, "}", "", "struct PyptoArguments {")
+    yield from indent(f"{_cell_type(p)} {cell};" for p in cells for cell in cells[p])
+    yield from ("};", "")
+    yield 'extern "C" void pypto_launch(uint32_t blocks, void* stream, const PyptoArguments* a) {'
+    arguments = [f"a->{cell}" for p in cells for cell in cells[p]]
+    yield from indent(_wrapped(f"{entry}<<<blocks, nullptr, stream>>>(", arguments, ");"))
+    yield "}"
+
+
+def _cells(param: n.Param, name: str) -> list[str]:
+    """The entry's parameters for one of the kernel's. A short array comes item by item."""
+    if param.length is None or is_address(param):
+        return [name]
+    return [f"{name}_at{i}" for i in range(param.length)]
+
+
+def _cell_type(param: n.Param, address_space: str = "") -> str:
+    """The host compiles the entry's signature too, and knows no tile element types."""
+    return f"{address_space}uint8_t*" if is_address(param) else scalar_type(param.type)
+
+
+def _call(function: str, params: list[n.Param], names: Names) -> Iterator[str]:
+    for param in params:
+        if param.length and not is_address(param):
+            start = f"const {scalar_type(param.type)} {names[param]}[] = {{"
+            yield from _wrapped(start, _cells(param, names[param]), "};")
+    arguments = [f"({_type(p)}){names[p]}" if is_address(p) else names[p] for p in params]
+    yield from _wrapped(f"{function}(", arguments, ");")
+
+
+def _wrapped(line: str, items: list[str], end: str) -> Iterator[str]:
+    for position, item in enumerate(items, 1):
+        if len(line) + len(item) > 94:
+            yield line.rstrip()
+            line = "    "
+        line += item + ", " * (position < len(items))
+    yield line + end
+
+
+def _type(value: n.Param | n.Var) -> str:
+    if isinstance(value.type, n.PointerType):
+        return pointer_type(value.type.dtype)
+    assert isinstance(value.type, DataType)
+    if isinstance(value, n.Param) and value.length:
+        return (
+            pointer_type(value.type) if is_address(value) else f"const {scalar_type(value.type)}*"
+        )
+    return scalar_type(value.type)
+
+
+def _comment(location: Location) -> str:
+    """Only the file's name, so that the source is the same wherever the package is installed."""
+    text = f"{PurePath(location.file).name}:{location.line}: {location.text.strip()}"
+    # A backslash, or the trigraph for one, would carry the comment over to the next line.
+    return "// " + re.sub(r"[^ -~]|\\|\?\?/", " ", text)[:160].rstrip()
+
+
+class _ProgramPrinter(OperandPrinter):
+    def __init__(self, kernel: n.Kernel, program: n.Program, names: Names):
+        super().__init__(kernel, program, names)
+        self._locks = sync.needed_locks(self)
+        self._slot_types: dict[str, str] = {}
+        self._mutex_count = max([1, *(len(ids) for g in program.groups for ids in g.mutex_ids)])
+        self._last_comment = ""
+
+    def function(self, name: str, params: list[n.Param]) -> Iterator[str]:
+        declarations = [line for group in self.program.groups for line in self._group(group)]
+        for variable in variables_of(self.program):
+            kind = variable.type
+            text = f"{self._slot_type(kind)}*" if isinstance(kind, TileType) else _type(variable)
+            declarations.append(f"{text} {self.names[variable]}{{}};")
+        declared = [f"{_type(param)} {self.names[param]}" for param in params]
+        yield from _wrapped(f"AICORE inline void {name}(", declared, ") {")
+        for tile, alias in self._slot_types.items():
+            yield f"  using {alias} = Slot<{tile}, {self._mutex_count}>;"
+        yield from indent([*declarations, "", *self.block(self.program.body)])
+        yield "}"
+
+    def _slot_type(self, tile: TileType) -> str:
+        alias = f"{tile.target_memory.name}Slot{len(self._slot_types) + 1}"
+        return self._slot_types.setdefault(tile_type(tile), alias)
+
+    def _group(self, group: n.TileGroup) -> Iterator[str]:
+        kind, name = self._slot_type(group.type), self.names[group]
+        if not group.addresses:
+            yield f"{kind} {name}[1] = {{}};"
+            return
+        rows, cols = initial_valid_shape(group.type)
+        yield _comment(group.location)
+        yield f"{kind} {name}[{len(group.addresses)}] = {{"
+        for address, ids in zip(group.addresses, group.mutex_ids, strict=True):
+            mutexes = ", ".join([*map(str, ids), *["kNoMutex"] * (self._mutex_count - len(ids))])
+            yield f"    {{at<{kind}, {address:#x}>(), {rows}, {cols}, {{{mutexes}}}}},"
+        yield "};"
+
+    def statement(self, statement: n.Stmt) -> Iterator[str]:
+        if isinstance(statement, n.Op | n.For | n.If | n.Loop):
+            if (comment := _comment(statement.location)) != self._last_comment:
+                self._last_comment = comment
+                yield comment
+        yield from super().statement(statement)
+
+    def op(self, op: n.Op) -> Iterator[str]:
+        lower = LOWERINGS.get(op.definition.name) or LOWERINGS.get(op.definition.family)
+        if lower is None:
+            raise refusal(op, f"{op.definition.name} is not supported yet")
+        tiles = dict.fromkeys(map(self.bare, self._locks[op]))
+        if tiles:
+            yield call(template("lock", op.pipe), *tiles) + ";"
+        yield from lower(self, op)
+        if tiles:
+            yield call(template("unlock", op.pipe), *tiles) + ";"

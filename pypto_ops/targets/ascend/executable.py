@@ -1,0 +1,110 @@
+"""Queues a compiled kernel on a torch_npu stream. Nothing here waits for the device."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pypto_ops.errors import LaunchError, LaunchTypeError, ToolchainError
+from pypto_ops.ir.dtypes import SIGNED, UNSIGNED, DataType
+from pypto_ops.ir.enums import CoreKind
+from pypto_ops.ir.nodes import Kernel, Param
+from pypto_ops.ir.ops.sync import synchronizes_blocks
+from pypto_ops.targets.ascend.codegen import is_address
+from pypto_ops.targets.ascend.device import get_platform_info, npu
+
+_FORMATS = dict(zip((*SIGNED, *UNSIGNED, DataType.FP32, DataType.BOOL), "bhiqBHIQf?", strict=True))
+_ARRAY_DTYPES = {
+    DataType.INT64: torch.int64,
+    DataType.FP32: torch.float32,
+    DataType.BOOL: torch.bool,
+}
+
+
+class AscendExecutable:
+    def __init__(self, kernel: Kernel, library: Path):
+        self._name = kernel.name
+        self._most_blocks = _most_blocks(kernel)
+        self._addresses = [i for i, param in enumerate(kernel.params) if is_address(param)]
+        types = {i: kernel.params[i].type for i in self._addresses}
+        self._uploads = {i: _ARRAY_DTYPES[t] for i, t in types.items() if isinstance(t, DataType)}
+        self._has_arrays = any(param.length for param in kernel.params)
+        # With native alignment, as the stub's PyptoArguments has.
+        self._pack = struct.Struct("@" + "".join(map(_format, kernel.params))).pack
+        try:
+            self._launch = ctypes.CDLL(str(library)).pypto_launch
+        except OSError as error:
+            raise ToolchainError(
+                f"cannot load {kernel.name}: {error}. Source CANN's set_env.sh first."
+            ) from error
+        self._launch.argtypes = (ctypes.c_uint32, ctypes.c_void_p, ctypes.c_char_p)
+        self._launch.restype = None
+
+    def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
+        if block_dim > self._most_blocks:
+            raise LaunchError(
+                f"{self._name}: its blocks wait for each other, so block_dim cannot exceed the "
+                f"{self._most_blocks} that run at once, got {block_dim}"
+            )
+        cells = list(values)
+        tensors = [cells[i] for i in self._addresses if isinstance(cells[i], torch.Tensor)]
+        device = self._device(tensors, stream)
+        with npu().device(device):
+            if stream is None:
+                stream = npu().current_stream(device)
+            else:
+                # Or the allocator would reuse a temporary once its own stream had finished with it.
+                for tensor in tensors:
+                    tensor.record_stream(stream)
+            for i, dtype in self._uploads.items():
+                cells[i] = _upload(cells[i], dtype, device, stream)
+                tensors.append(cells[i])
+            for i in self._addresses:
+                cells[i] = 0 if cells[i] is None else cells[i].data_ptr()
+            if self._has_arrays:
+                cells = [x for cell in cells for x in (cell if type(cell) is list else [cell])]
+            # Reading the handle drains torch_npu's task queue, so it comes after the last torch op
+            # and is never kept. Otherwise this launch could overtake the ops that make its inputs.
+            self._launch(block_dim, stream.npu_stream, self._pack(*cells))
+
+    def _device(self, tensors: list[torch.Tensor], stream: Any) -> torch.device:
+        if stream is None:
+            return tensors[0].device if tensors else torch.device("npu", npu().current_device())
+        if not isinstance(stream, npu().Stream):
+            raise LaunchTypeError(
+                f"{self._name}: the stream must be None or a torch.npu.Stream, got {stream!r}"
+            )
+        if tensors and tensors[0].device != stream.device:
+            raise LaunchError(
+                f"{self._name}: the stream is on {stream.device}, "
+                f"but the tensors are on {tensors[0].device}"
+            )
+        return stream.device
+
+
+def _most_blocks(kernel: Kernel) -> float:
+    if not synchronizes_blocks(kernel):
+        return math.inf
+    uses_cube = any(program.core is CoreKind.CUBE for program in kernel.programs)
+    platform = get_platform_info()
+    return platform.cube_core_num if uses_cube else platform.vector_core_num
+
+
+def _upload(items: list[Any], dtype: torch.dtype, device: torch.device, stream: Any) -> Any:
+    """A copy from memory that is not pinned would wait for the stream."""
+    staged = torch.tensor(items, dtype=dtype, device="cpu").pin_memory()
+    with npu().stream(stream):
+        return staged.to(device, non_blocking=True)
+
+
+def _format(param: Param) -> str:
+    if is_address(param):
+        return "P"
+    assert isinstance(param.type, DataType)
+    return _FORMATS[param.type] * (param.length or 1)

@@ -1,0 +1,130 @@
+"""Finds CANN, and builds a kernel with its compiler, `bisheng`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from pypto_ops.errors import ToolchainError
+from pypto_ops.ir.enums import CoreKind
+from pypto_ops.ir.names import identifier
+from pypto_ops.ir.nodes import Kernel
+from pypto_ops.targets.ascend.codegen import generate
+from pypto_ops.targets.cache import any_library, cache_key, cached_library
+from pypto_ops.targets.compiler import CSRC, Compiler
+
+_SET_UP_CANN = "Install the CANN toolkit and source its set_env.sh"
+
+_FLAGS = ("-xcce", "-std=c++17", "-fPIC", "-shared", "-DREGISTER_BASE")
+_LLVM_OPTIONS = (
+    "-cce-aicore-stack-size=0x8000",
+    "-cce-aicore-function-stack-size=0x8000",
+    "-cce-aicore-record-overflow=false",
+    "-cce-aicore-addr-transform",
+    "-cce-aicore-dcci-insert-for-scalar=false",
+    "-tile-fusion-skip-reduceop-fusion=true",
+    "-tile-fusion-skip-legality-check=false",
+)
+# Those of CANN 9.2. Another version may not know them all, so PYPTO_BISHENG_FLAGS replaces them.
+_TUNING_FLAGS = (
+    "-O3",
+    "--cce-auto-sync=off",
+    "--cce-disable-kernel-global-attr-check",
+    "--enable-pto-tile-fusion",
+    *(word for option in _LLVM_OPTIONS for word in ("-mllvm", option)),
+)
+_INCLUDES = (
+    "include",
+    "include/experiment/runtime",
+    "include/experiment/msprof",
+    "pkg_inc",
+    "pkg_inc/runtime",
+    "pkg_inc/runtime/runtime",
+    "pkg_inc/profiling",
+)
+
+
+def cann_home() -> Path:
+    home = os.environ.get("ASCEND_HOME_PATH") or os.environ.get("ASCEND_TOOLKIT_HOME")
+    if not home:
+        raise ToolchainError(f"ASCEND_HOME_PATH is not set. {_SET_UP_CANN}.")
+    if not os.path.isdir(home):
+        raise ToolchainError(f"CANN's directory, {home}, does not exist. {_SET_UP_CANN}.")
+    return Path(home).resolve()
+
+
+def pto_include() -> Path:
+    """The directory that holds PTO-ISA's headers."""
+    if chosen := os.environ.get("PYPTO_PTO_INCLUDE"):
+        directory = Path(chosen)
+    else:
+        directory = Path(os.environ.get("ASCEND_TOOLKIT_HOME") or cann_home()) / "include"
+    if not (directory / "pto/pto-inst.hpp").is_file():
+        raise ToolchainError(
+            f"{directory} has no pto/pto-inst.hpp. Use a CANN that includes PTO-ISA, or set "
+            "PYPTO_PTO_INCLUDE to PTO-ISA's include directory."
+        )
+    return directory.resolve()
+
+
+def bisheng() -> Compiler:
+    command = shlex.split(os.environ.get("PYPTO_BISHENG", "")) or ["bisheng"]
+    return Compiler.find(command, f"{_SET_UP_CANN}, or set PYPTO_BISHENG.")
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    compiler: Compiler
+    flags: tuple[str, ...]
+    libraries: tuple[str, ...]
+    headers_date: int
+
+    @classmethod
+    def find(cls) -> Toolchain:
+        compiler, home, headers = bisheng(), cann_home(), pto_include()
+        chosen = os.environ.get("PYPTO_BISHENG_FLAGS")
+        tuning = shlex.split(chosen) if chosen else _TUNING_FLAGS
+        includes = dict.fromkeys([headers, *(home / part for part in _INCLUDES)])
+        return cls(
+            compiler,
+            (*_FLAGS, *tuning, *(f"-I{directory}" for directory in includes)),
+            (f"-L{home / 'lib64'}", "-lruntime", "-lprofapi"),
+            (headers / "pto/pto-inst.hpp").stat().st_mtime_ns,
+        )
+
+
+def build_kernel(kernel: Kernel, timeout: float) -> Path:
+    """With no toolchain, a binary that any toolchain built from the same source will do."""
+    source = generate(kernel)
+    code = re.sub(r"(?m)^ *//.*\n", "", source)  # a kernel that moves keeps its entry
+    name = f"{identifier(kernel.name)[:64]}-a5-{cache_key(code, _prelude())}"
+    try:
+        toolchain = Toolchain.find()
+    except ToolchainError as error:
+        if prebuilt := any_library(name):
+            return prebuilt
+        raise ToolchainError(f"{kernel.name} is not in the kernel cache, and {error}") from None
+
+    def build(output: Path) -> None:
+        file = output.with_name("kernel.cpp")
+        file.write_text(source)
+        flags = (*_architecture(kernel), *toolchain.flags, f"-I{CSRC}")
+        toolchain.compiler.run([*flags, file, *toolchain.libraries, "-o", output], timeout)
+
+    return cached_library(name, cache_key(toolchain), build)
+
+
+def _architecture(kernel: Kernel) -> tuple[str, ...]:
+    if kernel.is_mixed:
+        return "--cce-aicore-arch=dav-c310", "--cce-fatobj-link"
+    is_cube = kernel.programs[0].core is CoreKind.CUBE
+    return (f"--cce-aicore-arch=dav-c310-{'cube' if is_cube else 'vec'}",)
+
+
+@functools.cache
+def _prelude() -> bytes:
+    return (CSRC / "ascend/kernel.h").read_bytes()

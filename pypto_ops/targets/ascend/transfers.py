@@ -1,0 +1,234 @@
+"""Lowers the ops that move data, or that describe a tile."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pypto_ops.ir import scalars
+from pypto_ops.ir.dtypes import DataType
+from pypto_ops.ir.enums import (
+    AccToVecMode,
+    AtomicType,
+    MemorySpace,
+    ReluPreMode,
+    STPhase,
+    TensorLayout,
+)
+from pypto_ops.ir.nodes import Advance, Const, Convert, Expr, Op, PointerType, Tensor
+from pypto_ops.ir.ops.memory import inserts, tile_axes
+from pypto_ops.ir.tile_type import FRACTAL_ROWS, TileType, elements_per_block
+from pypto_ops.targets.ascend.printer import OperandPrinter, refusal
+from pypto_ops.targets.ascend.spelling import call, template
+from pypto_ops.targets.c_family import scalar_type
+
+_ND, _DN, _NZ, _ZN = TensorLayout.ND, TensorLayout.DN, TensorLayout.NZ, TensorLayout.ZN
+_PLAIN_STORE = (STPhase.Unspecified, AtomicType.AtomicNone, ReluPreMode.NoRelu)
+
+
+def load(p: OperandPrinter, op: Op) -> Iterator[str]:
+    tile = op.args["dst_tile"]
+    checks, window = _window(p, op, op.args["src_tensor"], tile, tile.type.dtype)
+    yield from checks
+    yield p.unless_empty(call("TLOAD", p.tile(tile), window), tile)
+
+
+def store(p: OperandPrinter, op: Op) -> Iterator[str]:
+    tensor, tile = op.args["dst_tensor"], op.args["src_tile"]
+    given = (op.args[name] for name in ("phase", "atomic", "relu_pre_mode"))
+    options = tuple(value or default for value, default in zip(given, _PLAIN_STORE, strict=True))
+    from_acc = tile.type.target_memory is MemorySpace.Acc
+    copies_bits = not from_acc and options == _PLAIN_STORE
+    checks, window = _window(p, op, tensor, tile, tile.type.dtype if copies_bits else tensor.dtype)
+    yield from checks
+    if from_acc and tensor.layout is _NZ:
+        # TSTORE takes the matrix's height from the tile.
+        yield f"require({p.valid_shape(tile)[0]} == {p.expression(tensor.sizes[-2])});"
+    function = "TSTORE" if options == _PLAIN_STORE else template("store", *options)
+    yield p.unless_empty(call(function, window, p.tile(tile)), tile)
+
+
+def _window(
+    p: OperandPrinter, op: Op, tensor: Tensor, tile: Any, dtype: DataType
+) -> tuple[list[str], str]:
+    """The run-time checks of a transfer, and the part of `tensor` that it touches."""
+    offsets, pointer = op.args["offsets"], tensor.pointer
+    if dtype is not tensor.dtype:
+        pointer = Convert(PointerType(dtype), pointer)
+
+    def window(function: str, strides: Iterable[Expr], pitch: Expr) -> str:
+        terms = [scalars.binary("*", *pair) for pair in zip(offsets, strides, strict=True)]
+        first = Advance(pointer.type, pointer, functools.reduce(_add, terms))
+        return call(function, p.bare(first), p.expression(tile), p.bare(pitch))
+
+    if tensor.layout is _NZ:
+        height, width = tensor.sizes[-2], scalars.scalar(elements_per_block(dtype))
+        return [], window("*nz", (*tensor.strides[:-2], width, height), height)
+
+    axes = tile_axes(tensor, op.args["order"])
+    down, across = (tensor.strides[axis] if axis >= 0 else tensor.sizes[0] for axis in axes)
+    by_rows = tile.type.layout in (_ND, _NZ)
+    if tile.type.target_memory is MemorySpace.Mat and tile.type.layout is _NZ:
+        by_rows = _is(across, 1) or (not _is(down, 1) and axes[0] < axes[1])
+    step, pitch = (across, down) if by_rows else (down, across)
+    result = window("*nd" if by_rows else "*dn", tensor.strides, pitch)
+    if _is(step, 1):
+        return [], result
+    if isinstance(step, Const):
+        lines = "rows" if by_rows else "columns"
+        raise refusal(op, f"this tile's {lines} need a stride of 1, and not {step.value}")
+    length = p.valid_shape(tile)[by_rows]
+    return [f"require({p.expression(step)} == 1 || {length} <= 1);"], result
+
+
+def _add(a: Expr, b: Expr) -> Expr:
+    return scalars.binary("+", a, b)
+
+
+def _is(value: Expr, number: int) -> bool:
+    return isinstance(value, Const) and value.value == number
+
+
+def move(p: OperandPrinter, op: Op) -> Iterator[str]:
+    dst, src, offset = op.args["dst_tile"], op.args["src_tile"], op.args["offset"]
+    if src.type.target_memory is MemorySpace.Acc:
+        yield _from_accumulator(p, op, dst, src, offset)
+    elif src.type.target_memory is MemorySpace.Mat:
+        yield _from_l1(p, op, dst, src, offset)
+    elif dst.type.target_memory is MemorySpace.Mat:
+        yield _to_l1(p, op, dst, src, offset)
+    elif dst.type.layout is src.type.layout:
+        yield _within_ub(p, op, dst, src, offset)
+    else:
+        yield _to_fractals(p, op, dst, src, offset)
+
+
+def insert(p: OperandPrinter, op: Op) -> Iterator[str]:
+    dst, src, offset = op.args.values()
+    _require_fractals(op, dst.type, src.type)
+    yield _part(p, "TINSERT", dst, src, offset)
+
+
+def _part(p: OperandPrinter, instruction: str, dst: Expr, src: Expr, offset: Any) -> str:
+    position = (0, 0) if offset is None else map(p.bare, offset)
+    text = call(instruction, p.tile(dst), p.tile(src), *position)
+    return p.unless_empty(text, src if instruction == "TINSERT" else dst)
+
+
+def _from_l1(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any) -> str:
+    if offset is None:
+        return p.unless_empty(call("TMOV", p.tile(dst), p.tile(src)), dst)
+    if dst.type.target_memory not in (MemorySpace.Left, MemorySpace.Right):
+        raise refusal(op, f"a move to a {dst.type.target_memory.name} tile takes no offset")
+    if inserts(dst.type, src.type):
+        raise refusal(op, "a move out of L1 cannot fill just a part of its destination")
+    return _part(p, "TEXTRACT", dst, src, offset)
+
+
+def _require_fractals(op: Op, dst: TileType, src: TileType) -> None:
+    if src.layout in (_ND, _DN) and not dst.shape[0] == src.shape[0] == 1:
+        raise refusal(
+            op,
+            f"a copy from the UB to L1 cannot convert {src.layout.name} to {dst.layout.name}",
+            "first pl.move the tile to an NZ tile in the UB",
+        )
+
+
+def _to_l1(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any) -> str:
+    _require_fractals(op, dst.type, src.type)
+    if offset is not None and inserts(dst.type, src.type):
+        return _part(p, "TINSERT", dst, src, offset)
+    if {dst.type.layout, src.type.layout} == {_NZ, _ZN}:
+        raise refusal(op, "a move from the UB to L1 cannot convert between NZ and ZN")
+    return _part(p, "TINSERT" if offset is None else "TEXTRACT", dst, src, offset)
+
+
+def _within_ub(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any) -> str:
+    is_insert = offset is not None and inserts(dst.type, src.type)
+    instruction = "TINSERT" if is_insert else "TEXTRACT"
+    if dst.type.layout is _NZ:
+        return _part(p, "TINSERT" if offset is None else instruction, dst, src, offset)
+    if dst.type.layout is _ZN:
+        raise refusal(op, "no instruction moves one ZN tile of the UB to another")
+    if offset is None:
+        return call("TMOV", p.vec(dst, dst), p.vec(src, src)) + ";"
+    if _is(offset[0], 0) and _is(offset[1], 0):
+        extent = src if is_insert else dst
+        return call("TMOV", p.vec(dst, extent), p.vec(src, extent)) + ";"
+    position = map(p.bare, offset if dst.type.layout is _ND else offset[::-1])
+    text = call(instruction, p.vec(dst, dst), p.vec(src, src), *position)
+    return p.unless_empty(text, src if is_insert else dst)
+
+
+def _to_fractals(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any) -> str:
+    if src.type.layout is not _ND or dst.type.layout is _DN or offset is not None:
+        raise refusal(op, "a move inside the UB converts only a whole ND tile, to NZ or ZN")
+    rows, cols = dst.type.shape
+    if dst.type.layout is _ZN:
+        # This conversion takes the source's pitch from its valid columns.
+        return call("TMOV", p.tile(dst, rows, cols), p.tile(src, rows, cols)) + ";"
+    # TMOV takes the pitch of its fractals from the valid rows, but whatever reads them takes it
+    # from the shape. The number of rows that TMOV copies is the source's.
+    spare_row = dst.type.compact == 2
+    if rows % FRACTAL_ROWS != spare_row:
+        raise refusal(
+            op, f"an NZ tile needs a multiple of {FRACTAL_ROWS} rows, and one more with compact=2"
+        )
+    height, width = (
+        f"smaller({a}, {b})" for a, b in zip(p.valid_shape(dst), p.valid_shape(src), strict=True)
+    )
+    text = call("TMOV", p.tile(dst, rows - spare_row, width), p.tile(src, height, width))
+    return p.unless_empty(text, dst, src)
+
+
+def _from_accumulator(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any) -> str:
+    mode = op.args["acc_to_vec_mode"] or AccToVecMode.SingleModeVec0
+    relu = op.args["relu_pre_mode"] or ReluPreMode.NoRelu
+    phase = op.args["phase"] or STPhase.Unspecified
+    rows, cols = p.valid_shape(src)
+    if offset is None:
+        if mode is AccToVecMode.DualModeSplitM:
+            rows = f"round_up({rows}, 2)"
+        elif mode is AccToVecMode.DualModeSplitN:
+            cols = f"round_up({cols}, 32)"
+        function = template("move_to_vector", phase, mode, relu)
+        return p.unless_empty(call(function, p.tile(dst), p.tile(src, rows, cols)), src)
+
+    if phase is not STPhase.Unspecified or inserts(dst.type, src.type):
+        raise refusal(op, "a move from Acc with an offset can only extract, and takes no phase")
+    if mode in (AccToVecMode.DualModeSplitM, AccToVecMode.DualModeSplitN):
+        # The source's valid shape gives the amount, but in a compact tile also the pitch.
+        if src.type.compact:
+            raise refusal(op, f"{mode.name} cannot extract from a compact Acc tile")
+        rows, cols = p.valid_shape(dst)
+        splits_rows = mode is AccToVecMode.DualModeSplitM
+        rows, cols = (f"2 * {rows}", cols) if splits_rows else (rows, f"2 * {cols}")
+    function = template("extract_to_vector", mode, relu)
+    text = call(function, p.tile(dst), p.tile(src, rows, cols), *map(p.bare, offset))
+    return p.unless_empty(text, dst)
+
+
+def describe(p: OperandPrinter, op: Op) -> Iterator[str]:
+    values = (x for arg in op.args.values() for x in (arg if isinstance(arg, tuple) else (arg,)))
+    yield call(op.definition.name, *map(p.bare, values)) + ";"
+
+
+def getval(p: OperandPrinter, op: Op) -> Iterator[str]:
+    container, offset = op.args.values()
+    if isinstance(container, Tensor):
+        value = f"{p.expression(container.pointer)}[{p.bare(offset)}]"
+    else:
+        value = f"({p.tile(container)}).GetValue({p.bare(offset)})"
+    assert op.result is not None
+    yield f"{p.names[op.result]} = convert<{scalar_type(op.result.type)}>({value});"
+
+
+def setval(p: OperandPrinter, op: Op) -> Iterator[str]:
+    container, offset, value = op.args.values()
+    if isinstance(container, Tensor):
+        element = p.element(value, container.dtype)
+        yield f"{p.expression(container.pointer)}[{p.bare(offset)}] = {element};"
+    else:
+        element = p.element(value, container.type.dtype)
+        yield f"({p.tile(container)}).SetValue({p.bare(offset)}, {element});"

@@ -1,0 +1,113 @@
+// Stands in for what bisheng itself declares, so that clang can type-check PTO-ISA's a5 headers.
+// headers.py declares whatever else those headers use, to take any arguments.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <tuple>
+#include <type_traits>
+
+#define __CCE_AICORE__
+#define __NPU_ARCH__ 3510
+#define PTO_COMM_NOT_SUPPORTED
+
+#define __global__
+#define __aicore__
+#define __tf__
+#define __in__
+#define __out__
+#define __simt_vf__
+#define __simt_callee__
+#define __simd_callee__
+#define __simd_vf__
+#define __VEC_SCOPE__
+#define LAUNCH_BOUND(threads)
+#define __cce_get_tile_ptr(tile) tile
+
+// Each memory is an address space of its own, so that a pointer into the wrong one is an error.
+#define __ubuf__ __attribute__((address_space(2)))
+#define __cbuf__ __attribute__((address_space(3)))
+#define __ca__ __attribute__((address_space(4)))
+#define __cb__ __attribute__((address_space(5)))
+#define __cc__ __attribute__((address_space(6)))
+#define __fbuf__ __attribute__((address_space(7)))
+#define __biasbuf__ __attribute__((address_space(8)))
+
+// type.hpp is standard C++ only for the cost model, where it would also make bf16 an fp16.
+typedef _Float16 half;
+#define __COSTMODEL
+#define bfloat16_t cost_model_bfloat16_t
+#include <pto/common/type.hpp>
+#undef bfloat16_t
+#undef __COSTMODEL
+typedef __bf16 bfloat16_t;
+
+// memory.hpp returns string literals as pointers to global memory.
+#define __gm__
+#include <pto/common/memory.hpp>
+#undef __gm__
+#define __gm__ __attribute__((address_space(1)))
+
+struct Anything {
+  template <class T>
+  constexpr operator T() const { return T(); }
+};
+
+template <int Kind>
+struct Byte {
+  uint8_t bits;
+};
+typedef Byte<0> float8_e4m3_t;
+typedef Byte<1> float8_e5m2_t;
+typedef Byte<2> float8_e8m0_t;
+typedef Byte<3> hifloat8_t;
+typedef Byte<4> float4_e2m1x2_t;
+typedef Byte<5> float4_e1m2x2_t;
+
+#define REGISTER(kind) \
+  struct vector_##kind { vector_##kind() = default; template <class T> explicit vector_##kind(T); };
+REGISTER(bool) REGISTER(align) REGISTER(address) REGISTER(f16) REGISTER(bf16) REGISTER(f32)
+REGISTER(s8) REGISTER(s16) REGISTER(s32) REGISTER(s64) REGISTER(u8) REGISTER(u16) REGISTER(u32)
+REGISTER(u64) REGISTER(hif8) REGISTER(f8e4m3) REGISTER(f8e5m2) REGISTER(f8e8m0)
+REGISTER(f4e2m1x2) REGISTER(f4e1m2x2)
+
+namespace __cce_simd {
+struct RoundRType {};
+struct RoundAType {};
+struct RoundFType {};
+struct RoundCType {};
+struct RoundZType {};
+struct RoundOType {};
+}  // namespace __cce_simd
+
+enum QuantMode_t {
+  NoQuant, F322F16, F322BF16, DEQF16, VDEQF16, REQ8, VREQ8, QS322BF16_PRE, VQS322BF16_PRE,
+  QF322B8_PRE, QF322F16_PRE, QF322BF16_PRE, QF322F32_PRE, QF322FP8_PRE, QF322HIF8_PRE,
+  VQF322B8_PRE, VQF322F16_PRE, VQF322BF16_PRE, VQF322F32_PRE, VQF322FP8_PRE, VQF322HIF8_PRE,
+};
+enum atomic_type_t { ATOMIC_NONE };
+enum cache_line_t { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE };
+constexpr int CCE_VL = 256;
+uint64_t get_ctrl();
+using std::max;
+using std::min;
+
+// What generated kernels call.
+enum pipe_t { PIPE_S, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_ALL, PIPE_FIX };
+enum event_t { EVENT_ID0, EVENT_ID7 = 7 };
+uint32_t get_block_idx();
+uint32_t get_block_num();
+uint32_t get_subblockid();
+uint32_t get_subblockdim();
+void trap();
+void pipe_barrier(pipe_t);
+void set_flag(pipe_t, pipe_t, int event);
+void wait_flag(pipe_t, pipe_t, int event);
+void get_buf(pipe_t, uint8_t id, bool mode);
+void rls_buf(pipe_t, uint8_t id, bool mode);
+void set_intra_block(pipe_t, uint8_t id);
+void wait_intra_block(pipe_t, uint8_t id);
+void ffts_cross_core_sync(pipe_t, uint64_t message);
+void wait_flag_dev(pipe_t, uint8_t id);

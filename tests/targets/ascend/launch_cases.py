@@ -1,0 +1,180 @@
+"""From an op to the launch stub, through the stand-in device and the fake bisheng.
+
+The stub is real C++, and logs what it would pass to the kernel. No kernel runs.
+"""
+
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+from targets.ascend import examples
+
+import pypto_ops
+import pypto_ops.language as pl
+from pypto_ops import standin
+
+standin.install()
+
+
+@pytest.fixture(autouse=True)
+def on_ascend(fake_cann, monkeypatch):
+    monkeypatch.setenv("PYPTO_TARGET", "ascend")
+
+    def refuse(*args):
+        raise AssertionError("a launch must not wait for the device")
+
+    monkeypatch.setattr(torch.npu, "synchronize", refuse)
+    monkeypatch.setattr(torch.npu.Stream, "synchronize", refuse)
+
+
+def note(event):
+    with open(os.environ["FAKE_LAUNCHES"], "a") as log:
+        print(json.dumps(event), file=log)
+
+
+def log():
+    """A launch is a list of the block count, the stream's handle and the entry's arguments."""
+    with open(os.environ["FAKE_LAUNCHES"]) as file:
+        return [json.loads(line) for line in file]
+
+
+class WatchedStream(torch.npu.Stream):
+    """On a real stream, reading the handle drains torch_npu's task queue."""
+
+    @property
+    def npu_stream(self):
+        note("drain")
+        return self.handle
+
+    @property
+    def handle(self):
+        return 0x7F00_0000_0000 + self.stream_id
+
+
+def npu(*shape, dtype=torch.float32):
+    return torch.zeros(shape, dtype=dtype, device="npu")
+
+
+@dataclass
+class Mixture:
+    flag: bool
+    size: int
+    gain: float
+    switches: "bool[3]"
+    steps: "int[2]"
+
+
+@pl.jit
+def takes_everything(
+    small: pl.DT_INT8,
+    x: pl.Tensor[[pl.DYNAMIC, 8, pl.DYNAMIC], pl.DT_FP32],
+    word: pl.DT_UINT16,
+    absent: pl.Ptr[pl.DT_FP16],
+    huge: pl.DT_UINT64,
+    scale: pl.DT_FP32,
+    tiling: Mixture,
+):
+    with pl.section_vector():
+        pl.system.bar_all()
+
+
+@pl.jit
+def takes_one(x: pl.Ptr[pl.DT_FP32]):
+    with pl.section_vector():
+        pl.system.bar_all()
+
+
+def test_arguments_reach_the_entry_intact():
+    x = npu(4, 8, 5)[1:]
+    tiling = Mixture(True, -(2**40), 1e39, [False, True, True], [7, -8])
+    takes_everything[None, 3](-5, x, 65535, None, 2**64 - 1, 0.25, tiling)
+    ((blocks, _, *arguments),) = log()
+    assert blocks == 3
+    assert arguments[:8] == [-5, x.data_ptr(), 3, 5, 65535, 0, 2**64 - 1, 0.25]
+    assert arguments[8:] == [1, -(2**40), float("inf"), 0, 1, 1, 7, -8]
+
+
+def test_an_op_launches_once_per_core_on_the_current_stream():
+    x, y = npu(4096, 1024), npu(4096, 1024)
+    for stream in (WatchedStream(), WatchedStream()):  # the second call is a replay
+        with torch.npu.stream(stream):
+            out = torch.ops.pypto.add(x, y)
+        assert log()[-2] == "drain"
+        assert log()[-1][:5] == [56, stream.handle, x.data_ptr(), y.data_ptr(), out.data_ptr()]
+    assert len(log()) == 4
+
+
+def test_a_mixed_kernel_launches_once_per_cube_core():
+    x, weight = npu(4096, 64, dtype=torch.bfloat16), npu(4096, 64, dtype=torch.bfloat16)
+    torch.ops.pypto.linear(x, weight, activation="relu")
+    assert [launch[0] for launch in log()] == [28]
+
+
+def test_a_given_stream_is_used_and_keeps_the_tensors_alive(monkeypatch):
+    x, stream, kept = npu(8), WatchedStream(), []
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *args: kept.append(args))
+    takes_one[stream, 2](x)
+    assert log() == ["drain", [2, stream.handle, x.data_ptr()]]
+    assert [(tensor is x, on) for tensor, on in kept] == [(True, stream)]
+
+
+def test_a_long_array_is_copied_on_the_stream_before_the_queue_is_drained(monkeypatch):
+    @dataclass
+    class Long:
+        items: "int[100]"
+
+    @pl.jit
+    def kernel(x: pl.Ptr[pl.DT_FP32], tiling: Long):
+        with pl.section_vector():
+            pl.system.bar_all()
+
+    stream, copies = WatchedStream(), []
+
+    def copy(tensor, device, non_blocking):
+        note(["copy", non_blocking, torch.npu.current_stream() is stream])
+        copies.append(torch.empty_like(tensor, device=device).copy_(tensor))
+        return copies[0]
+
+    x = npu(8)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: note("pin") or tensor)
+    monkeypatch.setattr(torch.Tensor, "to", copy)
+    kernel[stream, 1](x, Long(list(range(100))))
+    launch = [1, stream.handle, x.data_ptr(), copies[0].data_ptr()]
+    assert log() == ["pin", ["copy", True, True], "drain", launch]
+    assert copies[0].cpu().tolist() == list(range(100))
+
+
+def test_a_wrong_stream_is_refused(monkeypatch):
+    with pytest.raises(TypeError, match=r"must be None or a torch\.npu\.Stream, got 7"):
+        takes_one[7, 1](npu(8))
+    monkeypatch.setattr(WatchedStream, "device", torch.device("npu", 1))
+    with pytest.raises(
+        pypto_ops.LaunchError, match="stream is on npu:1, but the tensors are on npu:0"
+    ):
+        takes_one[WatchedStream(), 1](npu(8))
+
+
+def test_blocks_that_wait_for_each_other_must_fit_the_chip():
+    tensors = npu(3, 2, 5), npu(3, 4, 16), npu(3, 4, 16)
+    examples.between_blocks[None, 56](*tensors)
+    with pytest.raises(pypto_ops.LaunchError, match="cannot exceed the 56 that run at once"):
+        examples.between_blocks[None, 57](*tensors)
+    assert [launch[0] for launch in log()] == [56]
+
+
+def test_cpu_tensors_are_refused():
+    with pytest.raises(pypto_ops.LaunchError, match="cannot run on cpu tensors"):
+        takes_one(torch.zeros(8))
+
+
+def test_compile_timeout_stops_the_compiler(monkeypatch):
+    @pl.jit(compile_timeout=0.2)
+    def kernel(x: pl.Ptr[pl.DT_FP32]):
+        with pl.section_vector():
+            pl.system.bar_all()
+
+    monkeypatch.setenv("PYPTO_BISHENG_FLAGS", "--hang")
+    with pytest.raises(pypto_ops.ToolchainError, match=r"compile_timeout of 0\.2 seconds"):
+        kernel(npu(8))

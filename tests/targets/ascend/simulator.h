@@ -1,0 +1,253 @@
+// What PTO-ISA's CPU simulator lacks for our kernels: a launch, mutexes, cross-core flags, and
+// moves between cores. Each core is a thread. A broken rule aborts the process.
+#pragma once
+
+#include <barrier>
+#include <condition_variable>
+#include <pto/pto-inst.hpp>
+
+[[noreturn]] inline void trap() { std::abort(); }
+
+namespace sim {
+
+using namespace pto;
+
+inline void check(bool holds, const char* rule) {
+  if (holds) return;
+  std::fprintf(stderr, "simulator: %s\n", rule);
+  std::abort();
+}
+
+struct Block {
+  char* l1;
+  char* ub[2];
+  int to_cube[32], to_vector[32];  // the second vector core's ids start at 16
+  int between_vectors[16];
+};
+
+struct Chip {
+  int cores[2];  // vector, then cube
+  std::barrier<> everyone, same_kind[2];
+  int between_blocks[2][16];
+  std::mutex lock;
+  std::condition_variable changed;
+};
+
+inline thread_local Chip* chip;
+inline thread_local Block* block;
+inline thread_local bool is_cube;
+inline thread_local uint32_t held[8];  // the mutex ids of each pipe
+
+template <bool HasCube, bool HasVector, class... Parameters>
+auto launch(uint32_t count, void (*entry)(Parameters...)) {
+  return [=](Parameters... arguments) {
+    constexpr int kSubblocks = HasVector * (HasCube ? 2 : 1);
+    const int vectors = count * kSubblocks, cubes = count * HasCube;
+    Chip shared{{vectors, cubes}, std::barrier(vectors + cubes), {std::barrier(vectors), std::barrier(cubes)}};
+    std::vector<Block> blocks(count);
+    cpu_sim::InitializeRuntime();
+    cpu_sim::runtime_config().num_cores = count;
+    const auto run = [&](uint32_t index, bool cube, uint32_t subblock) {
+      NPUMemoryModel& memory = NPUMemoryModel::Instance();
+      memory.Initialize(NPUArch::A5);
+      cpu_sim::set_execution_context(index, subblock, cube ? 1 : kSubblocks);
+      chip = &shared;
+      block = &blocks[index];
+      is_cube = cube;
+      (cube ? block->l1 : block->ub[subblock]) = cube ? memory.GetL1Base() : memory.GetUBBase();
+      chip->everyone.arrive_and_wait();
+      entry(arguments...);
+      for (uint32_t ids : held) check(ids == 0, "a mutex is still held");
+      chip->everyone.arrive_and_wait();  // a core's memory lasts only as long as its thread
+    };
+    std::vector<std::jthread> cores;
+    for (uint32_t index = 0; index < count; ++index) {
+      if (HasCube) cores.emplace_back(run, index, true, 0);
+      for (int i = 0; i < kSubblocks; ++i) cores.emplace_back(run, index, false, i);
+    }
+  };
+}
+
+inline void signal(int& counter) {
+  const std::lock_guard guard(chip->lock);
+  ++counter;
+  chip->changed.notify_all();
+}
+
+inline void await(int& counter, int reaches, int takes) {
+  std::unique_lock guard(chip->lock);
+  check(chip->changed.wait_for(guard, std::chrono::minutes(2), [&] { return counter >= reaches; }),
+        "a cross-core flag never came");
+  counter -= takes;
+}
+
+// A flag that a group of cores all set and then all wait for.
+struct Meeting {
+  int* arrivals;
+  int members, rounds;
+};
+inline thread_local Meeting meetings[16];
+
+template <SyncCoreType Cores>
+void sync_all() {
+  (Cores == SyncCoreType::Mix ? chip->everyone : chip->same_kind[is_cube]).arrive_and_wait();
+}
+
+// The same tile in another core's memory.
+template <class T>
+T rebased(T tile, char* own, char* other) {
+  tile.data() = (typename T::DType*)(other + ((char*)tile.data() - own));
+  return tile;
+}
+
+template <ReluPreMode Relu, class Dst, class Src>
+void send(int core, Dst& dst, Src& src, int row, int col, int rows, int cols) {
+  Dst there = rebased(dst, NPUMemoryModel::Instance().GetUBBase(), block->ub[core]);
+  there.SetValidShape(rows, cols);
+  pto::TEXTRACT<Dst, Src, Relu>(there, src, row, col);
+}
+
+template <AccToVecMode Mode, ReluPreMode Relu, class Dst, class Src>
+void share(Dst& dst, Src& src, int row, int col, int rows, int cols) {
+  if constexpr (Mode == AccToVecMode::DualModeSplitM) {
+    check(rows % 2 == 0, "DualModeSplitM needs an even number of rows");
+    for (int i : {0, 1}) send<Relu>(i, dst, src, row + i * rows / 2, col, rows / 2, cols);
+  } else if constexpr (Mode == AccToVecMode::DualModeSplitN) {
+    check(cols % 32 == 0, "DualModeSplitN needs a multiple of 32 columns");
+    for (int i : {0, 1}) send<Relu>(i, dst, src, row, col + i * cols / 2, rows, cols / 2);
+  } else {
+    send<Relu>(Mode == AccToVecMode::SingleModeVec1, dst, src, row, col, rows, cols);
+  }
+}
+
+template <STPhase, class Dst, class Src, AccToVecMode Mode, ReluPreMode Relu>
+void move(Dst& dst, Src& src) {
+  share<Mode, Relu>(dst, src, 0, 0, src.GetValidRow(), src.GetValidCol());
+}
+
+// The simulator wants equal valid shapes, which the device does not.
+template <class Dst, class Src>
+void move(Dst dst, Src src) {
+  const bool by_both = Src::Loc == TileType::Vec;
+  const unsigned rows = std::min(dst.GetValidRow(), by_both ? src.GetValidRow() : ~0u);
+  const unsigned cols = std::min(dst.GetValidCol(), by_both ? src.GetValidCol() : ~0u);
+  dst.SetValidShape(rows, cols);
+  src.SetValidShape(rows, cols);
+  pto::TMOV(dst, src);
+}
+
+template <class Dst, class Src, AccToVecMode Mode, ReluPreMode Relu>
+void extract(Dst& dst, Src& src, int row, int col) {
+  const bool splits = Mode == AccToVecMode::DualModeSplitM || Mode == AccToVecMode::DualModeSplitN;
+  share<Mode, Relu>(dst, src, row, col, splits ? src.GetValidRow() : dst.GetValidRow(),
+                    splits ? src.GetValidCol() : dst.GetValidCol());
+}
+
+template <class T>
+T in_own_block(T& tile) {
+  if (T::Loc != TileType::Mat) return tile;
+  return rebased(tile, NPUMemoryModel::Instance().GetL1Base(), block->l1);
+}
+
+template <class Dst, class Src>
+void extract(Dst& dst, Src& src, int row, int col) {
+  Dst there = in_own_block(dst);
+  pto::TEXTRACT(there, src, row, col);
+}
+
+template <class Dst, class Src>
+void insert(Dst& dst, Src& src, int row, int col) {
+  if constexpr (Dst::SFractal == SLayout::ColMajor && Src::SFractal == SLayout::RowMajor) {
+    // Fractals are placed as they are, so a ZN tile is filled as its NZ transpose.
+    Tile<Dst::Loc, typename Dst::DType, Dst::Cols, Dst::Rows, BLayout::ColMajor, Dst::Cols,
+         Dst::Rows, SLayout::RowMajor>
+        transposed;
+    transposed.data() = dst.data();
+    insert(transposed, src, row, col);
+  } else {
+    Dst there = in_own_block(dst);
+    pto::TINSERT(there, src, row, col);
+  }
+}
+
+// The simulator clears the whole tile first, where the device leaves what is outside the valid part.
+template <class Dst, class Window>
+void load(Dst& dst, Window& src) {
+  std::vector<typename Dst::DType> storage(Dst::Numel);
+  Dst staged = dst;
+  staged.data() = storage.data();
+  pto::TLOAD(staged, src);
+  pto::TMOV(dst, staged);
+}
+
+// The simulator scrambles the rows of a mask whose valid part is narrower than the source's shape.
+template <class Mask, class Src>
+void compare(Mask mask, Src& src, typename Src::DType value, CmpMode mode) {
+  mask.SetValidShape(mask.GetValidRow(), Src::Cols / 8);
+  pto::TCMPS(mask, src, value, mode);
+}
+
+// The simulator lacks the form that has a scratch tile.
+template <class Dst, class Scratch, class T, int Descending>
+void count(Dst& dst, T start, Scratch&) {
+  pto::TCI<Dst, T, Descending>(dst, start);
+}
+
+// A core runs its ops in order, so phases have nothing to do.
+template <AccPhase = AccPhase::Unspecified, class... Tiles>
+void matmul_acc(Tiles&... tiles) {
+  pto::TMATMUL_ACC(tiles...);
+}
+
+template <AccPhase = AccPhase::Unspecified, class... Tiles>
+void matmul_bias(Tiles&... tiles) {
+  pto::TMATMUL_BIAS(tiles...);
+}
+
+}  // namespace sim
+
+#define TLOAD sim::load
+#define TMOV sim::move
+#define TEXTRACT sim::extract
+#define TINSERT sim::insert
+#define TCMPS sim::compare
+#define SYNCALL sim::sync_all
+#define TCI sim::count
+#define TMATMUL_ACC sim::matmul_acc
+#define TMATMUL_BIAS sim::matmul_bias
+
+inline void get_buf(pipe_t pipe, int id, int) {
+  sim::check(!(sim::held[pipe] >> id & 1), "one pipe took a mutex twice");
+  sim::held[pipe] |= 1u << id;
+}
+
+inline void rls_buf(pipe_t pipe, int id, int) {
+  sim::check(sim::held[pipe] >> id & 1, "a pipe released a mutex that it did not hold");
+  sim::held[pipe] &= ~(1u << id);
+}
+
+inline void set_intra_block(pipe_t, int id) {
+  sim::signal(sim::is_cube ? sim::block->to_vector[id]
+                           : sim::block->to_cube[id + 16 * get_subblockid()]);
+}
+
+inline void wait_intra_block(pipe_t, int id) {
+  using sim::block;
+  sim::await(sim::is_cube ? block->to_cube[id] : block->to_vector[id + 16 * get_subblockid()], 1, 1);
+}
+
+inline int getFFTSMsg(int mode, int id) { return 16 * mode + id; }
+
+inline void ffts_cross_core_sync(pipe_t, int message) {
+  using namespace sim;
+  const int id = message % 16;
+  const bool in_block = message / 16 == 1;
+  meetings[id].arrivals = in_block ? &block->between_vectors[id] : &chip->between_blocks[is_cube][id];
+  meetings[id].members = in_block ? 2 : chip->cores[is_cube];
+  sim::signal(*meetings[id].arrivals);
+}
+
+inline void wait_flag_dev(pipe_t, int id) {
+  sim::Meeting& meeting = sim::meetings[id];
+  sim::await(*meeting.arrivals, meeting.members * ++meeting.rounds, 0);
+}
