@@ -1,0 +1,46 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+from targets.ascend.conftest import fake_cann  # noqa: F401
+from targets.ascend.test_device import chip  # noqa: F401
+
+from pypto_ops.cli import doctor, main
+from pypto_ops.runtime import selection
+
+
+def test_it_covers_every_target():
+    assert doctor._CHECKS.keys() == selection._TARGETS.keys()
+
+
+def test_without_cann_the_host_targets_are_ready_and_each_gap_has_a_fix(monkeypatch, capsys):
+    for name in ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME", "PYPTO_PTO_INCLUDE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PYPTO_BISHENG", "no-such-bisheng")
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    assert main(["doctor"]) == 0
+    report = capsys.readouterr().out
+    assert {"cpu: ready", "sim: ready", "ascend: not ready"} < set(report.splitlines())
+    for fix in ("pip install 'torch_npu==2.", "npu-smi info", "set_env.sh", "set PYPTO_BISHENG"):
+        assert fix in report
+    assert main(["doctor", "ascend"]) == 1
+
+
+@pytest.mark.usefixtures("fake_cann", "chip")
+def test_with_everything_in_place_ascend_is_ready(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(__version__="2.13.0"))
+    assert main(["doctor", "ascend"]) == 0
+    assert "NPU: Ascend950DT_9581, 32 cube and 64 vector cores" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "variable, value, fix",
+    [
+        ("CXX", "no-such-compiler", "install g++"),
+        ("PYPTO_CACHE_DIR", __file__, "Set PYPTO_CACHE_DIR"),
+    ],
+)
+def test_a_broken_host_setting_is_named(monkeypatch, capsys, variable, value, fix):
+    monkeypatch.setenv(variable, value)
+    assert main(["doctor", "cpu"]) == 1
+    assert fix in capsys.readouterr().out
