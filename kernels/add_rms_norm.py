@@ -3,6 +3,9 @@
 import pypto_ops.language as pl
 from pypto_ops.kernels import chunks, norms, rowwise, statistics
 
+CELLS = 10
+LINES = 3
+
 
 def round_through(ring, dtype, place, value):
     """Rounds `value` to `dtype`, as a separate add would. Returns it in that dtype too."""
@@ -35,17 +38,18 @@ def add_rms_norm(
     eps: pl.DT_FP32,
     tiling: rowwise.RowTiling,
 ):
-    xs = rowwise.open_input(x, x_dtype, tiling, 0, Width, 0)
-    residuals = rowwise.open_input(residual, residual_dtype, tiling, 1, Width, 2)
-    result = rowwise.open_output(out, dtype, tiling, Width, 4)
-    totals = rowwise.open_output(total, dtype, tiling, Width, 6)
-    weights = norms.open_vector(weight, weight_dtype, tiling, Width, 8)
-    value = rowwise.make_scratch(Width, 11)
-    t0 = rowwise.make_scratch(Width, 12)
-    scale = statistics.make_statistic(Width, 0)
+    shape = rowwise.chunk_shape(Width, CELLS, LINES)
+    xs = rowwise.open_input(x, x_dtype, tiling, 0, shape, 0)
+    residuals = rowwise.open_input(residual, residual_dtype, tiling, 1, shape, 2)
+    result = rowwise.open_output(out, dtype, tiling, shape, 4)
+    totals = rowwise.open_output(total, dtype, tiling, shape, 6)
+    weights = norms.open_vector(weight, weight_dtype, tiling, shape, CELLS, 0)
+    value = rowwise.make_scratch(shape, 8)
+    t0 = rowwise.make_scratch(shape, 9)
+    scale = statistics.make_statistic(shape, 0)
 
     with pl.section_vector():
-        first, end = rowwise.my_bands(tiling, Width)
+        first, end = rowwise.my_bands(tiling)
         for index in pl.range(first, end):
             band = rowwise.locate(tiling, Width, index)
             statistics.start(scale, band, 0.0)

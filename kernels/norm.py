@@ -7,6 +7,9 @@ import pypto_ops.language as pl
 from pypto_ops.kernels import norms, rowwise, statistics
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
+CELLS = 6
+LINES = 6
+
 
 class NormKey(norms.WeightedKey):
     Centered = TilingKeyField(bits=1, values=[0, 1])
@@ -22,17 +25,18 @@ def norm(
     eps: pl.DT_FP32,
     tiling: rowwise.RowTiling,
 ):
-    xs = rowwise.open_input(x, dtype, tiling, 0, Width, 0)
-    result = rowwise.open_output(out, dtype, tiling, Width, 2)
-    weights = norms.open_vector(weight, weight_dtype, tiling, Width, 4)
-    biases = norms.open_vector(bias, bias_dtype, tiling, Width, 7)
-    value = rowwise.make_scratch(Width, 10)
-    t0 = rowwise.make_scratch(Width, 11)
-    mean = statistics.make_statistic(Width, 0)
-    scale = statistics.make_statistic(Width, 1)
+    shape = rowwise.chunk_shape(Width, CELLS, LINES)
+    xs = rowwise.open_input(x, dtype, tiling, 0, shape, 0)
+    result = rowwise.open_output(out, dtype, tiling, shape, 2)
+    weights = norms.open_vector(weight, weight_dtype, tiling, shape, CELLS, 0)
+    biases = norms.open_vector(bias, bias_dtype, tiling, shape, CELLS, 3)
+    value = rowwise.make_scratch(shape, 4)
+    t0 = rowwise.make_scratch(shape, 5)
+    mean = statistics.make_statistic(shape, 0)
+    scale = statistics.make_statistic(shape, 1)
 
     with pl.section_vector():
-        first, end = rowwise.my_bands(tiling, Width)
+        first, end = rowwise.my_bands(tiling)
         for index in pl.range(first, end):
             band = rowwise.locate(tiling, Width, index)
             is_held = index > first and not Streamed

@@ -12,6 +12,9 @@ import pypto_ops.language as pl
 from pypto_ops.kernels import chunks, norms, rowwise, statistics
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
+CELLS = 9
+LINES = 5
+
 
 class BackwardKey(norms.WeightedKey):
     Centered = TilingKeyField(bits=1, values=[0, 1])
@@ -38,24 +41,27 @@ def norm_backward(
     eps: pl.DT_FP32,
     tiling: rowwise.RowTiling,
 ):
-    grads = rowwise.open_input(grad, dtype, tiling, 0, Width, 0)
-    xs = rowwise.open_input(x, dtype, tiling, 1, Width, 2)
+    shape = rowwise.chunk_shape(Width, CELLS, LINES)
+    grads = rowwise.open_input(grad, dtype, tiling, 0, shape, 0)
+    xs = rowwise.open_input(x, dtype, tiling, 1, shape, 2)
     extras = pl.make_tuple(tensor=rowwise.input_tensor(extra, dtype, tiling, 2), ring=grads.ring)
-    result = rowwise.open_output(out, dtype, tiling, Width, 4)
-    weights = norms.open_vector(weight, weight_dtype, tiling, Width, 6)
-    part_ring = chunks.make_ring([1, Width], pl.DT_FP32, 9 * rowwise.CELL_BYTES, 9)
-    bands = rowwise.count_bands(tiling, Width)
+    result = rowwise.open_output(out, dtype, tiling, shape, 4)
+    weights = norms.open_vector(weight, weight_dtype, tiling, shape, CELLS, 0)
+    part_ring = chunks.make_ring(
+        [1, Width], pl.DT_FP32, rowwise.line_address(shape, CELLS, 3), CELLS + 3
+    )
+    bands = rowwise.count_bands(tiling)
     all_parts = pl.make_tensor(parts, [bands, tiling.cols], [tiling.cols, 1])
-    normed = rowwise.make_scratch(Width, 11)
-    slope = rowwise.make_scratch(Width, 12)
-    t0 = rowwise.make_scratch(Width, 13)
-    mean = statistics.make_statistic(Width, 0)
-    scale = statistics.make_statistic(Width, 1)
-    mean_slope = statistics.make_statistic(Width, 2)
-    mean_product = statistics.make_statistic(Width, 3)
+    normed = rowwise.make_scratch(shape, 6)
+    slope = rowwise.make_scratch(shape, 7)
+    t0 = rowwise.make_scratch(shape, 8)
+    mean = statistics.make_statistic(shape, 0)
+    scale = statistics.make_statistic(shape, 1)
+    mean_slope = statistics.make_statistic(shape, 2)
+    mean_product = statistics.make_statistic(shape, 3)
 
     with pl.section_vector():
-        first, end = rowwise.my_bands(tiling, Width)
+        first, end = rowwise.my_bands(tiling)
         for index in pl.range(first, end):
             band = rowwise.locate(tiling, Width, index)
             is_held = index > first and not Streamed

@@ -9,13 +9,15 @@ class WeightedKey(rowwise.ReductionKey):
     HasWeight = TilingKeyField(bits=1, values=[0, 1])
 
 
-def open_vector(pointer, dtype, tiling, width, cell):
-    """A stream of one row, such as a weight, that holds its present `line` in a third cell."""
-    address = cell * rowwise.CELL_BYTES
+def open_vector(pointer, dtype, tiling, shape, cells, line):
+    """A stream of one row, such as a weight. Of its three lines, the last holds it in fp32."""
+    width = shape[1]
     return pl.make_tuple(
         tensor=pl.make_tensor(pointer, [1, tiling.cols], [tiling.cols, 1], dtype=dtype),
-        ring=chunks.make_ring([1, width], dtype, address, cell),
-        line=chunks.make_scratch([1, width], address + 2 * rowwise.CELL_BYTES),
+        ring=chunks.make_ring(
+            [1, width], dtype, rowwise.line_address(shape, cells, line), cells + line
+        ),
+        line=chunks.make_scratch([1, width], rowwise.line_address(shape, cells, line + 2)),
         cols=tiling.cols,
         width=width,
     )

@@ -4,6 +4,8 @@ import pypto_ops.language as pl
 from pypto_ops.kernels import rowwise
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
+CELLS = 12
+
 
 class RopeKey(rowwise.RowKey):
     # 1: the transposed map, which carries a gradient back. Each half takes the other's sines.
@@ -25,18 +27,19 @@ def rope(
     out: pl.Ptr[pl.DT_UINT8],
     tiling: rowwise.RowTiling,
 ):
-    xs = rowwise.open_input(x, x_dtype, tiling, 0, Width, 0)
-    cosines = rowwise.open_input(cos, cos_dtype, tiling, 1, Width, 2)
-    sines = rowwise.open_input(sin, sin_dtype, tiling, 2, Width, 4)
-    result = rowwise.open_output(out, dtype, tiling, Width, 6)
-    x_low = rowwise.make_scratch(Width, 8)
-    x_high = rowwise.make_scratch(Width, 9)
-    straight = rowwise.make_scratch(Width, 10)
-    crossed = rowwise.make_scratch(Width, 11)
+    shape = rowwise.chunk_shape(Width, CELLS, 0)
+    xs = rowwise.open_input(x, x_dtype, tiling, 0, shape, 0)
+    cosines = rowwise.open_input(cos, cos_dtype, tiling, 1, shape, 2)
+    sines = rowwise.open_input(sin, sin_dtype, tiling, 2, shape, 4)
+    result = rowwise.open_output(out, dtype, tiling, shape, 6)
+    x_low = rowwise.make_scratch(shape, 8)
+    x_high = rowwise.make_scratch(shape, 9)
+    straight = rowwise.make_scratch(shape, 10)
+    crossed = rowwise.make_scratch(shape, 11)
 
     with pl.section_vector():
         half = tiling.cols // 2
-        first, end = rowwise.my_bands(tiling, Width)
+        first, end = rowwise.my_bands(tiling)
         for index in pl.range(first, end):
             band = rowwise.locate(tiling, Width, index)
             for col in pl.range(0, half, Width):

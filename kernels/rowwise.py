@@ -1,11 +1,12 @@
 """The tiling of kernels that work along rows: [outer, inner, rows, cols], cut into bands.
 
-A *band* is as many rows as fit one chunk. A row that is wider than a chunk is a band of its own,
-and is *streamed*: each pass over it reads it again, a segment at a time. A *stream* is a tensor
-with the ring through which its chunks pass.
+A *band* is a few rows that pass through the UB together. If they are wider than a chunk, the band
+is *streamed*: each pass over it reads it again, a segment at a time. A *stream* is a tensor with
+the ring through which its chunks pass.
 
-The UB is divided into cells of one fp32 chunk each. A stream takes two, and the mutex ids of the
-same numbers.
+Every op has a cost of its own, so chunks are as tall as the UB allows. From its start the UB holds
+a kernel's *cells*, of one fp32 chunk each, then *lines* of one row each, then statistics. A stream
+takes two cells, and the mutex ids of the same numbers.
 """
 
 from dataclasses import dataclass
@@ -14,12 +15,10 @@ import pypto_ops.language as pl
 from pypto_ops.kernels import chunks
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
-CELL = 4096  # elements
-CELL_BYTES = 4 * CELL
-CELLS = 14
-WIDTHS = [32, 64, 128, 256, 512, 1024, 2048, CELL]
+WIDTHS = [32, 64, 128, 256, 512, 1024, 2048, 4096]
 MAX_HEIGHT = 64
 MAX_INPUTS = 3
+ROOM_BYTES = 238 * 1024  # for cells and lines
 
 
 class RowKey:
@@ -38,11 +37,24 @@ class RowTiling:
     inner: int
     rows: int
     cols: int
+    height: int  # of a band, at most that of a chunk
     strides: "int[9]"
 
 
-def band_height(width):
-    return pl.min(MAX_HEIGHT, CELL // width)
+def chunk_shape(width, cells, lines):
+    return [min(MAX_HEIGHT, (ROOM_BYTES // (4 * width) - lines) // cells), width]
+
+
+def cell_address(shape, cell):
+    return cell * 4 * shape[0] * shape[1]
+
+
+def line_address(shape, cells, line):
+    return cell_address(shape, cells) + line * 4 * shape[1]
+
+
+def make_scratch(shape, cell):
+    return chunks.make_scratch(shape, cell_address(shape, cell))
 
 
 def like_output(pointer, dtype, tiling, outer, inner, pitch):
@@ -56,46 +68,42 @@ def input_tensor(pointer, dtype, tiling, number):
     return like_output(pointer, dtype, tiling, outer, inner, tiling.strides[3 * number + 2])
 
 
-def open_input(pointer, dtype, tiling, number, width, cell):
-    return open_stream(input_tensor(pointer, dtype, tiling, number), dtype, width, cell)
+def open_input(pointer, dtype, tiling, number, shape, cell):
+    return open_stream(input_tensor(pointer, dtype, tiling, number), dtype, shape, cell)
 
 
-def open_output(pointer, dtype, tiling, width, cell):
+def open_output(pointer, dtype, tiling, shape, cell):
     matrix = tiling.rows * tiling.cols
     tensor = like_output(pointer, dtype, tiling, tiling.inner * matrix, matrix, tiling.cols)
-    return open_stream(tensor, dtype, width, cell)
+    return open_stream(tensor, dtype, shape, cell)
 
 
-def open_stream(tensor, dtype, width, cell):
-    ring = chunks.make_ring([band_height(width), width], dtype, cell * CELL_BYTES, cell)
+def open_stream(tensor, dtype, shape, cell):
+    ring = chunks.make_ring(shape, dtype, cell_address(shape, cell), cell)
     return pl.make_tuple(tensor=tensor, ring=ring)
 
 
-def make_scratch(width, cell):
-    return chunks.make_scratch([band_height(width), width], cell * CELL_BYTES)
+def bands_per_matrix(tiling):
+    return (tiling.rows + tiling.height - 1) // tiling.height
 
 
-def bands_per_matrix(tiling, width):
-    return (tiling.rows + band_height(width) - 1) // band_height(width)
+def count_bands(tiling):
+    return tiling.outer * tiling.inner * bands_per_matrix(tiling)
 
 
-def count_bands(tiling, width):
-    return tiling.outer * tiling.inner * bands_per_matrix(tiling, width)
-
-
-def my_bands(tiling, width):
+def my_bands(tiling):
     """This core's first band, and the one after its last."""
-    return chunks.my_share(count_bands(tiling, width))
+    return chunks.my_share(count_bands(tiling))
 
 
 def locate(tiling, width, index):
-    down = bands_per_matrix(tiling, width)
-    row = index % down * band_height(width)
+    down = bands_per_matrix(tiling)
+    row = index % down * tiling.height
     return pl.make_tuple(
         outer=index // down // tiling.inner,
         inner=index // down % tiling.inner,
         row=row,
-        rows=pl.min(band_height(width), tiling.rows - row),
+        rows=pl.min(tiling.height, tiling.rows - row),
         cols=tiling.cols,
         width=width,
     )

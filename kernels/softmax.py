@@ -3,6 +3,8 @@
 import pypto_ops.language as pl
 from pypto_ops.kernels import rowwise, statistics
 
+CELLS = 6
+BACKWARD_CELLS = 9
 LOWEST = -3.4028234663852886e38  # of fp32
 
 
@@ -47,15 +49,16 @@ def softmax_in_segments(xs, result, dtype, band, value, t0, peak, total):
 
 @pl.jit(tiling_key=rowwise.ReductionKey, datatype={"out": "dtype"})
 def softmax(x: pl.Ptr[pl.DT_UINT8], out: pl.Ptr[pl.DT_UINT8], tiling: rowwise.RowTiling):
-    xs = rowwise.open_input(x, dtype, tiling, 0, Width, 0)
-    result = rowwise.open_output(out, dtype, tiling, Width, 2)
-    value = rowwise.make_scratch(Width, 4)
-    t0 = rowwise.make_scratch(Width, 5)
-    peak = statistics.make_statistic(Width, 0)
-    total = statistics.make_statistic(Width, 1)
+    shape = rowwise.chunk_shape(Width, CELLS, 0)
+    xs = rowwise.open_input(x, dtype, tiling, 0, shape, 0)
+    result = rowwise.open_output(out, dtype, tiling, shape, 2)
+    value = rowwise.make_scratch(shape, 4)
+    t0 = rowwise.make_scratch(shape, 5)
+    peak = statistics.make_statistic(shape, 0)
+    total = statistics.make_statistic(shape, 1)
 
     with pl.section_vector():
-        first, end = rowwise.my_bands(tiling, Width)
+        first, end = rowwise.my_bands(tiling)
         for index in pl.range(first, end):
             band = rowwise.locate(tiling, Width, index)
             if Streamed:
@@ -72,16 +75,17 @@ def softmax_backward(
     tiling: rowwise.RowTiling,
 ):
     """out = y * (grad - sum(grad * y)), where y is the softmax."""
-    grads = rowwise.open_input(grad, dtype, tiling, 0, Width, 0)
-    ys = rowwise.open_input(y, dtype, tiling, 1, Width, 2)
-    result = rowwise.open_output(out, dtype, tiling, Width, 4)
-    slope = rowwise.make_scratch(Width, 6)
-    share = rowwise.make_scratch(Width, 7)
-    t0 = rowwise.make_scratch(Width, 8)
-    expected = statistics.make_statistic(Width, 0)
+    shape = rowwise.chunk_shape(Width, BACKWARD_CELLS, 0)
+    grads = rowwise.open_input(grad, dtype, tiling, 0, shape, 0)
+    ys = rowwise.open_input(y, dtype, tiling, 1, shape, 2)
+    result = rowwise.open_output(out, dtype, tiling, shape, 4)
+    slope = rowwise.make_scratch(shape, 6)
+    share = rowwise.make_scratch(shape, 7)
+    t0 = rowwise.make_scratch(shape, 8)
+    expected = statistics.make_statistic(shape, 0)
 
     with pl.section_vector():
-        first, end = rowwise.my_bands(tiling, Width)
+        first, end = rowwise.my_bands(tiling)
         for index in pl.range(first, end):
             band = rowwise.locate(tiling, Width, index)
             statistics.start(expected, band, 0.0)

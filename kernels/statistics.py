@@ -12,10 +12,10 @@ COLUMN_BYTES = 4 * rowwise.MAX_HEIGHT
 STATISTIC_BYTES = (BLOCK + 2) * COLUMN_BYTES
 
 
-def make_statistic(width, number):
-    """Statistics lie after the cells, where there is room for nine."""
-    address = rowwise.CELLS * rowwise.CELL_BYTES + number * STATISTIC_BYTES
-    height = pl.max(BLOCK, rowwise.band_height(width))
+def make_statistic(shape, number):
+    """The end of the UB has room for four."""
+    address = rowwise.ROOM_BYTES + number * STATISTIC_BYTES
+    height = (shape[0] + BLOCK - 1) // BLOCK * BLOCK
     return pl.make_tuple(
         column=chunks.make_column(height, address),
         unused=chunks.make_scratch([1, BLOCK], address + COLUMN_BYTES),  # `pl.sum` asks for one

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pypto_ops.kernels.add_rms_norm import CELLS, LINES
 from pypto_ops.kernels.add_rms_norm import add_rms_norm as kernel
 from pypto_ops.ops import autocast, batching, library
 from pypto_ops.ops.gradients import needed, sum_to_shape
@@ -31,7 +32,7 @@ def _run(
     key = {"HasWeight": weight is not None}
     weight = library.dense_or(weight, out)
     dtypes = library.kernel_dtypes(x=x, residual=residual, weight=weight, out=out)
-    for launch in plan_rows([x, residual], [out, total]):
+    for launch in plan_rows([x, residual], [out, total], CELLS, LINES):
         kernel[None, launch.block_dim, launch.key | key, dtypes](
             *launch.inputs, weight, *launch.outputs, eps, launch.tiling
         )

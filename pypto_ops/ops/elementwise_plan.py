@@ -13,8 +13,8 @@ from pypto_ops.kernels.elementwise import CHUNK, WIDTHS
 from pypto_ops.ops import strides
 from pypto_ops.runtime.selection import target_for
 
-# With less than this to do, another core costs more to start than it saves.
-_MIN_ELEMENTS_PER_CORE = 8 * CHUNK
+# With less than this to do, another CPU thread costs more to start than it saves.
+_MIN_ELEMENTS_PER_THREAD = 8 * CHUNK
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,9 @@ class ElementwiseLaunch:
 
 def vector_cores(out: torch.Tensor) -> int:
     """How many are worth starting to fill `out`."""
-    workers = target_for(out.device.type).workers(CoreKind.VECTOR)
-    return max(1, min(workers, out.numel() // _MIN_ELEMENTS_PER_CORE))
+    target = target_for(out.device.type)
+    least = _MIN_ELEMENTS_PER_THREAD if target.name == "cpu" else CHUNK
+    return max(1, min(target.workers(CoreKind.VECTOR), out.numel() // least))
 
 
 def plan_elementwise(

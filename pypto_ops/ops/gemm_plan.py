@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,12 +10,8 @@ import torch
 
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ops import strides
+from pypto_ops.ops.gemm_tiles import MAX_TILE, Problem, choose_tiles
 from pypto_ops.runtime.selection import target_for
-
-_TILE = 256
-_TILE_SIZES = (256, 240, 224, 192, 160, 128, 96, 64, 48, 32, 16)
-# Bringing in one row or column of an operand costs about as much as this many outputs.
-_EDGE_COST = 24
 
 
 @dataclass(frozen=True)
@@ -34,11 +29,12 @@ def plan_gemm(
     extras: Sequence[torch.Tensor],
     outputs: Sequence[torch.Tensor],
     columns: Sequence[torch.Tensor] = (),
+    vector_ops: int = 0,
 ) -> Iterator[GemmLaunch]:
     """The launches that fill contiguous `outputs`, of shape [..., M, N], from `a @ b`.
 
     Batch axes broadcast, and so do `extras`, the other inputs of an epilogue. `columns` are further
-    extras that have one value per row.
+    extras that have one value per row. `vector_ops`, the epilogue's rough length, guides tiling.
     """
     *batch, m, n = shape = outputs[0].shape
     if outputs[0].numel() == 0:
@@ -48,14 +44,16 @@ def plan_gemm(
     a, b = (_as_operand(x.expand(*batch, *x.shape[-2:])) for x in (a, b))
     extras = [strides.with_dense_rows(extra.expand(shape)) for extra in extras]
     extras += [column.expand(*batch, m, 1) for column in columns]
-    return _launches([a, b, *extras], list(outputs))
+    return _launches([a, b, *extras], list(outputs), vector_ops)
 
 
 def _as_operand(matrix: torch.Tensor) -> torch.Tensor:
     return matrix if matrix.stride(-2) == 1 else strides.with_dense_rows(matrix)
 
 
-def _launches(inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> Iterator[GemmLaunch]:
+def _launches(
+    inputs: list[torch.Tensor], outputs: list[torch.Tensor], vector_ops: int
+) -> Iterator[GemmLaunch]:
     a, b, *extras = inputs
     trans_a = not strides.is_dense_along(a, -1)
     trans_b = not strides.is_dense_along(b, -1) or (b.size(-1) == 1 and b.stride(-2) == 1)
@@ -67,13 +65,15 @@ def _launches(inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> Iterat
             batch, rows = batch[:-1], taller
     if len(batch) > 2:
         for i in range(a.size(0)):
-            yield from _launches([x[i] for x in inputs], [x[i] for x in outputs])
+            yield from _launches([x[i] for x in inputs], [x[i] for x in outputs], vector_ops)
         return
 
     outer, inner = strides.pad(batch, 2, len(inputs))
     m, (k, n) = rows.size, b.shape[-2:]
-    workers = target_for(a.device.type).workers(CoreKind.CUBE)
-    tile_m, tile_n, block_dim = _choose_tiles(outer.size * inner.size, m, n, workers)
+    target = target_for(a.device.type)
+    problem = Problem(outer.size * inner.size, m, n, k, a.element_size(), vector_ops)
+    workers = target.workers(CoreKind.CUBE)
+    tile_m, tile_n, block_dim = choose_tiles(problem, workers, target.name == "cpu")
     pitches = (
         a.stride(-1) if trans_a else rows.strides[0],
         b.stride(-1 if trans_b else -2),
@@ -81,20 +81,5 @@ def _launches(inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> Iterat
     )
     steps = zip(outer.strides, inner.strides, pitches, strict=True)
     tiling = [outer.size, inner.size, m, n, k, tile_m, tile_n, *itertools.chain(*steps)]
-    key = {"TransA": int(trans_a), "TransB": int(trans_b), "TileM": _TILE, "TileN": _TILE}
+    key = {"TransA": int(trans_a), "TransB": int(trans_b), "TileM": MAX_TILE, "TileN": MAX_TILE}
     yield GemmLaunch(block_dim, key, inputs, outputs, tiling)
-
-
-@functools.lru_cache(maxsize=4096)
-def _choose_tiles(batch: int, m: int, n: int, workers: int) -> tuple[int, int, int]:
-    """The tile's rows and columns, and the block count, with which the work ends soonest."""
-
-    def count(tile: tuple[int, int]) -> int:
-        return batch * -(-m // tile[0]) * -(-n // tile[1])
-
-    def cost(tile: tuple[int, int]) -> int:
-        rows, cols = min(tile[0], m), min(tile[1], n)
-        return -(-count(tile) // workers) * (rows * cols + _EDGE_COST * (rows + cols))
-
-    best = min(itertools.product(_TILE_SIZES, _TILE_SIZES), key=cost)
-    return *best, min(count(best), workers)

@@ -16,6 +16,9 @@ from pypto_ops.ops.gemm_plan import plan_gemm
 from pypto_ops.ops.gradients import as_matrix, needed, sum_to_shape
 from pypto_ops.ops.matmul import multiply_into
 
+# The length of the epilogue, with the cast that ends it.
+_VECTOR_OPS = {"none": 1, "relu": 2, "gelu": 24, "gelu_tanh": 9, "silu": 5}
+
 
 def _product_shape(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> torch.Size:
     activation_code(activation)
@@ -80,7 +83,8 @@ def _run(
     }
     # The kernel does not touch an absent input, so anything can stand in for it.
     extras = [result if extra is None else extra for extra in (bias, residual)]
-    for launch in plan_gemm(rows, weight.t(), extras, [result]):
+    vector_ops = _VECTOR_OPS[activation] + 2 * sum(x is not None for x in (bias, residual))
+    for launch in plan_gemm(rows, weight.t(), extras, [result], vector_ops=vector_ops):
         kernel[None, launch.block_dim, launch.key | key, library.kernel_dtypes(a=x)](
             *launch.inputs, *launch.outputs, LinearTiling(*launch.tiling)
         )

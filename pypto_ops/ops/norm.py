@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.kernels.norm import norm as kernel
-from pypto_ops.kernels.norm_backward import norm_backward as backward_kernel
+from pypto_ops.kernels import norm, norm_backward, rowwise
 from pypto_ops.ops import autocast, batching, library
 from pypto_ops.ops.gradients import as_matrix, needed, sum_to_shape
 from pypto_ops.ops.row_plan import plan_rows
@@ -34,8 +33,8 @@ def _normalize(
     key = {"Centered": centered, "HasWeight": weight is not None, "HasBias": bias is not None}
     weight, bias = library.dense_or(weight, out), library.dense_or(bias, out)
     dtypes = library.kernel_dtypes(x=x, weight=weight, bias=bias)
-    for launch in plan_rows([x], [out]):
-        kernel[None, launch.block_dim, launch.key | key, dtypes](
+    for launch in plan_rows([x], [out], norm.CELLS, norm.LINES):
+        norm.norm[None, launch.block_dim, launch.key | key, dtypes](
             *launch.inputs, weight, bias, *launch.outputs, eps, launch.tiling
         )
     return out
@@ -95,11 +94,14 @@ def _run_backward(
     key |= {"HasExtra": extra is not None, "HasParts": for_weight}
     weight = library.dense_or(weight, out)
     inputs = [as_matrix(t.expand(x.shape)) for t in (grad, x, out if extra is None else extra)]
-    # A band's rows are added up in turn, and wider chunks keep them few enough to stay accurate.
-    (launch,) = plan_rows(inputs, [as_matrix(out)], span=max(x.size(-1), 128))
-    parts = x.new_empty(launch.bands if for_weight else 0, x.size(-1), dtype=torch.float32)
+    # A band's rows are added up in turn, which is accurate only if they are few.
+    (launch,) = plan_rows(
+        inputs, [as_matrix(out)], norm_backward.CELLS, norm_backward.LINES, max_height=16
+    )
+    bands = rowwise.count_bands(launch.tiling) if for_weight else 0
+    parts = x.new_empty(bands, x.size(-1), dtype=torch.float32)
     dtypes = library.kernel_dtypes(x=x, weight=weight)
-    backward_kernel[None, launch.block_dim, launch.key | key, dtypes](
+    norm_backward.norm_backward[None, launch.block_dim, launch.key | key, dtypes](
         *launch.inputs, weight, out, parts, eps, launch.tiling
     )
     if for_weight:

@@ -65,7 +65,7 @@ def _run(
     key = {"Split": 1, "HasBias": bias is not None}
     bias = library.dense_or(bias, out)
     dtypes = library.kernel_dtypes(bias=bias, out=out)
-    for launch in plan_gemm(a, b, [], [out], columns=[per_row]):
+    for launch in plan_gemm(a, b, [], [out], columns=[per_row], vector_ops=6):
         kernel[None, launch.block_dim, launch.key | key, dtypes](
             *launch.inputs, per_column, bias, *launch.outputs, QuantTiling(*launch.tiling)
         )

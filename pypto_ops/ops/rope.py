@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError
+from pypto_ops.kernels.rope import CELLS
 from pypto_ops.kernels.rope import rope as kernel
 from pypto_ops.ops import batching, library
 from pypto_ops.ops.gradients import sum_to_shape
@@ -27,7 +28,7 @@ def _allocate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _run(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False) -> Tensor:
     out = _allocate(x, cos, sin)
     dtypes = library.kernel_dtypes(x=x, cos=cos, sin=sin, out=out)
-    for launch in plan_rows([x, cos, sin], [out], span=x.size(-1) // 2):
+    for launch in plan_rows([x, cos, sin], [out], CELLS, span=x.size(-1) // 2):
         key = {"Width": launch.key["Width"], "Transposed": transposed}
         kernel[None, launch.block_dim, key, dtypes](*launch.inputs, *launch.outputs, launch.tiling)
     return out

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pypto_ops.kernels.rowwise import CELL, MAX_HEIGHT, MAX_INPUTS, WIDTHS, RowTiling
+from pypto_ops.kernels import rowwise
+from pypto_ops.kernels.gemm import ceil_div
 from pypto_ops.ops import strides
 from pypto_ops.ops.elementwise_plan import vector_cores
 
@@ -18,36 +19,48 @@ class RowLaunch:
     key: dict[str, int]  # a ReductionKey
     inputs: list[Tensor]
     outputs: list[Tensor]
-    tiling: RowTiling
-    bands: int
+    tiling: rowwise.RowTiling
 
 
 def plan_rows(
-    inputs: Sequence[Tensor], outputs: Sequence[Tensor], span: int | None = None
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    cells: int,
+    lines: int = 0,
+    *,
+    span: int | None = None,
+    max_height: int = rowwise.MAX_HEIGHT,
 ) -> Iterator[RowLaunch]:
     """The launches that fill contiguous `outputs`, a whole row at a time. Inputs broadcast.
 
-    `span` is the number of columns that a chunk should hold, if not all.
+    `cells` and `lines` are the kernel's. `span` is the number of columns that a chunk should hold,
+    if not all.
     """
     shape = outputs[0].shape
     if outputs[0].numel() == 0:
         return iter(())
     dense = [strides.with_dense_rows(x.expand(shape)) for x in inputs]
-    return _launches(dense, list(outputs), span or shape[-1])
+    span = span or shape[-1]
+    width = next((width for width in rowwise.WIDTHS if width >= span), rowwise.WIDTHS[-1])
+    height = min(max_height, rowwise.chunk_shape(width, cells, lines)[0])
+    return _launches(dense, list(outputs), {"Width": width, "Streamed": span > width}, height)
 
 
-def _launches(inputs: list[Tensor], outputs: list[Tensor], span: int) -> Iterator[RowLaunch]:
+def _launches(
+    inputs: list[Tensor], outputs: list[Tensor], key: dict[str, int], max_height: int
+) -> Iterator[RowLaunch]:
     out = outputs[0]
     axes = strides.collapse(strides.axes_of(inputs, out.dim() - 1))
     if len(axes) > 3:
         for i in range(out.size(0)):
-            yield from _launches([x[i] for x in inputs], [x[i] for x in outputs], span)
+            yield from _launches([x[i] for x in inputs], [x[i] for x in outputs], key, max_height)
         return
     outer, inner, rows = axes = strides.pad(axes, 3, len(inputs))
     steps = [axis.strides[i] for i in range(len(inputs)) for axis in axes]
-    steps += [0] * (3 * MAX_INPUTS - len(steps))
-    tiling = RowTiling(outer.size, inner.size, rows.size, out.size(-1), steps)
-    width = next((width for width in WIDTHS if width >= span), CELL)
-    bands = outer.size * inner.size * -(-rows.size // min(MAX_HEIGHT, CELL // width))
-    key = {"Width": width, "Streamed": int(span > width)}
-    yield RowLaunch(min(bands, vector_cores(out)), key, inputs, outputs, tiling, bands)
+    steps += [0] * (3 * rowwise.MAX_INPUTS - len(steps))
+    cores, matrices = vector_cores(out), outer.size * inner.size
+    # The shortest bands that still give each core as few of them as can be.
+    per_core = ceil_div(matrices * ceil_div(rows.size, max_height), cores)
+    height = min(max_height, ceil_div(rows.size, per_core * cores // matrices))
+    tiling = rowwise.RowTiling(outer.size, inner.size, rows.size, out.size(-1), height, steps)
+    yield RowLaunch(min(cores, rowwise.count_bands(tiling)), key, inputs, outputs, tiling)

@@ -22,10 +22,12 @@ def _axis(dim: int, rank: int) -> int:
     return dim % count
 
 
-def _launch_along(dim: int, kernel: Kernel, inputs: Sequence[Tensor], out: Tensor) -> Tensor:
+def _launch_along(
+    dim: int, kernel: Kernel, cells: int, inputs: Sequence[Tensor], out: Tensor
+) -> Tensor:
     *inputs, target = (torch.atleast_1d(x).movedim(dim, -1) for x in (*inputs, out))
     rows = target if target.is_contiguous() else out.new_empty(target.shape)
-    for launch in plan_rows(inputs, [rows]):
+    for launch in plan_rows(inputs, [rows], cells):
         dtypes = library.kernel_dtypes(out=out)
         kernel[None, launch.block_dim, launch.key, dtypes](
             *launch.inputs, *launch.outputs, launch.tiling
@@ -42,7 +44,7 @@ def _allocate(x: Tensor, dim: int = -1) -> Tensor:
 
 
 def _run(x: Tensor, dim: int = -1) -> Tensor:
-    return _launch_along(dim, kernels.softmax, [x], _allocate(x, dim))
+    return _launch_along(dim, kernels.softmax, kernels.CELLS, [x], _allocate(x, dim))
 
 
 def _allocate_backward(grad: Tensor, y: Tensor, dim: int) -> Tensor:
@@ -51,7 +53,8 @@ def _allocate_backward(grad: Tensor, y: Tensor, dim: int) -> Tensor:
 
 
 def _run_backward(grad: Tensor, y: Tensor, dim: int) -> Tensor:
-    return _launch_along(dim, kernels.softmax_backward, [grad, y], _allocate_backward(grad, y, dim))
+    out = _allocate_backward(grad, y, dim)
+    return _launch_along(dim, kernels.softmax_backward, kernels.BACKWARD_CELLS, [grad, y], out)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:

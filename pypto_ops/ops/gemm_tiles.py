@@ -1,0 +1,72 @@
+"""Chooses the size of the output tiles into which a product is cut."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import NamedTuple
+
+from pypto_ops.analysis import costs
+from pypto_ops.ir.enums import PipeType
+from pypto_ops.kernels.gemm import L0_SLOT_BYTES, L1_SLOT_BYTES, ceil_div
+from pypto_ops.kernels.linear import CHUNK_ROWS
+
+MAX_TILE = 256
+_CPU_SIZES = (256, 240, 224, 192, 160, 128, 96, 64, 48, 32, 16)
+_ASCEND_SIZES = range(MAX_TILE, 0, -16)
+# On a CPU, bringing in one row or column of an operand costs about as much as this many outputs.
+_EDGE_COST = 24
+
+
+class Problem(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+    element_bytes: int
+    vector_ops: int  # that an epilogue applies to each chunk
+
+    def tiles(self, rows: int, cols: int) -> int:
+        return self.batch * ceil_div(self.m, rows) * ceil_div(self.n, cols)
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_tiles(problem: Problem, workers: int, is_cpu: bool) -> tuple[int, int, int]:
+    """The tile's rows and columns, and the block count, with which the work ends soonest."""
+    sizes, cost = (_CPU_SIZES, _cpu_cost) if is_cpu else (_ASCEND_SIZES, _ascend_cycles)
+    best = min(
+        itertools.product(sizes, sizes),
+        key=lambda tile: cost(problem, min(tile[0], problem.m), min(tile[1], problem.n), workers),
+    )
+    return *best, min(problem.tiles(*best), workers)
+
+
+def _cpu_cost(problem: Problem, rows: int, cols: int, workers: int) -> float:
+    return ceil_div(problem.tiles(rows, cols), workers) * (rows * cols + _EDGE_COST * (rows + cols))
+
+
+def _ascend_cycles(problem: Problem, rows: int, cols: int, workers: int) -> float:
+    """What `pypto_ops.profile` would estimate for the busiest block, in closed form."""
+    count, depth = problem.tiles(rows, cols), problem.k * problem.element_bytes
+    blocks = min(count, workers)
+    loads = ceil_div(depth * MAX_TILE, L1_SLOT_BYTES)
+    steps = ceil_div(depth * MAX_TILE, L0_SLOT_BYTES)
+
+    # Each byte of an operand comes from HBM once, and from L2 after that.
+    missed = problem.batch * (problem.m + problem.n) * depth / count
+    miss_cost = max(0, blocks / costs.HBM_BYTES_PER_CYCLE - 1 / costs.L2_BYTES_PER_CYCLE)
+    loading = (rows + cols) * depth / costs.L2_BYTES_PER_CYCLE + missed * miss_cost
+    loading += 2 * loads * costs.TRANSFER_START
+    fractals = 256 * ceil_div(rows, 16) * ceil_div(cols, 16)
+    multiplying = fractals * problem.k / costs.CUBE_RATES[problem.element_bytes]
+    multiplying += steps * costs.MATMUL_START
+    draining = 4 * rows * cols / costs.ON_CHIP_BYTES_PER_CYCLE[PipeType.FIX]
+    share = ceil_div(rows, 2)
+    finishing = problem.vector_ops * (
+        ceil_div(share, CHUNK_ROWS) * costs.VECTOR_START
+        + share * ceil_div(4 * cols, costs.REGISTER_BYTES)
+    )
+
+    first = max(loading, multiplying) + min(loading, multiplying) / loads + draining + finishing
+    further = max(loading, multiplying + draining, finishing + draining)
+    return first + (ceil_div(count, blocks) - 1) * further

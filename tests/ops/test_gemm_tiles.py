@@ -1,0 +1,31 @@
+"""The tiles chosen for Ascend, judged by the simulator's estimate. Nothing here is timed."""
+
+import pytest
+import torch
+
+import pypto_ops
+from pypto_ops.ir.enums import CoreKind, PipeType
+from pypto_ops.ops import gemm_plan
+from pypto_ops.ops.linear import _run as linear_without_replay
+
+
+def estimate(m, k, n):
+    x, weight, bias = (torch.zeros(shape).half() for shape in [(m, k), (n, k), (n,)])
+    with pypto_ops.profile() as profile:
+        linear_without_replay(x, weight, bias, "gelu")
+    return profile._timelines[0]
+
+
+@pytest.mark.slow
+def test_a_large_linear_with_gelu_keeps_the_cube_busy():
+    timeline = estimate(4096, 4096, 4096)
+    assert timeline.block_dim == 28
+    assert timeline.utilization[CoreKind.CUBE, PipeType.M] >= 0.8
+
+
+@pytest.mark.parametrize("sizes", [(512, 768, 768), pytest.param((2048,) * 3, marks=pytest.mark.slow)])
+def test_no_usual_tile_does_much_better(sizes, monkeypatch):
+    chosen = estimate(*sizes).microseconds
+    for tile in [(256, 256), (128, 256), (256, 128), (128, 128), (64, 128)]:
+        monkeypatch.setattr(gemm_plan, "choose_tiles", lambda *_, tile=tile: (*tile, 28))
+        assert chosen <= 1.05 * estimate(*sizes).microseconds, tile
