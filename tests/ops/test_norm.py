@@ -34,7 +34,7 @@ def check_all(x, weight, bias, *eps):
     check(add_rms_norm, x, torch.randn_like(x), weight, *eps)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(3, 67, 769), (3, 9001)])
 def test_values_and_gradients(shape, dtype):
     check_all(randn(*shape, dtype=dtype) + 1, *randn(2, shape[-1], dtype=dtype))

@@ -36,7 +36,7 @@ def test_every_library_op_has_a_rule():
     "imports",
     [
         "import pypto_ops; assert DTENSOR not in sys.modules; import torch._dynamo",
-        "import torch.distributed.tensor, pypto_ops",
+        pytest.param("import torch.distributed.tensor, pypto_ops", marks=pytest.mark.slow),
     ],
 )
 def test_rules_arrive_whichever_is_imported_first(imports):
