@@ -11,6 +11,7 @@ from pypto_ops.errors import (
 )
 from pypto_ops.inductor import fused_op as _fused_op  # noqa: F401
 from pypto_ops.inductor.report import explain
+from pypto_ops.ops.custom import custom_op
 from pypto_ops.runtime.emit import emit
 from pypto_ops.runtime.platform import get_platform_info
 from pypto_ops.runtime.profiler import profile
@@ -26,6 +27,7 @@ __all__ = [
     "PyptoError",
     "SanitizerError",
     "ToolchainError",
+    "custom_op",
     "emit",
     "explain",
     "findings",

@@ -1,6 +1,5 @@
 """Takes each piece of synchronization out of each library kernel, and expects a finding."""
 
-
 import pytest
 import torch
 from support import randn

@@ -23,7 +23,9 @@ def test_a_large_linear_with_gelu_keeps_the_cube_busy():
     assert timeline.utilization[CoreKind.CUBE, PipeType.M] >= 0.8
 
 
-@pytest.mark.parametrize("sizes", [(512, 768, 768), pytest.param((2048,) * 3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "sizes", [(512, 768, 768), pytest.param((2048,) * 3, marks=pytest.mark.slow)]
+)
 def test_no_usual_tile_does_much_better(sizes, monkeypatch):
     chosen = estimate(*sizes).microseconds
     for tile in [(256, 256), (128, 256), (256, 128), (128, 128), (64, 128)]:

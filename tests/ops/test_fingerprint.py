@@ -1,0 +1,43 @@
+import types
+
+import pytest
+
+from pypto_ops.ops.fingerprint import fingerprint
+
+HELPERS = """
+SLOPE = 1
+def other(x): return x + 2
+"""
+MAIN = """
+import functools, torch
+TABLE = {"a": [3]}
+class Tiling:
+    @staticmethod
+    def size(): return 4
+@functools.cache
+def cached(): return 5
+def make(captured):
+    def function(x, default=6):
+        inner = lambda: helpers.other(x) * helpers.SLOPE
+        return inner(), TABLE, Tiling.size(), cached(), captured, activation, function, 7
+    return function
+activation = torch.relu
+function = make(8)
+"""
+
+
+def digest(old="", new=""):
+    helpers, main = types.ModuleType("helpers"), types.ModuleType("main")
+    main.helpers = helpers
+    for module, source in [(helpers, HELPERS), (main, MAIN)]:
+        exec(source.replace(old, new), vars(module))
+    return fingerprint(main.function)
+
+
+@pytest.mark.parametrize("edit", [*((digit, "9") for digit in "12345678"), ("relu", "tanh")])
+def test_an_edit_to_anything_that_is_reached_changes_it(edit):
+    assert digest(*edit) != digest()
+
+
+def test_other_edits_do_not():
+    assert digest("TABLE =", "# A remark.\nUNUSED = 0\nTABLE =") == digest()
