@@ -9,6 +9,7 @@ from pypto_ops.errors import (
     SanitizerError,
     ToolchainError,
 )
+from pypto_ops.inductor import fuse
 from pypto_ops.inductor import fused_op as _fused_op  # noqa: F401
 from pypto_ops.inductor.report import explain
 from pypto_ops.ops.custom import custom_op
@@ -31,6 +32,7 @@ __all__ = [
     "emit",
     "explain",
     "findings",
+    "fuse",
     "get_platform_info",
     "profile",
     "target",

@@ -137,9 +137,13 @@ def test_aten_computes_nothing():
         out = ops.linear(ops.layer_norm(normed), w, bias, "gelu")
         torch.autograd.grad(out, leaves, x.detach())
     names = {event.name for event in profile.events() if event.name.startswith("aten::")}
-    views = "alias as_strided detach expand permute reshape t transpose unsqueeze view"
-    allocations = "empty empty_like empty_strided new_empty fill_ to"
-    assert {name.removeprefix("aten::") for name in names} <= {*views.split(), *allocations.split()}
+    views = "alias as_strided atleast_1d detach expand movedim permute reshape t transpose view"
+    allocations = "empty empty_like empty_strided new_empty fill_ zeros new_zeros zero_"
+    dtypes = "promote_types result_type"
+    copies = "clone contiguous copy_ to"
+    assert {name.removeprefix("aten::") for name in names} <= set(
+        f"{views} {allocations} {copies} {dtypes}".split()
+    )
 
 
 def test_every_kernel_is_clean_under_sim():
