@@ -27,10 +27,30 @@ class Buffer {
 
   char* at(int64_t address) const { return data_ + address; }
 
-  // Each view must lie in this buffer. `tile` starts at a tile's first element.
-  Source read(const View& tile, int64_t row, int64_t col, int64_t rows, int64_t cols);
-  void prepare_write(const View& target);
-  void prepare_update(const View& target);
+  // Views that are passed in lie in this buffer. `tile` starts at a tile's first element.
+  PYPTO_INLINE Source read(const View& tile, int64_t row, int64_t col, int64_t rows, int64_t cols) {
+    const View wanted = tile.part(row, col, rows, cols);
+    const Hull hull = checked_hull(wanted);
+    if (const Write* write = newest_overlapping(hull)) {
+      const View* source = std::get_if<View>(&write->value);
+      if (source && write->target.is_placed_like(tile) && row + rows <= source->rows &&
+          col + cols <= source->cols) {
+        return {source->part(row, col, rows, cols), true};
+      }
+      settle(hull);
+    }
+    return {wanted, false};
+  }
+
+  // For a write of all of `target`, and for an access that needs what is there.
+  PYPTO_INLINE void prepare_write(const View& target) {
+    const Hull hull = checked_hull(target);
+    if (!newest_overlapping(hull)) return;
+    drop_covered(target, hull);
+    settle(hull);
+  }
+  void prepare_update(const View& target) { settle(checked_hull(target)); }
+
   void assign(const View& target, const Source& source);
   void assign(const View& target, Product product);
 
@@ -38,16 +58,39 @@ class Buffer {
   void fill(char value) { std::memset(data_, value, capacity_); }
 
  private:
+  // From a view's first byte to its last, gaps included.
+  struct Hull {
+    const char *begin, *end;
+    bool overlaps(Hull other) const { return begin < other.end && other.begin < end; }
+  };
+
   struct Write {
+    Hull hull;
     View target;
     std::variant<View, Product> value;
   };
 
-  void check(const View& view) const;
-  Write* newest_overlapping(const View& view);
-  void defer(Write write);
-  void drop_covered(const View& target);
-  void settle(const View& view);
+  PYPTO_INLINE Hull checked_hull(const View& view) const {
+    const Hull hull{view.begin(), view.end()};
+    if (hull.end - data_ > capacity_) {
+      fail(FaultKind::OutOfBounds, kNoArgument,
+           "this access ends at byte %ld of %s, which holds %ld", hull.end - data_, name_,
+           capacity_);
+    }
+    return hull;
+  }
+
+  PYPTO_INLINE Write* newest_overlapping(Hull hull) {
+    for (auto write = pending_.rbegin(); write != pending_.rend(); ++write) {
+      if (write->hull.overlaps(hull)) return &*write;
+    }
+    return nullptr;
+  }
+
+  template <class Value>
+  void defer(const View& target, Value&& value);
+  void drop_covered(const View& target, Hull hull);
+  void settle(Hull hull);
 
   const char* name_;
   int64_t capacity_;

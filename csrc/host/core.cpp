@@ -6,7 +6,8 @@
 namespace pypto {
 namespace {
 
-void check_extent(const Tile& tile, int64_t row, int64_t col, int64_t rows, int64_t cols) {
+PYPTO_INLINE void check_extent(const Tile& tile, int64_t row, int64_t col, int64_t rows,
+                               int64_t cols) {
   if (row < 0 || col < 0 || row > tile.type.rows - rows || col > tile.type.cols - cols) {
     fail(FaultKind::OutOfBounds, kNoArgument,
          "[%ld, %ld] elements at [%ld, %ld] do not fit in a tile of shape [%ld, %ld]", rows, cols,
@@ -16,17 +17,17 @@ void check_extent(const Tile& tile, int64_t row, int64_t col, int64_t rows, int6
 
 }  // namespace
 
-Buffer& Core::buffer(const Tile& tile) const {
+PYPTO_INLINE Buffer& Core::buffer(const Tile& tile) const {
   const MemorySpace space = tile.type.space;
   return space == MemorySpace::Vec ? block.ub[subblock] : block.cube[static_cast<int>(space) - 1];
 }
 
 View Core::view(const Tile& tile, int64_t rows, int64_t cols, int64_t row, int64_t col) const {
   check_extent(tile, row, col, rows, cols);
-  return view(tile).part(row, col, rows, cols);
+  return whole_view(tile).part(row, col, rows, cols);
 }
 
-View Core::view(const Tile& tile) const {
+PYPTO_INLINE View Core::whole_view(const Tile& tile) const {
   const TileType& type = tile.type;
   const bool by_columns = type.layout == TensorLayout::DN || type.layout == TensorLayout::ZN;
   View view{buffer(tile).at(tile.address),      type.dtype, tile.valid_rows, tile.valid_cols,
@@ -50,13 +51,14 @@ int64_t Core::address_of(const Tile& tile, const View& part) const {
 
 Source Core::read(const Tile& tile, int64_t rows, int64_t cols, int64_t row, int64_t col) const {
   check_extent(tile, row, col, rows, cols);
-  const Source source = buffer(tile).read(view(tile), row, col, rows, cols);
+  const Source source = buffer(tile).read(whole_view(tile), row, col, rows, cols);
   note(Use::Read, tile, source.view);
   return source;
 }
 
 View Core::write(const Tile& tile, int64_t rows, int64_t cols, int64_t row, int64_t col) const {
-  const View target = view(tile, rows, cols, row, col);
+  check_extent(tile, row, col, rows, cols);
+  const View target = whole_view(tile).part(row, col, rows, cols);
   buffer(tile).prepare_write(target);
   note(Use::Write, tile, target);
   return target;
@@ -69,7 +71,7 @@ void Core::assign(const Tile& tile, const Source& source, bool is_load) const {
 }
 
 void Core::assign(const Tile& tile, Product product) const {
-  const View target = view(tile);
+  const View target = whole_view(tile);
   if (product.accumulates) note(Use::Read, tile, target);
   buffer(tile).assign(target, std::move(product));
   note(Use::Write, tile, target);
@@ -84,7 +86,7 @@ char* Core::element(Use use, const Tile& tile, int64_t offset) const {
   return target.data;
 }
 
-void Core::note(Use use, const Tile& tile, const View& view, bool is_load) const {
+PYPTO_INLINE void Core::note(Use use, const Tile& tile, const View& view, bool is_load) const {
   if (!launch.trace) return;
   const int owner = tile.type.space == MemorySpace::Vec ? 1 + subblock : 0;
   launch.trace->on_chip(use, tile, block.index * kCoresPerBlock + owner, view, buffer(tile).at(0),

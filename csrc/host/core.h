@@ -61,9 +61,7 @@ class Core {
   Core vector(int which) const { return {launch, block, false, which, program}; }
   int place() const { return is_cube ? 0 : 1 + subblock; }
 
-  // The tile's valid shape, where its declaration puts it.
-  View view(const Tile& tile) const;
-  // As `view`, for another part, which must fit in the tile's shape.
+  // A part of a tile, where its declaration puts it. The part must fit in the tile's shape.
   View view(const Tile& tile, int64_t rows, int64_t cols, int64_t row = 0, int64_t col = 0) const;
   int64_t address_of(const Tile& tile, const View& part) const;
 
@@ -81,8 +79,9 @@ class Core {
   char* element(Use use, const Tensor& tensor, int64_t offset) const;
 
  private:
-  Buffer& buffer(const Tile& tile) const;
-  void note(Use use, const Tile& tile, const View& view, bool is_load = false) const;
+  inline Buffer& buffer(const Tile& tile) const;
+  inline View whole_view(const Tile& tile) const;
+  inline void note(Use use, const Tile& tile, const View& view, bool is_load = false) const;
   void note(Use use, Pointer pointer, const View& view) const;
   char* locate(Pointer pointer, __int128 first_byte, __int128 end_byte) const;
 };

@@ -25,7 +25,7 @@ void dot_block(const View& accumulator, const View& left, const View& columns, b
   const int64_t ahead = kColumns * columns.line_bytes();
 
   Floats sums[Rows][kColumns] = {};
-  for_each_vector<kLanes>(left.cols, [&](int64_t k, int64_t count) __attribute__((always_inline)) {
+  for_each_vector<kLanes>(left.cols, [&](int64_t k, int64_t count) PYPTO_LAMBDA {
     PYPTO_UNROLL
     for (int c = 0; c < kColumns; ++c) {
       __builtin_prefetch(b[c] + k * sizeof(T) + ahead);

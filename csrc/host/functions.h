@@ -1,25 +1,19 @@
-// Elementary functions on vectors of fp32.
+// What each elementwise op does to a vector of lanes.
 #pragma once
 
-#include <cmath>
+#include <type_traits>
 
+#include "host/kernel.h"
 #include "host/simd.h"
 
 namespace pypto {
 
-template <class V, class Function>
-PYPTO_INLINE V each_lane(V value, Function function) {
-  for (unsigned i = 0; i < sizeof(V) / sizeof(value[0]); ++i) value[i] = function(value[i]);
-  return value;
-}
-
 PYPTO_INLINE Floats square_root(Floats x) {
-#if defined(__AVX512F__)
-  return _mm512_sqrt_ps(x);
-#elif defined(__AVX2__)
-  return _mm256_sqrt_ps(x);
+#if defined(__AVX2__)
+  PYPTO_INSTRUCTION(Floats, "vsqrtps %1, %0", x);
 #else
-  return each_lane(x, [](float lane) { return std::sqrt(lane); });
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
 #endif
 }
 
@@ -28,21 +22,70 @@ PYPTO_INLINE Floats exponential(Floats x) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   x = x < -104.0f ? splat(-104.0f) : x;
   x = x > 89.0f ? splat(89.0f) : x;
-  const Floats shifted = x * 1.44269504f + kRounder;
+  const Floats shifted = multiply_add(x, splat(1.44269504f), splat(kRounder));
   const Floats n = shifted - kRounder;
   // The first part of ln(2) is short enough for its product with n to be exact.
-  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  Floats series = splat(1.0f / 5040);
-  for (float coefficient : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = series * r + coefficient;
-  }
+  const Floats r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+  Floats series = multiply_add(splat(1.0f / 5040), r, splat(1.0f / 720));
+  series = multiply_add(series, r, splat(1.0f / 120));
+  series = multiply_add(series, r, splat(1.0f / 24));
+  series = multiply_add(series, r, splat(1.0f / 6));
+  series = multiply_add(series, r, splat(0.5f));
+  series = multiply_add(series, r, splat(1.0f));
+  series = multiply_add(series, r, splat(1.0f));
 #if defined(__AVX512F__)
-  return _mm512_scalef_ps(series, n);
+  asm("vscalefps %1, %0, %0" : "+v"(series) : "v"(n));
+  return series;
 #else
   // Two factors, because 2^n itself can be out of range when the result is not.
   const Ints exponent = Ints(shifted) - Ints(splat(kRounder)), half = exponent >> 1;
   return series * Floats(Words(half + 127) << 23) * Floats(Words(exponent - half + 127) << 23);
 #endif
+}
+
+template <op::Unary Function, class V>
+PYPTO_INLINE V lanewise(V x) {
+  if constexpr (Function == op::abs && std::is_same_v<V, Floats>) {
+    return Floats(Words(x) & 0x7fffffff);
+  } else if constexpr (Function == op::abs) {
+    return x < V{} ? -x : x;
+  } else if constexpr (Function == op::neg) {
+    return -x;
+  } else if constexpr (Function == op::relu) {
+    return x < V{} ? V{} : x;
+  } else if constexpr (Function == op::exp) {
+    return exponential(x);
+  } else if constexpr (Function == op::log) {
+    for (int i = 0; i < kLanes; ++i) x[i] = __builtin_logf(x[i]);
+    return x;
+  } else if constexpr (Function == op::sqrt) {
+    return square_root(x);
+  } else {
+    return 1 / (Function == op::rsqrt ? square_root(x) : x);
+  }
+}
+
+// In maximum and minimum, a NaN on either side wins.
+template <op::Binary Function, class V>
+PYPTO_INLINE V lanewise(V a, V b) {
+  using T = std::decay_t<decltype(a[0])>;
+  if constexpr (Function == op::add) {
+    return a + b;
+  } else if constexpr (Function == op::sub) {
+    return a - b;
+  } else if constexpr (Function == op::mul) {
+    return a * b;
+  } else if constexpr (Function == op::maximum) {
+    return b != b ? b : a < b ? b : a;
+  } else if constexpr (Function == op::minimum) {
+    return b != b ? b : b < a ? b : a;
+  } else if constexpr (std::is_integral_v<T>) {
+    for (unsigned i = 0; i < sizeof(V) / sizeof(T); ++i)
+      a[i] = b[i] ? quotient<T>(a[i], b[i]) : T(-1);
+    return a;
+  } else {
+    return a / b;
+  }
 }
 
 }  // namespace pypto

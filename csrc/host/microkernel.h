@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "host/gemm.h"
-#include "host/simd.h"
+#include "host/shuffle.h"
 
 namespace pypto {
 

@@ -3,6 +3,8 @@
 
 #include "host/core.h"
 #include "host/elements.h"
+#include "host/functions.h"
+#include "host/shuffle.h"
 #include "host/vector.h"
 
 namespace pypto {
@@ -10,48 +12,58 @@ namespace {
 
 thread_local Storage staging;
 
-// Combines a vector's lanes pairwise, of which only the first `count` hold values.
-template <class V, class Function>
-PYPTO_INLINE auto fold_lanes(V lanes, int64_t count, Function combine) {
-  constexpr int64_t kWidth = sizeof(V) / sizeof(lanes[0]);
-  if constexpr (kWidth == 1) {
-    return lanes[0];
-  } else {
-    using Half = Vector<std::decay_t<decltype(lanes[0])>, sizeof(V) / 2>;
-    Half low = load_bytes<Half>(&lanes);
-    const Half high = load_bytes<Half>(reinterpret_cast<const char*>(&lanes) + sizeof(Half));
-    if (count == kWidth) return fold_lanes(Half(combine(low, high)), kWidth / 2, combine);
-    const Half both = combine(low, high);
-    for (int64_t i = 0; i < count - kWidth / 2; ++i) low[i] = both[i];
-    return fold_lanes(low, std::min(count, kWidth / 2), combine);
+// A vector of partial results, whose lanes together make up the result for one line.
+template <class T, class Function>
+PYPTO_INLINE auto reduce_line(const T* line, int64_t length, typename Lanes<T>::Value neutral,
+                              Function combine) {
+  constexpr int64_t kStep = kCount<T>;
+  const auto at = [&](int64_t i) PYPTO_LAMBDA { return load_lanes<T>(line + i); };
+  auto total = neutral;
+  int64_t i = 0;
+  // A tree of four shortens both the chain of latencies and that of roundings.
+  for (; i + 4 * kStep <= length; i += 4 * kStep) {
+    total = combine(total, combine(combine(at(i), at(i + kStep)),
+                                   combine(at(i + 2 * kStep), at(i + 3 * kStep))));
   }
+  for (; i + kStep <= length; i += kStep) total = combine(total, at(i));
+  if (i == length) return total;
+  decltype(total) numbers = {};
+  PYPTO_UNROLL
+  for (int lane = 0; lane < kStep; ++lane) numbers[lane] = lane;
+  const auto rest = decltype(total){} + std::decay_t<decltype(total[0])>(length - i);
+  return combine(total, numbers < rest ? load_lanes<T>(line + i, length - i) : neutral);
 }
 
 template <class T, class Function>
-void reduce_rows(const View& out, const View& src, Function combine) {
+void reduce_rows(const View& out, const View& src, bool is_sum, Function combine) {
   using V = typename Lanes<T>::Value;
   constexpr int64_t kStep = kCount<T>;
-  const int64_t whole = src.cols / kStep * kStep, rest = src.cols % kStep;
-  for (int64_t row = 0; row < src.rows; ++row) {
-    const T* line = reinterpret_cast<const T*>(src.at(row, 0));
-    V result = {};
-    if (whole) {
-      V total = load_lanes<T>(line);
-      int64_t i = kStep;
-      // Pairs are combined first, which halves both the chain of latencies and its rounding.
-      for (; i + kStep < whole; i += 2 * kStep) {
-        total =
-            combine(total, V(combine(load_lanes<T>(line + i), load_lanes<T>(line + i + kStep))));
+  V partials[kStep];
+  for_each_vector<kStep>(src.rows, [&](int64_t first, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) {
+      const T* line = reinterpret_cast<const T*>(src.at(first + i, 0));
+      partials[i] =
+          reduce_line(line, src.cols, is_sum ? V{} : load_lanes<T>(line, 1)[0] - V{}, combine);
+    }
+    std::fill(partials + count, partials + kStep, V{});
+    // Transposed, the partials of all these rows are combined at once.
+    if constexpr (kStep == kLanes) {
+      Square::load_transposed(reinterpret_cast<char*>(partials), sizeof(V))
+          .store(reinterpret_cast<char*>(partials), sizeof(V));
+    } else {
+      for (int i = 0; i < kStep; ++i) {
+        for (int j = 0; j < i; ++j) {
+          const auto lower = partials[i][j];
+          partials[i][j] = partials[j][i];
+          partials[j][i] = lower;
+        }
       }
-      if (i < whole) total = combine(total, load_lanes<T>(line + i));
-      result[0] = fold_lanes(total, kStep, combine);
     }
-    if (rest) {
-      const V tail = {fold_lanes(load_lanes<T>(line + whole, rest), rest, combine)};
-      result = whole ? combine(result, tail) : tail;
+    for (int width = kStep / 2; width > 0; width /= 2) {
+      for (int i = 0; i < width; ++i) partials[i] = combine(partials[i], partials[i + width]);
     }
-    store_lanes<T>(out.at(0, row), result, 1);
-  }
+    store_lanes<T>(out.at(0, first), partials[0], count);
+  });
 }
 
 template <class T, class Function>
@@ -88,10 +100,14 @@ void reduce(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef
   with_type(source.dtype, [&](auto type) {
     using T = decltype(type);
     const auto run = [&](auto combine) {
-      by_row ? reduce_rows<T>(target, source, combine) : reduce_columns<T>(target, source, combine);
+      if (!by_row) return reduce_columns<T>(target, source, combine);
+      if constexpr (sizeof(T) == 2 || sizeof(T) == 4)
+        reduce_rows<T>(target, source, function == op::add, combine);
     };
     if (function == op::add) return run([](auto a, auto b) { return a + b; });
-    function == op::maximum ? run(Maximum{}) : run(Minimum{});
+    if (function == op::maximum)
+      return run([](auto a, auto b) { return lanewise<op::maximum>(a, b); });
+    run([](auto a, auto b) { return lanewise<op::minimum>(a, b); });
   });
 }
 

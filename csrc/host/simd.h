@@ -1,21 +1,15 @@
 // Vectors as wide as the target has: AVX-512, AVX2, or 16 bytes that any compiler can lower.
+//
+// Generated kernels include this, and <immintrin.h> would triple their compile time. So the few
+// instructions that vector syntax cannot ask for are written as assembly.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 
-#if defined(__AVX2__)
-// GCC 12 warns about the deliberately undefined values inside its own intrinsics.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#include <immintrin.h>
-#pragma GCC diagnostic pop
-#endif
+#include "host/types.h"
 
-#define PYPTO_INLINE inline __attribute__((always_inline))
+#define PYPTO_LAMBDA __attribute__((always_inline))
 #define PYPTO_UNROLL _Pragma("GCC unroll 16")
 
 namespace pypto {
@@ -41,16 +35,39 @@ using Ints = Vector<std::int32_t>;
 using Words = Vector<std::uint32_t>;
 using HalfWords = Vector<std::uint16_t, kVectorBytes / 2>;
 
+// Bytes past `bytes` are zero, and are not touched in memory.
 template <class V>
 PYPTO_INLINE V load_bytes(const void* from, std::size_t bytes = sizeof(V)) {
   V value = {};
-  std::memcpy(&value, from, bytes);
+  if (bytes == sizeof(V)) {
+    std::memcpy(&value, from, sizeof(V));
+#if defined(__AVX512F__)
+  } else if constexpr (sizeof(V) >= 32) {
+    asm("vmovdqu8 (%1), %0%{%2%}%{z%}"
+        : "=v"(value)
+        : "r"(from), "Yk"((1ULL << bytes) - 1)
+        : "memory");
+#endif
+  } else {
+    std::memcpy(&value, from, bytes);
+  }
   return value;
 }
 
 template <class V>
 PYPTO_INLINE void store_bytes(void* to, V value, std::size_t bytes = sizeof(V)) {
-  std::memcpy(to, &value, bytes);
+  if (bytes == sizeof(V)) {
+    std::memcpy(to, &value, sizeof(V));
+#if defined(__AVX512F__)
+  } else if constexpr (sizeof(V) >= 32) {
+    asm volatile("vmovdqu8 %1, (%0)%{%2%}"
+                 :
+                 : "r"(to), "v"(value), "Yk"((1ULL << bytes) - 1)
+                 : "memory");
+#endif
+  } else {
+    std::memcpy(to, &value, bytes);
+  }
 }
 
 // Subtracting zero, unlike adding it, keeps the sign of a zero.
@@ -64,26 +81,36 @@ struct Bf16 {
   std::uint16_t bits;
 };
 
+#if defined(__AVX2__)
+#define PYPTO_INSTRUCTION(Result, text, operand) \
+  Result result;                                 \
+  asm(text : "=v"(result) : "v"(operand));       \
+  return result
+#endif
+
 PYPTO_INLINE Words extend(HalfWords bits) {
-#if defined(__AVX512F__)
-  return Words(_mm512_cvtepu16_epi32(__m256i(bits)));
-#elif defined(__AVX2__)
-  return Words(_mm256_cvtepu16_epi32(__m128i(bits)));
+#if defined(__AVX2__)
+  PYPTO_INSTRUCTION(Words, "vpmovzxwd %1, %0", bits);
 #else
   return __builtin_convertvector(bits, Words);
 #endif
 }
 
-// The high half of each word must be zero.
 PYPTO_INLINE HalfWords shorten(Words words) {
 #if defined(__AVX512F__)
-  return HalfWords(_mm512_cvtepi32_epi16(__m512i(words)));
-#elif defined(__AVX2__)
-  const __m256i both = __m256i(words);
-  return HalfWords(
-      _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+  PYPTO_INSTRUCTION(HalfWords, "vpmovdw %1, %0", words);
 #else
   return __builtin_convertvector(words, HalfWords);
+#endif
+}
+
+// a * b + c. Kernels are compiled without contraction, so that ops round as they are written.
+PYPTO_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX2__)
+  asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
+  return a;
+#else
+  return a * b + c;
 #endif
 }
 
@@ -113,12 +140,13 @@ template <>
 struct Lanes<Fp16> {
   using Value = Floats;
   using Stored = HalfWords;
-#if defined(__AVX512F__)
-  static PYPTO_INLINE Floats unpack(HalfWords bits) { return _mm512_cvtph_ps(__m256i(bits)); }
-  static PYPTO_INLINE HalfWords pack(Floats value) { return HalfWords(_mm512_cvtps_ph(value, 0)); }
-#elif defined(__AVX2__)
-  static PYPTO_INLINE Floats unpack(HalfWords bits) { return _mm256_cvtph_ps(__m128i(bits)); }
-  static PYPTO_INLINE HalfWords pack(Floats value) { return HalfWords(_mm256_cvtps_ph(value, 0)); }
+#if defined(__AVX2__)
+  static PYPTO_INLINE Floats unpack(HalfWords bits) {
+    PYPTO_INSTRUCTION(Floats, "vcvtph2ps %1, %0", bits);
+  }
+  static PYPTO_INLINE HalfWords pack(Floats value) {
+    PYPTO_INSTRUCTION(HalfWords, "vcvtps2ph $0, %1, %0", value);
+  }
 #else
   static PYPTO_INLINE Floats unpack(HalfWords bits) {
     const Words wide = extend(bits), magnitude = wide & 0x7fff;
@@ -161,49 +189,5 @@ PYPTO_INLINE void for_each_vector(std::int64_t length, Step step) {
   for (; position + Count <= length; position += Count) step(position, Count);
   if (position < length) step(position, (length - position) % Count);
 }
-
-// Interleaves the lanes of `a` and `b`: the first halves into `low`, the second into `high`.
-PYPTO_INLINE void zip(Words a, Words b, Words& low, Words& high) {
-#if defined(__AVX512F__)
-  const Words order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
-  low = Words(_mm512_permutex2var_epi32(__m512i(a), __m512i(order), __m512i(b)));
-  high = Words(_mm512_permutex2var_epi32(__m512i(a), __m512i(order + 8), __m512i(b)));
-#elif defined(__AVX2__)
-  const __m256i first = _mm256_unpacklo_epi32(__m256i(a), __m256i(b));
-  const __m256i second = _mm256_unpackhi_epi32(__m256i(a), __m256i(b));
-  low = Words(_mm256_permute2x128_si256(first, second, 0x20));
-  high = Words(_mm256_permute2x128_si256(first, second, 0x31));
-#else
-  low = Words{a[0], b[0], a[1], b[1]};
-  high = Words{a[2], b[2], a[3], b[3]};
-#endif
-}
-
-// A square of 32-bit values in registers. Strides are in bytes.
-struct Square {
-  Words lines[kLanes];
-
-  static PYPTO_INLINE Square load_transposed(const char* from, std::int64_t stride) {
-    Square square;
-    PYPTO_UNROLL
-    for (int i = 0; i < kLanes; ++i) square.lines[i] = load_bytes<Words>(from + i * stride);
-    PYPTO_UNROLL
-    for (int round = 1; round < kLanes; round *= 2) {
-      Square next;
-      PYPTO_UNROLL
-      for (int i = 0; i < kLanes / 2; ++i) {
-        zip(square.lines[i], square.lines[i + kLanes / 2], next.lines[2 * i],
-            next.lines[2 * i + 1]);
-      }
-      square = next;
-    }
-    return square;
-  }
-
-  PYPTO_INLINE void store(char* to, std::int64_t stride) const {
-    PYPTO_UNROLL
-    for (int i = 0; i < kLanes; ++i) store_bytes(to + i * stride, lines[i]);
-  }
-};
 
 }  // namespace pypto

@@ -16,6 +16,16 @@ View staged_like(const View& view, DataType dtype) {
           view.cols};
 }
 
+void fill_from(Core& core, const Tile& tile, Source& source, bool is_load) {
+  const TensorLayout layout = tile.type.layout;
+  // Ops walk an ND or DN tile line by line, so what stands in for one must lie as it would.
+  if (layout == TensorLayout::ND || layout == TensorLayout::DN) {
+    source.is_stable &=
+        source.view.is_unbroken() && source.view.by_columns == (layout == TensorLayout::DN);
+  }
+  core.assign(tile, source, is_load);
+}
+
 // The last step of a store or a move out of L0C.
 void deliver(const View& to, const View& from, ReluPreMode relu, AtomicType atomic) {
   if (relu == ReluPreMode::NoRelu && atomic == AtomicType::AtomicNone) return copy(to, from);
@@ -58,12 +68,7 @@ void move_to_vector_cores(Core& core, const Tile& dst, const Tile& src, int64_t 
 void load(Core& core, TileRef dst, const Tensor& src, Indices offsets, Indices order) {
   Source source = core.window(Use::Read, src, offsets, order, *dst);
   source.view.dtype = dst->type.dtype;  // a load copies bits
-  // Vector ops walk their operands in step, so in the UB a source must lie as its tile would.
-  if (dst->type.space == MemorySpace::Vec &&
-      source.view.by_columns != (dst->type.layout == TensorLayout::DN)) {
-    source.is_stable = false;
-  }
-  core.assign(*dst, source, true);
+  fill_from(core, *dst, source, true);
 }
 
 void store(Core& core, const Tensor& dst, TileRef src, Indices offsets, ReluPreMode relu, Operand,
@@ -98,8 +103,7 @@ void move(Core& core, TileRef dst, TileRef src, Indices offset, AccToVecMode mod
     cols = std::min(cols, dst->valid_cols);
   }
   Source source = core.read(*src, rows, cols, row, col);
-  source.is_stable &= to.space == MemorySpace::Left || to.space == MemorySpace::Right;
-  core.assign(*dst, source, false);
+  fill_from(core, *dst, source, false);
 }
 
 void insert(Core& core, TileRef dst, TileRef src, Indices offset) {

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <initializer_list>
 
+#define PYPTO_INLINE inline __attribute__((always_inline))
+
 namespace pypto {
 
 using std::int64_t;

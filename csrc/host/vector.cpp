@@ -4,6 +4,7 @@
 #include "host/core.h"
 #include "host/elements.h"
 #include "host/functions.h"
+#include "host/shuffle.h"
 
 namespace pypto {
 namespace {
@@ -13,33 +14,18 @@ void map(const View& view, Function function, Inputs... inputs) {
   const int64_t lines = view.lines(), length = view.length(), line_bytes = view.line_bytes();
   char* out = view.data;
   for (int64_t line = 0; line < lines; ++line, out += line_bytes) {
-    for_each_vector<kCount<T>>(
-        length, [&](int64_t i, int64_t count) __attribute__((always_inline)) {
-          store_lanes<T>(out + i * sizeof(T), function(inputs.template load<T>(line, i, count)...),
-                         count);
-        });
+    for_each_vector<kCount<T>>(length, [&](int64_t i, int64_t count) PYPTO_LAMBDA {
+      store_lanes<T>(out + i * sizeof(T), function(inputs.template load<T>(line, i, count)...),
+                     count);
+    });
   }
 }
 
-template <class V>
-PYPTO_INLINE V divide(V a, V b) {
-  if constexpr (std::is_same_v<V, Floats>) {
-    return a / b;
-  } else {
-    using T = std::decay_t<decltype(a[0])>;
-    for (unsigned i = 0; i < sizeof(V) / sizeof(T); ++i)
-      a[i] = b[i] ? quotient<T>(a[i], b[i]) : T(-1);
-    return a;
-  }
-}
-
-template <class V>
-PYPTO_INLINE V magnitude(V x) {
-  if constexpr (std::is_same_v<V, Floats>) {
-    return Floats(Words(x) & 0x7fffffff);
-  } else {
-    return x < V{} ? -x : x;
-  }
+// Calls `function` with `value`, which is at most Last, as a compile-time constant.
+template <class Enum, Enum Last, class Function>
+void with_constant(Enum value, Function function) {
+  if (value == Last) return function(std::integral_constant<Enum, Last>{});
+  if constexpr (Last > 0) with_constant<Enum, Enum(Last - 1)>(value, function);
 }
 
 void repeat(char (&vector)[kVectorBytes], DataType dtype, Scalar value) {
@@ -85,6 +71,36 @@ PYPTO_INLINE auto holds(op::Compare function, V a, V b) {
   }
 }
 
+template <class V>
+PYPTO_INLINE std::uint64_t bits_of(V lanes) {
+  if constexpr (sizeof(lanes[0]) == 4) return lane_bits(Ints(lanes));
+  std::uint64_t bits = 0;
+  for (unsigned i = 0; i < sizeof(V) / sizeof(lanes[0]); ++i)
+    bits |= std::uint64_t(lanes[i] & 1) << i;
+  return bits;
+}
+
+template <class V>
+PYPTO_INLINE V choose(std::uint64_t bits, V if_set, V if_clear) {
+  if constexpr (sizeof(if_set[0]) == 4) {
+    return bit_lanes(bits) ? if_set : if_clear;
+  } else {
+    for (unsigned i = 0; i < sizeof(V) / sizeof(if_set[0]); ++i) {
+      if (bits >> i & 1) if_clear[i] = if_set[i];
+    }
+    return if_clear;
+  }
+}
+
+// Calls `visit(row, start, length)` for the columns that each 64 bits of a mask stand for.
+template <class Visit>
+void for_each_mask_word(const View& data, Visit visit) {
+  for (int64_t row = 0; row < data.rows; ++row) {
+    for (int64_t start = 0; start < data.cols; start += 64)
+      visit(row, start, std::min<int64_t>(64, data.cols - start));
+  }
+}
+
 }  // namespace
 
 void fill(const View& out, Scalar value) {
@@ -97,40 +113,21 @@ void fill(const View& out, Scalar value) {
 
 void apply(op::Unary function, const View& out, Input src) {
   with_type(out.dtype, [&](auto type) {
-    using T = decltype(type);
-    using V = typename Lanes<T>::Value;
-    if (function == op::abs) return map<T>(out, [](V x) { return magnitude(x); }, src);
-    if (function == op::neg) return map<T>(out, [](V x) { return -x; }, src);
-    if (function == op::relu) return map<T>(out, [](V x) { return x < V{} ? V{} : x; }, src);
-    if constexpr (std::is_same_v<V, Floats>) {
-      if (function == op::exp) return map<T>(out, [](V x) { return exponential(x); }, src);
-      if (function == op::log) return map<T>(out, [](V x) { return each_lane(x, logf); }, src);
-      if (function == op::sqrt) return map<T>(out, [](V x) { return square_root(x); }, src);
-      if (function == op::rsqrt) return map<T>(out, [](V x) { return 1 / square_root(x); }, src);
-      if (function == op::recip) return map<T>(out, [](V x) { return 1 / x; }, src);
-    }
+    with_constant<op::Unary, op::recip>(function, [&](auto chosen) {
+      using V = typename Lanes<decltype(type)>::Value;
+      if constexpr (chosen <= op::relu || std::is_same_v<V, Floats>) {
+        map<decltype(type)>(out, [](V x) { return lanewise<decltype(chosen)::value>(x); }, src);
+      }
+    });
   });
 }
 
 void apply(op::Binary function, const View& out, Input left, Input right) {
   with_type(out.dtype, [&](auto type) {
-    using T = decltype(type);
-    using V = typename Lanes<T>::Value;
-    const auto run = [&](auto lanewise) { map<T>(out, lanewise, left, right); };
-    switch (function) {
-      case op::add:
-        return run([](V a, V b) { return a + b; });
-      case op::sub:
-        return run([](V a, V b) { return a - b; });
-      case op::mul:
-        return run([](V a, V b) { return a * b; });
-      case op::div:
-        return run([](V a, V b) { return divide(a, b); });
-      case op::maximum:
-        return run(Maximum{});
-      case op::minimum:
-        return run(Minimum{});
-    }
+    with_constant<op::Binary, op::minimum>(function, [&](auto chosen) {
+      const auto combine = [](auto a, auto b) { return lanewise<decltype(chosen)::value>(a, b); };
+      map<decltype(type)>(out, combine, left, right);
+    });
   });
 }
 
@@ -160,18 +157,17 @@ void compare(Core& core, op::Compare function, TileRef mask, TileRef left, Opera
   const View first = core.read(*left, left->valid_rows, left->valid_cols).view;
   const SecondOperand second(core, right, first);
   const View bits = core.write(*mask, first.rows, round_up(first.cols, 8) / 8);
-  with_type(first.dtype, [&](auto type) {
+  with_type(first.dtype, [&, a = Input(first), b = Input(second)](auto type) {
     using T = decltype(type);
-    for (int64_t row = 0; row < first.rows; ++row) {
-      char* const line = bits.at(row, 0);
-      std::memset(line, 0, bits.cols);
-      for_each_vector<kCount<T>>(first.cols, [&](int64_t i, int64_t count) {
-        const auto lanes = holds(function, Input(first).load<T>(row, i, count),
-                                 Input(second).load<T>(row, i, count));
-        for (int64_t j = 0; j < count; ++j)
-          line[(i + j) / 8] |= char((lanes[j] & 1) << (i + j) % 8);
+    for_each_mask_word(first, [&](int64_t row, int64_t start, int64_t length) {
+      std::uint64_t word = 0;
+      for_each_vector<kCount<T>>(length, [&](int64_t i, int64_t count) PYPTO_LAMBDA {
+        word |= bits_of(holds(function, a.load<T>(row, start + i, count),
+                              b.load<T>(row, start + i, count)))
+                << i;
       });
-    }
+      store_bytes(bits.at(row, start / 8), word, (length + 7) / 8);
+    });
   });
 }
 
@@ -180,19 +176,17 @@ void select(Core& core, TileRef out, TileRef mask, TileRef left, Operand right, 
   const SecondOperand second(core, right, first);
   const View bits = core.read(*mask, first.rows, round_up(first.cols, 8) / 8).view;
   const View target = core.write(*out, first.rows, first.cols);
-  with_type(first.dtype, [&](auto type) {
+  with_type(first.dtype, [&, a = Input(first), b = Input(second)](auto type) {
     using T = decltype(type);
-    for (int64_t row = 0; row < first.rows; ++row) {
-      const char* const line = bits.at(row, 0);
-      for_each_vector<kCount<T>>(first.cols, [&](int64_t i, int64_t count) {
-        auto chosen = Input(second).load<T>(row, i, count);
-        const auto if_set = Input(first).load<T>(row, i, count);
-        for (int64_t j = 0; j < count; ++j) {
-          if (line[(i + j) / 8] >> (i + j) % 8 & 1) chosen[j] = if_set[j];
-        }
-        store_lanes<T>(target.at(row, i), chosen, count);
+    for_each_mask_word(first, [&](int64_t row, int64_t start, int64_t length) {
+      const auto word = load_bytes<std::uint64_t>(bits.at(row, start / 8), (length + 7) / 8);
+      char* const line = target.at(row, start);
+      for_each_vector<kCount<T>>(length, [&](int64_t i, int64_t count) PYPTO_LAMBDA {
+        const auto chosen =
+            choose(word >> i, a.load<T>(row, start + i, count), b.load<T>(row, start + i, count));
+        store_lanes<T>(line + i * sizeof(T), chosen, count);
       });
-    }
+    });
   });
 }
 

@@ -25,20 +25,6 @@ class Input {
   int64_t mask_;
 };
 
-// A NaN on either side wins.
-struct Maximum {
-  template <class V>
-  PYPTO_INLINE V operator()(V a, V b) const {
-    return b != b ? b : a < b ? b : a;
-  }
-};
-struct Minimum {
-  template <class V>
-  PYPTO_INLINE V operator()(V a, V b) const {
-    return b != b ? b : b < a ? b : a;
-  }
-};
-
 void fill(const View& out, Scalar value);
 void apply(op::Unary function, const View& out, Input src);
 void apply(op::Binary function, const View& out, Input left, Input right);

@@ -1,22 +1,23 @@
 #include "host/view.h"
 
 #include "host/convert.h"
-#include "host/simd.h"
+#include "host/shuffle.h"
 
 namespace pypto {
 namespace {
 
 // Few enough that a strip of a paneled matrix stays in the L1 cache.
-constexpr int64_t kStripLines = 16;
+constexpr int64_t kStripLines = 32;
 
 void copy_lines(const View& to, const View& from, const Converter& convert) {
-  const int64_t strip = to.is_unbroken() && from.is_unbroken() ? to.lines() : kStripLines;
+  const int64_t strip = to.is_unbroken() == from.is_unbroken() ? to.lines() : kStripLines;
   for (int64_t line = 0; line < to.lines(); line += strip) {
     const int64_t lines = std::min(strip, to.lines() - line);
     for (int64_t position = 0, run = 0; position < to.length(); position += run) {
       run = std::min(to.run(position), from.run(position));
+      const int64_t joined = to.line_stride == run && from.line_stride == run ? lines : 1;
       convert({to.at(line, position), to.line_bytes(), from.at(line, position), from.line_bytes(),
-               lines, run});
+               lines / joined, run * joined});
     }
   }
 }
@@ -31,9 +32,7 @@ void transpose_staged(char* to, int64_t stride, char* staged, int64_t lines, int
       wide[i] = extend(load_bytes<HalfWords>(staged + i * staged_stride));
     const Square square = Square::load_transposed(reinterpret_cast<char*>(wide), sizeof(Words));
     for (int64_t i = 0; i < length; ++i) {
-      const HalfWords line = shorten(square.lines[i]);
-      lines == kLanes ? store_bytes(to + i * stride, line)
-                      : store_bytes(to + i * stride, line, lines * 2);
+      store_bytes(to + i * stride, shorten(square.lines[i]), lines * 2);
     }
   } else if (size == 4) {
     const Square square = Square::load_transposed(staged, staged_stride);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <tuple>
 
 #include "host/types.h"
 
@@ -40,21 +39,23 @@ struct View {
   bool is_row_major() const { return is_unbroken() && !by_columns; }
   bool empty() const { return rows == 0 || cols == 0; }
 
-  char* at(int64_t line, int64_t position) const {
+  PYPTO_INLINE char* at(int64_t line, int64_t position) const {
     position += skip;
     const int64_t panel = position >> panel_log2, within = position & (panel_width() - 1);
     return data + (panel * panel_stride + line * line_stride + within) * size_of(dtype);
   }
 
   // How many elements of a line are contiguous from `position` on.
-  int64_t run(int64_t position) const {
+  PYPTO_INLINE int64_t run(int64_t position) const {
     return std::min(length() - position, panel_width() - ((position + skip) & (panel_width() - 1)));
   }
 
-  char* begin() const { return at(0, 0); }
-  char* end() const { return empty() ? begin() : at(lines() - 1, length() - 1) + size_of(dtype); }
+  PYPTO_INLINE char* begin() const { return at(0, 0); }
+  PYPTO_INLINE char* end() const {
+    return empty() ? begin() : at(lines() - 1, length() - 1) + size_of(dtype);
+  }
 
-  View part(int64_t row, int64_t col, int64_t row_count, int64_t col_count) const {
+  PYPTO_INLINE View part(int64_t row, int64_t col, int64_t row_count, int64_t col_count) const {
     const int64_t position = by_columns ? row : col;
     View result = *this;
     result.skip = is_unbroken() ? 0 : (position + skip) & (panel_width() - 1);
@@ -64,7 +65,7 @@ struct View {
     return result;
   }
 
-  View transposed() const {
+  PYPTO_INLINE View transposed() const {
     View result = *this;
     std::swap(result.rows, result.cols);
     result.by_columns = !by_columns;
@@ -72,15 +73,14 @@ struct View {
   }
 
   // Whether each element that both have is at the same address.
-  bool is_placed_like(const View& other) const { return placement() == other.placement(); }
+  bool is_placed_like(const View& other) const {
+    return data == other.data && dtype == other.dtype && line_stride == other.line_stride &&
+           by_columns == other.by_columns && panel_log2 == other.panel_log2 &&
+           panel_stride == other.panel_stride && skip == other.skip;
+  }
 
   bool operator==(const View& other) const {
     return is_placed_like(other) && rows == other.rows && cols == other.cols;
-  }
-
- private:
-  std::tuple<char*, DataType, int64_t, bool, int, int64_t, int64_t> placement() const {
-    return {data, dtype, line_stride, by_columns, panel_log2, panel_stride, skip};
   }
 };
 

@@ -16,14 +16,14 @@ from pypto_ops.ir.dtypes import DataType, size_of
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.ops.sync import synchronizes_blocks
 from pypto_ops.ir.ops.table import Role
-from pypto_ops.ir.passes.origins import written_params
+from pypto_ops.ir.passes.origins import Origins, written_params
 from pypto_ops.ir.tile_type import TileType, initial_valid_shape
 from pypto_ops.ir.trace import Legend
 from pypto_ops.targets.c_family import CPrinter, indent, params_of, scalar_type, variables_of
+from pypto_ops.targets.host.loops import FUNCTION_NAMES, LoopWriter, Run, group_runs
 
 _ENUM_FAMILIES = ("unary", "binary", "compare")
 _AXIS_FAMILIES = ("reduce", "expand")
-_COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
 # A core runs its ops one after another, which already gives all that these ask for.
 _ORDERING_FAMILIES = ("flag", "mutex", "barrier")
 
@@ -37,7 +37,8 @@ class HostCode:
 def generate(kernel: n.Kernel, traced: bool) -> HostCode:
     """With `traced`, the code also tells the simulator about each op."""
     printer = _HostPrinter(kernel, traced)
-    source = "".join(line + "\n" for line in printer.file())
+    body = "".join(line + "\n" for line in printer.file())
+    source = f'#include "host/{"loop" if printer.has_loops else "kernel"}.h"\n\n{body}'
     return HostCode(source, Legend(kernel, printer.sites, printer.slots, printer.pointers))
 
 
@@ -49,6 +50,7 @@ class _HostPrinter(CPrinter):
         self.kernel = kernel
         self.sites: list[n.Stmt] = []
         self.waits = 0
+        self.has_loops = False
         self.pointers = [param for param in kernel.params if isinstance(param.type, n.PointerType)]
         self.cells: dict[n.Param, int] = {}
         cell = 0
@@ -58,7 +60,7 @@ class _HostPrinter(CPrinter):
                 cell += param.length or 1
 
     def file(self) -> Iterator[str]:
-        yield from ('#include "host/kernel.h"', "", "namespace pypto {", "namespace {", "")
+        yield from ("namespace pypto {", "namespace {", "")
         factories = dict.fromkeys(CoreKind, "nullptr")
         for program in self.kernel.programs:
             name = f"{program.core.value.title()}Program"
@@ -88,6 +90,7 @@ class _HostPrinter(CPrinter):
         for variable in variables_of(program):
             yield f"{_type(variable.type)} {self.names[variable]}{{}};"
         self.waits = 0
+        self.origins = Origins(program)
         body = list(self.block(program.body))
         jumps = [f"if (stage == {i}) goto wait{i};" for i in range(1, self.waits + 1)]
         yield from ("", "bool resume() override {")
@@ -110,12 +113,27 @@ class _HostPrinter(CPrinter):
         reader = "real_argument" if param.type is DataType.FP32 else "integer_argument"
         return f"{scalar_type(param.type)}({reader}(core, {self.cells[param]}{index}))"
 
+    def block(self, block: n.Block) -> Iterator[str]:
+        # The simulator must see each op by itself.
+        for statement in block if self.traced else group_runs(block, self.origins):
+            if isinstance(statement, Run):
+                self.has_loops = True
+                yield self.enter_site(statement.ops[-1])  # of the ops, only a store can fail
+                yield from LoopWriter(statement, self.operand).lines(
+                    super().block(list(statement.ops))
+                )
+            else:
+                yield from self.statement(statement)
+
+    def enter_site(self, statement: n.Stmt) -> str:
+        self.sites.append(statement)
+        return f"site = {len(self.sites) - 1};"
+
     def statement(self, statement: n.Stmt) -> Iterator[str]:
         has_open_step = isinstance(statement, n.For) and not isinstance(statement.step, n.Const)
         can_fail = has_open_step or any(map(self.can_fail, n.inputs_of(statement)))
         if isinstance(statement, n.Op) or can_fail:
-            yield f"site = {len(self.sites)};"
-            self.sites.append(statement)
+            yield self.enter_site(statement)
         yield from super().statement(statement)
 
     def can_fail(self, value: n.Expr) -> bool:
@@ -154,7 +172,10 @@ class _HostPrinter(CPrinter):
             name, args = family, [f"op::{name}", *args]
         elif family in _AXIS_FAMILIES:
             axis, *_, function = name.split("_")
-            name, args = family, [f"op::{axis}", f"op::{_COMBINERS.get(function, function)}", *args]
+            name, args = (
+                family,
+                [f"op::{axis}", f"op::{FUNCTION_NAMES.get(function, function)}", *args],
+            )
         text = f"{name}({', '.join(['core', *args])})"
         if call.result is not None:
             yield f"{self.names[call.result]} = {text}.as<{scalar_type(call.result.type)}>();"

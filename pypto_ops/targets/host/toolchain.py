@@ -26,8 +26,15 @@ INSTRUCTION_SETS = {
 }
 
 _FLAGS = ("-std=c++17", "-fPIC", "-fwrapv", "-fno-strict-aliasing")
-_ENGINE_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-semantic-interposition")
-# Kernels are only control flow, and their scalar arithmetic must round as it is written.
+# Vectors are explicit. Those that the compiler forms from scalar fields only stall on forwarding.
+_ENGINE_FLAGS = (
+    "-O2",
+    "-fno-tree-slp-vectorize",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-semantic-interposition",
+)
+# A kernel's arithmetic must round as it is written.
 _KERNEL_FLAGS = ("-O1", "-ffp-contract=off")
 _ENGINE_TIMEOUT = 1800
 
@@ -64,8 +71,8 @@ def build_kernel(name: str, source: str, timeout: float) -> ctypes.CDLL:
     def build(output: Path) -> None:
         file = output.with_name("kernel.cpp")
         file.write_text(source)
-        flags = (*_FLAGS, *_KERNEL_FLAGS, "-I", CSRC, "-shared")
-        compiler.run([*flags, file, engine, "-o", output], timeout)
+        flags = (*_FLAGS, *_KERNEL_FLAGS, *feature_flags(instruction_set()), "-shared")
+        compiler.run([*flags, "-I", CSRC, file, engine, "-o", output], timeout)
 
     # The library refers to the engine by its path, which covers the compiler, csrc and the CPU.
     key = cache_key(source, str(engine), _KERNEL_FLAGS)

@@ -1,0 +1,101 @@
+// For generated loops that carry each vector through a whole run of elementwise ops in registers.
+#pragma once
+
+#include "host/functions.h"
+
+namespace pypto {
+
+constexpr int kMostLoopOperands = 32;
+
+template <class Byte>
+struct Lines {
+  Byte* data;
+  int64_t stride;
+
+  PYPTO_INLINE Byte* operator[](int64_t row) const { return data + row * stride; }
+};
+
+struct LoopOperand {
+  enum Shape { kWhole, kPerRow, kPerColumn };
+
+  TileRef tile;
+  Shape shape;
+  bool reads, writes;
+  Lines<const char> from = {};
+  Lines<char> to = {};
+};
+
+// Fills in `from` and `to`. Returns false, having done nothing, if one loop would not give what the
+// ops give one by one: their valid shapes differ, or their tiles overlap.
+bool open_loop(Core& core, LoopOperand* operands, int count);
+
+// Where in global memory a store that ends the run puts its rows.
+Lines<char> open_store(Core& core, const Tensor& dst, TileRef src, Indices offsets, Indices order);
+
+// Several vectors in step. Their chains of ops are independent, which hides each op's latency.
+template <int N>
+struct Batch {
+  Floats parts[N];
+};
+
+// N vectors of a row, from element `start` on, each with `count` elements.
+template <int N>
+struct Stretch {
+  int64_t start, count;
+};
+
+template <class Body>
+PYPTO_INLINE void for_each_stretch(int64_t length, Body body) {
+  constexpr int kParts = kVectorBytes == 64 ? 4 : 2;
+  int64_t start = 0;
+  for (; start + kParts * kLanes <= length; start += kParts * kLanes)
+    body(Stretch<kParts>{start, kLanes});
+  for (; start < length; start += kLanes)
+    body(Stretch<1>{start, smaller<int64_t>(kLanes, length - start)});
+}
+
+template <int N, class Function>
+PYPTO_INLINE Batch<N> make_batch(Function part) {
+  if constexpr (N == 1) return {{part(0)}};
+  if constexpr (N == 2) return {{part(0), part(1)}};
+  if constexpr (N == 4) return {{part(0), part(1), part(2), part(3)}};
+}
+
+template <int N>
+PYPTO_INLINE Batch<N> repeated(Floats value, Stretch<N>) {
+  return make_batch<N>([&](int) PYPTO_LAMBDA { return value; });
+}
+
+template <class T, int N>
+PYPTO_INLINE Batch<N> load_batch(const char* row, Stretch<N> at) {
+  return make_batch<N>([&](int i) PYPTO_LAMBDA {
+    return load_lanes<T>(row + (at.start + i * kLanes) * sizeof(T), at.count);
+  });
+}
+
+template <class T, int N>
+PYPTO_INLINE void store_batch(char* row, Stretch<N> at, Batch<N> values) {
+  make_batch<N>([&](int i) PYPTO_LAMBDA {
+    store_lanes<T>(row + (at.start + i * kLanes) * sizeof(T), values.parts[i], at.count);
+    return Floats{};
+  });
+}
+
+template <auto Function, int N, class... Others>
+PYPTO_INLINE Batch<N> apply_op(Batch<N> first, Others... others) {
+  return make_batch<N>(
+      [&](int i) PYPTO_LAMBDA { return lanewise<Function>(first.parts[i], others.parts[i]...); });
+}
+
+// A value as a later op would read it back from a tile of T.
+template <class T>
+PYPTO_INLINE Floats rounded(Floats value) {
+  return Lanes<T>::unpack(Lanes<T>::pack(value));
+}
+
+template <class T, int N>
+PYPTO_INLINE Batch<N> rounded(Batch<N> values) {
+  return make_batch<N>([&](int i) PYPTO_LAMBDA { return rounded<T>(values.parts[i]); });
+}
+
+}  // namespace pypto

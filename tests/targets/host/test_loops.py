@@ -1,0 +1,61 @@
+"""A run of vector ops as one loop gives, bit for bit, what the ops give one by one in `sim`."""
+
+import pytest
+import torch
+from support import poisoned, randn
+
+import pypto_ops
+import pypto_ops.language as pl
+from pypto_ops.runtime.torch_dtypes import FROM_TORCH
+
+
+def tile(slot, dtype, valid, shape=(8, 160)):
+    kind = pl.TileType(shape, dtype)
+    result = pl.make_tile_group(type=kind, addrs=slot * 0x2000, mutex_ids=[slot]).current()
+    pl.set_validshape(result, valid)
+    return result
+
+
+def make_kernel(dtype):
+    Matrix = pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], dtype]
+
+    @pl.jit()
+    def kernel(x: Matrix, y: Matrix, out: Matrix, narrowed: pl.DT_INT64):
+        rows, cols = x.shape
+        a, b, result = tile(0, dtype, x.shape), tile(1, dtype, x.shape), tile(2, dtype, x.shape)
+        wide, other = tile(3, pl.DT_FP32, x.shape), tile(4, pl.DT_FP32, [rows, cols - narrowed])
+        column, line = tile(5, dtype, [rows, 1], [16, 1]), tile(6, dtype, [1, cols], [1, 160])
+        with pl.section_vector():
+            pl.load(a, x, [0, 0])
+            pl.load(column, y, [0, 0])
+            pl.mul(a, a, 1.1)
+            pl.load(b, y, [0, 0])
+            pl.load(line, y, [0, 0])
+            pl.add(a, a, b)
+            pl.expand_sub(a, a, column)
+            pl.expand_max(a, a, line, dim=1)
+            pl.cast(wide, a)
+            pl.expands(other, 2.0)
+            pl.mul(wide, wide, wide)
+            pl.add(wide, wide, 0.3)
+            pl.rsqrt(wide, wide)
+            pl.cast(result, wide, mode=pl.RoundMode.CAST_RINT)
+            pl.store(out, result, [0, 0])
+
+    return kernel
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_run_rounds_as_its_ops_do(dtype):
+    kernel = make_kernel(FROM_TORCH[dtype])
+    for shape, narrowed in [((8, 160), 0), ((3, 149), 0), ((1, 1), 0), ((5, 70), 3)]:
+        x, y = randn(*shape, dtype=dtype), randn(*shape, dtype=dtype)
+        outs = [poisoned(*shape, dtype=dtype) for _ in range(2)]
+        for target, out in zip(("cpu", "sim"), outs, strict=True):
+            with pypto_ops.target(target):
+                kernel(x, y, out, narrowed)
+        assert torch.equal(*outs)
+        before = (x * torch.tensor(1.1, dtype=dtype) + y - y[:, :1]).maximum(y[:1])
+        torch.testing.assert_close(outs[0], (before.double() ** 2 + 0.3).rsqrt().to(dtype))
+    assert pypto_ops.emit(kernel, x, y, out, 0, target="cpu").count("open_loop") == 1
