@@ -1,6 +1,6 @@
 """Writes a kernel as C++ against `csrc/host/kernel.h`.
 
-The output holds control flow and calls, and no text of the user's but sanitized identifiers. It
+The output holds no text of the user's but sanitized identifiers. It
 holds no file names or lines either, so a kernel that moves keeps its cache entry.
 """
 
