@@ -46,7 +46,9 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             seconds, extra = pool.submit(measure, rows).result()
         cpu, sim = seconds["cpu"], seconds["sim"]
-        print(f"| {rows} x {SIZE} x {SIZE} | {cpu:.3f} | {sim:.2f} | {sim / cpu:.1f} | {extra:.0f} |")
+        print(
+            f"| {rows} x {SIZE} x {SIZE} | {cpu:.3f} | {sim:.2f} | {sim / cpu:.1f} | {extra:.0f} |"
+        )
 
 
 if __name__ == "__main__":
