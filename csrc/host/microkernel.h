@@ -56,7 +56,9 @@ struct MicroTile {
 template <class Kind, int Rows, int Vectors>
 void microkernel(const MicroTile& tile) {
   using Sum = typename Kind::Sum;
-  Sum sums[Rows][Vectors] = {};
+  // One vector per row gives too few sums to cover a multiply's latency, so two sets take turns.
+  constexpr bool kAlternates = Vectors == 1;
+  Sum sums[Rows][Vectors] = {}, resting[Rows] = {};
   const int64_t row_bytes = tile.row_bytes;
   const char* rows = tile.rows;
   const char* panel = tile.panel;
@@ -76,6 +78,7 @@ void microkernel(const MicroTile& tile) {
         const Words word = Words(splat(load_bytes<float>(rows + r * row_bytes)));
         PYPTO_UNROLL
         for (int v = 0; v < Vectors; ++v) sums[r][v] = Kind::step(sums[r][v], lanes[v], word);
+        if (kAlternates) std::swap(sums[r][0], resting[r]);
       }
       panel += 4 * kPanelLanes;
       rows += 4;
@@ -87,6 +90,7 @@ void microkernel(const MicroTile& tile) {
   PYPTO_UNROLL
   for (int r = 0; r < Rows; ++r) {
     char* const row = tile.out[r];
+    if (kAlternates) sums[r][0] += resting[r];
     PYPTO_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       char* out = row + v * kLanes / kFractal * fractal_bytes + v * kLanes % kFractal * 4;

@@ -34,6 +34,23 @@ PYPTO_INLINE auto reduce_line(const T* line, int64_t length, typename Lanes<T>::
   return combine(total, numbers < rest ? load_lanes<T>(line + i, length - i) : neutral);
 }
 
+template <int Distance, class V, std::size_t... Lane>
+PYPTO_INLINE V swap_lanes(V lanes, std::index_sequence<Lane...>) {
+  return V{lanes[Lane ^ Distance]...};
+}
+
+// Leaves in the first lane the combination of the first Width lanes.
+template <int Width, class V, class Function>
+PYPTO_INLINE V fold(V lanes, Function combine) {
+  if constexpr (Width == 1) {
+    return lanes;
+  } else {
+    const V upper =
+        swap_lanes<Width / 2>(lanes, std::make_index_sequence<sizeof(V) / sizeof(lanes[0])>{});
+    return fold<Width / 2>(combine(lanes, upper), combine);
+  }
+}
+
 template <class T, class Function>
 void reduce_rows(const View& out, const View& src, bool is_sum, Function combine) {
   using V = typename Lanes<T>::Value;
@@ -45,20 +62,15 @@ void reduce_rows(const View& out, const View& src, bool is_sum, Function combine
       partials[i] =
           reduce_line(line, src.cols, is_sum ? V{} : load_lanes<T>(line, 1)[0] - V{}, combine);
     }
-    std::fill(partials + count, partials + kStep, V{});
-    // Transposed, the partials of all these rows are combined at once.
-    if constexpr (kStep == kLanes) {
-      Square::load_transposed(reinterpret_cast<char*>(partials), sizeof(V))
-          .store(reinterpret_cast<char*>(partials), sizeof(V));
-    } else {
-      for (int i = 0; i < kStep; ++i) {
-        for (int j = 0; j < i; ++j) {
-          const auto lower = partials[i][j];
-          partials[i][j] = partials[j][i];
-          partials[j][i] = lower;
-        }
-      }
+    if (count <= 2 || kStep != kLanes) {
+      for (int64_t i = 0; i < count; ++i)
+        store_lanes<T>(out.at(0, first + i), fold<kStep>(partials[i], combine), 1);
+      return;
     }
+    // Transposed, the partials of all these rows are combined at once.
+    std::fill(partials + count, partials + kStep, V{});
+    char* const square = reinterpret_cast<char*>(partials);
+    Square::load_transposed(square, sizeof(V)).store(square, sizeof(V));
     for (int width = kStep / 2; width > 0; width /= 2) {
       for (int i = 0; i < width; ++i) partials[i] = combine(partials[i], partials[i + width]);
     }
