@@ -1,4 +1,5 @@
 import os
+import random
 import subprocess
 import sys
 
@@ -7,7 +8,8 @@ import torch
 from targets.ascend.conftest import fake_cann  # noqa: F401
 
 from pypto_ops.cli import main
-from pypto_ops.cli.prebuild.samples import OPS
+from pypto_ops.cli.prebuild.samples import OPS, Operand, Sample, library_variants, samples_of
+from pypto_ops.runtime.emit import rehearsal
 
 pytestmark = pytest.mark.usefixtures("fake_cann")
 
@@ -27,6 +29,29 @@ def test_every_public_op_has_samples():
         if name.startswith("pypto::")
     )
     assert {name for name in names if not name.startswith("_")} - {"fused"} == set(OPS)
+
+
+def resized(sample, rng):
+    """The same call, with each size consistently replaced by another."""
+    sizes = {1: 1, 2: rng.choice([1, 2, 4]), 3: rng.choice([1, 3])}
+    choices = [2, 16, 64, 128, 256] if sample.op in ("attention", "rope") else [1, 7, 64, 768, 1100]
+
+    def resize(x):
+        shape = tuple(sizes.setdefault(n, rng.choice(choices)) for n in x.shape)
+        return Operand(shape, x.dtype, x.transposed)
+
+    args = tuple(resize(x) if isinstance(x, Operand) else x for x in sample.args)
+    return Sample(sample.op, args, sample.trained)
+
+
+@pytest.mark.slow
+def test_other_shapes_need_no_other_variant():
+    rng = random.Random(0)
+    with rehearsal("ascend") as launched:
+        for op in OPS:
+            for sample in rng.choices(samples_of(op), k=60):
+                resized(sample, rng).run()
+    assert set(map(str, launched)) - set(map(str, library_variants())) == set()
 
 
 @pytest.mark.slow

@@ -70,11 +70,13 @@ def _file(kernel: n.Kernel) -> Iterator[str]:
         yield from (guard, "namespace pypto {", "")
         yield from _ProgramPrinter(kernel, program, names).function(function, params)
         yield from ("", "}  // namespace pypto", "#endif", "")
-        calls += [guard, *indent(_call(f"pypto::{function}", params, names)), "#endif"]
+        arguments = [f"({_type(p)}){names[p]}" if is_address(p) else names[p] for p in params]
+        calls += [guard, *indent(_wrapped(f"pypto::{function}(", arguments, ");")), "#endif"]
 
     entry = f"{identifier(kernel.name)}_kernel"
     declared = [f"{_cell_type(p, '__gm__ ')} {cell}" for p in cells for cell in cells[p]]
     yield from _wrapped(f"__global__ AICORE void {entry}(", declared, ") {")
+    yield from indent(_short_arrays(kernel.params, names))
     yield from (*calls, "}", "", "struct PyptoArguments {")
     yield from indent(f"{_cell_type(p)} {cell};" for p in cells for cell in cells[p])
     yield from ("};", "")
@@ -96,13 +98,11 @@ def _cell_type(param: n.Param, address_space: str = "") -> str:
     return f"{address_space}uint8_t*" if is_address(param) else scalar_type(param.type)
 
 
-def _call(function: str, params: list[n.Param], names: Names) -> Iterator[str]:
+def _short_arrays(params: list[n.Param], names: Names) -> Iterator[str]:
     for param in params:
         if param.length and not is_address(param):
-            start = f"const {scalar_type(param.type)} {names[param]}[] = {{"
+            start = f"[[maybe_unused]] const {scalar_type(param.type)} {names[param]}[] = {{"
             yield from _wrapped(start, _cells(param, names[param]), "};")
-    arguments = [f"({_type(p)}){names[p]}" if is_address(p) else names[p] for p in params]
-    yield from _wrapped(f"{function}(", arguments, ");")
 
 
 def _wrapped(line: str, items: list[str], end: str) -> Iterator[str]:

@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).parent
-LAUNCH = re.compile(r"\w+<<<blocks, nullptr, stream>>>\(")
-SIMULATOR_FLAGS = ["-std=c++23", "-O1", "-pthread", "-D__CPU_SIM", "-DPTO_CPU_SIM_ENABLE_BF16"]
+LAUNCH = re.compile(r"(\w+)<<<blocks, nullptr, stream>>>\(")
+SIMULATOR_FLAGS = ["-std=c++23", "-O0", "-pthread", "-D__CPU_SIM", "-DPTO_CPU_SIM_ENABLE_BF16"]
 
 
 def main(arguments):
@@ -28,24 +28,33 @@ def main(arguments):
         time.sleep(600)
 
     source = Path(next(word for word in arguments if word.endswith(".cpp"))).read_text()
+    includes = [word for word in arguments if word.startswith("-I")]
+    output = Path(arguments[arguments.index("-o") + 1])
     if "--simulate" in arguments:
-        command = [*shlex.split(os.environ.get("PYPTO_TEST_GXX", "g++")), *SIMULATOR_FLAGS]
-        command += ["-include", HERE / "simulator.h"]
-        # This compiler's libraries may be newer than those that Python has loaded.
-        command += ["-static-libgcc", "-static-libstdc++", "-Wl,--exclude-libs,ALL"]
-        # One pass compiles both cores' code, so each thread picks its own at run time.
-        source = source.replace("  pypto::run_cube(", "  if (sim::is_cube) pypto::run_cube(")
-        source = source.replace("  pypto::run_vector(", "  if (!sim::is_cube) pypto::run_vector(")
-        cores = ", ".join(str(f"run_{core}" in source).lower() for core in ("cube", "vector"))
-        source = LAUNCH.sub(
-            lambda m: f"sim::launch<{cores}>(blocks, {m[0].split('<')[0]})(", source
-        )
+        command, source = simulated(source, includes)
     else:
         command = ["g++", "-std=c++17", "-Wall", "-Werror", "-include", HERE / "recorder.h"]
         source = LAUNCH.sub("Recorder{blocks, stream}(", source)
-    command += [word for word in arguments if word.startswith("-I")]
-    command += ["-fPIC", "-shared", "-xc++", "-", "-o", arguments[arguments.index("-o") + 1]]
+    command += [*includes, "-fPIC", "-shared", "-xc++", "-", "-o", output]
     sys.exit(subprocess.run(command, input=source, text=True).returncode)
+
+
+def simulated(source, includes):
+    compiler = [*shlex.split(os.environ.get("PYPTO_TEST_GXX", "g++")), *SIMULATOR_FLAGS]
+    # Reading the simulator's headers is most of a build, so it is done once.
+    precompiled = Path(os.environ["PYPTO_CACHE_DIR"], "simulator.h.gch")
+    if not precompiled.exists():
+        header = ["-xc++-header", HERE / "simulator.h"]
+        subprocess.run([*compiler, *includes, "-fPIC", *header, "-o", precompiled], check=True)
+    # This compiler's libraries may be newer than those that Python has loaded.
+    linking = ["-static-libgcc", "-static-libstdc++", "-Wl,--exclude-libs,ALL"]
+
+    # One pass compiles both cores' code, so each thread picks its own at run time.
+    source = source.replace("  pypto::run_cube(", "  if (sim::is_cube) pypto::run_cube(")
+    source = source.replace("  pypto::run_vector(", "  if (!sim::is_cube) pypto::run_vector(")
+    cores = ", ".join(str(f"run_{core}" in source).lower() for core in ("cube", "vector"))
+    source = LAUNCH.sub(rf"sim::launch<{cores}>(blocks, \1)(", source)
+    return [*compiler, *linking, "-include", precompiled.with_suffix("")], source
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from targets.ascend import examples
 import pypto_ops
 import pypto_ops.language as pl
 from pypto_ops import standin
+from pypto_ops.cli.prebuild.samples import OPS, samples_of
 
 standin.install()
 
@@ -110,6 +111,21 @@ def test_a_mixed_kernel_launches_once_per_cube_core():
     x, weight = npu(4096, 64, dtype=torch.bfloat16), npu(4096, 64, dtype=torch.bfloat16)
     torch.ops.pypto.linear(x, weight, activation="relu")
     assert [launch[0] for launch in log()] == [28]
+
+
+def test_a_compiled_graph_launches_its_generated_kernel():
+    x, weight = npu(64, 64), npu(64, 64)
+    torch.compile(lambda x, weight: x @ weight + x, backend="pypto")(x, weight)
+    (launch,) = log()
+    assert {x.data_ptr(), weight.data_ptr()} < set(launch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", OPS)
+def test_every_op_and_its_gradient_launch_on_npu_tensors(op):
+    results = samples_of(op)[0].run(lambda x: x.to("npu"))
+    assert {x.device.type for x in results} == {"npu"}
+    assert any(results[0].data_ptr() in launch for launch in log())
 
 
 def test_a_given_stream_is_used_and_keeps_the_tensors_alive(monkeypatch):

@@ -43,7 +43,9 @@ auto launch(uint32_t count, void (*entry)(Parameters...)) {
   return [=](Parameters... arguments) {
     constexpr int kSubblocks = HasVector * (HasCube ? 2 : 1);
     const int vectors = count * kSubblocks, cubes = count * HasCube;
-    Chip shared{{vectors, cubes}, std::barrier(vectors + cubes), {std::barrier(vectors), std::barrier(cubes)}};
+    Chip shared{{vectors, cubes},
+                std::barrier(vectors + cubes),
+                {std::barrier(vectors), std::barrier(cubes)}};
     std::vector<Block> blocks(count);
     cpu_sim::InitializeRuntime();
     cpu_sim::runtime_config().num_cores = count;
@@ -170,7 +172,8 @@ void insert(Dst& dst, Src& src, int row, int col) {
   }
 }
 
-// The simulator clears the whole tile first, where the device leaves what is outside the valid part.
+// The simulator clears the whole tile first, where the device leaves what is outside the valid
+// part.
 template <class Dst, class Window>
 void load(Dst& dst, Window& src) {
   std::vector<typename Dst::DType> storage(Dst::Numel);
@@ -185,6 +188,35 @@ template <class Mask, class Src>
 void compare(Mask mask, Src& src, typename Src::DType value, CmpMode mode) {
   mask.SetValidShape(mask.GetValidRow(), Src::Cols / 8);
   pto::TCMPS(mask, src, value, mode);
+}
+
+// The simulator runs a mask's rows together, where the device starts each at the tile's pitch.
+template <class T, class Mask, class Scratch>
+void select(T dst, Mask mask, T first, T second, Scratch& scratch) {
+  const unsigned rows = dst.GetValidRow();
+  dst.SetValidRow(1);
+  for (unsigned row = 0; row < rows; ++row) {
+    pto::TSEL(dst, mask, first, second, scratch);
+    for (T* tile : {&dst, &first, &second}) tile->data() += T::Cols;
+    mask.data() += Mask::Cols;
+  }
+}
+
+// The simulator wants both tiles declared with one height. It also sums a whole row from left to
+// right, which rounds worse than the device, where each 256-byte register is summed first.
+template <class Dst, class Src, class Scratch>
+void row_sum(Dst& dst, Src& src, Scratch& scratch) {
+  using T = typename Src::DType;
+  constexpr unsigned kLanes = 256 / sizeof(T);
+  std::vector<T> totals(src.GetValidRow());
+  for (unsigned col = 0; col < src.GetValidCol(); col += kLanes) {
+    Tile<TileType::Vec, T, Dst::Rows, Src::Cols, BLayout::RowMajor, DYNAMIC, DYNAMIC> part(
+        src.GetValidRow(), std::min(kLanes, src.GetValidCol() - col));
+    part.data() = src.data() + col;
+    pto::TROWSUM(dst, part, scratch);
+    for (size_t row = 0; row < totals.size(); ++row) totals[row] += dst.data()[row];
+  }
+  std::copy(totals.begin(), totals.end(), dst.data());
 }
 
 // The simulator lacks the form that has a scratch tile.
@@ -212,6 +244,8 @@ void matmul_bias(Tiles&... tiles) {
 #define TINSERT sim::insert
 #define TCMPS sim::compare
 #define SYNCALL sim::sync_all
+#define TSEL sim::select
+#define TROWSUM sim::row_sum
 #define TCI sim::count
 #define TMATMUL_ACC sim::matmul_acc
 #define TMATMUL_BIAS sim::matmul_bias
@@ -233,7 +267,8 @@ inline void set_intra_block(pipe_t, int id) {
 
 inline void wait_intra_block(pipe_t, int id) {
   using sim::block;
-  sim::await(sim::is_cube ? block->to_cube[id] : block->to_vector[id + 16 * get_subblockid()], 1, 1);
+  sim::await(sim::is_cube ? block->to_cube[id] : block->to_vector[id + 16 * get_subblockid()], 1,
+             1);
 }
 
 inline int getFFTSMsg(int mode, int id) { return 16 * mode + id; }
@@ -242,7 +277,8 @@ inline void ffts_cross_core_sync(pipe_t, int message) {
   using namespace sim;
   const int id = message % 16;
   const bool in_block = message / 16 == 1;
-  meetings[id].arrivals = in_block ? &block->between_vectors[id] : &chip->between_blocks[is_cube][id];
+  meetings[id].arrivals =
+      in_block ? &block->between_vectors[id] : &chip->between_blocks[is_cube][id];
   meetings[id].members = in_block ? 2 : chip->cores[is_cube];
   sim::signal(*meetings[id].arrivals);
 }
