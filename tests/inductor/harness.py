@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from pypto_ops.inductor.backend import compile_graph
 from pypto_ops.inductor.report import Explanation
 
-ATEN_PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"}
+_ATEN_PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"}
 
 
 def profiled(function, *args, **kwargs):
@@ -23,6 +23,10 @@ def profiled(function, *args, **kwargs):
     with torch.profiler.profile() as profile:
         result = function(*args, **kwargs)
     return result, Counter({event.key: event.count for event in profile.key_averages()})
+
+
+def assert_no_aten_products(calls):
+    assert [op for op in calls if op in _ATEN_PRODUCTS or "scaled_dot_product" in op] == []
 
 
 def assert_same_results(ours, function, *args):
@@ -38,8 +42,7 @@ def check(function, *args, kernels=1, **options):
     ours, calls = profiled(compiled, *args)
     assert_same_results(ours, function, *args)
     assert calls["pypto::fused"] == kernels, calls
-    assert not ATEN_PRODUCTS & calls.keys(), calls
-    return calls
+    assert_no_aten_products(calls)
 
 
 def explain_and_check(function, *args):

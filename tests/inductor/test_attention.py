@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from inductor.harness import (
-    ATEN_PRODUCTS,
+    assert_no_aten_products,
     assert_same_results,
     explain_and_check,
     profiled,
@@ -135,7 +135,7 @@ def test_training(function):
     results, calls = profiled(ours, *args)
     assert_same_results(results, with_gradients(function), *args)
     assert calls["pypto::_attention_forward"] == calls["pypto::_attention_backward"] == 1
-    assert not ATEN_PRODUCTS & calls.keys()
+    assert_no_aten_products(calls)
 
 
 def test_attention_inside_a_torch_module():
@@ -150,7 +150,7 @@ def test_attention_inside_a_torch_module():
     results, calls = profiled(ours, x)
     assert_same_results(results, with_gradients(function), x)
     assert calls["pypto::_attention_forward"] == calls["pypto::_attention_backward"] == 1
-    assert not ATEN_PRODUCTS & calls.keys()
+    assert_no_aten_products(calls)
 
 
 @pytest.mark.parametrize("function", [SDPA["causal"], WRITTEN_OUT["divided"]])

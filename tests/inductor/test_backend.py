@@ -2,7 +2,13 @@
 
 import pytest
 import torch
-from inductor.harness import ATEN_PRODUCTS, assert_same_results, check, profiled, run_script
+from inductor.harness import (
+    assert_no_aten_products,
+    assert_same_results,
+    check,
+    profiled,
+    run_script,
+)
 from support import randn
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.nn import functional as F
@@ -42,7 +48,7 @@ def test_training():
     grads, calls = profiled(ours, *args)
     assert_same_results(grads, gradients(layer), *args)
     assert calls["pypto::fused"] == 3
-    assert not ATEN_PRODUCTS & calls.keys()
+    assert_no_aten_products(calls)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,13 @@
 from pathlib import Path
 
 import torch
-from inductor.harness import ATEN_PRODUCTS, assert_same_results, profiled, run_python, run_script
+from inductor.harness import (
+    assert_no_aten_products,
+    assert_same_results,
+    profiled,
+    run_python,
+    run_script,
+)
 from support import randn
 
 from pypto_ops.cli.demo import Block
@@ -41,7 +47,7 @@ def test_an_exported_program_runs_in_a_new_process(tmp_path):
     run_script(tmp_path, script, tmp_path)
     ours, calls = torch.load(tmp_path / "result.pt")
     assert (calls["pypto::fused"], calls["pypto::_attention_forward"]) == (4, 1)
-    assert not ATEN_PRODUCTS & calls.keys()
+    assert_no_aten_products(calls)
     assert_same_results(ours, lambda x: block.to(x.dtype)(x), x)
 
 
