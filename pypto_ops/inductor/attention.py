@@ -48,7 +48,7 @@ def claim_sdpa(node: Node) -> list[Node]:
 
 def claim_written_out(softmax: Node) -> list[Node] | None:
     """matmul, scales and masks, softmax, matmul. None if the softmax is not between products."""
-    before, after = _trace_scores(softmax.args[0]), _trace_weights(softmax)
+    before, after = _trace_scores(argument(softmax, 0, "input")), _trace_weights(softmax)
     if not before or not after:
         return None
     first, last, chain = before[0], after[-1], [*before, softmax, *after]
@@ -75,8 +75,6 @@ def claim_written_out(softmax: Node) -> list[Node] | None:
     q, mask, scale = _fold_steps(insert, q, steps)
     k = insert(aten.transpose.int, k_transposed, -1, -2)
     result = _attend(insert, last, q, k, v, mask, False, scale)
-    if value_of(last).requires_grad:  # our op saves its result, which the model may overwrite
-        result = insert(aten.clone.default, result)
     _replace(last, result, insert)
     erase_unused(chain)
     return chain
@@ -141,9 +139,11 @@ def _attend(insert: Inserter, old: Node, q: Any, k: Any, v: Any, mask: Any, *opt
 
 def _replace(old: Node, new: Node, insert: Inserter) -> None:
     # Our result is contiguous once its heads are swapped back, so then any view of it works.
-    if value_of(old).dim() != 4 or not all(map(_swaps_heads_back, old.users)):
-        new = insert.laid_out_like(new, old)
-    old.replace_all_uses_with(new)
+    suits_users = value_of(old).dim() == 4 and all(map(_swaps_heads_back, old.users))
+    result = new if suits_users else insert.laid_out_like(new, old)
+    if result is new and value_of(old).requires_grad:
+        result = insert(aten.clone.default, new)  # our op saves what the model may overwrite
+    old.replace_all_uses_with(result)
 
 
 def _swaps_heads_back(node: Node) -> bool:

@@ -77,9 +77,8 @@ class Matcher:
     def _grow(self) -> None:
         seed, members = self._region.seed, self._region.members
         waiting, seen = sorted(seed.users), set(seed.users)
-        previous = seed
-        while waiting and not _has_mutation(previous, waiting[0]):
-            node = previous = heapq.heappop(waiting)
+        while waiting:
+            node = heapq.heappop(waiting)
             try:
                 members[node] = self._admit(node)
             except Unfusable as reason:
@@ -101,6 +100,8 @@ class Matcher:
             if source not in members and self._barrier and source >= self._barrier:
                 if pointwise.constant_of(source) is None:
                     raise Unfusable(f"{self._barrier} needs the kernel before {source} is ready")
+        if _has_mutation(next(reversed(members)), node):
+            raise Unfusable("a tensor is changed in place before it")
 
         result, seed = value_of(node), value_of(region.seed)
         inside = [source for source in node.all_input_nodes if source in members]

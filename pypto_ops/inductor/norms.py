@@ -43,13 +43,13 @@ def claim_rms_norm(node: Node) -> list[Node]:
 
 def find_written_out_rms_norm(rsqrt: Node) -> tuple[list[Node], list[Any], Any] | None:
     """x * rsqrt(mean(x ** 2) + eps), with casts and a weight: its nodes, x and weight, and eps."""
-    add: Any = rsqrt.args[0] if rsqrt.args else None
+    add: Any = argument(rsqrt, 0, "input")
     if name_of(add) != "add" or len(add.args) != 2 or add.kwargs:
         return None
     mean, eps = add.args
     if name_of(mean) != "mean" or not isinstance(value_of(eps), float | torch.SymFloat):
         return None
-    square, product = mean.args[0], calls.only_user(rsqrt)
+    square, product = argument(mean, 0, "input"), calls.only_user(rsqrt)
     if not (
         _is_square(square)
         and calls.is_last_axis(argument(mean, 1, "dim"), square)

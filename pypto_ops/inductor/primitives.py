@@ -27,7 +27,8 @@ class Primitive:
 
 
 def _helper(name: str, scratch: str = "") -> Primitive:
-    return Primitive("t", f"functions.{name}({{out}}, {{0}}{scratch})", in_place=False)
+    """A function of `kernels/functions.py`."""
+    return Primitive("t", f"{name}({{out}}, {{0}}{scratch})", in_place=False)
 
 
 PRIMITIVES = {

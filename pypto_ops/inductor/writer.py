@@ -5,12 +5,14 @@ Sizes, strides and constants all travel in the TilingData, so the text depends o
 
 from __future__ import annotations
 
-import re
+import ast
+import inspect
 import textwrap
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.inductor.allocation import LARGEST_TILE, Allocation
 from pypto_ops.inductor.spec import PRODUCT, Spec
+from pypto_ops.kernels import chunks, elementwise, functions, gemm
 
 _DTYPES = {"fp32": "pl.DT_FP32", "bf16": "pl.DT_BF16", "fp16": "pl.DT_FP16", "bool": "pl.DT_UINT8"}
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
@@ -22,7 +24,7 @@ _MODULE = '''\
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
-from pypto_ops.kernels import {imports}
+{imports}
 
 
 @dataclass
@@ -38,29 +40,29 @@ def {name}(
 {body}
 '''
 
-_CUBE = "cube = gemm.set_up_cube(a, b, {dtype}, tiling, TransA, TransB, TileM, TileN)"
+_CUBE = "cube = set_up_cube(a, b, {dtype}, tiling, TransA, TransB, TileM, TileN)"
 
 _BARE_PRODUCT = """\
 {tensors}
 with pl.section_cube():
-    first, end = gemm.my_tiles(tiling)
+    first, end = my_tiles(tiling)
     for index in pl.range(first, end):
-        at = gemm.locate(tiling, index)
-        pl.store(y0s, gemm.multiply(cube, at), [at.outer, at.inner, at.row, at.col])"""
+        at = locate(tiling, index)
+        pl.store(y0s, multiply(cube, at), [at.outer, at.inner, at.row, at.col])"""
 
 _PRODUCT_AND_EPILOGUE = """\
 {tensors}
-product = gemm.open_product(TileM, TileN, Split)
+product = open_product(TileM, TileN, Split)
 chunk_rows = {chunk_rows} if Split else TileM
 shape = [chunk_rows, TileN]
-base = gemm.product_rows(TileM, Split) * TileN * 4
+base = product_rows(TileM, Split) * TileN * 4
 count = chunk_rows * TileN
 {tiles}
 
-first, end = gemm.my_tiles(tiling)
+first, end = my_tiles(tiling)
 for index in pl.range(first, end):
-    at = gemm.locate(tiling, index)
-    share = gemm.produce(product, cube, at, Split)
+    at = locate(tiling, index)
+    share = produce(product, cube, at, Split)
     with pl.section_vector():
         for row in pl.range(0, share.rows, chunk_rows):
             rows = pl.min(chunk_rows, share.rows - row)
@@ -68,20 +70,20 @@ for index in pl.range(first, end):
             place = pl.make_tuple(offsets=offsets, shape=[rows, at.cols])
             value = product[row : row + rows, 0 : at.cols]
 {steps}
-    gemm.release_product()
-gemm.close_product()"""
+    release_product()
+close_product()"""
 
 _POINTWISE = """\
 {tensors}
 count = {chunk}
 width = pl.min(Width, count)
-shape = elementwise.chunk_shape(width, count)
+shape = chunk_shape(width, count)
 {tiles}
 
 with pl.section_vector():
-    first, end = elementwise.my_chunks(tiling, width, count)
+    first, end = my_chunks(tiling, width, count)
     for index in pl.range(first, end):
-        place = elementwise.locate(tiling, width, index, count)
+        place = locate(tiling, width, index, count)
 {steps}"""
 
 
@@ -97,12 +99,12 @@ def write_module(spec: Spec) -> str:
     fields += [f"c{i}: float" for i in range(len(spec.constants))]
     body = _body(spec)
     if not spec.product:
-        tiling, key = "elementwise.ElementwiseTiling", "elementwise.ElementwiseKey"
+        tiling, key = "ElementwiseTiling", "ElementwiseKey"
     else:
-        tiling, key = "gemm.GemmTiling", f"gemm.{'Gemm' if spec.is_bare_product else 'Epilogue'}Key"
+        tiling, key = "GemmTiling", f"{'Gemm' if spec.is_bare_product else 'Epilogue'}Key"
     return _MODULE.format(
         formula=_formula(spec),
-        imports=", ".join(sorted({*re.findall(r"\b(chunks|elementwise|functions|gemm)\.", body)})),
+        imports=_imports(spec, f"{tiling}, {key}\n{body}"),
         tiling=tiling,
         fields=_indent(fields or ["pass"]),
         key=key,
@@ -110,6 +112,19 @@ def write_module(spec: Spec) -> str:
         parameters=_indent([f"{x}: pl.Ptr[{_DTYPES[dtype]}]," for x, dtype in dtypes.items()]),
         body=_indent([body]),
     )
+
+
+def _imports(spec: Spec, code: str) -> str:
+    """Huawei's compiler takes only a bare name for a helper, and not `module.helper`."""
+    names = {x.id for x in ast.walk(ast.parse(code)) if isinstance(x, ast.Name)}
+    lines = []
+    for module in (chunks, functions, gemm if spec.product else elementwise):
+        used = sorted(x for x in names if inspect.getmodule(vars(module).get(x)) is module)
+        listed = ", ".join(used)
+        if len(listed) > 60:
+            listed = f"(\n{_indent(textwrap.wrap(listed, 90))}\n)"
+        lines += [f"from {module.__name__} import {listed}"] if used else []
+    return "\n".join(lines)
 
 
 def _body(spec: Spec) -> str:
@@ -128,14 +143,13 @@ def _body(spec: Spec) -> str:
 
 
 def _tensors(spec: Spec) -> list[str]:
-    module = "gemm" if spec.product else "elementwise"
     lines = [_CUBE.format(dtype=_DTYPES[spec.product])] if spec.product else []
     for i, x in enumerate(spec.inputs):
         strides = ", ".join(f"tiling.{field}" for field in _strides(spec, i))
         arguments = f"x{i}, {_DTYPES[x.dtype]}, tiling, {strides}"
-        lines.append(f"x{i}s = {module}.like_output(\n    {arguments}\n)")
+        lines.append(f"x{i}s = like_output({arguments})")
     for i, y in enumerate(spec.outputs):
-        lines.append(f"y{i}s = {module}.output_tensor(y{i}, {_DTYPES[y.dtype]}, tiling)")
+        lines.append(f"y{i}s = output_tensor(y{i}, {_DTYPES[y.dtype]}, tiling)")
     return lines
 
 
@@ -145,7 +159,7 @@ def _tiles(spec: Spec, allocation: Allocation) -> list[str]:
         name, dtype = buffer.name, _DTYPES[buffer.dtype]
         address = f"{'base + ' if spec.product else ''}{used} * count"
         if buffer.slots == 2:
-            lines.append(f"{name}_ring = chunks.make_ring(shape, {dtype}, {address}, {2 * index})")
+            lines.append(f"{name}_ring = make_ring(shape, {dtype}, {address}, {2 * index})")
         else:
             tile_type = f"pl.TileType(shape=shape, dtype={dtype})"
             lines.append(f"{name} = pl.make_tile({tile_type}, addr={address})")
@@ -157,8 +171,8 @@ def _steps(spec: Spec, allocation: Allocation) -> list[str]:
     """Transfers come first and last, so that the vector ops are one unbroken run."""
     inputs, outputs = range(len(spec.inputs)), range(len(spec.outputs))
     return [
-        *(f"x{i}_chunk = chunks.load(x{i}_ring, x{i}s, place)" for i in inputs),
-        *(f"y{i}_chunk = chunks.take(y{i}_ring, place)" for i in outputs),
+        *(f"x{i}_chunk = load(x{i}_ring, x{i}s, place)" for i in inputs),
+        *(f"y{i}_chunk = take(y{i}_ring, place)" for i in outputs),
         *(f"pl.set_validshape({b.name}, place.shape)" for b in allocation.buffers if b.slots == 1),
         *allocation.statements,
         *(f"pl.store(y{i}s, y{i}_chunk, place.offsets)" for i in outputs),

@@ -116,6 +116,24 @@ def test_norms_and_softmax_train_on_our_ops(name):
     assert any(name.endswith("_backward") for name in calls)
 
 
+def test_rms_norm_has_eagers_default_eps():
+    x = (randn(M, N) / 1000).bfloat16().npu()
+    ours = torch.compile(F.rms_norm, backend="pypto")(x, (N,))
+    torch.testing.assert_close(ours, F.rms_norm(x, (N,)))
+
+
+def test_a_module_whose_eps_and_scale_become_symbolic():
+    class Layer(torch.nn.Module):
+        eps, scale = 1e-5, 0.3
+
+        def forward(self, x):
+            x = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps)
+            return (x @ x.mT * self.scale).softmax(-1) @ x
+
+    calls = run(Layer(), npu(2, M, 32, dtype=torch.bfloat16), dynamic=True)
+    assert calls["rms_norm"] == calls["_attention_forward"] == 1
+
+
 def test_a_block_trains_under_autocast():
     def block(x, w, gain):
         with torch.autocast("npu", torch.bfloat16):

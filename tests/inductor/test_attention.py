@@ -138,6 +138,15 @@ def test_training(function):
     assert_no_aten_products(calls)
 
 
+def test_the_result_may_be_overwritten_in_training():
+    def function(q, k, v):
+        return ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).contiguous().mul_(2)
+
+    args, ours = qkv(), with_gradients(torch.compile(function, backend="pypto"))
+    assert_same_results(ours(*args), with_gradients(function), *args)
+
+
+@pytest.mark.slow
 def test_attention_inside_a_torch_module():
     module = nn.MultiheadAttention(H * D, H, batch_first=True).requires_grad_(False)
 

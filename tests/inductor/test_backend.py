@@ -52,10 +52,32 @@ def test_training():
 
 
 @pytest.mark.parametrize(
-    "settings", [{"mode": "max-autotune"}, {"options": {"pattern-matcher": True}}]
+    "settings",
+    [
+        {"mode": "max-autotune"},
+        {"options": {"pattern-matcher": True}},
+        pytest.param({"options": {"cpp_wrapper": True}}, marks=pytest.mark.slow),
+    ],
 )
 def test_modes_and_options(settings):
     check(layer, *layer_args(), **settings)
+
+
+@torch.no_grad()
+def test_freezing():
+    module, x = torch.nn.Linear(20, 33), randn(9, 20)
+    compiled = torch.compile(module, backend="pypto", options={"freezing": True})
+    compiled(x)
+    ours, calls = profiled(compiled, x)
+    torch.testing.assert_close(ours, module(x))
+    assert calls["pypto::fused"] == 1
+
+
+def test_the_bodies_of_control_flow():
+    def function(flag, a, b):
+        return torch.cond(flag, lambda a, b: (a @ b).relu(), lambda a, b: a @ b + 1, (a, b))
+
+    check(function, torch.tensor(False), randn(9, 20), randn(20, 33))
 
 
 def test_an_unknown_option_is_named():

@@ -121,11 +121,16 @@ def test_the_source_of_a_product():
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
-from pypto_ops.kernels import chunks, functions, gemm
+from pypto_ops.kernels.chunks import load, make_ring, take
+from pypto_ops.kernels.functions import gelu
+from pypto_ops.kernels.gemm import (
+    EpilogueKey, GemmTiling, close_product, like_output, locate, my_tiles, open_product,
+    output_tensor, produce, product_rows, release_product, set_up_cube
+)
 
 
 @dataclass
-class Tiling(gemm.GemmTiling):
+class Tiling(GemmTiling):
     x0_outer: int
     x0_inner: int
     x0_pitch: int
@@ -135,7 +140,7 @@ class Tiling(gemm.GemmTiling):
     c0: float
 
 
-@pl.jit(tiling_key=gemm.EpilogueKey)
+@pl.jit(tiling_key=EpilogueKey)
 def fused_matmul(
     a: pl.Ptr[pl.DT_BF16],
     b: pl.Ptr[pl.DT_BF16],
@@ -145,53 +150,49 @@ def fused_matmul(
     y1: pl.Ptr[pl.DT_FP32],
     tiling: Tiling,
 ):
-    cube = gemm.set_up_cube(a, b, pl.DT_BF16, tiling, TransA, TransB, TileM, TileN)
-    x0s = gemm.like_output(
-        x0, pl.DT_BF16, tiling, tiling.x0_outer, tiling.x0_inner, tiling.x0_pitch
-    )
-    x1s = gemm.like_output(
-        x1, pl.DT_FP32, tiling, tiling.x1_outer, tiling.x1_inner, tiling.x1_pitch
-    )
-    y0s = gemm.output_tensor(y0, pl.DT_BF16, tiling)
-    y1s = gemm.output_tensor(y1, pl.DT_FP32, tiling)
-    product = gemm.open_product(TileM, TileN, Split)
+    cube = set_up_cube(a, b, pl.DT_BF16, tiling, TransA, TransB, TileM, TileN)
+    x0s = like_output(x0, pl.DT_BF16, tiling, tiling.x0_outer, tiling.x0_inner, tiling.x0_pitch)
+    x1s = like_output(x1, pl.DT_FP32, tiling, tiling.x1_outer, tiling.x1_inner, tiling.x1_pitch)
+    y0s = output_tensor(y0, pl.DT_BF16, tiling)
+    y1s = output_tensor(y1, pl.DT_FP32, tiling)
+    product = open_product(TileM, TileN, Split)
     chunk_rows = 8 if Split else TileM
     shape = [chunk_rows, TileN]
-    base = gemm.product_rows(TileM, Split) * TileN * 4
+    base = product_rows(TileM, Split) * TileN * 4
     count = chunk_rows * TileN
-    x0_ring = chunks.make_ring(shape, pl.DT_BF16, base + 0 * count, 0)
-    x1_ring = chunks.make_ring(shape, pl.DT_FP32, base + 4 * count, 2)
-    y0_ring = chunks.make_ring(shape, pl.DT_BF16, base + 12 * count, 4)
-    y1_ring = chunks.make_ring(shape, pl.DT_FP32, base + 16 * count, 6)
+    x0_ring = make_ring(shape, pl.DT_BF16, base + 0 * count, 0)
+    x1_ring = make_ring(shape, pl.DT_FP32, base + 4 * count, 2)
+    y0_ring = make_ring(shape, pl.DT_BF16, base + 12 * count, 4)
+    y1_ring = make_ring(shape, pl.DT_FP32, base + 16 * count, 6)
     t0 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=base + 24 * count)
     t1 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=base + 28 * count)
 
-    first, end = gemm.my_tiles(tiling)
+    first, end = my_tiles(tiling)
     for index in pl.range(first, end):
-        at = gemm.locate(tiling, index)
-        share = gemm.produce(product, cube, at, Split)
+        at = locate(tiling, index)
+        share = produce(product, cube, at, Split)
         with pl.section_vector():
             for row in pl.range(0, share.rows, chunk_rows):
                 rows = pl.min(chunk_rows, share.rows - row)
                 offsets = [at.outer, at.inner, share.row + row, at.col]
                 place = pl.make_tuple(offsets=offsets, shape=[rows, at.cols])
                 value = product[row : row + rows, 0 : at.cols]
-                x0_chunk = chunks.load(x0_ring, x0s, place)
-                x1_chunk = chunks.load(x1_ring, x1s, place)
-                y0_chunk = chunks.take(y0_ring, place)
-                y1_chunk = chunks.take(y1_ring, place)
+                x0_chunk = load(x0_ring, x0s, place)
+                x1_chunk = load(x1_ring, x1s, place)
+                y0_chunk = take(y0_ring, place)
+                y1_chunk = take(y1_ring, place)
                 pl.set_validshape(t0, place.shape)
                 pl.set_validshape(t1, place.shape)
                 pl.cast(t0, x0_chunk, mode=pl.RoundMode.CAST_NONE)
                 pl.add(value, value, t0)
                 pl.cast(y0_chunk, value, mode=pl.RoundMode.CAST_RINT)
-                functions.gelu(t1, value, t0)
+                gelu(t1, value, t0)
                 pl.mul(t1, t1, tiling.c0)
                 pl.add(y1_chunk, t1, x1_chunk)
                 pl.store(y0s, y0_chunk, place.offsets)
                 pl.store(y1s, y1_chunk, place.offsets)
-        gemm.release_product()
-    gemm.close_product()
+        release_product()
+    close_product()
 """,
     )
 
@@ -205,11 +206,15 @@ def test_the_source_of_a_pointwise_kernel():
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
-from pypto_ops.kernels import chunks, elementwise
+from pypto_ops.kernels.chunks import load, make_ring, take
+from pypto_ops.kernels.elementwise import (
+    ElementwiseKey, ElementwiseTiling, chunk_shape, like_output, locate, my_chunks,
+    output_tensor
+)
 
 
 @dataclass
-class Tiling(elementwise.ElementwiseTiling):
+class Tiling(ElementwiseTiling):
     x0_batch: int
     x0_pitch: int
     x1_batch: int
@@ -218,26 +223,22 @@ class Tiling(elementwise.ElementwiseTiling):
     c1: float
 
 
-@pl.jit(tiling_key=elementwise.ElementwiseKey)
+@pl.jit(tiling_key=ElementwiseKey)
 def fused_pointwise(
     x0: pl.Ptr[pl.DT_FP16],
     x1: pl.Ptr[pl.DT_UINT8],
     y0: pl.Ptr[pl.DT_FP16],
     tiling: Tiling,
 ):
-    x0s = elementwise.like_output(
-        x0, pl.DT_FP16, tiling, tiling.x0_batch, tiling.x0_pitch
-    )
-    x1s = elementwise.like_output(
-        x1, pl.DT_UINT8, tiling, tiling.x1_batch, tiling.x1_pitch
-    )
-    y0s = elementwise.output_tensor(y0, pl.DT_FP16, tiling)
+    x0s = like_output(x0, pl.DT_FP16, tiling, tiling.x0_batch, tiling.x0_pitch)
+    x1s = like_output(x1, pl.DT_UINT8, tiling, tiling.x1_batch, tiling.x1_pitch)
+    y0s = output_tensor(y0, pl.DT_FP16, tiling)
     count = 4096
     width = pl.min(Width, count)
-    shape = elementwise.chunk_shape(width, count)
-    x0_ring = chunks.make_ring(shape, pl.DT_FP16, 0 * count, 0)
-    x1_ring = chunks.make_ring(shape, pl.DT_UINT8, 4 * count, 2)
-    y0_ring = chunks.make_ring(shape, pl.DT_FP16, 6 * count, 4)
+    shape = chunk_shape(width, count)
+    x0_ring = make_ring(shape, pl.DT_FP16, 0 * count, 0)
+    x1_ring = make_ring(shape, pl.DT_UINT8, 4 * count, 2)
+    y0_ring = make_ring(shape, pl.DT_FP16, 6 * count, 4)
     t0 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=10 * count)
     t1 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=14 * count)
     t2 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=18 * count)
@@ -245,12 +246,12 @@ def fused_pointwise(
     mask = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_UINT8), addr=24 * count)
 
     with pl.section_vector():
-        first, end = elementwise.my_chunks(tiling, width, count)
+        first, end = my_chunks(tiling, width, count)
         for index in pl.range(first, end):
-            place = elementwise.locate(tiling, width, index, count)
-            x0_chunk = chunks.load(x0_ring, x0s, place)
-            x1_chunk = chunks.load(x1_ring, x1s, place)
-            y0_chunk = chunks.take(y0_ring, place)
+            place = locate(tiling, width, index, count)
+            x0_chunk = load(x0_ring, x0s, place)
+            x1_chunk = load(x1_ring, x1s, place)
+            y0_chunk = take(y0_ring, place)
             pl.set_validshape(t0, place.shape)
             pl.set_validshape(t1, place.shape)
             pl.set_validshape(t2, place.shape)
