@@ -97,7 +97,8 @@ class Allocation:
             if output.value != name or tile == f"y{i}_chunk":
                 continue
             if output.dtype == "fp32":
-                self.statements.append(f"pl.move(y{i}_chunk, {tile}, [0, 0])")
+                # Huawei's compiler takes no mutex for a move from a tile that has none.
+                self.statements.append(f"pl.mul(y{i}_chunk, {tile}, 1.0)")
             else:
                 self._cast(f"y{i}_chunk", tile, output.dtype, "CAST_RINT")
 

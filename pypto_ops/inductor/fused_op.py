@@ -115,7 +115,7 @@ def plan(
     if spec.product:
         a, b = args[0].reshape(*shape[:-1], args[0].size(-1)), args[1]
         b = b if b.dim() == 2 else b.reshape(*shape[:-2], *b.shape[-2:])
-        launches = plan_gemm(a, b, inputs, outputs)
+        launches = plan_gemm(a, b, inputs, outputs, vector_ops=spec.vector_ops)
     else:
         launches = plan_elementwise(inputs, outputs)
     for launch in launches:

@@ -20,15 +20,17 @@ class Primitive:
     operands: str  # a letter for each: t for a tile, c for a constant, e for either
     code: str
     in_place: bool = True  # whether `out` may be an operand's tile
+    vector_ops: int = 1  # roughly, for choosing a product's tiles
 
     @property
     def scratch(self) -> list[str]:
         return [name for name in ("t0", "t1") if f"{{{name}}}" in self.code]
 
 
-def _helper(name: str, scratch: str = "") -> Primitive:
+def _helper(name: str, vector_ops: int, scratch: str = "") -> Primitive:
     """A function of `kernels/functions.py`."""
-    return Primitive("t", f"{name}({{out}}, {{0}}{scratch})", in_place=False)
+    code = f"{name}({{out}}, {{0}}{scratch})"
+    return Primitive("t", code, in_place=False, vector_ops=vector_ops)
 
 
 PRIMITIVES = {
@@ -56,9 +58,9 @@ PRIMITIVES = {
         )
         for dtype in ("bf16", "fp16")
     },
-    "sigmoid": _helper("sigmoid"),
-    "gelu": _helper("gelu", ", {t0}"),
-    "log1p": _helper("log1p", ", {t0}, {t1}"),
-    "tanh": _helper("tanh", ", {t0}, {t1}, mask"),
-    "erf": _helper("erf", ", {t0}, {t1}, mask"),
+    "sigmoid": _helper("sigmoid", 4),
+    "gelu": _helper("gelu", 23, ", {t0}"),
+    "log1p": _helper("log1p", 9, ", {t0}, {t1}"),
+    "tanh": _helper("tanh", 26, ", {t0}, {t1}, mask"),
+    "erf": _helper("erf", 39, ", {t0}, {t1}, mask"),
 }

@@ -60,6 +60,12 @@ class Spec:
         stored = [x.value for x in self.outputs if x.dtype != "bool"]
         return not (self.steps or self.inputs) and len(self.outputs) == 1 and stored == [PRODUCT]
 
+    @property
+    def vector_ops(self) -> int:
+        """Roughly how many a chunk takes, counting one for each tensor's cast."""
+        steps = sum(PRIMITIVES[step.function].vector_ops for step in self.steps)
+        return 0 if self.is_bare_product else steps + len(self.inputs) + len(self.outputs)
+
     def to_text(self) -> str:
         fields = {"version": VERSION, **vars(self)}
         return json.dumps(fields, separators=(",", ":")).replace('"', "'")

@@ -6,6 +6,7 @@ Sizes, strides and constants all travel in the TilingData, so the text depends o
 from __future__ import annotations
 
 import ast
+import dataclasses
 import inspect
 import textwrap
 
@@ -28,7 +29,7 @@ import pypto_ops.language as pl
 
 
 @dataclass
-class Tiling({tiling}):
+class Tiling:
 {fields}
 
 
@@ -95,18 +96,18 @@ def write_module(spec: Spec) -> str:
     dtypes = dict.fromkeys("ab", spec.product) if spec.product else {}
     dtypes |= {f"x{i}": x.dtype for i, x in enumerate(spec.inputs)}
     dtypes |= {f"y{i}": y.dtype for i, y in enumerate(spec.outputs)}
-    fields = [f"{field}: int" for i in range(len(spec.inputs)) for field in _strides(spec, i)]
+    # Huawei's compiler does not see a base class's fields, so the shared ones are written out.
+    shared = gemm.GemmTiling if spec.product else elementwise.ElementwiseTiling
+    fields = [f"{field.name}: int" for field in dataclasses.fields(shared)]
+    fields += [f"{field}: int" for i in range(len(spec.inputs)) for field in _strides(spec, i)]
     fields += [f"c{i}: float" for i in range(len(spec.constants))]
     body = _body(spec)
-    if not spec.product:
-        tiling, key = "ElementwiseTiling", "ElementwiseKey"
-    else:
-        tiling, key = "GemmTiling", f"{'Gemm' if spec.is_bare_product else 'Epilogue'}Key"
+    product_key = "GemmKey" if spec.is_bare_product else "EpilogueKey"
+    key = product_key if spec.product else "ElementwiseKey"
     return _MODULE.format(
         formula=_formula(spec),
-        imports=_imports(spec, f"{tiling}, {key}\n{body}"),
-        tiling=tiling,
-        fields=_indent(fields or ["pass"]),
+        imports=_imports(spec, f"{key}\n{body}"),
+        fields=_indent(fields),
         key=key,
         name=kernel_name(spec),
         parameters=_indent([f"{x}: pl.Ptr[{_DTYPES[dtype]}]," for x, dtype in dtypes.items()]),

@@ -99,6 +99,7 @@ def test_the_users_own_pass_runs_first():
     assert torch.ops.aten.addmm.default in seen
 
 
+@pytest.mark.slow
 def test_a_second_process_needs_neither_the_pass_nor_a_compiler(tmp_path):
     script = """
         import torch

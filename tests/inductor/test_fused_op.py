@@ -124,13 +124,26 @@ import pypto_ops.language as pl
 from pypto_ops.kernels.chunks import load, make_ring, take
 from pypto_ops.kernels.functions import gelu
 from pypto_ops.kernels.gemm import (
-    EpilogueKey, GemmTiling, close_product, like_output, locate, my_tiles, open_product,
-    output_tensor, produce, product_rows, release_product, set_up_cube
+    EpilogueKey, close_product, like_output, locate, my_tiles, open_product, output_tensor,
+    produce, product_rows, release_product, set_up_cube
 )
 
 
 @dataclass
-class Tiling(GemmTiling):
+class Tiling:
+    outer: int
+    inner: int
+    m: int
+    n: int
+    k: int
+    tile_m: int
+    tile_n: int
+    a_outer: int
+    a_inner: int
+    a_pitch: int
+    b_outer: int
+    b_inner: int
+    b_pitch: int
     x0_outer: int
     x0_inner: int
     x0_pitch: int
@@ -208,13 +221,15 @@ from dataclasses import dataclass
 import pypto_ops.language as pl
 from pypto_ops.kernels.chunks import load, make_ring, take
 from pypto_ops.kernels.elementwise import (
-    ElementwiseKey, ElementwiseTiling, chunk_shape, like_output, locate, my_chunks,
-    output_tensor
+    ElementwiseKey, chunk_shape, like_output, locate, my_chunks, output_tensor
 )
 
 
 @dataclass
-class Tiling(ElementwiseTiling):
+class Tiling:
+    batch: int
+    rows: int
+    cols: int
     x0_batch: int
     x0_pitch: int
     x1_batch: int

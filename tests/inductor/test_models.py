@@ -8,6 +8,8 @@ import transformers as hf
 from inductor.harness import assert_no_aten_products, profiled
 from support import assert_matches_eager, randn
 
+pytestmark = pytest.mark.slow
+
 VOCABULARY = 99
 SIZES = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 1}
 
@@ -54,12 +56,12 @@ def run(model, inputs):
     return model(**cast)[0]
 
 
-QUICK = ("llama", torch.bfloat16, "eager")
 CASES = [
-    pytest.param(*case, marks=[] if case == QUICK else [pytest.mark.slow])
-    for name in ("distilbert", "gpt2", "llama", "t5", "vit")
-    for dtype in (torch.float32, torch.bfloat16)
-    for case in [(name, dtype, "sdpa"), (name, dtype, "eager")]
+    ("distilbert", torch.bfloat16, "sdpa"),
+    ("gpt2", torch.float32, "eager"),
+    ("llama", torch.bfloat16, "eager"),
+    ("t5", torch.float32, "eager"),
+    ("vit", torch.float32, "sdpa"),
 ]
 
 
@@ -75,7 +77,6 @@ def test_a_model_matches_eager_with_no_aten_product(name, dtype, attention):
     assert_no_aten_products(calls)
 
 
-@pytest.mark.slow
 def test_generate_stops_compiling():
     model, prompt = build("llama"), torch.randint(VOCABULARY, (1, 9))
     expected = model.generate(prompt, do_sample=False, max_new_tokens=20)

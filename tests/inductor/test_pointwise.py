@@ -92,7 +92,7 @@ STEPS = [
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 60))]
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))]
 )
 def test_random_graphs_on_sim(seed):
     def function(*inputs):

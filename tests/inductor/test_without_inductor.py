@@ -12,8 +12,8 @@ from inductor.harness import (
 )
 from support import randn
 
+import pypto_ops
 from pypto_ops.cli.demo import Block
-from pypto_ops.inductor import fuse
 
 
 def test_npu_tensors():
@@ -27,7 +27,7 @@ def test_an_exported_program_runs_in_a_new_process(tmp_path):
     program = torch.export.export(
         block, (randn(2, 9, 32),), dynamic_shapes=[{1: torch.export.Dim("tokens")}]
     )
-    torch.export.save(fuse(program), tmp_path / "block.pt2")
+    torch.export.save(pypto_ops.fuse(program), tmp_path / "block.pt2")
     x = randn(2, 21, 32)
     torch.save(x, tmp_path / "x.pt")
     script = """
@@ -60,7 +60,7 @@ def test_fusing_leaves_the_original_program_alone():
     args = tuple(randn(3, 2, 2, 9, 16, dtype=torch.bfloat16))
     program = torch.export.export(Scores(), args)
     text = str(program)
-    ours, calls = profiled(fuse(program).module(), *args)
+    ours, calls = profiled(pypto_ops.fuse(program).module(), *args)
     assert_same_results(ours, Scores(), *args)
     assert (calls["pypto::fused"], calls["pypto::_attention_forward"]) == (1, 1)
     assert str(program) == text
