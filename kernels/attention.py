@@ -11,21 +11,60 @@ The last two run one block behind the first two, so that neither kind of core wa
 """
 
 import pypto_ops.language as pl
-from pypto_ops.kernels import attention_blocks as blocks
-from pypto_ops.kernels import attention_cube as cube
-from pypto_ops.kernels import gemm
+from pypto_ops.kernels.attention_blocks import (
+    LINE_BYTES,
+    OUT_STRIDES,
+    AttentionKey,
+    AttentionTiling,
+    block_at,
+    insert_weights,
+    key_blocks,
+    locate,
+    make_buffer,
+    make_per_row,
+    my_share,
+    per_row,
+    receive_scores,
+    set_up_vector,
+    view_inputs,
+    view_like_output,
+    view_per_query,
+)
+from pypto_ops.kernels.attention_cube import (
+    SECOND_CHANNEL,
+    bytes_of,
+    claim_weights,
+    close_inbox,
+    close_weights,
+    load_rows,
+    load_transposed,
+    make_feed,
+    make_operands,
+    make_sums,
+    make_weights,
+    multiply,
+    open_inbox,
+    open_weights,
+    receive,
+    receive_weights,
+    release,
+    release_weights,
+    send,
+    send_weights,
+)
+from pypto_ops.kernels.gemm import ceil_div
 
 
 def set_up_cube(dtype, tile, width):
-    size = cube.bytes_of(tile, width, dtype)
-    queries = cube.make_operands([tile, width], dtype, pl.NZ, 0, [4, 5])
-    keys = cube.make_operands([width, tile], dtype, pl.ZN, 2 * size, [6, 7])
-    values = cube.make_operands([tile, width], dtype, pl.NZ, 4 * size, [8, 9])
-    weights = cube.make_weights(tile, dtype, pl.NZ, 6 * size)
-    score_feed = cube.make_feed(tile, width, tile, dtype, 0)
-    value_feed = cube.make_feed(tile, tile, width, dtype, 1)
-    scores = cube.make_sums([tile, tile], 0, [10, 11])
-    products = cube.make_sums([tile, width], 2 * tile * tile * 4, [12, 13])
+    size = bytes_of(tile, width, dtype)
+    queries = make_operands([tile, width], dtype, pl.NZ, 0, [4, 5])
+    keys = make_operands([width, tile], dtype, pl.ZN, 2 * size, [6, 7])
+    values = make_operands([tile, width], dtype, pl.NZ, 4 * size, [8, 9])
+    weights = make_weights(tile, dtype, pl.NZ, 6 * size)
+    score_feed = make_feed(tile, width, tile, dtype, 0)
+    value_feed = make_feed(tile, tile, width, dtype, 1)
+    scores = make_sums([tile, tile], 0, [10, 11])
+    products = make_sums([tile, width], 2 * tile * tile * 4, [12, 13])
     return pl.make_tuple(
         queries=queries,
         keys=keys,
@@ -38,22 +77,22 @@ def set_up_cube(dtype, tile, width):
     )
 
 
-def set_up_rows(ub, width, split):
+def set_up_rows(ub, dtype, width, split):
     """What a vector core keeps about its queries from one block to the next."""
     shape = [ub.rows, width]
     size = ub.rows * width * 4
-    base = ub.end + 6 * blocks.LINE_BYTES
-    peaks = blocks.make_per_row(ub.rows, ub.end, [3])
-    totals = blocks.make_per_row(ub.rows, ub.end + blocks.LINE_BYTES, [4])
-    latest = blocks.make_per_row(ub.rows, ub.end + 2 * blocks.LINE_BYTES, [5])
-    decays = blocks.make_per_row(ub.rows, ub.end + 3 * blocks.LINE_BYTES, [6, 7])
-    logs = blocks.make_per_row(ub.rows, ub.end + 5 * blocks.LINE_BYTES, [8])
-    inbox = cube.open_inbox(shape, base, cube.SECOND_CHANNEL, split)
-    result = blocks.make_buffer(shape, pl.DT_FP32, pl.ND, base + size, 9)
-    if ub.dtype == pl.DT_FP32:
+    base = ub.end + 6 * LINE_BYTES
+    peaks = make_per_row(ub.rows, ub.end, [3])
+    totals = make_per_row(ub.rows, ub.end + LINE_BYTES, [4])
+    latest = make_per_row(ub.rows, ub.end + 2 * LINE_BYTES, [5])
+    decays = make_per_row(ub.rows, ub.end + 3 * LINE_BYTES, [6, 7])
+    logs = make_per_row(ub.rows, ub.end + 5 * LINE_BYTES, [8])
+    inbox = open_inbox(shape, base, SECOND_CHANNEL, split)
+    result = make_buffer(shape, pl.DT_FP32, pl.ND, base + size, 9)
+    if dtype == pl.DT_FP32:
         output = result
     else:
-        output = blocks.make_buffer(shape, ub.dtype, pl.ND, base + 2 * size, 10)
+        output = make_buffer(shape, dtype, pl.ND, base + 2 * size, 10)
     return pl.make_tuple(
         peaks=peaks,
         totals=totals,
@@ -68,10 +107,10 @@ def set_up_rows(ub, width, split):
 
 def soften(ub, state, t, rows, step):
     """Turns `ub.scores` into weights, and brings each row's peak and total weight up to date."""
-    peak = blocks.per_row(state.peaks, 0, rows)
-    total = blocks.per_row(state.totals, 0, rows)
-    latest = blocks.per_row(state.latest, 0, rows)
-    decay = blocks.per_row(state.decays, step % 2, rows)
+    peak = per_row(state.peaks, 0, rows)
+    total = per_row(state.totals, 0, rows)
+    latest = per_row(state.latest, 0, rows)
+    decay = per_row(state.decays, step % 2, rows)
     if step == 0:
         # A finite peak gives a hidden key the weight 0 even if the row has no other.
         pl.expands(peak.line, t.lowest)
@@ -95,16 +134,16 @@ def accumulate(state, t, rows, step):
     if step == 0:
         pl.move(state.result, state.inbox.tile)
     else:
-        decay = blocks.per_row(state.decays, step % 2, rows)
+        decay = per_row(state.decays, step % 2, rows)
         pl.expand_mul(state.result, state.result, decay.column)
         pl.add(state.result, state.result, state.inbox.tile)
 
 
 def finish(state, dtype, t, at, output, logsumexp):
-    peak = blocks.per_row(state.peaks, 0, at.my_rows)
-    total = blocks.per_row(state.totals, 0, at.my_rows)
-    seen = blocks.per_row(state.latest, 0, at.my_rows)
-    logarithm = blocks.per_row(state.logs, 0, at.my_rows)
+    peak = per_row(state.peaks, 0, at.my_rows)
+    total = per_row(state.totals, 0, at.my_rows)
+    seen = per_row(state.latest, 0, at.my_rows)
+    logarithm = per_row(state.logs, 0, at.my_rows)
     # The peak has weight 1, so a total is less only if every key is hidden. That row gets zeros.
     pl.minimum(seen.line, total.line, 1.0)
     pl.maximum(total.line, total.line, 1.0)
@@ -123,42 +162,40 @@ def finish(state, dtype, t, at, output, logsumexp):
 def weigh_block(inputs, l1, ub, state, t, at, step):
     with pl.section_cube():
         if step == 0:
-            cube.load_rows(l1.queries, inputs.q, at.batch, at.head, at.row, at.rows, t.head_size)
-        keys = cube.load_transposed(
+            load_rows(l1.queries, inputs.q, at.batch, at.head, at.row, at.rows, t.head_size)
+        keys = load_transposed(
             l1.keys, inputs.k, at.batch, at.kv_head, at.col, at.cols, t.head_size
         )
         queries = l1.queries.current()
         scores = l1.scores.next()
-        cube.multiply(l1.score_feed, scores, queries, keys, at.rows, t.head_size, at.cols, False)
-        cube.send(ub.inbox, scores)
+        multiply(l1.score_feed, scores, queries, keys, at.rows, t.head_size, at.cols, False)
+        send(ub.inbox, scores)
     with pl.section_vector():
-        blocks.receive_scores(ub, t, at)
+        receive_scores(ub, t, at)
         if at.my_rows > 0:
             soften(ub, state, t, at.my_rows, step)
-        cube.claim_weights()
-        blocks.insert_weights(ub, at, l1.weights)
-        cube.send_weights()
+        claim_weights()
+        insert_weights(ub, at, l1.weights)
+        send_weights()
 
 
 def add_block(inputs, l1, state, t, at, step):
     with pl.section_cube():
-        values = cube.load_rows(
-            l1.values, inputs.v, at.batch, at.kv_head, at.col, at.cols, t.value_size
-        )
+        values = load_rows(l1.values, inputs.v, at.batch, at.kv_head, at.col, at.cols, t.value_size)
         weights = l1.weights.next()
         sums = l1.products.next()
-        cube.receive_weights()
-        cube.multiply(l1.value_feed, sums, weights, values, at.rows, at.cols, t.value_size, False)
-        cube.release_weights()
-        cube.send(state.inbox, sums)
+        receive_weights()
+        multiply(l1.value_feed, sums, weights, values, at.rows, at.cols, t.value_size, False)
+        release_weights()
+        send(state.inbox, sums)
     with pl.section_vector():
-        cube.receive(state.inbox)
+        receive(state.inbox)
         if at.my_rows > 0:
             accumulate(state, t, at.my_rows, step)
-        cube.release(state.inbox)
+        release(state.inbox)
 
 
-@pl.jit(tiling_key=blocks.AttentionKey, datatype={"q": "dtype"})
+@pl.jit(tiling_key=AttentionKey, datatype={"q": "dtype"})
 def attention(
     q: pl.Ptr[pl.DT_UINT8],
     k: pl.Ptr[pl.DT_UINT8],
@@ -166,33 +203,33 @@ def attention(
     mask: pl.Ptr[pl.DT_UINT8],
     out: pl.Ptr[pl.DT_UINT8],
     logsumexp: pl.Ptr[pl.DT_UINT8],
-    tiling: blocks.AttentionTiling,
+    tiling: AttentionTiling,
 ):
     t = tiling
-    inputs = blocks.view_inputs(q, k, v, dtype, t)
-    output = blocks.view_output(out, dtype, t)
-    logarithms = blocks.view_per_query(logsumexp, t)
+    inputs = view_inputs(q, k, v, dtype, t)
+    output = view_like_output(out, dtype, t, OUT_STRIDES)
+    logarithms = view_per_query(logsumexp, t)
     l1 = set_up_cube(dtype, Tile, Width)
-    ub = blocks.set_up_vector(mask, dtype, t, Tile, Mask, Split)
-    state = set_up_rows(ub, Width, Split)
-    cube.open_weights()
+    ub = set_up_vector(mask, dtype, t, Tile, Mask, Split)
+    state = set_up_rows(ub, dtype, Width, Split)
+    open_weights()
 
-    first, end = blocks.my_share(t.batches * t.heads * gemm.ceil_div(t.queries, Tile))
+    first, end = my_share(t.batches * t.heads * ceil_div(t.queries, Tile))
     for index in pl.range(first, end):
-        job = blocks.locate(index, t.heads, t.queries, Tile)
-        steps = blocks.key_blocks(t, job, Tile)
+        job = locate(index, t.heads, t.queries, Tile)
+        steps = key_blocks(t, job, Tile)
         for step in pl.range(0, steps + 1):
             if step < steps:
-                at = blocks.block_at(t, job.batch, job.head, job.start, step * Tile, Tile, Split)
+                at = block_at(t, job.batch, job.head, job.start, step * Tile, Tile, Split)
                 weigh_block(inputs, l1, ub, state, t, at, step)
             if step > 0:
                 col = (step - 1) * Tile
-                behind = blocks.block_at(t, job.batch, job.head, job.start, col, Tile, Split)
+                behind = block_at(t, job.batch, job.head, job.start, col, Tile, Split)
                 add_block(inputs, l1, state, t, behind, step - 1)
                 with pl.section_vector():
                     if step == steps and behind.my_rows > 0:
                         finish(state, dtype, t, behind, output, logarithms)
 
-    cube.close_weights()
-    cube.close_inbox(state.inbox)
-    cube.close_inbox(ub.inbox)
+    close_weights()
+    close_inbox(state.inbox)
+    close_inbox(ub.inbox)

@@ -8,7 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
-from pypto_ops.kernels import attention_cube, chunks, gemm
+from pypto_ops.kernels.attention_cube import FIRST_CHANNEL, open_inbox, receive, release
+from pypto_ops.kernels.chunks import make_scratch
+from pypto_ops.kernels.gemm import ceil_div, product_rows
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
 NO_MASK = 0
@@ -22,6 +24,7 @@ K_STRIDES = 3
 V_STRIDES = 6
 MASK_STRIDES = 9
 OUT_STRIDES = 12
+GRAD_STRIDES = 15
 
 LINE_BYTES = 512  # room for one fp32 value per query of a block
 
@@ -48,10 +51,15 @@ class AttentionTiling:
     causal: int
     mask_step: int  # 1, or 0 if every block of keys reads the mask's first columns
     scale: float
-    # Literals cannot spell these two.
+    # Literals cannot spell these three.
+    tiny: float
     lowest: float
     minus_infinity: float
-    strides: int[15]
+    strides: int[18]
+    # The shape of the mask's gradient, whose last axis is the keys.
+    mask_batches: int = 0
+    mask_heads: int = 0
+    mask_rows: int = 0
 
 
 def strided(pointer, dtype, shape, t, first):
@@ -68,8 +76,8 @@ def view_inputs(q, k, v, dtype, t):
     )
 
 
-def view_output(out, dtype, t):
-    return strided(out, dtype, [t.batches, t.heads, t.queries, t.value_size], t, OUT_STRIDES)
+def view_like_output(pointer, dtype, t, first_stride):
+    return strided(pointer, dtype, [t.batches, t.heads, t.queries, t.value_size], t, first_stride)
 
 
 def view_per_query(pointer, t):
@@ -87,7 +95,7 @@ def locate(index, heads, length, tile):
 
     Tiles are taken from the two ends in turn, which evens out the work under a causal mask.
     """
-    tiles = gemm.ceil_div(length, tile)
+    tiles = ceil_div(length, tile)
     turn = index % tiles
     start = (turn // 2 if turn % 2 == 0 else tiles - 1 - turn // 2) * tile
     return pl.make_tuple(
@@ -100,12 +108,12 @@ def locate(index, heads, length, tile):
 
 def key_blocks(t, job, tile):
     """How many blocks of keys a tile of queries can see."""
-    return gemm.ceil_div(pl.min(t.keys, job.start + job.size) if t.causal == 1 else t.keys, tile)
+    return ceil_div(pl.min(t.keys, job.start + job.size) if t.causal == 1 else t.keys, tile)
 
 
 def share_of(rows, split):
     """Of a product's rows, this vector core gets `my_rows` after the first `skipped`."""
-    most = gemm.ceil_div(rows, 2) if split else rows
+    most = ceil_div(rows, 2) if split else rows
     skipped = pl.get_subblock_idx() * most
     return pl.make_tuple(skipped=skipped, my_rows=pl.min(most, rows - skipped))
 
@@ -155,16 +163,16 @@ def per_row(ring, slot, rows):
 
 def set_up_vector(mask, dtype, t, tile, mask_kind, split):
     """The tiles that every attention kernel has, in the UB up to the address `end`."""
-    rows = gemm.product_rows(tile, split)
+    rows = product_rows(tile, split)
     shape = [rows, tile]
     size = rows * tile * 4
     float_mask = dtype if mask_kind == NARROW_MASK else pl.DT_FP32
     mask_dtype = pl.DT_UINT8 if mask_kind == BOOL_MASK else float_mask
     mask_shape = [t.batches, t.heads, t.queries, t.keys]
     lines = 5 * size + rows * 32
-    inbox = attention_cube.open_inbox(shape, 0, attention_cube.FIRST_CHANNEL, split)
-    scores = chunks.make_scratch(shape, size)
-    scratch = chunks.make_scratch(shape, 2 * size)
+    inbox = open_inbox(shape, 0, FIRST_CHANNEL, split)
+    scores = make_scratch(shape, size)
+    scratch = make_scratch(shape, 2 * size)
     mask_tile = make_buffer(shape, mask_dtype, pl.ND, 3 * size, 0)
     fractals = make_buffer(shape, dtype, pl.NZ, 4 * size, 1)
     # fp32 needs no narrowing, and its fractals fill the space.
@@ -180,10 +188,9 @@ def set_up_vector(mask, dtype, t, tile, mask_kind, split):
             pl.fill_index(integers, 0)
             pl.cast(counting.lines[0], integers, mode=pl.RoundMode.CAST_RINT)
     return pl.make_tuple(
-        dtype=dtype,
+        is_fp32=dtype == pl.DT_FP32,
         rows=rows,
         mask_kind=mask_kind,
-        mask_dtype=mask_dtype,
         mask=strided(mask, mask_dtype, mask_shape, t, MASK_STRIDES),
         inbox=inbox,
         scores=scores,
@@ -203,14 +210,14 @@ def make_narrow(shape, dtype, address):
 
 def receive_scores(ub, t, at):
     """Turns the cube core's `q @ k^T` into `ub.scores`, scaled and masked."""
-    attention_cube.receive(ub.inbox)
+    receive(ub.inbox)
     if at.my_rows > 0:
         pl.set_validshape(ub.inbox.tile, [at.my_rows, at.cols])
         pl.set_validshape(ub.scores, [at.my_rows, at.cols])
         pl.set_validshape(ub.scratch, [at.my_rows, at.cols])
-        pl.set_validshape(ub.bits, [at.my_rows, gemm.ceil_div(at.cols, 8)])
+        pl.set_validshape(ub.bits, [at.my_rows, ceil_div(at.cols, 8)])
         pl.mul(ub.scores, ub.inbox.tile, t.scale)
-    attention_cube.release(ub.inbox)
+    release(ub.inbox)
     if at.my_rows > 0:
         if ub.mask_kind != NO_MASK:
             apply_mask(ub, t, at)
@@ -232,13 +239,13 @@ def apply_mask(ub, t, at):
 
 
 def hide_later_keys(ub, t, at):
-    ahead = ub.scratch  # how far each key is ahead of its query
-    pl.expands(ahead, at.col - at.row - at.skipped)
+    keys = ub.scratch  # each key's position, less the number of its row in this core
+    pl.expands(keys, at.col)
     across = per_row(ub.counting, 0, at.cols)
-    pl.col_expand_add(ahead, ahead, across.line)
+    pl.col_expand_add(keys, keys, across.line)
     down = per_row(ub.counting, 0, at.my_rows)
-    pl.expand_sub(ahead, ahead, down.column)
-    pl.le(ub.bits, ahead, 0.0)
+    pl.expand_sub(keys, keys, down.column)
+    pl.le(ub.bits, keys, at.row + at.skipped)
     pl.select(ub.scores, ub.bits, ub.scores, t.minus_infinity, ub.scratch)
 
 
@@ -255,7 +262,7 @@ def insert_weights(ub, at, ring):
     if at.my_rows > 0:
         # The conversion takes its pitch from the valid rows, and the insert from the declared ones.
         pl.set_validshape(ub.fractals, [ub.rows, at.cols])
-        if ub.dtype == pl.DT_FP32:
+        if ub.is_fp32:
             pl.move(ub.fractals, ub.scores)
         else:
             pl.set_validshape(ub.narrow, [at.my_rows, at.cols])

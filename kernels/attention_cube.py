@@ -9,7 +9,8 @@ Mutex ids 0 to 3 of the cube core, and cross-core flags 0 to 7, are used here.
 """
 
 import pypto_ops.language as pl
-from pypto_ops.kernels import chunks, gemm
+from pypto_ops.kernels.chunks import make_scratch
+from pypto_ops.kernels.gemm import L0_SLOT_BYTES, tail_type
 
 # A channel is two cross-core flags: this one says "ready", and the next one "free".
 FIRST_CHANNEL = 0
@@ -20,25 +21,25 @@ WEIGHT_SLOTS = 2
 
 
 def bytes_of(rows, cols, dtype):
-    return rows * cols * dtype.get_bit() // 8
+    return rows * cols * (4 if dtype == pl.DT_FP32 else 2)
 
 
 def make_operands(shape, dtype, layout, address, mutex_ids):
-    operand = gemm.tail_type(shape, dtype, pl.MemorySpace.Mat, layout)
+    operand = tail_type(shape, dtype, pl.MemorySpace.Mat, layout)
     return pl.make_tile_group(type=operand, addrs=address, mutex_ids=mutex_ids)
 
 
 def make_sums(shape, address, mutex_ids):
-    sums = gemm.tail_type(shape, pl.DT_FP32, pl.MemorySpace.Acc, pl.NZ)
+    sums = tail_type(shape, pl.DT_FP32, pl.MemorySpace.Acc, pl.NZ)
     return pl.make_tile_group(type=sums, addrs=address, mutex_ids=mutex_ids)
 
 
 def make_feed(m, k, n, dtype, half):
     """The L0 tiles for products of at most `[m, k] @ [k, n]`."""
-    step = pl.min(k, gemm.L0_SLOT_BYTES // bytes_of(pl.max(m, n), 16, dtype) * 16)
-    left = gemm.tail_type([m, step], dtype, pl.MemorySpace.Left, pl.NZ)
-    right = gemm.tail_type([step, n], dtype, pl.MemorySpace.Right, pl.ZN)
-    address = half * gemm.L0_SLOT_BYTES
+    step = pl.min(k, L0_SLOT_BYTES // bytes_of(pl.max(m, n), 16, dtype) * 16)
+    left = tail_type([m, step], dtype, pl.MemorySpace.Left, pl.NZ)
+    right = tail_type([step, n], dtype, pl.MemorySpace.Right, pl.ZN)
+    address = half * L0_SLOT_BYTES
     left_ring = pl.make_tile_group(type=left, addrs=address, mutex_ids=[2 * half])
     right_ring = pl.make_tile_group(type=right, addrs=address, mutex_ids=[2 * half + 1])
     return pl.make_tuple(left=left_ring, right=right_ring, step=step)
@@ -79,7 +80,7 @@ def multiply(feed, sums, a, b, m, k, n, accumulates):
 
 
 def open_inbox(shape, address, channel, split):
-    inbox = pl.make_tuple(tile=chunks.make_scratch(shape, address), channel=channel, split=split)
+    inbox = pl.make_tuple(tile=make_scratch(shape, address), channel=channel, split=split)
     with pl.section_vector():
         release(inbox)
     return inbox

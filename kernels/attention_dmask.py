@@ -1,20 +1,42 @@
 """The gradient of an additive mask: the slopes, summed over whatever shares the mask."""
 
 import pypto_ops.language as pl
-from pypto_ops.kernels import attention_blocks as blocks
-from pypto_ops.kernels import attention_cube as cube
-from pypto_ops.kernels import attention_slopes as slopes
-from pypto_ops.kernels import chunks, gemm
+from pypto_ops.kernels.attention_blocks import (
+    LINE_BYTES,
+    NARROW_MASK,
+    AttentionKey,
+    AttentionTiling,
+    block_at,
+    locate,
+    make_buffer,
+    my_share,
+    narrow_into,
+    set_up_vector,
+    share_of,
+)
+from pypto_ops.kernels.attention_cube import close_inbox
+from pypto_ops.kernels.attention_slopes import (
+    load_key_side,
+    load_query_side,
+    recompute_slopes,
+    recompute_weights,
+    send_products,
+    set_up_operands,
+    set_up_slopes,
+    view_operands,
+)
+from pypto_ops.kernels.chunks import make_scratch
+from pypto_ops.kernels.gemm import ceil_div
 
 
 def write(tensor, offsets, extent, values, output, dtype):
     pl.set_validshape(values, extent)
     pl.set_validshape(output, extent)
-    blocks.narrow_into(output, values, dtype)
+    narrow_into(output, values, dtype)
     pl.store(tensor, output, offsets)
 
 
-@pl.jit(tiling_key=blocks.AttentionKey, datatype={"q": "dtype"})
+@pl.jit(tiling_key=AttentionKey, datatype={"q": "dtype"})
 def attention_dmask(
     q: pl.Ptr[pl.DT_UINT8],
     k: pl.Ptr[pl.DT_UINT8],
@@ -25,28 +47,29 @@ def attention_dmask(
     deltas: pl.Ptr[pl.DT_UINT8],
     factors: pl.Ptr[pl.DT_UINT8],
     dmask: pl.Ptr[pl.DT_UINT8],
-    tiling: slopes.BackwardTiling,
+    tiling: AttentionTiling,
 ):
     """A job is a block of `dmask`. A single row for all queries needs `Split=0`."""
     t = tiling
-    gm = slopes.view_operands(q, k, v, grad, logsumexp, deltas, factors, dtype, t)
-    l1 = slopes.set_up_cube(dtype, Tile, Width, False)
-    ub = blocks.set_up_vector(mask, dtype, t, Tile, Mask, Split)
-    state = slopes.set_up_slopes(ub, Tile, Split)
-    sums = chunks.make_scratch([ub.rows, Tile], state.end)
-    row_sums = chunks.make_scratch([1, Tile], state.end + ub.rows * Tile * 4)
-    row_address = state.end + ub.rows * Tile * 4 + blocks.LINE_BYTES
-    row_output = blocks.make_buffer([1, Tile], ub.mask_dtype, pl.ND, row_address, 6)
+    mask_dtype = dtype if Mask == NARROW_MASK else pl.DT_FP32
+    gm = view_operands(q, k, v, grad, logsumexp, deltas, factors, dtype, t)
+    l1 = set_up_operands(dtype, Tile, Width, False)
+    ub = set_up_vector(mask, dtype, t, Tile, Mask, Split)
+    state = set_up_slopes(ub, Tile, Split)
+    sums = make_scratch([ub.rows, Tile], state.end)
+    row_sums = make_scratch([1, Tile], state.end + ub.rows * Tile * 4)
+    row_address = state.end + ub.rows * Tile * 4 + LINE_BYTES
+    row_output = make_buffer([1, Tile], mask_dtype, pl.ND, row_address, 6)
     shape = [t.mask_batches, t.mask_heads, t.mask_rows, t.keys]
-    mask_grads = pl.make_tensor(dmask, shape, dtype=ub.mask_dtype)
+    mask_grads = pl.make_tensor(dmask, shape, dtype=mask_dtype)
 
-    across = gemm.ceil_div(t.keys, Tile)
-    down = gemm.ceil_div(t.mask_rows, Tile)
+    across = ceil_div(t.keys, Tile)
+    down = ceil_div(t.mask_rows, Tile)
     heads = t.heads // t.mask_heads
-    tiles = gemm.ceil_div(t.queries, Tile) // down
-    first, end = blocks.my_share(t.mask_batches * t.mask_heads * down * across)
+    tiles = ceil_div(t.queries, Tile) // down
+    first, end = my_share(t.mask_batches * t.mask_heads * down * across)
     for index in pl.range(first, end):
-        job = blocks.locate(index // across, t.mask_heads, t.mask_rows, Tile)
+        job = locate(index // across, t.mask_heads, t.mask_rows, Tile)
         col = index % across * Tile
         with pl.section_vector():
             pl.set_validshape(sums, [ub.rows, Tile])
@@ -54,20 +77,20 @@ def attention_dmask(
         for step in pl.range(0, t.batches // t.mask_batches * heads * tiles):
             batch = job.batch + step // tiles // heads
             head = job.head + step // tiles % heads
-            at = blocks.block_at(t, batch, head, job.start + step % tiles * Tile, col, Tile, Split)
+            at = block_at(t, batch, head, job.start + step % tiles * Tile, col, Tile, Split)
             if t.causal == 0 or col < at.row + at.rows:
                 with pl.section_cube():
-                    slopes.load_query_side(gm, l1, t, at)
-                    slopes.load_key_side(gm, l1, t, at)
-                    slopes.send_products(l1, ub, state, t, at)
+                    load_query_side(gm, l1, t, at)
+                    load_key_side(gm, l1, t, at)
+                    send_products(l1, ub, state, t, at)
                 with pl.section_vector():
-                    slopes.receive_weights(gm, ub, state, t, at, True)
-                    slopes.receive_slopes(gm, ub, state, at)
+                    recompute_weights(gm, ub, state, t, at, True)
+                    recompute_slopes(gm, ub, state, at)
                     if at.my_rows > 0:
                         pl.set_validshape(sums, [at.my_rows, at.cols])
                         pl.add(sums, sums, ub.scores)
         with pl.section_vector():
-            share = blocks.share_of(job.size, Split)
+            share = share_of(job.size, Split)
             if share.my_rows > 0:
                 cols = pl.min(Tile, t.keys - col)
                 offsets = [job.batch, job.head, job.start + share.skipped, col]
@@ -75,10 +98,10 @@ def attention_dmask(
                     pl.set_validshape(sums, [ub.rows, cols])
                     pl.set_validshape(row_sums, [1, cols])
                     pl.sum(row_sums, sums, ub.scratch, dim=1)
-                    write(mask_grads, offsets, [1, cols], row_sums, row_output, ub.mask_dtype)
+                    write(mask_grads, offsets, [1, cols], row_sums, row_output, mask_dtype)
                 else:
                     extent = [share.my_rows, cols]
-                    write(mask_grads, offsets, extent, sums, ub.mask_tile, ub.mask_dtype)
+                    write(mask_grads, offsets, extent, sums, ub.mask_tile, mask_dtype)
 
-    cube.close_inbox(state.inbox)
-    cube.close_inbox(ub.inbox)
+    close_inbox(state.inbox)
+    close_inbox(ub.inbox)

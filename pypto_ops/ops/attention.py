@@ -30,7 +30,7 @@ def _run(
     out, logsumexp = _allocate(q, k, v, mask, is_causal, scale)
     if out.numel() == 0 or k.size(2) == 0:
         return out.zero_(), logsumexp.zero_()
-    plan = attention_plan.plan_attention(q, k, v, mask, out, is_causal, scale)
+    plan = attention_plan.plan_attention(q, k, v, mask, out, out, is_causal, scale)
     if q.size(2) == 1:
         plan = attention_plan.with_heads_as_queries(plan)
     t = plan.tiling

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 
 import torch
@@ -12,7 +11,7 @@ from pypto_ops.errors import LaunchError, LaunchTypeError
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.kernels.attention_backward import attention_dk_dv, attention_dq
 from pypto_ops.kernels.attention_dmask import attention_dmask
-from pypto_ops.kernels.attention_slopes import DELTA_ROWS, BackwardTiling, attention_deltas
+from pypto_ops.kernels.attention_slopes import DELTA_ROWS, attention_deltas
 from pypto_ops.ops import attention_plan, library, strides
 from pypto_ops.ops.attention_plan import Plan
 from pypto_ops.runtime.selection import target_for
@@ -73,7 +72,9 @@ def _run(
         return tuple(x.zero_() for x in grads)
     dq, dk, dv, dmask = grads
     grad, out = map(strides.with_dense_rows, (grad, out))
-    plan = _for_backward(attention_plan.plan_attention(q, k, v, mask, out, is_causal, scale), grad)
+    plan = attention_plan.plan_attention(q, k, v, mask, out, grad, is_causal, scale)
+    if q.dtype is torch.float32 and plan.key["Width"] == 128:
+        plan = plan.with_key(Tile=96)  # the backward kernels keep more operands in L1
     if q.size(3) == 0:
         dq, dk = _empty_grads(*plan.inputs[:2])  # the plan has widened q and k
 
@@ -86,23 +87,6 @@ def _run(
     if needs_mask_grad:
         _fill_mask_grad(plan, shared, dmask)
     return grads
-
-
-def _for_backward(plan: Plan, grad: Tensor) -> Plan:
-    grad_batch, grad_head, grad_pitch = attention_plan.leading_strides(grad)
-    tiling = BackwardTiling(
-        **vars(plan.tiling),
-        grad_batch=grad_batch,
-        grad_head=grad_head,
-        grad_pitch=grad_pitch,
-        mask_batches=0,
-        mask_heads=0,
-        mask_rows=0,
-        tiny=torch.finfo(torch.float32).tiny,
-    )
-    # The backward kernels keep more in L1, where these alone would not fit.
-    is_large = grad.dtype is torch.float32 and plan.key["Width"] == 128
-    return Plan(plan.inputs, plan.key | ({"Tile": 96} if is_large else {}), tiling)
 
 
 def _deltas(plan: Plan, out: Tensor, grad: Tensor) -> Tensor:
@@ -120,12 +104,10 @@ def _fill_mask_grad(plan: Plan, shared: tuple[Tensor, ...], dmask: Tensor) -> No
     if keys == 1:
         dmask.zero_()  # a softmax ignores whatever is added to a whole row
         return
-    tiling = dataclasses.replace(
-        plan.tiling, mask_batches=batches, mask_heads=heads, mask_rows=rows
-    )
-    # To be summed over its queries, a block must lie in one vector core.
-    key = {"Split": 0, "Tile": 64} if rows < tiling.queries else {}
-    plan = Plan(plan.inputs, plan.key | key, tiling)
+    plan = plan.with_tiling(mask_batches=batches, mask_heads=heads, mask_rows=rows)
+    if rows < plan.tiling.queries:
+        # To be summed over its queries, a block must lie in one vector core.
+        plan = plan.with_key(Split=0, Tile=64)
     jobs = batches * heads * plan.tiles(rows) * plan.tiles(keys)
     plan.launch(attention_dmask, jobs, *shared, dmask)
 

@@ -72,6 +72,12 @@ class Plan:
     def tiles(self, length: int) -> int:
         return -(-length // self.key["Tile"])
 
+    def with_key(self, **fields: int) -> Plan:
+        return dataclasses.replace(self, key=self.key | fields)
+
+    def with_tiling(self, **fields: Any) -> Plan:
+        return dataclasses.replace(self, tiling=dataclasses.replace(self.tiling, **fields))
+
     def launch(self, kernel: Any, jobs: int, *args: Any) -> None:
         q = self.inputs[0]
         block_dim = min(jobs, target_for(q.device.type).workers(CoreKind.CUBE))
@@ -86,10 +92,11 @@ def plan_attention(
     v: Tensor,
     mask: Tensor | None,
     out: Tensor,
+    grad: Tensor,
     is_causal: bool,
     scale: float | None,
 ) -> Plan:
-    """`out` has dense rows and is not empty, and there is at least one key."""
+    """`out` and its `grad` have dense rows and are not empty, and there is at least one key."""
     if q.size(3) == 0:
         q, k = (x.new_zeros(1).expand(*x.shape[:3], 1) for x in (q, k))
     q, k, v = map(strides.with_dense_rows, (q, k, v))
@@ -107,9 +114,10 @@ def plan_attention(
         causal=int(is_causal),
         mask_step=mask_step,
         scale=1 / math.sqrt(head_size) if scale is None else scale,
+        tiny=torch.finfo(torch.float32).tiny,
         lowest=torch.finfo(torch.float32).min,
         minus_infinity=-math.inf,
-        strides=[step for x in (q, k, v, readable, out) for step in leading_strides(x)],
+        strides=[step for x in (q, k, v, readable, out, grad) for step in _leading_strides(x)],
     )
     width = next(width for width in _WIDTHS if width >= max(head_size, v.size(3)))
     key = {
@@ -127,8 +135,7 @@ def with_heads_as_queries(plan: Plan) -> Plan:
     steps = list(t.strides)
     for first in (blocks.Q_STRIDES, blocks.MASK_STRIDES, blocks.OUT_STRIDES):
         steps[first + 1 : first + 3] = steps[first + 1] * t.group, steps[first + 1]
-    tiling = dataclasses.replace(
-        t,
+    return plan.with_tiling(
         heads=t.heads // t.group,
         group=1,
         queries=t.group,
@@ -136,7 +143,6 @@ def with_heads_as_queries(plan: Plan) -> Plan:
         causal=0,
         strides=steps,
     )
-    return dataclasses.replace(plan, tiling=tiling)
 
 
 def _mask_kind(mask: Tensor | None) -> int:
@@ -155,7 +161,7 @@ def _readable_mask(mask: Tensor, keys: int) -> tuple[Tensor, int]:
     return (mask if mask.dim() == 0 else strides.with_dense_rows(mask)), 1
 
 
-def leading_strides(x: Tensor) -> list[int]:
+def _leading_strides(x: Tensor) -> list[int]:
     """The batch, head and row strides, with 0 where `x` broadcasts."""
     steps = [0 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True)]
     return [0, 0, 0, 0, *steps][-4:-1]

@@ -271,8 +271,7 @@ def test_one_vector_core_can_take_whole_blocks(monkeypatch):
     plan_attention = attention_plan.plan_attention
 
     def unsplit(*args):
-        plan = plan_attention(*args)
-        return attention_plan.Plan(plan.inputs, plan.key | {"Split": 0, "Tile": 64}, plan.tiling)
+        return plan_attention(*args).with_key(Split=0, Tile=64)
 
     monkeypatch.setattr(attention_plan, "plan_attention", unsplit)
     check(*operands(133, 151), randn(133, 151), True)
@@ -380,3 +379,13 @@ def test_bad_operands_of_the_backward_op():
         backward(out, q, k, v, out, logsumexp[..., :5], None, False, None)
     with pytest.raises(pypto_ops.LaunchError, match="only an additive mask"):
         backward(out, q, k, v, out, logsumexp, randn(9, 11) > 0, False, None, True)
+
+
+@pytest.mark.parametrize(
+    "dtype, size, mask_shape", [(BF16, 24, (260, 131)), slow(FP32, 127, (1, 131))]
+)
+def test_the_sanitizer_finds_nothing(dtype, size, mask_shape):
+    """There are more jobs than the simulated chip has cores, so tiles and flags are used again."""
+    q, k, v = operands(260, 131, dtype, heads=(16, 8), size=size)
+    with pypto_ops.target("sim"), pypto_ops.findings("raise"):
+        check(q, k, v, randn(*mask_shape, dtype=dtype), True)
