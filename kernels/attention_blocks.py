@@ -1,6 +1,6 @@
 """What the attention kernels share: their tiling, and the vector cores' work on a block of scores.
 
-Mutex ids 0 to 2 of the vector cores are used here.
+Mutex ids 0 to 2, 20 and 21 of the vector cores are used here.
 """
 
 from __future__ import annotations
@@ -8,7 +8,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.attention_cube import FIRST_CHANNEL, open_inbox, receive, release
+from pypto_ops.kernels.attention_cube import (
+    FIRST_CHANNEL,
+    make_buffer,
+    open_inbox,
+    receive,
+    release,
+)
 from pypto_ops.kernels.chunks import make_scratch
 from pypto_ops.kernels.gemm import ceil_div, product_rows
 from pypto_ops.runtime.tilingkey import TilingKeyField
@@ -134,12 +140,6 @@ def block_at(t, batch, head, row, col, tile, split):
     )
 
 
-def make_buffer(shape, dtype, layout, address, mutex):
-    kind = pl.TileType(shape=shape, dtype=dtype, layout=layout, valid_shape=[-1, -1])
-    ring = pl.make_tile_group(type=kind, addrs=address, mutex_ids=[mutex])
-    return ring.current()
-
-
 def make_per_row(rows, address, mutex_ids):
     """A ring of tiles that hold one value for each row.
 
@@ -171,12 +171,14 @@ def set_up_vector(mask, dtype, t, tile, mask_kind, split):
     mask_shape = [t.batches, t.heads, t.queries, t.keys]
     lines = 5 * size + rows * 32
     inbox = open_inbox(shape, 0, FIRST_CHANNEL, split)
-    scores = make_scratch(shape, size)
+    scores = make_buffer(shape, pl.DT_FP32, pl.ND, size, 20)
     scratch = make_scratch(shape, 2 * size)
     mask_tile = make_buffer(shape, mask_dtype, pl.ND, 3 * size, 0)
     fractals = make_buffer(shape, dtype, pl.NZ, 4 * size, 1)
-    # fp32 needs no narrowing, and its fractals fill the space.
-    narrow = scratch if dtype == pl.DT_FP32 else make_narrow(shape, dtype, 4 * size + size // 2)
+    if dtype == pl.DT_FP32:
+        narrow = scores
+    else:
+        narrow = make_buffer(shape, dtype, pl.ND, 4 * size + size // 2, 21)
     bits_type = pl.TileType(shape=[rows, 32], dtype=pl.DT_UINT8, valid_shape=[-1, -1])
     bits = pl.make_tile(bits_type, addr=5 * size)
     counting = make_per_row(tile, lines, [2])
@@ -202,10 +204,6 @@ def set_up_vector(mask, dtype, t, tile, mask_kind, split):
         counting=counting,
         end=lines + 2 * LINE_BYTES,
     )
-
-
-def make_narrow(shape, dtype, address):
-    return pl.make_tile(pl.TileType(shape=shape, dtype=dtype, valid_shape=[-1, -1]), addr=address)
 
 
 def receive_scores(ub, t, at):
@@ -262,11 +260,9 @@ def insert_weights(ub, at, ring):
     if at.my_rows > 0:
         # The conversion takes its pitch from the valid rows, and the insert from the declared ones.
         pl.set_validshape(ub.fractals, [ub.rows, at.cols])
-        if ub.is_fp32:
-            pl.move(ub.fractals, ub.scores)
-        else:
+        if not ub.is_fp32:
             pl.set_validshape(ub.narrow, [at.my_rows, at.cols])
             pl.cast(ub.narrow, ub.scores, mode=pl.RoundMode.CAST_RINT)
-            pl.move(ub.fractals, ub.narrow)
+        pl.move(ub.fractals, ub.narrow)
         pl.set_validshape(ub.fractals, [at.my_rows, at.cols])
         pl.insert(block, ub.fractals, [at.skipped, 0])

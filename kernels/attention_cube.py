@@ -5,11 +5,11 @@ two kinds of product: `[tile, width] @ [width, tile]` makes a block, and
 `[tile, tile] @ [tile, width]` consumes one. They alternate, so each has one half of L0A and L0B,
 and is fed while the other multiplies.
 
-Mutex ids 0 to 3 of the cube core, and cross-core flags 0 to 7, are used here.
+Mutex ids 0 to 3 of the cube core, 24 to 31 of every core, and cross-core flags 0 to 7 are used here.
+Every tile of a `move` has an id, since Huawei's compiler locks neither tile unless both have one.
 """
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.chunks import make_scratch
 from pypto_ops.kernels.gemm import L0_SLOT_BYTES, tail_type
 
 # A channel is two cross-core flags: this one says "ready", and the next one "free".
@@ -18,10 +18,17 @@ SECOND_CHANNEL = 2
 THIRD_CHANNEL = 4
 WEIGHTS_CHANNEL = 6
 WEIGHT_SLOTS = 2
+CHANNEL_MUTEX = 24  # plus the channel
 
 
 def bytes_of(rows, cols, dtype):
     return rows * cols * (4 if dtype == pl.DT_FP32 else 2)
+
+
+def make_buffer(shape, dtype, layout, address, mutex):
+    kind = pl.TileType(shape=shape, dtype=dtype, layout=layout, valid_shape=[-1, -1])
+    ring = pl.make_tile_group(type=kind, addrs=address, mutex_ids=[mutex])
+    return ring.current()
 
 
 def make_operands(shape, dtype, layout, address, mutex_ids):
@@ -80,7 +87,8 @@ def multiply(feed, sums, a, b, m, k, n, accumulates):
 
 
 def open_inbox(shape, address, channel, split):
-    inbox = pl.make_tuple(tile=make_scratch(shape, address), channel=channel, split=split)
+    tile = make_buffer(shape, pl.DT_FP32, pl.ND, address, CHANNEL_MUTEX + channel)
+    inbox = pl.make_tuple(tile=tile, channel=channel, split=split)
     with pl.section_vector():
         release(inbox)
     return inbox
@@ -115,7 +123,8 @@ def make_weights(tile, dtype, layout, address):
     block = pl.TileType(
         shape=[tile, tile], dtype=dtype, target_memory=pl.MemorySpace.Mat, layout=layout
     )
-    return pl.make_tile_group(type=block, addrs=address, depth=WEIGHT_SLOTS)
+    mutex = CHANNEL_MUTEX + WEIGHTS_CHANNEL
+    return pl.make_tile_group(type=block, addrs=address, mutex_ids=[mutex, mutex + 1])
 
 
 def open_weights():

@@ -8,13 +8,12 @@ from pypto_ops.kernels.attention_blocks import (
     AttentionTiling,
     block_at,
     locate,
-    make_buffer,
     my_share,
     narrow_into,
     set_up_vector,
     share_of,
 )
-from pypto_ops.kernels.attention_cube import close_inbox
+from pypto_ops.kernels.attention_cube import close_inbox, make_buffer
 from pypto_ops.kernels.attention_slopes import (
     load_key_side,
     load_query_side,
@@ -25,7 +24,6 @@ from pypto_ops.kernels.attention_slopes import (
     set_up_slopes,
     view_operands,
 )
-from pypto_ops.kernels.chunks import make_scratch
 from pypto_ops.kernels.gemm import ceil_div
 
 
@@ -56,10 +54,10 @@ def attention_dmask(
     l1 = set_up_operands(dtype, Tile, Width, False)
     ub = set_up_vector(mask, dtype, t, Tile, Mask, Split)
     state = set_up_slopes(ub, Tile, Split)
-    sums = make_scratch([ub.rows, Tile], state.end)
-    row_sums = make_scratch([1, Tile], state.end + ub.rows * Tile * 4)
-    row_address = state.end + ub.rows * Tile * 4 + LINE_BYTES
-    row_output = make_buffer([1, Tile], mask_dtype, pl.ND, row_address, 6)
+    sums = make_buffer([ub.rows, Tile], pl.DT_FP32, pl.ND, state.end, 7)
+    row_address = state.end + ub.rows * Tile * 4
+    row_sums = make_buffer([1, Tile], pl.DT_FP32, pl.ND, row_address, 8)
+    row_output = make_buffer([1, Tile], mask_dtype, pl.ND, row_address + LINE_BYTES, 6)
     shape = [t.mask_batches, t.mask_heads, t.mask_rows, t.keys]
     mask_grads = pl.make_tensor(dmask, shape, dtype=mask_dtype)
 

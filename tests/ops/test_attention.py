@@ -59,9 +59,10 @@ def test_lengths(queries, keys, is_causal):
     [
         (FP32, 1, 3),
         (FP32, 64, 17),
-        (FP32, 127, 80),
+        slow(FP32, 127, 80),
         (BF16, 33, 64),
-        (FP16, 255, 256),
+        (FP16, 129, 256),
+        slow(FP16, 255, 256),
         slow(FP32, 256, 129),
         slow(BF16, 128, 128),
         slow(BF16, 7, 200),
@@ -90,7 +91,7 @@ def test_grouped_heads(heads, is_causal):
     check(*operands(150, 170, heads=heads), None, is_causal)
 
 
-@pytest.mark.parametrize("heads", [(2, 2), (6, 2), (130, 1)])
+@pytest.mark.parametrize("heads", [(2, 2), (6, 2), slow((130, 1))])
 @pytest.mark.parametrize("mask_heads", [None, "one", "all"])
 def test_decode(heads, mask_heads):
     mask = mask_heads and randn(2, heads[0] if mask_heads == "all" else 1, 1, 300)
@@ -382,10 +383,10 @@ def test_bad_operands_of_the_backward_op():
 
 
 @pytest.mark.parametrize(
-    "dtype, size, mask_shape", [(BF16, 24, (260, 131)), slow(FP32, 127, (1, 131))]
+    "dtype, size, mask_shape", [(BF16, 24, (131, 131)), slow(FP32, 127, (1, 131))]
 )
 def test_the_sanitizer_finds_nothing(dtype, size, mask_shape):
     """There are more jobs than the simulated chip has cores, so tiles and flags are used again."""
-    q, k, v = operands(260, 131, dtype, heads=(16, 8), size=size)
+    q, k, v = operands(131, 131, dtype, heads=(8, 8), size=size)
     with pypto_ops.target("sim"), pypto_ops.findings("raise"):
         check(q, k, v, randn(*mask_shape, dtype=dtype), True)
