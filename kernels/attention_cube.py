@@ -5,7 +5,7 @@ two kinds of product: `[tile, width] @ [width, tile]` makes a block, and
 `[tile, tile] @ [tile, width]` consumes one. They alternate, so each has one half of L0A and L0B,
 and is fed while the other multiplies.
 
-Mutex ids 0 to 3 of the cube core, 24 to 31 of every core, and cross-core flags 0 to 7 are used here.
+This uses mutex ids 0 to 3 of the cube core, 24 to 31 of every core, and cross-core flags 0 to 7.
 Every tile of a `move` has an id, since Huawei's compiler locks neither tile unless both have one.
 """
 
