@@ -22,7 +22,7 @@ def fuse_graph(graph: Graph, beside_inductor: bool, report: Explanation | None) 
     """Without Inductor, each chain of pointwise ops that is left becomes a kernel too."""
     seeds = [node for node in graph.nodes if node.target in PRODUCTS]
     if not beside_inductor:
-        seeds += [node for node in graph.nodes if _starts_chain(node)]
+        seeds += [node for node in graph.nodes if pointwise.is_pointwise(node)]
     reasons: dict[Node, str] = {}
     for seed in seeds:
         if not seed.users:  # dead, or part of an earlier kernel
@@ -38,10 +38,6 @@ def fuse_graph(graph: Graph, beside_inductor: bool, report: Explanation | None) 
                 report.kernels.append(_describe(match, call))
     if report is not None:
         report.skipped += [(node.name, reasons[node]) for node in graph.nodes if node in reasons]
-
-
-def _starts_chain(node: Node) -> bool:
-    return pointwise.is_pointwise(node) and isinstance(value_of(node), torch.Tensor)
 
 
 def _is_worth_a_kernel(match: Match) -> bool:

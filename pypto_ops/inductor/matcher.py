@@ -113,10 +113,10 @@ class Matcher:
                 added = (1,) * (result.dim() - len(shape)) if region.has_product else ()
                 if not known_equal((*added, *shape), result.shape):
                     raise Unfusable("it broadcasts the kernel's result to a larger shape")
-        if not is_contiguous(seed):
-            is_laid_out_alike = frame is None and memory_order(result) == memory_order(seed)
-        else:
+        if region.has_product or is_contiguous(seed):
             is_laid_out_alike = is_contiguous(result)
+        else:
+            is_laid_out_alike = frame is None and memory_order(result) == memory_order(seed)
         if not is_laid_out_alike:
             raise Unfusable("its result lies otherwise in memory than the kernel's")
         if not region.has_product:
@@ -186,6 +186,7 @@ class Matcher:
                     and users_agree
                     and not (region.has_product and region.seed in source.users)
                     and pointwise.is_pointwise(source)
+                    and _tensor_inputs(source)
                     and known_equal(value_of(source).shape, value_of(user).shape)
                     and not _has_mutation(source, region.seed)
                 ):

@@ -98,7 +98,8 @@ _LOGIC: dict[Any, Callable[..., Term]] = {
 
 
 def is_pointwise(node: Node) -> bool:
-    return node.target in CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return (is_tagged or node.target in CASTS) and isinstance(value_of(node), torch.Tensor)
 
 
 def constant_of(node: Node) -> float | None:

@@ -77,6 +77,20 @@ def test_special_values(name):
     torch.testing.assert_close(ours, EXACT[name](x, y), rtol=0, atol=0, equal_nan=True)
 
 
+ODD = {
+    "two results": lambda x: torch.frexp(x + 1),
+    "only literals": lambda x: (torch.full((), 2.0) * 3 + 1, x * 2),
+    "integers": lambda x: (x * 2).long() + 1,
+    "no elements": lambda x: x[:0] * 2 + 1,
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_odd_neighbours(name):
+    x = randn(5, 7)
+    torch.testing.assert_close(fused(ODD[name], x)[0](x), ODD[name](x))
+
+
 STEPS = [
     lambda x, y: x + y,
     lambda x, y: x.tanh() * y,
