@@ -252,6 +252,19 @@ def leftovers_of_the_last_tile(x: Matrix, out: Matrix):
             pl.store(out, sums, [16 * i, 0])
 
 
+@case("uninitialized", "left over from an earlier load", chunk_sums, (16, 100), (32, 1))
+def leftovers_under_a_peeled_tail(x: Matrix, out: Matrix):
+    tile = vec(0, [0]).current()
+    with pl.section_vector():
+        pl.load(tile, x, [0, 0])
+        pl.mul(tile, tile, 1.0)
+        store_row_sums(out, tile, 0)
+        pl.set_validshape(tile, [16, 36])
+        pl.load(tile, x, [0, 64])
+        pl.set_validshape(tile, [16, 64 if faulty else 36])
+        store_row_sums(out, tile, 16)  # <-
+
+
 def shared_tile(**options):
     kind = pl.TileType(shape=[16, 32], dtype=pl.DT_FP32)
     return pl.make_tile_group(type=kind, addrs=0, mutex_ids=[9], **options).current()

@@ -54,28 +54,6 @@ void int32_to_float(Runs runs) {
   }
 }
 
-// Wide enough to hold every element type exactly.
-using Exact = long double;
-
-Exact round_to_whole(Exact value, RoundMode mode) {
-  switch (mode) {
-    case RoundMode::CAST_ROUND:
-      return std::round(value);
-    case RoundMode::CAST_FLOOR:
-      return std::floor(value);
-    case RoundMode::CAST_CEIL:
-      return std::ceil(value);
-    case RoundMode::CAST_TRUNC:
-      return std::trunc(value);
-    case RoundMode::CAST_ODD: {
-      const Exact whole = std::trunc(value);
-      return whole == value || std::fmod(whole, 2) != 0 ? whole : whole + (value < 0 ? -1 : 1);
-    }
-    default:
-      return std::nearbyint(value);
-  }
-}
-
 float round_to_format(Exact value, DataType format, RoundMode mode) {
   if (value == 0 || !std::isfinite(value)) return float(value);
   const bool is_fp16 = format == DataType::FP16;
@@ -100,6 +78,25 @@ Scalar round_to_integer(Exact value, DataType dtype, RoundMode mode) {
 }
 
 }  // namespace
+
+Exact round_to_whole(Exact value, RoundMode mode) {
+  switch (mode) {
+    case RoundMode::CAST_ROUND:
+      return std::round(value);
+    case RoundMode::CAST_FLOOR:
+      return std::floor(value);
+    case RoundMode::CAST_CEIL:
+      return std::ceil(value);
+    case RoundMode::CAST_TRUNC:
+      return std::trunc(value);
+    case RoundMode::CAST_ODD: {
+      const Exact whole = std::trunc(value);
+      return whole == value || std::fmod(whole, 2) != 0 ? whole : whole + (value < 0 ? -1 : 1);
+    }
+    default:
+      return std::nearbyint(value);
+  }
+}
 
 Converter::Converter(DataType to, DataType from, RoundMode mode)
     : to_(to), from_(from), mode_(mode) {

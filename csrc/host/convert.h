@@ -14,6 +14,11 @@ struct Runs {
   int64_t lines, length;
 };
 
+// Wide enough to hold every element type exactly.
+using Exact = long double;
+
+Exact round_to_whole(Exact value, RoundMode mode);
+
 class Converter {
  public:
   Converter(DataType to, DataType from, RoundMode mode);

@@ -64,10 +64,10 @@ View Core::write(const Tile& tile, int64_t rows, int64_t cols, int64_t row, int6
   return target;
 }
 
-void Core::assign(const Tile& tile, const Source& source, bool is_load) const {
+void Core::assign(const Tile& tile, const Source& source, bool refills) const {
   const View target = view(tile, source.view.rows, source.view.cols);
   buffer(tile).assign(target, source);
-  note(Use::Write, tile, target, is_load);
+  note(Use::Write, tile, target, refills);
 }
 
 void Core::assign(const Tile& tile, Product product) const {
@@ -86,11 +86,11 @@ char* Core::element(Use use, const Tile& tile, int64_t offset) const {
   return target.data;
 }
 
-PYPTO_INLINE void Core::note(Use use, const Tile& tile, const View& view, bool is_load) const {
+PYPTO_INLINE void Core::note(Use use, const Tile& tile, const View& view, bool refills) const {
   if (!launch.trace) return;
   const int owner = tile.type.space == MemorySpace::Vec ? 1 + subblock : 0;
   launch.trace->on_chip(use, tile, block.index * kCoresPerBlock + owner, view, buffer(tile).at(0),
-                        is_load);
+                        refills);
 }
 
 void begin_op(Core& core, PipeType pipe, std::uint32_t mutexes, int64_t value) {

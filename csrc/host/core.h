@@ -69,7 +69,7 @@ class Core {
 
   Source read(const Tile& tile, int64_t rows, int64_t cols, int64_t row = 0, int64_t col = 0) const;
   View write(const Tile& tile, int64_t rows, int64_t cols, int64_t row = 0, int64_t col = 0) const;
-  void assign(const Tile& tile, const Source& source, bool is_load) const;
+  void assign(const Tile& tile, const Source& source, bool refills) const;
   void assign(const Tile& tile, Product product) const;
   char* element(Use use, const Tile& tile, int64_t offset) const;
 
@@ -81,7 +81,7 @@ class Core {
  private:
   inline Buffer& buffer(const Tile& tile) const;
   inline View whole_view(const Tile& tile) const;
-  inline void note(Use use, const Tile& tile, const View& view, bool is_load = false) const;
+  inline void note(Use use, const Tile& tile, const View& view, bool refills = false) const;
   void note(Use use, Pointer pointer, const View& view) const;
   char* locate(Pointer pointer, __int128 first_byte, __int128 end_byte) const;
 };

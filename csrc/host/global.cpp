@@ -78,6 +78,11 @@ Source Core::window(Use use, const Tensor& tensor, Indices offsets, Indices orde
                     const Tile& tile) const {
   View view{nullptr, tensor.dtype, tile.valid_rows, tile.valid_cols, 0};
   if (view.empty()) return {view, false};
+  if (tile.address % kBlockBytes) {
+    fail(FaultKind::Invalid, kNoArgument,
+         "a transfer's tile must start at a multiple of 32 bytes, and this slice starts at %ld",
+         tile.address);
+  }
   const int64_t rank = tensor.sizes.size(), size = size_of(tensor.dtype);
   const Axes axes =
       order.size() ? Axes{order.begin()[0], order.begin()[1]} : Axes{rank - 2, rank - 1};
@@ -100,6 +105,14 @@ Source Core::window(Use use, const Tensor& tensor, Indices offsets, Indices orde
 
 char* Core::element(Use use, const Tensor& tensor, int64_t offset) const {
   const int64_t size = size_of(tensor.dtype);
+  Wide last = 0;
+  for (std::size_t axis = 0; axis < tensor.sizes.size(); ++axis) {
+    last += Wide(tensor.sizes.begin()[axis] - 1) * tensor.strides.begin()[axis];
+  }
+  if (offset < 0 || offset > last) {
+    fail(FaultKind::OutOfBounds, tensor.pointer.argument,
+         "element %ld is outside the tensor, whose last is %ld", offset, int64_t(last));
+  }
   char* const data = locate(tensor.pointer, Wide(offset) * size, (Wide(offset) + 1) * size);
   note(use, tensor.pointer, {data, tensor.dtype, 1, 1, 1});
   return data;

@@ -61,11 +61,10 @@ TileRef slot(Tile (&group)[N], int64_t index) {
   return TileRef(&group[checked_index(index, N)]);
 }
 
-inline int64_t checked_step(int64_t step) {
-  if (step <= 0) {
+inline void check_range(int64_t start, int64_t stop, int64_t step) {
+  if (step <= 0 && start != stop) {
     fail(FaultKind::Invalid, kNoArgument, "a run-time loop step must be positive, got %ld", step);
   }
-  return step;
 }
 
 template <class T>

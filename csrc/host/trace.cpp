@@ -35,21 +35,19 @@ void Trace::begin_op(Event event, int64_t pipe) {
 }
 
 void Trace::on_chip(Use use, const Tile& tile, int64_t owner, const View& view, char* buffer,
-                    bool is_load) {
+                    bool refills) {
   if (view.empty()) return;
   const int64_t index = add(use, view, buffer);
   accesses[index].tile = tile.id;
   accesses[index].owner = owner;
   Shadow& shadow = chip_[buffer];
   record(shadow, index, view, buffer);
-  if (!is_load) return;
+  if (!refills) return;
 
-  const auto [entry, is_first] = loads_.try_emplace(view.begin(), Load{index, view});
-  const Load older = entry->second;
-  entry->second = {index, view};
-  const bool is_repeat =
-      !is_first && events[accesses[older.access].event].site == events.back().site;
-  if (is_repeat && !(older.view == view)) mark_stale(shadow, older);
+  const auto [entry, is_first] = loads_.try_emplace(view.begin(), view);
+  const View older = entry->second;
+  entry->second = view;
+  if (!is_first && !(older == view)) mark_stale(shadow, older);
 }
 
 void Trace::in_global(Use use, int argument, const View& view, char* allocation, bool is_stable) {
@@ -145,13 +143,16 @@ std::size_t Trace::add_conflict(int64_t earlier, int64_t later, int64_t address)
   return entry->second;
 }
 
-void Trace::mark_stale(Shadow& shadow, const Load& older) {
-  shadow.for_each(older.view.begin(), older.view.end(),
-                  [&](char* begin, char* end, Shadow::History& history) {
-                    if (history.writer != older.access) return;
-                    history.is_stale = true;
-                    if (fills_stale_) std::memset(begin, fill, end - begin);
-                  });
+// What a smaller load leaves of an older one has served its turn if it has been read. If it has
+// not, it was put there as padding.
+void Trace::mark_stale(Shadow& shadow, const View& older) {
+  for_each_run(older, [&](char* run_begin, char* run_end) {
+    shadow.for_each(run_begin, run_end, [&](char* begin, char* end, Shadow::History& history) {
+      if (history.users.empty()) return;
+      history.is_stale = true;
+      if (fills_stale_) std::memset(begin, fill, end - begin);
+    });
+  });
 }
 
 // Python's handle on a trace.

@@ -39,8 +39,9 @@ class Trace {
   Trace(char fill, bool fills_stale) : fill(fill), fills_stale_(fills_stale) {}
 
   void begin_op(Event event, int64_t pipe);
+  // `refills` marks a load into a whole tile, and not a slice of one.
   void on_chip(Use use, const Tile& tile, int64_t owner, const View& view, char* buffer,
-               bool is_load);
+               bool refills);
   // For a store, this must be called before the bytes change.
   void in_global(Use use, int argument, const View& view, char* allocation, bool is_stable);
   void forget_chip();
@@ -53,10 +54,6 @@ class Trace {
   std::vector<int64_t> inexact_divisions;  // sites
 
  private:
-  struct Load {
-    int64_t access;
-    View view;
-  };
   struct Overwritten {
     std::size_t conflict;
     const char* where;
@@ -67,13 +64,13 @@ class Trace {
   void record(Shadow& shadow, int64_t index, const View& view, char* base);
   void add_user(Shadow::History& history, int64_t index);
   std::size_t add_conflict(int64_t earlier, int64_t later, int64_t address);
-  void mark_stale(Shadow& shadow, const Load& older);
+  void mark_stale(Shadow& shadow, const View& older);
 
   const bool fills_stale_;
   std::vector<int64_t> agents_;  // per event: its core and pipe as one number
   Shadow global_;
   std::unordered_map<char*, Shadow> chip_;                  // by buffer
-  std::unordered_map<char*, Load> loads_;                   // the last into each address
+  std::unordered_map<char*, View> loads_;                   // the last into each address
   std::unordered_map<int64_t, std::size_t> conflict_with_;  // for the access being recorded
   std::vector<Overwritten> overwritten_;
   std::vector<std::pair<int64_t, View>> unfinished_stores_;

@@ -16,14 +16,14 @@ View staged_like(const View& view, DataType dtype) {
           view.cols};
 }
 
-void fill_from(Core& core, const Tile& tile, Source& source, bool is_load) {
+void fill_from(Core& core, const Tile& tile, Source& source, bool refills) {
   const TensorLayout layout = tile.type.layout;
   // Ops walk an ND or DN tile line by line, so what stands in for one must lie as it would.
   if (layout == TensorLayout::ND || layout == TensorLayout::DN) {
     source.is_stable &=
         source.view.is_unbroken() && source.view.by_columns == (layout == TensorLayout::DN);
   }
-  core.assign(tile, source, is_load);
+  core.assign(tile, source, refills);
 }
 
 // The last step of a store or a move out of L0C.
@@ -68,7 +68,7 @@ void move_to_vector_cores(Core& core, const Tile& dst, const Tile& src, int64_t 
 void load(Core& core, TileRef dst, const Tensor& src, Indices offsets, Indices order) {
   Source source = core.window(Use::Read, src, offsets, order, *dst);
   source.view.dtype = dst->type.dtype;  // a load copies bits
-  fill_from(core, *dst, source, true);
+  fill_from(core, *dst, source, !dst->is_slice);
 }
 
 void store(Core& core, const Tensor& dst, TileRef src, Indices offsets, ReluPreMode relu, Operand,
@@ -109,8 +109,9 @@ void move(Core& core, TileRef dst, TileRef src, Indices offset, AccToVecMode mod
 void insert(Core& core, TileRef dst, TileRef src, Indices offset) {
   const View source = core.read(*src, src->valid_rows, src->valid_cols).view;
   Tile outer = *dst;
-  if (!source.is_unbroken() && outer.type.space == MemorySpace::Mat &&
-      outer.type.layout != src->type.layout) {
+  const bool is_fractal =
+      src->type.layout == TensorLayout::NZ || src->type.layout == TensorLayout::ZN;
+  if (is_fractal && outer.type.space == MemorySpace::Mat && outer.type.layout != src->type.layout) {
     // Fractals are not converted, so the destination is addressed as its own transpose.
     outer.type.layout = src->type.layout;
     std::swap(outer.type.rows, outer.type.cols);
@@ -136,6 +137,7 @@ void subview(Core& core, TileRef view, TileRef tile, Indices start, Indices stop
   const int64_t row = start.begin()[0], col = start.begin()[1];
   const View origin = core.view(parent, 0, 0, row, col);
   *view = parent;
+  view->is_slice = true;
   view->address = core.address_of(parent, origin);
   view->shape_site = core.program->site;
   view->valid_rows = std::max(row, std::min(stop.begin()[0], parent.valid_rows)) - row;

@@ -81,6 +81,7 @@ struct Tile {
   std::uint32_t mutexes;  // one bit per id
   int id;                 // among all of the kernel's slots
   int shape_site = -1;    // the statement that last set the valid shape
+  bool is_slice = false;
 };
 
 // A tile variable. It is empty if the branch that assigns it was not taken.

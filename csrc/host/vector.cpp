@@ -1,6 +1,7 @@
 // The elementwise tile ops. The 16-bit floats are computed in fp32 and rounded once.
 #include "host/vector.h"
 
+#include "host/convert.h"
 #include "host/core.h"
 #include "host/elements.h"
 #include "host/functions.h"
@@ -150,7 +151,14 @@ void expands(Core& core, TileRef out, Scalar value) {
 
 void cast(Core& core, TileRef out, TileRef src, RoundMode mode) {
   const View source = core.read(*src, out->valid_rows, out->valid_cols).view;
-  copy(core.write(*out, source.rows, source.cols), source, mode);
+  const View target = core.write(*out, source.rows, source.cols);
+  if (source.dtype != DataType::FP32 || target.dtype != DataType::FP32)
+    return copy(target, source, mode);
+  const auto to_whole = [mode](Floats x) {
+    for (int i = 0; i < kLanes; ++i) x[i] = round_to_whole(x[i], mode);
+    return x;
+  };
+  map<float>(target, to_whole, Input(source));
 }
 
 void compare(Core& core, op::Compare function, TileRef mask, TileRef left, Operand right) {

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from pypto_ops.analysis.costs import CORES
 from pypto_ops.errors import Location
 from pypto_ops.ir.nodes import TileGroup
+from pypto_ops.ir.ops.sync import joins_blocks
 from pypto_ops.ir.trace import WRITE, Trace
 
 
@@ -17,8 +19,19 @@ def find_advice(trace: Trace, tensor_bytes: list[int]) -> Iterator[tuple[Locatio
             trace.legend.sites[site].location,
             "// and % round towards zero on the device, so here they differ from Python's",
         )
+    yield from _too_many_blocks(trace)
     yield from _idle_slots(trace)
     yield from _repeated_work(trace, tensor_bytes)
+
+
+def _too_many_blocks(trace: Trace) -> Iterator[tuple[Location, str]]:
+    cores = CORES[trace.legend.kernel.programs[0].core]
+    if trace.block_dim > cores and (call := next(filter(joins_blocks, trace.ops), None)):
+        yield (
+            call.location,
+            f"these {trace.block_dim} blocks wait for one another, so they would hang a chip that "
+            f"runs only {cores} at once: take block_dim from get_platform_info()",
+        )
 
 
 def _idle_slots(trace: Trace) -> Iterator[tuple[Location, str]]:

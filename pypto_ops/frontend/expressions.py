@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import inspect
 from collections.abc import Callable
 from types import FunctionType, MethodType
@@ -13,7 +14,7 @@ from pypto_ops.frontend import members, operators, values
 from pypto_ops.frontend.frame import Frame
 from pypto_ops.frontend.tile_groups import GroupHandle
 from pypto_ops.ir import scalars
-from pypto_ops.ir.nodes import Block, Const, Expr, If
+from pypto_ops.ir.nodes import Block, Const, Expr, If, Op, walk
 from pypto_ops.ir.ops import memory
 from pypto_ops.ir.tile_type import TileType
 
@@ -80,12 +81,13 @@ class Expressions:
         if isinstance(test, bool):
             return self.boolean(is_and, nodes[1:]) if test == is_and else first
 
-        def rest() -> bool | Expr:
-            return truth(self.boolean(is_and, nodes[1:]))
+        def rest() -> Any:
+            value = self.boolean(is_and, nodes[1:])
+            return value if scalars.is_scalar(value) else truth(value)
 
         if is_and:
             return self.choose(test, rest, lambda: False)
-        return self.choose(test, lambda: True, rest)
+        return self.choose(test, lambda: first, rest)
 
     def choose(
         self, test: bool | Expr, if_true: Callable[[], Any], if_false: Callable[[], Any]
@@ -146,21 +148,28 @@ class Expressions:
     def call_helper(
         self, function: FunctionType, args: list[Any], kwargs: dict[str, Any], is_static: bool
     ) -> Any:
-        """Inlines a function. One that the language cannot express may still run as Python."""
+        """Inlines a function. One that only computes on constants may run as Python instead."""
         groups = len(self.builder.program.groups)
+
+        def fold() -> list[Any]:
+            """The result in a list, or no result."""
+            if not is_static or len(self.builder.program.groups) != groups:
+                return []
+            with contextlib.suppress(Exception), self.builder.inside([]) as emitted:
+                result = function(*args, **kwargs)
+                return [result] if values.is_static(result) and not emitted else []
+            return []
+
         try:
             with self.builder.inside([]) as body:
                 result = self.inline(function, args, kwargs)
-        except CompileError as error:
-            if not is_static or len(self.builder.program.groups) != groups:
-                raise
-            try:
-                with self.builder.inside([]) as body:
-                    result = function(*args, **kwargs)
-            except Exception:
-                raise error from None
-            if body or not values.is_static(result):
-                raise
+        except CompileError:
+            if folded := fold():
+                return folded[0]
+            raise
+        is_pure = not any(isinstance(statement, Op) for statement in walk(body))
+        if is_pure and not values.is_static(result) and (folded := fold()):
+            return folded[0]
         self.builder.block += body
         return result
 

@@ -53,7 +53,7 @@ class Frame:
         if name in self.source.local_names:
             raise CompileError(
                 f"{name} is not assigned on this core before it is used",
-                fix="assign it earlier; a name set in one kind of section is unknown in the other",
+                fix="assign it earlier in the text, outside any section of the other kind",
             )
         if name not in self.outer_names:
             raise CompileError(f"the name {name} is not defined")
@@ -76,6 +76,10 @@ class Frame:
             return self._homes.setdefault((name, path, type), Var(type, name))
 
         return values.unify(options, home, always)
+
+    def has_several_types(self, name: str) -> bool:
+        paths = [path for home, path, _ in self._homes if home == name]
+        return len(set(paths)) < len(paths)
 
     def join(self, edges: list[Edge]) -> None:
         """Continues from a point that each of `edges` leads to."""

@@ -47,11 +47,6 @@ def attribute(value: Any, name: str) -> Any:
         members = {}
     elif isinstance(value, list | dict | set) and name not in _READ_ONLY_METHODS:
         raise CompileError(f"a {type(value).__name__} cannot be changed inside a kernel")
-    elif getattr(value, "__name__", "").startswith("pypto_ops.") and not hasattr(value, name):
-        raise CompileError(
-            f"pl has no {name}: it is misspelled, or not supported yet",
-            fix="docs/language.md lists what is implemented",
-        )
     else:
         return operators.run_python(getattr, value, name)
     if name not in members:

@@ -218,7 +218,9 @@ class Function:
                 self.frame.reachable = True
             self.block(node.body)
 
-        self.builder.emit(nodes.Loop(self.builder.location, self.loop_body(node, iteration)))
+        body = self.loop_body(node, iteration)
+        self.builder.emit(nodes.Loop(self.builder.location, body))
+        self.frame.reachable = _can_break(body)
 
     def end_iteration(self, jump: type[nodes.Stmt]) -> None:
         self.loops[-1].append(self.frame.edge())
@@ -241,10 +243,11 @@ class Function:
                 options = [env[name] for env in (carried, *(e.env for e in edges)) if name in env]
                 if options:
                     after[name] = frame.unify(name, options, always=True)
-            if all(values.same_value(carried[name], after[name]) for name in carried):
+            # A name's type may have widened in the body, which must then be translated again.
+            widened = {n: after[n] for n in after if n in carried or frame.has_several_types(n)}
+            if all(n in carried and values.same_value(carried[n], widened[n]) for n in widened):
                 break
-            # The body widened a name's type, so it must be translated again with the wider one.
-            carried = {name: after[name] for name in carried}
+            carried = widened
             del self.builder.program.groups[groups:], self.returns[returns:]
         frame.connect([entry, *edges], after)
         frame.env, frame.reachable = entry.env | after, True
@@ -253,3 +256,12 @@ class Function:
 
 def _is_atom(value: nodes.Expr) -> bool:
     return isinstance(value, nodes.Const | nodes.Var | nodes.Param)
+
+
+def _can_break(block: nodes.Block) -> bool:
+    """Whether it has a `break` for the loop that it is the body of."""
+    return any(
+        isinstance(statement, nodes.Break)
+        or (isinstance(statement, nodes.If) and any(map(_can_break, nodes.blocks_of(statement))))
+        for statement in block
+    )

@@ -1,5 +1,8 @@
 """PyPTO Pro, as a kernel author sees it: `import pypto_ops.language as pl`."""
 
+from typing import NoReturn as _NoReturn
+
+from pypto_ops.errors import CompileError as _CompileError
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import (
     AccPhase,
@@ -125,3 +128,20 @@ DT_FP8E4M3FN = DataType.FP8E4M3FN
 DT_FP8E5M2 = DataType.FP8E5M2
 DT_FP8E8M0 = DataType.FP8E8M0
 DT_HF8 = DataType.HF8
+
+muls = mul
+
+
+class Tile:
+    """An annotation for the parameters of helpers that take tiles."""
+
+
+class _UnknownName(_CompileError, AttributeError):
+    pass
+
+
+def __getattr__(name: str) -> _NoReturn:
+    raise _UnknownName(
+        f"pl has no {name}: it is misspelled, or not supported yet",
+        fix="docs/language.md lists what is implemented",
+    )

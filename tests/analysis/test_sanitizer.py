@@ -118,6 +118,8 @@ def test_more_blocks_than_cores_cannot_all_meet():
             pl.system.sync_all()
 
     kernel[None, 56]()
+    with pytest.warns(pypto_ops.KernelWarning, match="runs only 56 at once"):
+        kernel[None, 57]()
     with pytest.raises(pypto_ops.SanitizerError, match="65 blocks wait for one another") as caught:
         kernel[None, 65]()
     assert caught.value.kind == "deadlock"

@@ -132,6 +132,7 @@ VECTOR = {
     "for i in range(4): pass": "takes one name and pl.range",
     "for i in pl.range(0, 4, 0): pass": "cannot be zero",
     "with pl.section_cube(): pass": "cannot be nested",
+    "last = v\nfor i in pl.range(2):\n t = v[i:, :]  # <-\n pl.add(t, t, last)\n last = t": "kept for a later",
     "t = v if n else w": "needs one type",
     "t = v\nif n: t = 1\npl.neg(t, t)  # <-": "no single type",
     "rows = 16\nif n: rows = 32\npl.TileType([rows, 32], DT_FP16)  # <-": "known at compile time",
@@ -214,6 +215,12 @@ def test_an_op_outside_any_section_is_refused():
         pl.neg(tile, tile)  # <-
 
     assert "section_vector" in assert_refused(kernel, match="needs pipe V").fix
+
+
+def test_what_is_not_implemented_is_refused_outside_a_kernel_too():
+    assert not hasattr(pl, "simt")
+    with pytest.raises(pypto_ops.CompileError, match=r"no vector_function.*not supported yet"):
+        pl.vector_function(print)
 
 
 def test_the_language_works_only_inside_a_kernel():

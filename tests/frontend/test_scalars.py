@@ -84,6 +84,25 @@ def widening(a, b, range):
     return total, previous
 
 
+def first_assigned_in_a_loop(a, b, range):
+    for i in range(4):
+        if i == 0:
+            total = 0
+        total = total + a / 2
+    return total, a or 64, a and b, b and 0.5
+
+
+def next_multiple(n, unit):
+    while True:
+        if n % unit == 0:
+            return n
+        n += 1
+
+
+def endless_loops(a, b, range):
+    return next_multiple(a, b + 1), (10, 20, 30, 40, 50)[: next_multiple(3, 4)][-1]
+
+
 def names_survive(a, b, range):
     for i in range(6):
         if i == a % 6:
@@ -149,6 +168,7 @@ def tally():
 
 
 FUNCTIONS = [arithmetic, logic, builtins, loops, bounds_are_read_once, swaps, widening]
+FUNCTIONS += [first_assigned_in_a_loop, endless_loops]
 FUNCTIONS += [names_survive, collatz, early_returns, plain_python]
 
 
@@ -204,5 +224,6 @@ def test_a_float_bound_runs_while_the_counter_is_short_of_it():
     with pytest.warns(pypto_ops.KernelWarning, match="2.5 is not whole"):
         assert run(7, 1) == [3, 4]
     assert run(6, 1) == [3, 3]
-    with pytest.raises(pypto_ops.LaunchError, match="step must be positive"):
-        run(6, 0)
+    for bound, step in ((6, 0), (-6, -1)):
+        with pytest.raises(pypto_ops.LaunchError, match="step must be positive"):
+            run(bound, step)

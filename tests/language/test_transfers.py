@@ -247,3 +247,48 @@ def test_a_load_sees_memory_as_it_was_even_if_another_argument_then_overwrites_i
     before = x.clone()
     kernel(x, x, out)
     assert torch.equal(out, before)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim"])
+def test_nz_fractals_arrive_transposed_in_a_zn_tile(target):
+    @pl.jit()
+    def kernel(x: Any, eye: Any, out: Any):
+        staged = tile([16, 16], 0, 0, S.Mat, layout=pl.ZN)
+        with pl.section_vector():
+            rows, fractals = tile([16, 16]), tile([16, 16], 0x1000, 1, layout=pl.NZ)
+            if pl.get_subblock_idx() == 0:
+                pl.load(rows, x, [0, 0])
+                pl.move(fractals, rows)
+                pl.insert(staged, fractals, [0, 0])
+            pl.system.set_cross_core(pipe=pl.PipeType.MTE3, event_id=0)
+        with pl.section_cube():
+            b, sums = tile([16, 16], 0x1000, 1, S.Mat), tile([16, 16], 0, 4, S.Acc)
+            left, right = tile([16, 16], 0, 2, S.Left), tile([16, 16], 0, 3, S.Right)
+            pl.load(b, eye, [0, 0])
+            pl.system.wait_cross_core(pipe=pl.PipeType.MTE1, event_id=0)
+            pl.move(left, staged)
+            pl.move(right, b)
+            pl.matmul(sums, left, right)
+            pl.store(out, sums, [0, 0])
+
+    x, out = randn(16, 16), poisoned(16, 16)
+    with pypto_ops.target(target):
+        kernel(x, torch.eye(16), out)
+    assert torch.equal(out, x.t())
+
+
+def test_elements_stay_inside_their_tensor_and_slices_start_on_a_block():
+    @pl.jit()
+    def kernel(x: Any, row: pl.DT_INT64, col: pl.DT_INT64):
+        with pl.section_vector():
+            x[row, 0] = 1
+            pl.load(tile([1, 16])[:, col : col + 8], x, [1, 0])
+
+    middle = torch.zeros(12, 8)[4:8]
+    for row in (-1, 4):
+        with pytest.raises(
+            pypto_ops.PyptoError, match=r"argument x: element .* outside the tensor"
+        ):
+            kernel(middle, row, 0)
+    with pytest.raises(pypto_ops.LaunchError, match="multiple of 32 bytes"):
+        kernel(middle, 0, 1)

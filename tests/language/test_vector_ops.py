@@ -235,3 +235,8 @@ def test_fill_index_and_fillpad():
     out = poisoned(2, 16, dtype=torch.int32)
     kernel(out)
     assert out.flatten().tolist() == [5, 6, 7] + [-(2**31)] * 29
+
+
+def test_a_cast_from_fp32_to_fp32_rounds_to_whole_numbers():
+    x = torch.randint(-600, 600, (ROWS, COLS)) / 4
+    assert_close(run(cast_in_each_mode, x, x, torch.float32, len(MODES)), rounded(x.double()))

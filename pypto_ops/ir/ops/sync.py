@@ -109,10 +109,10 @@ def bar_fix() -> None:
     """Finishes the earlier work on pipe FIX before it starts more."""
 
 
+def joins_blocks(call: Op) -> bool:
+    return "core_type" in call.args or call.args.get("sync_mode") is CrossCoreSyncMode.INTER_BLOCK
+
+
 def synchronizes_blocks(kernel: Kernel) -> bool:
     statements = (statement for program in kernel.programs for statement in walk(program.body))
-    return any(
-        "core_type" in call.args or call.args.get("sync_mode") is CrossCoreSyncMode.INTER_BLOCK
-        for call in statements
-        if isinstance(call, Op)
-    )
+    return any(isinstance(call, Op) and joins_blocks(call) for call in statements)

@@ -141,7 +141,10 @@ def expands(out: Dst, scalar: Scalar) -> None:
 
 @op("cast", V)
 def cast(out: Dst, src: Src, *, mode: RoundMode = RoundMode.CAST_ROUND) -> None:
-    """Converts `src` to the dtype of `out`. For PyTorch's rounding, pass `CAST_RINT`."""
+    """Converts `src` to the dtype of `out`. For PyTorch's rounding, pass `CAST_RINT`.
+
+    From DT_FP32 to DT_FP32 it is no copy: it rounds to whole numbers.
+    """
     to, source = vec_tiles(out, src)
     require_dtype(to.dtype, "the result of a cast", NUMBERS)
     require_dtype(source.dtype, "the source of a cast", NUMBERS)

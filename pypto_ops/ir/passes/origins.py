@@ -33,8 +33,8 @@ class Origins:
             elif isinstance(statement, Op) and statement.definition.name == "subview":
                 self._sources[statement.args["view"].group].append(statement.args["tile"])
 
-    def of(self, value: Expr) -> set[Param | TileGroup]:
-        """A view counts as the groups that it points into."""
+    def of(self, value: Expr, through_views: bool = True) -> set[Param | TileGroup]:
+        """With `through_views`, a view counts as the groups that it points into."""
         found: set[Param | TileGroup] = set()
         pending, seen = [value], set()
         while pending:
@@ -45,7 +45,7 @@ class Origins:
             match current:
                 case Param():
                     found.add(current)
-                case Slot(group=group) if group.addresses:
+                case Slot(group=group) if group.addresses or not through_views:
                     found.add(group)
                 case Slot(group=view):
                     pending += self._sources[view]

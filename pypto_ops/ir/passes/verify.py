@@ -12,8 +12,9 @@ from pypto_ops.ir.enums import (
     SyncCoreType,
     owner_of,
 )
-from pypto_ops.ir.nodes import Kernel, Op, Program, walk
+from pypto_ops.ir.nodes import Assign, For, Kernel, Loop, Op, Program, inputs_of, walk
 from pypto_ops.ir.ops.table import Role, is_tile, operands
+from pypto_ops.ir.passes.origins import Origins
 from pypto_ops.ir.tile_type import reserved_bytes
 
 
@@ -23,6 +24,7 @@ def verify(kernel: Kernel) -> None:
             if isinstance(call, Op):
                 _check_core(call, program.core)
                 _check_partner(call, program.core, kernel.is_mixed)
+        _check_slices(program)
 
 
 def check_capacity(program: Program) -> None:
@@ -82,3 +84,24 @@ def _check_partner(call: Op, core: CoreKind, is_mixed: bool) -> None:
             f"{core.value} sections",
             location=call.location,
         )
+
+
+def _check_slices(program: Program) -> None:
+    """A slice expression has one view, which each iteration points somewhere new."""
+    origins = Origins(program)
+    assigned = set()
+    for statement in walk(program.body):
+        if isinstance(statement, Assign) and is_tile(statement.target):
+            assigned.add(statement.target)
+        if not isinstance(statement, For | Loop) or not assigned:
+            continue
+        inside = list(walk(statement.body))
+        carried = assigned.intersection(value for inner in inside for value in inputs_of(inner))
+        held = {group for tile in carried for group in origins.of(tile, through_views=False)}
+        for call in inside:
+            if isinstance(call, Op) and "view" in call.args and call.args["view"].group in held:
+                raise CompileError(
+                    "this slice is kept for a later iteration, when it will have moved",
+                    fix="keep its indices, and slice again where it is needed",
+                    location=call.location,
+                )

@@ -155,9 +155,8 @@ class _HostPrinter(CPrinter):
         header = super().loop_header(loop)
         if isinstance(loop.step, n.Const):
             return header
-        # The check is part of the test, since a loop that never starts may have any step.
-        start, test, step = header.split("; ")
-        return f"{start}; {test} && checked_step({self.bare(loop.step)}); {step}"
+        bounds = ", ".join(map(self.bare, (loop.start, loop.stop, loop.step)))
+        return f"check_range({bounds}), {header}"
 
     def op(self, call: n.Op) -> Iterator[str]:
         name, family = call.definition.name, call.definition.family

@@ -72,8 +72,10 @@ def _is_elementwise(call: n.Op) -> bool:
         at_origin = [getattr(x, "value", None) for x in call.args["offset"] or ()] == [0, 0]
         return at_origin and not inserts(*types)
     if name == "cast":
-        exact = types[0].dtype in (DataType.FP32, types[1].dtype)
-        return exact or call.args["mode"] in (RoundMode.CAST_NONE, RoundMode.CAST_RINT)
+        to_nearest = call.args["mode"] in (RoundMode.CAST_NONE, RoundMode.CAST_RINT)
+        return types[0].dtype is not types[1].dtype and (
+            types[0].dtype is DataType.FP32 or to_nearest
+        )
     return True
 
 
