@@ -7,7 +7,7 @@ decimals, because Huawei's compiler keeps only that many.
 import pypto_ops.language as pl
 
 NONE, RELU, GELU, GELU_TANH, SILU = 0, 1, 2, 3, 4
-ALL = [NONE, RELU, GELU, GELU_TANH, SILU]
+ACTIVATIONS = [NONE, RELU, GELU, GELU_TANH, SILU]
 
 # gelu_tanh(x) = x * sigmoid(TANH_SCALE * (x + TANH_CUBIC * x^3))
 TANH_SCALE = 1.595769

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
-from pypto_ops.kernels import chunks
+from pypto_ops.kernels.chunks import my_share
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
 CHUNK = 4096  # elements
@@ -26,9 +26,12 @@ class ElementwiseTiling:
 
 
 @dataclass
-class PairTiling(ElementwiseTiling):
-    """Strides in elements, for two inputs."""
+class PairTiling:
+    """As `ElementwiseTiling`, with the strides of two inputs, in elements."""
 
+    batch: int
+    rows: int
+    cols: int
     x_batch: int
     x_pitch: int
     y_batch: int
@@ -57,7 +60,7 @@ def grid(tiling, width, chunk=CHUNK):
 def my_chunks(tiling, width, chunk=CHUNK):
     """This core's first chunk, and the one after its last."""
     down, across = grid(tiling, width, chunk)
-    return chunks.my_share(tiling.batch * down * across)
+    return my_share(tiling.batch * down * across)
 
 
 def locate(tiling, width, index, chunk=CHUNK):

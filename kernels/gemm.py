@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import pypto_ops.language as pl
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
+TILE_SIZES = [32, 64, 128, 256]
 L1_SLOT_BYTES = 128 * 1024
 L0_SLOT_BYTES = 32 * 1024
 PRODUCT_READY = 0
@@ -23,11 +24,15 @@ class GemmKey:
     TransA = TilingKeyField(bits=1, values=[0, 1])
     TransB = TilingKeyField(bits=1, values=[0, 1])
     # The accumulator's shape.
-    TileM = TilingKeyField(bits=2, values=[32, 64, 128, 256])
-    TileN = TilingKeyField(bits=2, values=[32, 64, 128, 256])
+    TileM = TilingKeyField(bits=2, values=TILE_SIZES)
+    TileN = TilingKeyField(bits=2, values=TILE_SIZES)
 
 
-class EpilogueKey(GemmKey):
+class EpilogueKey:
+    TransA = TilingKeyField(bits=1, values=[0, 1])
+    TransB = TilingKeyField(bits=1, values=[0, 1])
+    TileM = TilingKeyField(bits=2, values=TILE_SIZES)
+    TileN = TilingKeyField(bits=2, values=TILE_SIZES)
     # 1: each vector core gets half of the rows, and works through them in chunks.
     # 0: the first gets them all as one chunk, for targets that cannot slice an accumulator.
     Split = TilingKeyField(bits=1, values=[0, 1])
@@ -105,7 +110,8 @@ def tail_type(shape, dtype, space, layout):
 
 def set_up_cube(a, b, dtype, tiling, trans_a, trans_b, tile_m, tile_n):
     """The operands as tensors, and the cube core's tiles."""
-    column_bytes = pl.max(tile_m, tile_n) * dtype.get_bit() // 8
+    element_bytes = 4 if dtype == pl.DT_FP32 else 1 if dtype == pl.DT_INT8 else 2
+    column_bytes = pl.max(tile_m, tile_n) * element_bytes
     k1 = L1_SLOT_BYTES // column_bytes
     k0 = L0_SLOT_BYTES // column_bytes
     a_l1 = tail_type([tile_m, k1], dtype, pl.MemorySpace.Mat, pl.ZN if trans_a else pl.NZ)

@@ -1,28 +1,38 @@
 """out = activation(a @ b + bias) + residual, with the epilogue on the vector cores."""
 
-from dataclasses import dataclass
 
 import pypto_ops.language as pl
-from pypto_ops.kernels import activations, chunks, gemm
+from pypto_ops.kernels.activations import ACTIVATIONS, activate
+from pypto_ops.kernels.chunks import make_ring, make_scratch, read, write
+from pypto_ops.kernels.gemm import (
+    TILE_SIZES,
+    GemmTiling,
+    close_product,
+    like_output,
+    locate,
+    my_tiles,
+    open_product,
+    output_tensor,
+    produce,
+    product_rows,
+    release_product,
+    set_up_cube,
+)
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
 CHUNK_ROWS = 16
 
 
-class LinearKey(gemm.EpilogueKey):
+class LinearKey:
+    # The first five are explained in gemm.py.
+    TransA = TilingKeyField(bits=1, values=[0, 1])
+    TransB = TilingKeyField(bits=1, values=[0, 1])
+    TileM = TilingKeyField(bits=2, values=TILE_SIZES)
+    TileN = TilingKeyField(bits=2, values=TILE_SIZES)
+    Split = TilingKeyField(bits=1, values=[0, 1])
     HasBias = TilingKeyField(bits=1, values=[0, 1])
     HasResidual = TilingKeyField(bits=1, values=[0, 1])
-    Activation = TilingKeyField(bits=3, values=activations.ALL)
-
-
-@dataclass
-class LinearTiling(gemm.GemmTiling):
-    bias_outer: int
-    bias_inner: int
-    bias_pitch: int
-    residual_outer: int
-    residual_inner: int
-    residual_pitch: int
+    Activation = TilingKeyField(bits=3, values=ACTIVATIONS)
 
 
 @pl.jit(tiling_key=LinearKey, datatype={"a": "dtype"})
@@ -32,30 +42,34 @@ def linear(
     bias: pl.Ptr[pl.DT_UINT8],
     residual: pl.Ptr[pl.DT_UINT8],
     out: pl.Ptr[pl.DT_UINT8],
-    tiling: LinearTiling,
+    bias_outer: pl.DT_INT64,
+    bias_inner: pl.DT_INT64,
+    bias_pitch: pl.DT_INT64,
+    residual_outer: pl.DT_INT64,
+    residual_inner: pl.DT_INT64,
+    residual_pitch: pl.DT_INT64,
+    tiling: GemmTiling,
 ):
     t = tiling
-    cube = gemm.set_up_cube(a, b, dtype, t, TransA, TransB, TileM, TileN)
-    biases = gemm.like_output(bias, dtype, t, t.bias_outer, t.bias_inner, t.bias_pitch)
-    residuals = gemm.like_output(
-        residual, dtype, t, t.residual_outer, t.residual_inner, t.residual_pitch
-    )
-    result = gemm.output_tensor(out, dtype, t)
+    cube = set_up_cube(a, b, dtype, t, TransA, TransB, TileM, TileN)
+    biases = like_output(bias, dtype, t, bias_outer, bias_inner, bias_pitch)
+    residuals = like_output(residual, dtype, t, residual_outer, residual_inner, residual_pitch)
+    result = output_tensor(out, dtype, t)
 
-    product = gemm.open_product(TileM, TileN, Split)
+    product = open_product(TileM, TileN, Split)
     chunk_rows = CHUNK_ROWS if Split else TileM
     shape = [chunk_rows, TileN]
-    base = gemm.product_rows(TileM, Split) * TileN * 4
+    base = product_rows(TileM, Split) * TileN * 4
     size = chunk_rows * TileN * 4
-    inputs = chunks.make_ring(shape, dtype, base, 0)
-    outputs = chunks.make_ring(shape, dtype, base + 2 * size, 2)
-    t0 = chunks.make_scratch(shape, base + 4 * size)
-    t1 = chunks.make_scratch(shape, base + 5 * size)
+    inputs = make_ring(shape, dtype, base, 0)
+    outputs = make_ring(shape, dtype, base + 2 * size, 2)
+    t0 = make_scratch(shape, base + 4 * size)
+    t1 = make_scratch(shape, base + 5 * size)
 
-    first, end = gemm.my_tiles(t)
+    first, end = my_tiles(t)
     for index in pl.range(first, end):
-        at = gemm.locate(t, index)
-        share = gemm.produce(product, cube, at, Split)
+        at = locate(t, index)
+        share = produce(product, cube, at, Split)
         with pl.section_vector():
             for row in pl.range(0, share.rows, chunk_rows):
                 rows = pl.min(chunk_rows, share.rows - row)
@@ -65,10 +79,10 @@ def linear(
                 pl.set_validshape(t1, place.shape)
                 value = product[row : row + rows, 0 : at.cols]
                 if HasBias:
-                    pl.add(value, value, chunks.read(inputs, biases, dtype, place, t0))
-                activations.activate(value, Activation, t0, t1)
+                    pl.add(value, value, read(inputs, biases, dtype, place, t0))
+                activate(value, Activation, t0, t1)
                 if HasResidual:
-                    pl.add(value, value, chunks.read(inputs, residuals, dtype, place, t0))
-                chunks.write(outputs, result, dtype, place, value)
-        gemm.release_product()
-    gemm.close_product()
+                    pl.add(value, value, read(inputs, residuals, dtype, place, t0))
+                write(outputs, result, dtype, place, value)
+        release_product()
+    close_product()

@@ -1,20 +1,28 @@
 """out = a @ b, on cube cores alone."""
 
 import pypto_ops.language as pl
-from pypto_ops.kernels import gemm
+from pypto_ops.kernels.gemm import (
+    GemmKey,
+    GemmTiling,
+    locate,
+    multiply,
+    my_tiles,
+    output_tensor,
+    set_up_cube,
+)
 
 
-@pl.jit(tiling_key=gemm.GemmKey, datatype={"a": "dtype"})
+@pl.jit(tiling_key=GemmKey, datatype={"a": "dtype"})
 def matmul(
     a: pl.Ptr[pl.DT_UINT8],
     b: pl.Ptr[pl.DT_UINT8],
     out: pl.Ptr[pl.DT_UINT8],
-    tiling: gemm.GemmTiling,
+    tiling: GemmTiling,
 ):
-    cube = gemm.set_up_cube(a, b, dtype, tiling, TransA, TransB, TileM, TileN)
-    result = gemm.output_tensor(out, dtype, tiling)
+    cube = set_up_cube(a, b, dtype, tiling, TransA, TransB, TileM, TileN)
+    result = output_tensor(out, dtype, tiling)
     with pl.section_cube():
-        first, end = gemm.my_tiles(tiling)
+        first, end = my_tiles(tiling)
         for index in pl.range(first, end):
-            at = gemm.locate(tiling, index)
-            pl.store(result, gemm.multiply(cube, at), [at.outer, at.inner, at.row, at.col])
+            at = locate(tiling, index)
+            pl.store(result, multiply(cube, at), [at.outer, at.inner, at.row, at.col])

@@ -9,14 +9,36 @@ each band's part of it goes to one row of `parts`, for `sum_rows` to add up.
 """
 
 import pypto_ops.language as pl
-from pypto_ops.kernels import chunks, norms, rowwise, statistics
+from pypto_ops.kernels.chunks import make_ring
+from pypto_ops.kernels.norms import line_at, measure, normalize, open_vector
+from pypto_ops.kernels.rowwise import (
+    WIDTHS,
+    RowTiling,
+    chunk_shape,
+    count_bands,
+    fetch_chunk,
+    input_tensor,
+    line_address,
+    locate_band,
+    make_cell,
+    my_bands,
+    open_input,
+    open_output,
+    read_chunk,
+    segment,
+    write_chunk,
+)
+from pypto_ops.kernels.statistics import add_up, make_statistic, publish_mean, reset
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
 CELLS = 9
 LINES = 5
 
 
-class BackwardKey(norms.WeightedKey):
+class BackwardKey:
+    Width = TilingKeyField(bits=3, values=WIDTHS)
+    Streamed = TilingKeyField(bits=1, values=[0, 1])
+    HasWeight = TilingKeyField(bits=1, values=[0, 1])
     Centered = TilingKeyField(bits=1, values=[0, 1])
     HasExtra = TilingKeyField(bits=1, values=[0, 1])
     HasParts = TilingKeyField(bits=1, values=[0, 1])
@@ -39,61 +61,59 @@ def norm_backward(
     out: pl.Ptr[pl.DT_UINT8],
     parts: pl.Ptr[pl.DT_FP32],
     eps: pl.DT_FP32,
-    tiling: rowwise.RowTiling,
+    tiling: RowTiling,
 ):
-    shape = rowwise.chunk_shape(Width, CELLS, LINES)
-    grads = rowwise.open_input(grad, dtype, tiling, 0, shape, 0)
-    xs = rowwise.open_input(x, dtype, tiling, 1, shape, 2)
-    extras = pl.make_tuple(tensor=rowwise.input_tensor(extra, dtype, tiling, 2), ring=grads.ring)
-    result = rowwise.open_output(out, dtype, tiling, shape, 4)
-    weights = norms.open_vector(weight, weight_dtype, tiling, shape, CELLS, 0)
-    part_ring = chunks.make_ring(
-        [1, Width], pl.DT_FP32, rowwise.line_address(shape, CELLS, 3), CELLS + 3
-    )
-    bands = rowwise.count_bands(tiling)
+    shape = chunk_shape(Width, CELLS, LINES)
+    grads = open_input(grad, dtype, tiling, 0, shape, 0)
+    xs = open_input(x, dtype, tiling, 1, shape, 2)
+    extras = pl.make_tuple(tensor=input_tensor(extra, dtype, tiling, 2), ring=grads.ring)
+    result = open_output(out, dtype, tiling, shape, 4)
+    weights = open_vector(weight, weight_dtype, tiling, shape, CELLS, 0)
+    part_ring = make_ring([1, Width], pl.DT_FP32, line_address(shape, CELLS, 3), CELLS + 3)
+    bands = count_bands(tiling)
     all_parts = pl.make_tensor(parts, [bands, tiling.cols], [tiling.cols, 1])
-    normed = rowwise.make_scratch(shape, 6)
-    slope = rowwise.make_scratch(shape, 7)
-    t0 = rowwise.make_scratch(shape, 8)
-    mean = statistics.make_statistic(shape, 0)
-    scale = statistics.make_statistic(shape, 1)
-    mean_slope = statistics.make_statistic(shape, 2)
-    mean_product = statistics.make_statistic(shape, 3)
+    normed = make_cell(shape, 6)
+    slope = make_cell(shape, 7)
+    t0 = make_cell(shape, 8)
+    mean = make_statistic(shape, 0)
+    scale = make_statistic(shape, 1)
+    mean_slope = make_statistic(shape, 2)
+    mean_product = make_statistic(shape, 3)
 
     with pl.section_vector():
-        first, end = rowwise.my_bands(tiling)
+        first, end = my_bands(tiling)
         for index in pl.range(first, end):
-            band = rowwise.locate(tiling, Width, index)
+            band = locate_band(tiling, Width, index)
             is_held = index > first and not Streamed
-            norms.measure(normed, xs, dtype, band, mean, scale, eps, Centered, Streamed, t0)
+            measure(normed, xs, dtype, band, mean, scale, eps, Centered, Streamed, t0)
 
-            statistics.start(mean_slope, band, 0.0)
-            statistics.start(mean_product, band, 0.0)
+            reset(mean_slope, band, 0.0)
+            reset(mean_product, band, 0.0)
             for col in pl.range(0, tiling.cols, Width):
-                place = rowwise.segment(band, col)
-                norms.normalize(normed, xs, dtype, place, mean, scale, Centered, Streamed)
-                rowwise.fetch(slope, grads, dtype, place)
+                place = segment(band, col)
+                normalize(normed, xs, dtype, place, mean, scale, Centered, Streamed)
+                fetch_chunk(slope, grads, dtype, place)
                 pl.set_validshape(t0, place.shape)
                 if HasParts:
                     pl.mul(t0, slope, normed)
                     store_part(all_parts, part_ring, index, col, band, t0, mean.unused)
                 if HasWeight:
-                    line = norms.line_at(weights, weight_dtype, col, is_held)
+                    line = line_at(weights, weight_dtype, col, is_held)
                     pl.expand_mul(slope, slope, line, dim=1)
                 if Centered:
-                    statistics.add_up(mean_slope, slope)
+                    add_up(mean_slope, slope)
                 pl.mul(t0, slope, normed)
-                statistics.add_up(mean_product, t0)
-            statistics.publish_mean(mean_slope, band)
-            statistics.publish_mean(mean_product, band)
+                add_up(mean_product, t0)
+            publish_mean(mean_slope, band)
+            publish_mean(mean_product, band)
 
             for col in pl.range(0, tiling.cols, Width):
-                place = rowwise.segment(band, col)
+                place = segment(band, col)
                 if Streamed:
-                    norms.normalize(normed, xs, dtype, place, mean, scale, Centered, Streamed)
-                    rowwise.fetch(slope, grads, dtype, place)
+                    normalize(normed, xs, dtype, place, mean, scale, Centered, Streamed)
+                    fetch_chunk(slope, grads, dtype, place)
                     if HasWeight:
-                        line = norms.line_at(weights, weight_dtype, col, False)
+                        line = line_at(weights, weight_dtype, col, False)
                         pl.expand_mul(slope, slope, line, dim=1)
                 if Centered:
                     pl.expand_sub(slope, slope, mean_slope.column, dim=0)
@@ -101,5 +121,5 @@ def norm_backward(
                 pl.sub(slope, slope, normed)
                 pl.expand_mul(slope, slope, scale.column, dim=0)
                 if HasExtra:
-                    pl.add(slope, slope, rowwise.read(extras, dtype, place, t0))
-                rowwise.write(result, dtype, place, slope)
+                    pl.add(slope, slope, read_chunk(extras, dtype, place, t0))
+                write_chunk(result, dtype, place, slope)

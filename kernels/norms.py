@@ -1,12 +1,9 @@
 """What the kernels of `layer_norm` and `rms_norm` share. Only the first centers its rows."""
 
 import pypto_ops.language as pl
-from pypto_ops.kernels import chunks, rowwise, statistics
-from pypto_ops.runtime.tilingkey import TilingKeyField
-
-
-class WeightedKey(rowwise.ReductionKey):
-    HasWeight = TilingKeyField(bits=1, values=[0, 1])
+from pypto_ops.kernels.chunks import make_ring, make_scratch
+from pypto_ops.kernels.rowwise import fetch_chunk, line_address, segment
+from pypto_ops.kernels.statistics import add_up, publish_inverse_root, publish_mean, reset
 
 
 def open_vector(pointer, dtype, tiling, shape, cells, line):
@@ -14,10 +11,8 @@ def open_vector(pointer, dtype, tiling, shape, cells, line):
     width = shape[1]
     return pl.make_tuple(
         tensor=pl.make_tensor(pointer, [1, tiling.cols], [tiling.cols, 1], dtype=dtype),
-        ring=chunks.make_ring(
-            [1, width], dtype, rowwise.line_address(shape, cells, line), cells + line
-        ),
-        line=chunks.make_scratch([1, width], rowwise.line_address(shape, cells, line + 2)),
+        ring=make_ring([1, width], dtype, line_address(shape, cells, line), cells + line),
+        line=make_scratch([1, width], line_address(shape, cells, line + 2)),
         cols=tiling.cols,
         width=width,
     )
@@ -28,14 +23,14 @@ def line_at(vector, dtype, col, is_held):
     if not is_held:
         cols = pl.min(vector.width, vector.cols - col)
         place = pl.make_tuple(offsets=[0, col], shape=[1, cols])
-        rowwise.fetch(vector.line, vector, dtype, place)
+        fetch_chunk(vector.line, vector, dtype, place)
     return vector.line
 
 
 def add_squares(statistic, chunk, place, scratch):
     pl.set_validshape(scratch, place.shape)
     pl.mul(scratch, chunk, chunk)
-    statistics.add_up(statistic, scratch)
+    add_up(statistic, scratch)
 
 
 def measure(value, xs, dtype, band, mean, scale, eps, centered, streamed, scratch):
@@ -44,28 +39,28 @@ def measure(value, xs, dtype, band, mean, scale, eps, centered, streamed, scratc
     Unless the band is streamed, it is left in `value` with its means taken off.
     """
     if centered:
-        statistics.start(mean, band, 0.0)
+        reset(mean, band, 0.0)
         for col in pl.range(0, band.cols, band.width):
-            rowwise.fetch(value, xs, dtype, rowwise.segment(band, col))
-            statistics.add_up(mean, value)
-        statistics.publish_mean(mean, band)
+            fetch_chunk(value, xs, dtype, segment(band, col))
+            add_up(mean, value)
+        publish_mean(mean, band)
 
     # A second pass, because the mean of squares less the square of the mean would cancel.
-    statistics.start(scale, band, 0.0)
+    reset(scale, band, 0.0)
     for col in pl.range(0, band.cols, band.width):
-        place = rowwise.segment(band, col)
+        place = segment(band, col)
         if streamed or not centered:
-            rowwise.fetch(value, xs, dtype, place)
+            fetch_chunk(value, xs, dtype, place)
         if centered:
             pl.expand_sub(value, value, mean.column, dim=0)
         add_squares(scale, value, place, scratch)
-    statistics.publish_inverse_root(scale, band, eps)
+    publish_inverse_root(scale, band, eps)
 
 
 def normalize(value, xs, dtype, place, mean, scale, centered, streamed):
     """After `measure`: value = (x - mean) * scale."""
     if streamed:
-        rowwise.fetch(value, xs, dtype, place)
+        fetch_chunk(value, xs, dtype, place)
         if centered:
             pl.expand_sub(value, value, mean.column, dim=0)
     pl.expand_mul(value, value, scale.column, dim=0)

@@ -12,7 +12,7 @@ takes two cells, and the mutex ids of the same numbers.
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
-from pypto_ops.kernels import chunks
+from pypto_ops.kernels.chunks import fetch, make_ring, make_scratch, my_share, read, write
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
 WIDTHS = [32, 64, 128, 256, 512, 1024, 2048, 4096]
@@ -23,9 +23,6 @@ ROOM_BYTES = 238 * 1024  # for cells and lines
 
 class RowKey:
     Width = TilingKeyField(bits=3, values=WIDTHS)  # a chunk's columns
-
-
-class ReductionKey(RowKey):
     Streamed = TilingKeyField(bits=1, values=[0, 1])  # whether rows are wider than that
 
 
@@ -53,8 +50,8 @@ def line_address(shape, cells, line):
     return cell_address(shape, cells) + line * 4 * shape[1]
 
 
-def make_scratch(shape, cell):
-    return chunks.make_scratch(shape, cell_address(shape, cell))
+def make_cell(shape, cell):
+    return make_scratch(shape, cell_address(shape, cell))
 
 
 def like_output(pointer, dtype, tiling, outer, inner, pitch):
@@ -79,7 +76,7 @@ def open_output(pointer, dtype, tiling, shape, cell):
 
 
 def open_stream(tensor, dtype, shape, cell):
-    ring = chunks.make_ring(shape, dtype, cell_address(shape, cell), cell)
+    ring = make_ring(shape, dtype, cell_address(shape, cell), cell)
     return pl.make_tuple(tensor=tensor, ring=ring)
 
 
@@ -93,10 +90,10 @@ def count_bands(tiling):
 
 def my_bands(tiling):
     """This core's first band, and the one after its last."""
-    return chunks.my_share(count_bands(tiling))
+    return my_share(count_bands(tiling))
 
 
-def locate(tiling, width, index):
+def locate_band(tiling, width, index):
     down = bands_per_matrix(tiling)
     row = index % down * tiling.height
     return pl.make_tuple(
@@ -118,16 +115,16 @@ def segment(band, col):
     return place_in(band, col, pl.min(band.width, band.cols - col))
 
 
-def read(stream, dtype, place, scratch):
+def read_chunk(stream, dtype, place, scratch):
     """A chunk in fp32, to be used at once. `scratch` gets its shape, and may be what holds it."""
     pl.set_validshape(scratch, place.shape)
-    return chunks.read(stream.ring, stream.tensor, dtype, place, scratch)
+    return read(stream.ring, stream.tensor, dtype, place, scratch)
 
 
-def fetch(scratch, stream, dtype, place):
+def fetch_chunk(scratch, stream, dtype, place):
     """Puts a chunk in `scratch`, where it can be changed and kept."""
-    chunks.fetch(scratch, stream.ring, stream.tensor, dtype, place)
+    fetch(scratch, stream.ring, stream.tensor, dtype, place)
 
 
-def write(stream, dtype, place, value):
-    chunks.write(stream.ring, stream.tensor, dtype, place, value)
+def write_chunk(stream, dtype, place, value):
+    write(stream.ring, stream.tensor, dtype, place, value)

@@ -5,25 +5,26 @@ worked on in `value`, whose rows hold one valid element each. `publish` brings i
 """
 
 import pypto_ops.language as pl
-from pypto_ops.kernels import chunks, rowwise
+from pypto_ops.kernels.chunks import make_column, make_scratch
+from pypto_ops.kernels.rowwise import MAX_HEIGHT, ROOM_BYTES
 
 BLOCK = 8  # fp32 elements in 32 bytes, the least that a tile's line can hold
-COLUMN_BYTES = 4 * rowwise.MAX_HEIGHT
+COLUMN_BYTES = 4 * MAX_HEIGHT
 STATISTIC_BYTES = (BLOCK + 2) * COLUMN_BYTES
 
 
 def make_statistic(shape, number):
     """The end of the UB has room for four."""
-    address = rowwise.ROOM_BYTES + number * STATISTIC_BYTES
+    address = ROOM_BYTES + number * STATISTIC_BYTES
     height = (shape[0] + BLOCK - 1) // BLOCK * BLOCK
     return pl.make_tuple(
-        column=chunks.make_column(height, address),
-        unused=chunks.make_scratch([1, BLOCK], address + COLUMN_BYTES),  # `pl.sum` asks for one
-        value=chunks.make_scratch([height, BLOCK], address + 2 * COLUMN_BYTES),
+        column=make_column(height, address),
+        unused=make_scratch([1, BLOCK], address + COLUMN_BYTES),  # `pl.sum` asks for one
+        value=make_scratch([height, BLOCK], address + 2 * COLUMN_BYTES),
     )
 
 
-def start(statistic, band, initial):
+def reset(statistic, band, initial):
     pl.set_validshape(statistic.column, [band.rows, 1])
     pl.set_validshape(statistic.value, [band.rows, 1])
     pl.expands(statistic.value, initial)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 
 from pypto_ops.ir.enums import CoreKind
+from pypto_ops.kernels.gemm import GemmTiling
 from pypto_ops.ops import strides
 from pypto_ops.ops.gemm_tiles import MAX_TILE, Problem, choose_tiles
 from pypto_ops.runtime.selection import target_for
@@ -21,6 +22,11 @@ class GemmLaunch:
     inputs: list[torch.Tensor]  # a, b and the extras
     outputs: list[torch.Tensor]
     tiling: list[int]  # the fields of GemmTiling, then three strides for each extra
+
+    def scalars(self) -> list[int | GemmTiling]:
+        """The arguments that end a launch: the strides of the extras, then the TilingData."""
+        count = len(fields(GemmTiling))
+        return [*self.tiling[count:], GemmTiling(*self.tiling[:count])]
 
 
 def plan_gemm(

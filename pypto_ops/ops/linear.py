@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.kernels.linear import LinearTiling
 from pypto_ops.kernels.linear import linear as kernel
 from pypto_ops.ops import autocast, batching, library
 from pypto_ops.ops.activation import activation_code
@@ -86,7 +85,7 @@ def _run(
     vector_ops = _VECTOR_OPS[activation] + 2 * sum(x is not None for x in (bias, residual))
     for launch in plan_gemm(rows, weight.t(), extras, [result], vector_ops=vector_ops):
         kernel[None, launch.block_dim, launch.key | key, library.kernel_dtypes(a=x)](
-            *launch.inputs, *launch.outputs, LinearTiling(*launch.tiling)
+            *launch.inputs, *launch.outputs, *launch.scalars()
         )
     return out
 

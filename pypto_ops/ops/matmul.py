@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.kernels.gemm import GemmTiling
 from pypto_ops.kernels.matmul import matmul as kernel
 from pypto_ops.ops import autocast, batching, library
 from pypto_ops.ops.gemm_plan import plan_gemm
@@ -19,7 +18,7 @@ from pypto_ops.ops.gradients import as_matrix, sum_to_shape
 def multiply_into(out: Tensor, a: Tensor, b: Tensor) -> None:
     for launch in plan_gemm(a, b, [], [out]):
         kernel[None, launch.block_dim, launch.key, library.kernel_dtypes(a=a)](
-            *launch.inputs, *launch.outputs, GemmTiling(*launch.tiling)
+            *launch.inputs, *launch.outputs, *launch.scalars()
         )
 
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError, LaunchTypeError
-from pypto_ops.kernels.quant_matmul import QuantTiling
 from pypto_ops.kernels.quant_matmul import quant_matmul as kernel
 from pypto_ops.ops import library
 from pypto_ops.ops.gemm_plan import plan_gemm
@@ -67,7 +66,7 @@ def _run(
     dtypes = library.kernel_dtypes(bias=bias, out=out)
     for launch in plan_gemm(a, b, [], [out], columns=[per_row], vector_ops=6):
         kernel[None, launch.block_dim, launch.key | key, dtypes](
-            *launch.inputs, per_column, bias, *launch.outputs, QuantTiling(*launch.tiling)
+            *launch.inputs, per_column, bias, *launch.outputs, *launch.scalars()
         )
     return out
 

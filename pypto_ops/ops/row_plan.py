@@ -16,7 +16,7 @@ from pypto_ops.ops.elementwise_plan import vector_cores
 @dataclass(frozen=True)
 class RowLaunch:
     block_dim: int
-    key: dict[str, int]  # a ReductionKey
+    key: dict[str, int]  # a RowKey
     inputs: list[Tensor]
     outputs: list[Tensor]
     tiling: rowwise.RowTiling

@@ -39,8 +39,9 @@ def _run_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tenso
     outputs = _allocate_backward(grad, gate, up)
     dtypes = library.kernel_dtypes(gate=gate, up=up, grad=grad)
     for launch in plan_elementwise([gate, up, grad], outputs):
+        *tiling, grad_batch, grad_pitch = launch.tiling
         kernels.swiglu_backward[None, launch.block_dim, launch.key, dtypes](
-            *launch.inputs, *launch.outputs, kernels.BackwardTiling(*launch.tiling)
+            *launch.inputs, *launch.outputs, grad_batch, grad_pitch, PairTiling(*tiling)
         )
     return outputs
 
