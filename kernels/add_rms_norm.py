@@ -68,7 +68,7 @@ def add_rms_norm(
     weights = open_vector(weight, weight_dtype, tiling, shape, CELLS, 0)
     value = make_cell(shape, 8)
     t0 = make_cell(shape, 9)
-    scale = make_statistic(shape, 0)
+    scale = make_statistic(shape, Streamed, 0)
 
     with pl.section_vector():
         first, end = my_bands(tiling)
@@ -80,7 +80,7 @@ def add_rms_norm(
                 add_chunks(value, xs, x_dtype, residuals, residual_dtype, place, t0)
                 rounded = round_through(totals.ring, dtype, place, value)
                 pl.store(totals.tensor, rounded, place.offsets)
-                add_squares(scale, value, place, t0)
+                add_squares(scale, value, place, col, t0)
             publish_inverse_root(scale, band, eps)
 
             for col in pl.range(0, tiling.cols, Width):

@@ -1,6 +1,5 @@
 """out = activation(a @ b + bias) + residual, with the epilogue on the vector cores."""
 
-
 import pypto_ops.language as pl
 from pypto_ops.kernels.activations import ACTIVATIONS, activate
 from pypto_ops.kernels.chunks import make_ring, make_scratch, read, write

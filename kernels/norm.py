@@ -48,8 +48,8 @@ def norm(
     biases = open_vector(bias, bias_dtype, tiling, shape, CELLS, 3)
     value = make_cell(shape, 4)
     t0 = make_cell(shape, 5)
-    mean = make_statistic(shape, 0)
-    scale = make_statistic(shape, 1)
+    mean = make_statistic(shape, Streamed, 0)
+    scale = make_statistic(shape, Streamed, 1)
 
     with pl.section_vector():
         first, end = my_bands(tiling)

@@ -75,10 +75,10 @@ def norm_backward(
     normed = make_cell(shape, 6)
     slope = make_cell(shape, 7)
     t0 = make_cell(shape, 8)
-    mean = make_statistic(shape, 0)
-    scale = make_statistic(shape, 1)
-    mean_slope = make_statistic(shape, 2)
-    mean_product = make_statistic(shape, 3)
+    mean = make_statistic(shape, Streamed, 0)
+    scale = make_statistic(shape, Streamed, 1)
+    mean_slope = make_statistic(shape, Streamed, 2)
+    mean_product = make_statistic(shape, Streamed, 3)
 
     with pl.section_vector():
         first, end = my_bands(tiling)
@@ -101,9 +101,9 @@ def norm_backward(
                     line = line_at(weights, weight_dtype, col, is_held)
                     pl.expand_mul(slope, slope, line, dim=1)
                 if Centered:
-                    add_up(mean_slope, slope)
+                    add_up(mean_slope, slope, col)
                 pl.mul(t0, slope, normed)
-                add_up(mean_product, t0)
+                add_up(mean_product, t0, col)
             publish_mean(mean_slope, band)
             publish_mean(mean_product, band)
 

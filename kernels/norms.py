@@ -27,10 +27,10 @@ def line_at(vector, dtype, col, is_held):
     return vector.line
 
 
-def add_squares(statistic, chunk, place, scratch):
+def add_squares(statistic, chunk, place, col, scratch):
     pl.set_validshape(scratch, place.shape)
     pl.mul(scratch, chunk, chunk)
-    add_up(statistic, scratch)
+    add_up(statistic, scratch, col)
 
 
 def measure(value, xs, dtype, band, mean, scale, eps, centered, streamed, scratch):
@@ -42,7 +42,7 @@ def measure(value, xs, dtype, band, mean, scale, eps, centered, streamed, scratc
         reset(mean, band, 0.0)
         for col in pl.range(0, band.cols, band.width):
             fetch_chunk(value, xs, dtype, segment(band, col))
-            add_up(mean, value)
+            add_up(mean, value, col)
         publish_mean(mean, band)
 
     # A second pass, because the mean of squares less the square of the mean would cancel.
@@ -53,7 +53,7 @@ def measure(value, xs, dtype, band, mean, scale, eps, centered, streamed, scratc
             fetch_chunk(value, xs, dtype, place)
         if centered:
             pl.expand_sub(value, value, mean.column, dim=0)
-        add_squares(scale, value, place, scratch)
+        add_squares(scale, value, place, col, scratch)
     publish_inverse_root(scale, band, eps)
 
 

@@ -1,6 +1,5 @@
 """out = (a @ b) * scale_a * scale_b + bias, for int8 operands whose product is summed in int32."""
 
-
 import pypto_ops.language as pl
 from pypto_ops.kernels.chunks import fetch, load, make_column, make_ring, make_scratch, write
 from pypto_ops.kernels.gemm import (

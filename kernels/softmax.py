@@ -15,7 +15,14 @@ from pypto_ops.kernels.rowwise import (
     segment,
     write_chunk,
 )
-from pypto_ops.kernels.statistics import add_up, keep_largest, make_statistic, publish, reset
+from pypto_ops.kernels.statistics import (
+    add_up,
+    keep_largest,
+    make_statistic,
+    publish,
+    publish_sum,
+    reset,
+)
 
 CELLS = 6
 BACKWARD_CELLS = 9
@@ -49,8 +56,8 @@ def softmax_in_segments(xs, result, dtype, band, value, t0, peak, total):
     reset(total, band, 0.0)
     for col in pl.range(0, band.cols, band.width):
         exponentiate(value, xs, dtype, segment(band, col), peak)
-        add_up(total, value)
-    publish(total)
+        add_up(total, value, col)
+    publish_sum(total)
 
     for col in pl.range(0, band.cols, band.width):
         place = segment(band, col)
@@ -66,8 +73,8 @@ def softmax(x: pl.Ptr[pl.DT_UINT8], out: pl.Ptr[pl.DT_UINT8], tiling: RowTiling)
     result = open_output(out, dtype, tiling, shape, 2)
     value = make_cell(shape, 4)
     t0 = make_cell(shape, 5)
-    peak = make_statistic(shape, 0)
-    total = make_statistic(shape, 1)
+    peak = make_statistic(shape, Streamed, 0)
+    total = make_statistic(shape, Streamed, 1)
 
     with pl.section_vector():
         first, end = my_bands(tiling)
@@ -94,7 +101,7 @@ def softmax_backward(
     slope = make_cell(shape, 6)
     share = make_cell(shape, 7)
     t0 = make_cell(shape, 8)
-    expected = make_statistic(shape, 0)
+    expected = make_statistic(shape, Streamed, 0)
 
     with pl.section_vector():
         first, end = my_bands(tiling)
@@ -107,8 +114,8 @@ def softmax_backward(
                 fetch_chunk(share, ys, dtype, place)
                 pl.set_validshape(t0, place.shape)
                 pl.mul(t0, slope, share)
-                add_up(expected, t0)
-            publish(expected)
+                add_up(expected, t0, col)
+            publish_sum(expected)
 
             for col in pl.range(0, tiling.cols, Width):
                 place = segment(band, col)

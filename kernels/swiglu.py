@@ -1,6 +1,5 @@
 """out = silu(gate) * up, and its gradients."""
 
-
 import pypto_ops.language as pl
 from pypto_ops.kernels.activations import SILU, gate_denominator, horner_step
 from pypto_ops.kernels.chunks import fetch, make_ring, make_scratch, read, write
