@@ -58,9 +58,10 @@ WRITTEN_OUT = {
 
 
 @pytest.mark.parametrize("name", WRITTEN_OUT)
-def test_written_out(name):
+def test_written_out(name, op_by_op):
     report = explain_and_check(WRITTEN_OUT[name], *qkv(), randn(B, 1, 1, L))
-    assert (claimed(report), report.kernels) == (["attention"], [])
+    assert claimed(report) == ["attention"]
+    assert not any("a @ b" in kernel.formula for kernel in report.kernels)
 
 
 @pytest.mark.parametrize("keys", [H, L])
@@ -73,7 +74,7 @@ def test_keys_permuted_straight_to_their_transpose(keys):
     assert claimed(explain_and_check(function, *args)) == ["attention"]
 
 
-def test_rows_that_a_finite_mask_hides_wholly():
+def test_rows_that_a_finite_mask_hides_wholly(op_by_op):
     mask = torch.zeros(B, 1, S, L).masked_fill(hidden(B, 1, S, L), torch.finfo(torch.float32).min)
     mask[0, 0, 1] = mask.min()
     function = WRITTEN_OUT["mask last"]
@@ -106,9 +107,9 @@ LEFT = {
 
 
 @pytest.mark.parametrize("reason", LEFT)
-def test_what_is_not_quite_attention_is_left(reason):
+def test_what_is_not_quite_attention_is_left(reason, op_by_op):
     report = explain_and_check(LEFT[reason], *qkv())
-    assert (report.ops, len(report.kernels)) == ([], 2)
+    assert claimed(report) == ["softmax"]
     assert reason in report.skipped[0][1]
 
 
@@ -128,7 +129,7 @@ SDPA = {
 @pytest.mark.parametrize(
     "function", [*SDPA.values(), WRITTEN_OUT["divided"]], ids=[*SDPA, "by hand"]
 )
-def test_training(function):
+def test_training(function, op_by_op):
     args = (*qkv(), None)[: function.__code__.co_argcount]
     ours = with_gradients(torch.compile(function, backend="pypto", fullgraph=True))
     ours(*args)
@@ -138,7 +139,7 @@ def test_training(function):
     assert_no_aten_products(calls)
 
 
-def test_the_result_may_be_overwritten_in_training():
+def test_the_result_may_be_overwritten_in_training(op_by_op):
     def function(q, k, v):
         return ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).contiguous().mul_(2)
 
@@ -185,6 +186,6 @@ def test_dynamic_shapes_and_a_scale_that_depends_on_them():
     assert calls["pypto::_attention_forward"] == 1
 
 
-def test_dropout_is_left():
+def test_dropout_is_left(op_by_op):
     report = pypto_ops.explain(lambda *x: F.scaled_dot_product_attention(*x, dropout_p=0.5), *qkv())
     assert report.ops == [] and "no dropout" in report.skipped[0][1]
