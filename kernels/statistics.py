@@ -15,7 +15,7 @@ RUN = 8 * 4096
 
 
 def make_statistic(shape, streamed, number):
-    """The end of the UB has room for four. Streamed bands are low, which leaves room for `earlier`."""
+    """The end of the UB has room for four. A streamed band is low, so `earlier` fits too."""
     height = (shape[0] + BLOCK - 1) // BLOCK * BLOCK
     address = ROOM_BYTES + number * STATISTIC_BYTES
     values = address + 4 * (height + BLOCK)

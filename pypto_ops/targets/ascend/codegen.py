@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import PurePath
 
 from pypto_ops.errors import Location
@@ -12,41 +12,14 @@ from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.names import Names, identifier
 from pypto_ops.ir.tile_type import TileType, initial_valid_shape
-from pypto_ops.targets.ascend import compute, sync, transfers
+from pypto_ops.targets.ascend import sync
+from pypto_ops.targets.ascend.lowerings import LOWERINGS
 from pypto_ops.targets.ascend.printer import OperandPrinter, pointer_type, refusal
 from pypto_ops.targets.ascend.spelling import call, template, tile_type
 from pypto_ops.targets.c_family import indent, params_of, scalar_type, variables_of
 
 _GUARDS = {CoreKind.CUBE: "__DAV_CUBE__", CoreKind.VECTOR: "__DAV_VEC__"}
 _LONGEST_ARRAY_BY_VALUE = 64
-
-# By an op's name, or else by its family.
-LOWERINGS: dict[str, Callable[[OperandPrinter, n.Op], Iterator[str]]] = {
-    "load": transfers.load,
-    "store": transfers.store,
-    "move": transfers.move,
-    "insert": transfers.insert,
-    "describe": transfers.describe,
-    "getval": transfers.getval,
-    "setval": transfers.setval,
-    "unary": compute.unary,
-    "binary": compute.binary,
-    "fill": compute.fill,
-    "cast": compute.cast,
-    "compare": compute.compare,
-    "select": compute.select,
-    "reduce": compute.reduce,
-    "expand": compute.expand,
-    "fill_index": compute.fill_index,
-    "fillpad": compute.fillpad,
-    "transpose": compute.transpose,
-    "product": compute.product,
-    "flag": sync.flag,
-    "cross_core": sync.cross_core,
-    "sync_all": sync.sync_all,
-    "mutex": sync.mutex,
-    "barrier": sync.barrier,
-}
 
 
 def is_address(param: n.Param) -> bool:

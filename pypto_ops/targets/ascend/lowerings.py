@@ -1,0 +1,37 @@
+"""Which function writes each op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from pypto_ops.ir import nodes as n
+from pypto_ops.targets.ascend import compute, sync, transfers
+from pypto_ops.targets.ascend.printer import OperandPrinter
+
+# By an op's name, or else by its family.
+LOWERINGS: dict[str, Callable[[OperandPrinter, n.Op], Iterator[str]]] = {
+    "load": transfers.load,
+    "store": transfers.store,
+    "move": transfers.move,
+    "insert": transfers.insert,
+    "describe": transfers.describe,
+    "getval": transfers.getval,
+    "setval": transfers.setval,
+    "unary": compute.unary,
+    "binary": compute.binary,
+    "fill": compute.fill,
+    "cast": compute.cast,
+    "compare": compute.compare,
+    "select": compute.select,
+    "reduce": compute.reduce,
+    "expand": compute.expand,
+    "fill_index": compute.fill_index,
+    "fillpad": compute.fillpad,
+    "transpose": compute.transpose,
+    "product": compute.product,
+    "flag": sync.flag,
+    "cross_core": sync.cross_core,
+    "sync_all": sync.sync_all,
+    "mutex": sync.mutex,
+    "barrier": sync.barrier,
+}
