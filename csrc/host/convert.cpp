@@ -54,7 +54,20 @@ void int32_to_float(Runs runs) {
   }
 }
 
+template <DataType From>
+void minifloat_to_float(Runs runs) {
+  const float* values = minifloat_values(From);
+  for (int64_t line = 0; line < runs.lines; ++line) {
+    const auto* from = reinterpret_cast<const std::uint8_t*>(runs.from + line * runs.from_stride);
+    float* to = reinterpret_cast<float*>(runs.to + line * runs.to_stride);
+    for (int64_t i = 0; i < runs.length; ++i) to[i] = values[from[i]];
+  }
+}
+
 float round_to_format(Exact value, DataType format, RoundMode mode) {
+  if (is_minifloat(format)) {
+    return decode_minifloat(encode_minifloat(float(value), format, mode), format);
+  }
   if (value == 0 || !std::isfinite(value)) return float(value);
   const bool is_fp16 = format == DataType::FP16;
   const int precision = is_fp16 ? 10 : format == DataType::BF16 ? 7 : 23;
@@ -103,6 +116,11 @@ Converter::Converter(DataType to, DataType from, RoundMode mode)
   const bool to_nearest = mode == RoundMode::CAST_NONE || mode == RoundMode::CAST_RINT;
   if (to == from) {
     fast_ = with_type(to, [](auto type) { return &copy_bits<sizeof(type)>; });
+  } else if (is_minifloat(from) || is_minifloat(to)) {
+    if (to != DataType::FP32) return;
+    if (from == DataType::FP8E4M3FN) fast_ = minifloat_to_float<DataType::FP8E4M3FN>;
+    if (from == DataType::FP8E5M2) fast_ = minifloat_to_float<DataType::FP8E5M2>;
+    if (from == DataType::HF8) fast_ = minifloat_to_float<DataType::HF8>;
   } else if (is_float(from) && to == DataType::FP32) {
     fast_ =
         with_float_type(from, [](auto type) { return &convert_vectors<float, decltype(type)>; });

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "host/minifloat.h"
 #include "host/simd.h"
 #include "host/types.h"
 
@@ -16,6 +17,7 @@ auto with_float_type(DataType dtype, Function function) {
   return function(float{});
 }
 
+// The floats of 8 bits, and pairs of 4-bit elements, come as plain bytes.
 template <class Function>
 auto with_type(DataType dtype, Function function) {
   switch (dtype) {
@@ -27,21 +29,23 @@ auto with_type(DataType dtype, Function function) {
       return function(std::int32_t{});
     case DataType::INT64:
       return function(std::int64_t{});
-    case DataType::BOOL:
-    case DataType::UINT8:
-      return function(std::uint8_t{});
     case DataType::UINT16:
       return function(std::uint16_t{});
     case DataType::UINT32:
       return function(std::uint32_t{});
     case DataType::UINT64:
       return function(std::uint64_t{});
-    default:
+    case DataType::FP16:
+    case DataType::BF16:
+    case DataType::FP32:
       return with_float_type(dtype, function);
+    default:
+      return function(std::uint8_t{});
   }
 }
 
 inline Scalar read_element(const char* from, DataType dtype) {
+  if (is_minifloat(dtype)) return real(decode_minifloat(*from, dtype));
   return with_type(dtype, [&](auto type) {
     using T = decltype(type);
     const auto value = load_lanes<T>(from, 1)[0];
@@ -50,6 +54,10 @@ inline Scalar read_element(const char* from, DataType dtype) {
 }
 
 inline void write_element(char* to, DataType dtype, Scalar value) {
+  if (is_minifloat(dtype)) {
+    *to = char(encode_minifloat(value.as<float>(), dtype, RoundMode::CAST_RINT));
+    return;
+  }
   with_type(dtype, [&](auto type) {
     using T = decltype(type);
     using Held = std::conditional_t<std::is_integral_v<T>, T, float>;

@@ -123,8 +123,8 @@ void multiply(const View& accumulator, const Product& product) {
   const int64_t fractal_bytes = kFractal * kFractal * 4, panel_bytes = accumulator.panel_stride * 4;
   const bool has_whole_fractals = panel_bytes % fractal_bytes == 0;
 
-  if (left.rows <= kFewRows && is_float(left.dtype) && left.is_row_major() &&
-      columns.is_unbroken()) {
+  if (left.rows <= kFewRows && is_float(left.dtype) && !is_minifloat(left.dtype) &&
+      left.is_row_major() && columns.is_unbroken()) {
     multiply_few_rows(accumulator, left, product.right, product.accumulates);
   } else if (columns.is_row_major() && columns.rows >= std::min(left.rows, kPanelLanes) &&
              has_whole_fractals && !product.accumulates) {

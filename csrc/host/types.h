@@ -20,12 +20,19 @@ enum class DataType {
   UINT16,
   UINT32,
   UINT64,
+  INT4,
   FP16,
   BF16,
-  FP32
+  FP32,
+  FP8E4M3FN,
+  FP8E5M2,
+  FP8E8M0,
+  HF8,
+  FP4E2M1,
+  FP4E1M2
 };
-enum class MemorySpace { Vec, Mat, Left, Right, Acc, Bias, Scaling };
-enum class TensorLayout { ND, DN, NZ, ZN };
+enum class MemorySpace { Vec, Mat, Left, Right, Acc, Bias, Scaling, ScaleLeft, ScaleRight };
+enum class TensorLayout { ND, DN, NZ, ZN, ZZ, NN };
 enum class PipeType { S, V, M, MTE1, MTE2, MTE3, FIX };
 enum class AccPhase { Unspecified, Partial, Final };
 enum class STPhase { Unspecified, Partial, Final };
@@ -47,12 +54,17 @@ enum class SyncCoreType { MIX, AIV_ONLY, AIC_ONLY };
 enum class FillPadMode { NORMAL, EXPAND, INPLACE };
 enum class TilePad { null, zero, max, min };
 
+// A 4-bit type gives the size of a pair, which is the unit that memory is addressed in.
 constexpr int64_t size_of(DataType dtype) {
-  constexpr int64_t kSizes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4};
+  constexpr int64_t kSizes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 1, 2, 2, 4, 1, 1, 1, 1, 1, 1};
   return kSizes[static_cast<int>(dtype)];
 }
 
 constexpr bool is_float(DataType dtype) { return dtype >= DataType::FP16; }
+constexpr bool is_minifloat(DataType dtype) { return dtype >= DataType::FP8E4M3FN; }
+constexpr bool is_4_bit(DataType dtype) {
+  return dtype == DataType::INT4 || dtype >= DataType::FP4E2M1;
+}
 
 constexpr int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 

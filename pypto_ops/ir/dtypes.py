@@ -30,6 +30,10 @@ class DataType(enum.Enum):
     FP8E5M2 = ("fp8e5m2", 8)
     FP8E8M0 = ("fp8e8m0", 8)
     HF8 = ("hf8", 8)
+    # The language names these, but the chip has no format for them.
+    UINT4 = ("uint4", 4)
+    FP4 = ("fp4", 4)
+    HF4 = ("hf4", 4)
 
     def __init__(self, label: str, bits: int):
         self._label = label
@@ -61,15 +65,21 @@ class DataType(enum.Enum):
     def is_unsigned_int(self) -> bool:
         return self._label.startswith("uint")
 
+    bits = get_bit
+    is_signed = is_signed_int
+    is_unsigned = is_unsigned_int
+
 
 SIGNED = (DataType.INT8, DataType.INT16, DataType.INT32, DataType.INT64)
 UNSIGNED = (DataType.UINT8, DataType.UINT16, DataType.UINT32, DataType.UINT64)
 INTEGERS = SIGNED + UNSIGNED
 FLOATS = (DataType.FP16, DataType.BF16, DataType.FP32)
+FP8 = (DataType.FP8E4M3FN, DataType.FP8E5M2)
+FP4 = (DataType.FP4E2M1, DataType.FP4E1M2)
 
 
 def size_of(dtype: DataType) -> int:
-    """Bytes per element."""
+    """Bytes per element, or per pair of 4-bit elements."""
     return (dtype.get_bit() + 7) // 8
 
 
@@ -82,8 +92,7 @@ def integer_range(dtype: DataType) -> range:
 
 
 def require_supported(dtype: DataType) -> None:
-    if dtype not in (DataType.BOOL, *INTEGERS, *FLOATS):
+    if dtype in (DataType.UINT4, DataType.FP4, DataType.HF4):
         raise CompileError(
-            f"{dtype} is not supported yet: FP8, HF8, MX and 4-bit types are not implemented",
-            fix="use DT_FP16, DT_BF16, DT_FP32 or an integer type",
+            f"an Ascend 950 cannot hold {dtype}", fix="use DT_INT4, DT_FP4E2M1 or DT_FP4E1M2"
         )

@@ -128,6 +128,9 @@ DT_FP8E4M3FN = DataType.FP8E4M3FN
 DT_FP8E5M2 = DataType.FP8E5M2
 DT_FP8E8M0 = DataType.FP8E8M0
 DT_HF8 = DataType.HF8
+DT_UINT4 = DataType.UINT4
+DT_FP4 = DataType.FP4
+DT_HF4 = DataType.HF4
 
 muls = mul
 

@@ -19,5 +19,16 @@ TO_TORCH = {
     DataType.FP16: torch.float16,
     DataType.BF16: torch.bfloat16,
     DataType.FP32: torch.float32,
+    DataType.FP8E4M3FN: torch.float8_e4m3fn,
+    DataType.FP8E5M2: torch.float8_e5m2,
+    DataType.FP8E8M0: torch.float8_e8m0fnu,
+    DataType.FP4E2M1: torch.float4_e2m1fn_x2,
 }
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
+TO_TORCH |= dict.fromkeys((DataType.HF8, DataType.FP4E1M2, DataType.INT4), torch.uint8)
+
+
+def can_carry(given: torch.dtype, dtype: DataType) -> bool:
+    """Floats of 8 bits, and pairs of 4-bit elements, can also come as plain bytes."""
+    is_code = dtype.get_bit() == 4 or (dtype.get_bit() == 8 and dtype.is_float())
+    return given is TO_TORCH[dtype] or (is_code and given is torch.uint8)

@@ -55,7 +55,7 @@ VECTOR = {
     "pl.TileType([32, 32], pl.DT_FP8E8M0, S.ScaleLeft, layout=pl.NN)": "must be ZZ",
     "pl.TileType([32, 32], pl.DT_FP8E8M0, S.ScaleRight, fractal=512)": "is 32",
     "pl.TileType([32, 32], DT_FP32, S.Acc, fractal=512)": "is 1024",
-    "tile(dtype=DT_FP8E5M2)": "not supported yet",
+    "tile(dtype=pl.DT_HF4)": "cannot hold",
     "tile(shape=[4, 1], dtype=DT_FP32)": "multiple of 8 rows",
     "tile(shape=[8, 24])": "multiple of 16 columns",
     "tile(S.Left, [8, 32])": "multiple of 16 rows",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pypto_ops.errors import CompileError
-from pypto_ops.ir.dtypes import FLOATS, INTEGERS, SIGNED, DataType
+from pypto_ops.ir.dtypes import FLOATS, FP8, INTEGERS, SIGNED, DataType
 from pypto_ops.ir.enums import MemorySpace, PipeType, RoundMode, TensorLayout
 from pypto_ops.ir.nodes import Expr
 from pypto_ops.ir.ops.table import (
@@ -24,6 +24,7 @@ V = PipeType.V
 NUMBERS = INTEGERS + FLOATS
 # The vector unit has no bf16 form of most functions.
 REALS = (DataType.FP16, DataType.FP32)
+_CASTABLE = (*NUMBERS, *FP8, DataType.HF8)
 _WIDE_INTEGERS = tuple(dtype for dtype in INTEGERS if dtype.get_bit() > 8)
 
 
@@ -146,8 +147,8 @@ def cast(out: Dst, src: Src, *, mode: RoundMode = RoundMode.CAST_ROUND) -> None:
     From DT_FP32 to DT_FP32 it is no copy: it rounds to whole numbers.
     """
     to, source = vec_tiles(out, src)
-    require_dtype(to.dtype, "the result of a cast", NUMBERS)
-    require_dtype(source.dtype, "the source of a cast", NUMBERS)
+    require_dtype(to.dtype, "the result of a cast", _CASTABLE)
+    require_dtype(source.dtype, "the source of a cast", _CASTABLE)
     if mode is RoundMode.CAST_ODD and (source.dtype, to.dtype) != (DataType.FP32, DataType.FP16):
         raise CompileError("CAST_ODD only converts DT_FP32 to DT_FP16")
 

@@ -18,6 +18,9 @@ _ELEMENTS = {
     DataType.FP8E5M2: "float8_e5m2_t",
     DataType.FP8E8M0: "float8_e8m0_t",
     DataType.HF8: "hifloat8_t",
+    DataType.FP4E2M1: "float4_e2m1x2_t",
+    DataType.FP4E1M2: "float4_e1m2x2_t",
+    DataType.INT4: "int4b_t",
 }
 # The order of the fractals, and of the elements inside one.
 _LAYOUTS = {
