@@ -1,0 +1,1 @@
+"""`vf`: the ops on registers, which run inside a vector function."""

@@ -1,0 +1,2 @@
+// Stands in for bisheng's register intrinsics, in the forms that vector functions call them.
+#pragma once
