@@ -96,6 +96,7 @@ from pypto_ops.language.control import (
 from pypto_ops.language.decorator import jit
 from pypto_ops.language.pointers import addptr, make_ptr, make_tensor
 from pypto_ops.language.tiles import load_tile, make_tile, make_tile_group, store_tile
+from pypto_ops.language.vf import *  # noqa: F403
 from pypto_ops.runtime.annotations import MemRef, Ptr, Tensor
 from pypto_ops.runtime.annotations import ShapePolicy as _ShapePolicy
 

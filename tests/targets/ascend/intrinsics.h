@@ -111,3 +111,4 @@ void set_intra_block(pipe_t, uint8_t id);
 void wait_intra_block(pipe_t, uint8_t id);
 void ffts_cross_core_sync(pipe_t, uint64_t message);
 void wait_flag_dev(pipe_t, uint8_t id);
+#include "registers.h"
