@@ -106,6 +106,30 @@ PYPTO_DEVICE void subview(S* view, const S* of, int64_t row, int64_t col, int64_
                  larger(col, smaller<int64_t>(col_end, parent.cols)) - col);
 }
 
+template <class V, class S>
+PYPTO_DEVICE void retype(V* view, const S* of, int64_t rows, int64_t cols) {
+  view->address = of->address;
+  for (size_t i = 0; i < sizeof(of->mutexes); ++i) view->mutexes[i] = of->mutexes[i];
+  set_validshape(view, rows, cols);
+}
+
+template <class S>
+PYPTO_DEVICE int64_t valid_size(const S* slot, int64_t axis) {
+  return axis ? slot->cols : slot->rows;
+}
+
+template <class T>
+PYPTO_DEVICE auto ssbuf(int64_t index) {
+  return (volatile __ssbuf__ T*)(index * sizeof(T));
+}
+
+// A tile as a SIMT thread sees it.
+template <class T>
+struct ThreadTile {
+  __ubuf__ T* data;
+  uint32_t rows, cols;
+};
+
 // An op on an empty tile does nothing, whereas some instructions would count down from zero.
 template <class S>
 PYPTO_DEVICE bool has_data(const S* slot) {

@@ -19,6 +19,7 @@ PYPTO_INLINE void check_extent(const Tile& tile, int64_t row, int64_t col, int64
 
 PYPTO_INLINE Buffer& Core::buffer(const Tile& tile) const {
   const MemorySpace space = tile.type.space;
+  if (space == MemorySpace::SSBuf) return block.ssbuf;
   return space == MemorySpace::Vec ? block.ub[subblock] : block.cube[static_cast<int>(space) - 1];
 }
 
@@ -114,6 +115,16 @@ float real_argument(const Core& core, int64_t cell) {
 
 bool is_null(const Core& core, Pointer pointer) {
   return pointer.argument == kNoArgument || !core.launch.arguments[pointer.argument].data;
+}
+
+int64_t address_of(const Core& core, Pointer pointer) {
+  const char* data =
+      is_null(core, pointer) ? nullptr : core.launch.arguments[pointer.argument].data;
+  return reinterpret_cast<std::intptr_t>(data) + pointer.offset;
+}
+
+void print_values(Core& core, std::initializer_list<Scalar> values) {
+  if (core.launch.print) core.launch.print(core.program->site, values.begin());
 }
 
 int64_t block_num(const Core& core) { return core.launch.block_count; }

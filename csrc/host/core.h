@@ -18,12 +18,15 @@ struct Argument {
 
 struct Block;
 
+using Print = void (*)(int site, const Scalar* values);
+
 struct Launch {
   const Kernel& kernel;
   int64_t block_count;
   const Argument* arguments;
   const int64_t* scalars;
   Trace* trace;                 // null unless this is a simulation
+  Print print;                  // null if nothing is to be printed
   std::vector<bool> is_stable;  // per argument: nothing writes to its allocation
   std::vector<Block*> blocks;   // all of them, if the kernel synchronizes across blocks
 };
@@ -44,6 +47,7 @@ struct Block {
   Buffer cube[6] = {{"L1", 512 << 10},           {"L0A", 64 << 10},
                     {"L0B", 64 << 10},           {"L0C", 256 << 10},
                     {"the bias table", 4 << 10}, {"the fixpipe buffer", 4 << 10}};
+  Buffer ssbuf = {"SSBUF", 3 << 10};
   Signals signals[kCoresPerBlock];
   int64_t index;
   int64_t signal_count;  // sets and waits so far: a round without any is a deadlock

@@ -19,6 +19,13 @@ class Program {
  protected:
   Core& core;
   int stage = 0;
+
+  // Tells the simulator's events apart: a SIMT launch's number times 2048, plus the thread's.
+  int64_t thread = 0;
+  int64_t next_thread(int64_t index) {
+    thread = index == 0 ? (thread | 2047) + 1 : thread + 1;
+    return index;
+  }
 };
 
 using ProgramFactory = Program* (*)(Core&);
@@ -40,6 +47,7 @@ struct Kernel {
 int64_t integer_argument(const Core& core, int64_t cell);
 float real_argument(const Core& core, int64_t cell);
 bool is_null(const Core& core, Pointer pointer);
+int64_t address_of(const Core& core, Pointer pointer);
 int64_t block_idx(const Core& core);
 int64_t block_num(const Core& core);
 int64_t subblock_idx(const Core& core);
@@ -88,6 +96,24 @@ T larger(T a, T b) {
 
 inline Pointer advance(Pointer pointer, int64_t bytes) {
   return {pointer.argument, pointer.offset + bytes};
+}
+
+// Ops that touch no data
+
+void print_values(Core& core, std::initializer_list<Scalar> values);
+
+inline void trap(Core&) { fail(FaultKind::Invalid, kNoArgument, "the kernel called pl.trap()"); }
+
+inline Scalar valid_size(Core&, TileRef tile, int64_t axis) {
+  return integer(axis ? tile->valid_cols : tile->valid_rows);
+}
+
+inline void retype(Core&, TileRef view, TileRef tile, Indices shape) {
+  view->address = tile->address;
+  view->mutexes = tile->mutexes;
+  view->id = tile->id;
+  view->valid_rows = shape.begin()[0];
+  view->valid_cols = shape.begin()[1];
 }
 
 // For the simulator. `value` is the id of a flag or mutex.

@@ -56,6 +56,7 @@ void start_block(const Launch& launch, Block& block, int64_t index, Cores& cores
   const Kernel& kernel = launch.kernel;
   for (Buffer& buffer : block.ub) reset(buffer);
   for (Buffer& buffer : block.cube) reset(buffer);
+  reset(block.ssbuf);
   std::fill_n(block.signals, kCoresPerBlock, Signals{});
   block.index = index;
   if (kernel.cube) cores.emplace_back(Core{launch, block, true, 0}, kernel.cube);
@@ -156,11 +157,12 @@ void fail(FaultKind kind, int argument, const char* format, ...) {
 // `cells` holds the block count, then an Argument per pointer, then the scalars.
 // Returns null, or a fault that is valid until this thread's next launch.
 extern "C" const Fault* pypto_launch(const Kernel* kernel, const int64_t* cells,
-                                     ParallelFor parallel_for, Trace* trace) {
+                                     ParallelFor parallel_for, Trace* trace, Print print) {
   const auto* arguments = reinterpret_cast<const Argument*>(cells + 1);
   const auto* scalars = reinterpret_cast<const int64_t*>(arguments + kernel->pointer_count);
-  Run run{{*kernel, cells[0], arguments, scalars, trace, find_stable(*kernel, arguments), {}}};
-  if (run.launch.block_count == 1 || trace || kernel->synchronizes_blocks) {
+  Run run{
+      {*kernel, cells[0], arguments, scalars, trace, print, find_stable(*kernel, arguments), {}}};
+  if (run.launch.block_count == 1 || trace || print || kernel->synchronizes_blocks) {
     work(0, 1, &run);
   } else {
     // Threads ignore their ranges and draw blocks, so that a slow one holds up no other.

@@ -31,7 +31,7 @@ enum class DataType {
   FP4E2M1,
   FP4E1M2
 };
-enum class MemorySpace { Vec, Mat, Left, Right, Acc, Bias, Scaling, ScaleLeft, ScaleRight };
+enum class MemorySpace { Vec, Mat, Left, Right, Acc, Bias, Scaling, ScaleLeft, ScaleRight, SSBuf };
 enum class TensorLayout { ND, DN, NZ, ZN, ZZ, NN };
 enum class PipeType { S, V, M, MTE1, MTE2, MTE3, FIX };
 enum class AccPhase { Unspecified, Partial, Final };

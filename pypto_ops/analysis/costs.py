@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from pypto_ops.ir.enums import CoreKind, PipeType
+from pypto_ops.ir.ops.memory import runs_in_thread
 from pypto_ops.ir.trace import READ, Access, Trace
 
 CYCLES_PER_MICROSECOND = 1650
@@ -38,6 +39,7 @@ SLOW_VECTOR_OPS = (
 )
 SLOW_VECTOR_FACTOR = 1.8
 SCALAR_ACCESS = 20
+THREAD_ACCESS = 1 / 8
 
 
 class Costs:
@@ -70,6 +72,8 @@ class Costs:
             return 0
         if call.pipe is PipeType.S:
             return SCALAR_ACCESS
+        if runs_in_thread(call):
+            return THREAD_ACCESS
         if call.pipe is PipeType.M:
             return MATMUL_START + _matmul_cycles(*operands[:2])
         if call.pipe is PipeType.V:

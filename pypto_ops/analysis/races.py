@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pypto_ops.analysis.findings import Finding, finding, memory_name, tile_name
 from pypto_ops.analysis.order import Order
 from pypto_ops.ir.enums import MemorySpace
-from pypto_ops.ir.nodes import Op
+from pypto_ops.ir.nodes import MAX_THREADS, Op
+from pypto_ops.ir.ops.memory import runs_in_thread
 from pypto_ops.ir.trace import CORES_PER_BLOCK, WRITE, Access, Trace
 
 _CACHE_LINE = 64
@@ -26,7 +27,7 @@ def find_races(order: Order) -> Iterator[Finding]:
             if first.use == WRITE:
                 twins[later].append(earlier)
             continue
-        if order.precedes(first.event, second.event):
+        if order.precedes(first.event, second.event) and not _are_threads(trace, first, second):
             continue
         if second.use != WRITE and any(
             order.precedes(accesses[twin].event, second.event)
@@ -38,6 +39,15 @@ def find_races(order: Order) -> Iterator[Finding]:
             reported.add(sites)
             yield _race(order, first, second, address)
     yield from _shared_cache_lines(order)
+
+
+def _are_threads(trace: Trace, first: Access, second: Access) -> bool:
+    """Whether they are by two threads of one SIMT launch."""
+    if not (runs_in_thread(trace.ops[first.event]) and runs_in_thread(trace.ops[second.event])):
+        return False
+    a, b = trace.events[first.event], trace.events[second.event]
+    same_launch = (a.core, a.value // MAX_THREADS) == (b.core, b.value // MAX_THREADS)
+    return same_launch and a.value != b.value
 
 
 def _reachable(links: dict[int, list[int]], start: int) -> set[int]:
@@ -69,6 +79,8 @@ def _fix(trace: Trace, first: Access, second: Access) -> str:
     before, after = trace.ops[first.event], trace.ops[second.event]
     if cores[0] != cores[1]:
         return _cross_core_fix(trace, first, second, cores)
+    if _are_threads(trace, first, second):
+        return "threads run in any order: give each its own elements, or use two launches"
     if before.pipe is after.pipe:
         return (
             f"transfers on one pipe can land in any order: call "
@@ -129,7 +141,8 @@ def _shared_cache_lines(order: Order) -> Iterator[Finding]:
     trace = order.trace
     last_store: dict[tuple[int, int], Access] = {}
     for access in trace.accesses:
-        if access.argument < 0 or trace.ops[access.event].definition.name != "setval":
+        call = trace.ops[access.event]
+        if access.argument < 0 or call.definition.name != "setval" or runs_in_thread(call):
             continue
         line = (access.argument, access.begin // _CACHE_LINE)
         other, last_store[line] = last_store.get(line), access

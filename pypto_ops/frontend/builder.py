@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -9,7 +10,20 @@ from typing import Any, TypeVar
 
 from pypto_ops.errors import CompileError, Location
 from pypto_ops.ir.enums import CoreKind
-from pypto_ops.ir.nodes import Assign, Block, Const, Expr, Op, Param, Program, Slot, Stmt, Type, Var
+from pypto_ops.ir.nodes import (
+    Assign,
+    Block,
+    Const,
+    Expr,
+    Op,
+    Param,
+    Program,
+    Slot,
+    Stmt,
+    Tensor,
+    Type,
+    Var,
+)
 from pypto_ops.ir.ops.table import OpDef
 
 _current: ContextVar[Builder] = ContextVar("builder")
@@ -38,6 +52,10 @@ class Builder:
         self.sections_seen: set[CoreKind] = set()
         self.in_section = False
         self.inlined_calls = 0
+        self.call_syntax: ast.Call  # of the intrinsic that is running
+        self.pipeline: Any = None
+        self.struct_types: dict[Any, Any] = {}
+        self.restrided: list[tuple[Tensor, tuple[Var, ...]]] = []  # by `set_stride`
         self._unnamed: set[Var] = set()
 
     @contextlib.contextmanager

@@ -12,12 +12,15 @@ from typing import Any
 from pypto_ops.errors import CompileError, CompileTypeError
 from pypto_ops.frontend import members, operators, values
 from pypto_ops.frontend.frame import Frame
+from pypto_ops.frontend.pipeline import is_stage
+from pypto_ops.frontend.structs import Items
 from pypto_ops.frontend.tile_groups import GroupHandle
 from pypto_ops.ir import scalars
-from pypto_ops.ir.nodes import Block, Const, Expr, If, Op, walk
+from pypto_ops.ir.nodes import AssignItem, Block, Const, Expr, If, Op, walk
 from pypto_ops.ir.ops import memory
 from pypto_ops.ir.tile_type import TileType
 
+_LANGUAGE = ("pypto_ops.ir.", "pypto_ops.language.")
 Inliner = Callable[[FunctionType, list[Any], dict[str, Any]], Any]
 
 
@@ -115,11 +118,16 @@ class Expressions:
 
         if not callable(function):
             raise CompileTypeError(f"{function!r} cannot be called")
+        if "tile_dims" in kwargs and function.__module__.startswith(_LANGUAGE):
+            kwargs["order"] = kwargs.pop("tile_dims")  # its name before August 2026
         if isinstance(function, FunctionType) and hasattr(function, "definition"):
             return self.call_op(function, args, kwargs)
         if function is TileType or getattr(function, "is_intrinsic", False):
             check_arguments(function, args, kwargs)
+            self.builder.call_syntax = node
             return function(*args, **kwargs)
+        if self.builder.pipeline and is_stage(function):
+            return self.builder.pipeline.call(lambda x: self.inline(function, *x), (args, kwargs))
         is_static = values.is_static([args, list(kwargs.values())])
         if isinstance(function, MethodType):
             args = [function.__self__, *args]
@@ -167,7 +175,7 @@ class Expressions:
             if folded := fold():
                 return folded[0]
             raise
-        is_pure = not any(isinstance(statement, Op) for statement in walk(body))
+        is_pure = not any(isinstance(statement, Op | AssignItem) for statement in walk(body))
         if is_pure and not values.is_static(result) and (folded := fold()):
             return folded[0]
         self.builder.block += body
@@ -205,7 +213,7 @@ def truth(value: Any) -> bool | Expr:
 def unpack(value: Any) -> list[Any]:
     if isinstance(value, values.Record):
         return list(value.fields.values())
-    if isinstance(value, list | tuple) or values.is_static(value):
+    if isinstance(value, list | tuple | Items) or values.is_static(value):
         return operators.run_python(list, value)
     raise CompileTypeError(f"{value!r} cannot be unpacked")
 

@@ -9,6 +9,7 @@ from typing import Any
 from pypto_ops.errors import CompileError, CompileTypeError
 from pypto_ops.frontend import operators
 from pypto_ops.frontend.builder import builder
+from pypto_ops.frontend.structs import Items, Struct, StructArray
 from pypto_ops.frontend.tile_groups import GroupHandle, declare_view
 from pypto_ops.frontend.values import Record, Symbolic, is_static
 from pypto_ops.ir import scalars
@@ -33,6 +34,10 @@ class ArrayField(Symbolic):
 
 def attribute(value: Any, name: str) -> Any:
     members: dict[str, Any]
+    if isinstance(value, Struct):
+        return value.get(name)
+    if is_tile(value) and name == "valid_shape":
+        return tuple(builder().call(memory.valid_size, value, axis) for axis in (0, 1))
     if isinstance(value, Record):
         members = value.fields
     elif isinstance(value, Tensor):
@@ -56,8 +61,10 @@ def attribute(value: Any, name: str) -> Any:
 
 
 def read_item(value: Any, key: Any) -> Any:
-    if isinstance(value, GroupHandle):
+    if isinstance(value, Symbolic) and hasattr(value, "__getitem__"):
         return value[key]
+    if isinstance(value, Items | StructArray):
+        return value.get(key)
     if isinstance(value, ArrayField):
         return _array_item(value.param, scalars.index(key, "an array index"))
     if isinstance(value, Tensor) or is_tile(value):
@@ -74,7 +81,15 @@ def read_item(value: Any, key: Any) -> Any:
     return _table_item(value, key)
 
 
+def write_attribute(value: Any, name: str, item: Any) -> None:
+    if not isinstance(value, Struct):
+        raise CompileTypeError(f"only the fields of a pl.struct can be set, got {value!r}")
+    value.set(name, item)
+
+
 def write_item(value: Any, key: Any, item: Any) -> None:
+    if isinstance(value, Items | StructArray):
+        return value.set(key, item)
     if not isinstance(value, Tensor) and not is_tile(value):
         raise CompileTypeError(f"only a tensor's or a tile's elements can be set, got {value!r}")
     keys = key if isinstance(key, tuple) else (key,)

@@ -10,6 +10,7 @@ from typing import Any
 
 from pypto_ops.errors import CompileError, CompileTypeError, PyptoError
 from pypto_ops.frontend.builder import builder
+from pypto_ops.frontend.structs import Items
 from pypto_ops.frontend.tile_groups import GroupHandle
 from pypto_ops.frontend.values import Conflict, children, is_static, rebuild, unify
 from pypto_ops.ir import scalars
@@ -140,7 +141,7 @@ def _absolute(value: Any) -> Expr:
 
 
 def _length(value: Any) -> int:
-    if isinstance(value, list | tuple | GroupHandle):
+    if isinstance(value, list | tuple | GroupHandle | Items):
         return len(value)
     raise CompileTypeError(f"{value!r} has no len()")
 

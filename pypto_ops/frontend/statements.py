@@ -28,6 +28,7 @@ class Function:
         self.depth = depth
         self.returns: list[Edge] = []
         self.loops: list[list[Edge]] = []
+        self.loop_block: nodes.Block = []  # the body of the innermost loop
 
     def translate(self, arguments: dict[str, Any]) -> Any:
         """Emits the body, and returns the function's result."""
@@ -126,8 +127,10 @@ class Function:
                     self.assign(part, item)
             case ast.Subscript():
                 members.write_item(self.evaluate(target.value), self.evaluate(target.slice), value)
+            case ast.Attribute():
+                members.write_attribute(self.evaluate(target.value), target.attr, value)
             case _:
-                raise CompileError("only names, and elements of tensors and tiles, can be assigned")
+                raise CompileError("only names, elements and struct fields can be assigned")
 
     def update(self, node: ast.AugAssign) -> None:
         target = node.target
@@ -137,6 +140,11 @@ class Function:
             members.write_item(
                 whole, key, operators.binary(node.op, old, self.evaluate(node.value))
             )
+        elif isinstance(target, ast.Attribute):
+            whole = self.evaluate(target.value)
+            old = members.attribute(whole, target.attr)
+            new = operators.binary(node.op, old, self.evaluate(node.value))
+            members.write_attribute(whole, target.attr, new)
         else:
             old = self.evaluate(target)
             self.assign(target, operators.binary(node.op, old, self.evaluate(node.value)))
@@ -160,6 +168,9 @@ class Function:
         if not isinstance(section, values.Section) or len(node.items) > 1:
             raise CompileError("`with` takes pl.section_cube() or pl.section_vector()")
         self.builder.sections_seen.add(section.core)
+        if self.builder.pipeline and self.depth == 0:
+            loop = self.loop_block if self.loops else None
+            self.builder.pipeline.enter_section(node, section.core, self.frame.outer_names, loop)
         if section.core is not self.builder.program.core:
             if self.builder.in_section:
                 raise CompileError("a cube section and a vector section cannot be nested")
@@ -200,9 +211,13 @@ class Function:
 
         body = self.loop_body(node, iteration)
         location = self.builder.location
-        self.builder.emit(
-            nodes.For(location, counter, bounds.start, bounds.stop, bounds.step, body)
-        )
+        self.emit_loop(nodes.For(location, counter, bounds.start, bounds.stop, bounds.step, body))
+
+    def emit_loop(self, loop: nodes.Stmt) -> None:
+        if self.builder.pipeline and self.depth == 0 and not self.loops:
+            self.builder.pipeline.emit_outermost(loop)
+        else:
+            self.builder.emit(loop)
 
     def while_loop(self, node: ast.While) -> None:
         def iteration() -> None:
@@ -219,7 +234,7 @@ class Function:
             self.block(node.body)
 
         body = self.loop_body(node, iteration)
-        self.builder.emit(nodes.Loop(self.builder.location, body))
+        self.emit_loop(nodes.Loop(self.builder.location, body))
         self.frame.reachable = _can_break(body)
 
     def end_iteration(self, jump: type[nodes.Stmt]) -> None:
@@ -236,7 +251,9 @@ class Function:
             frame.env, frame.reachable = entry.env | carried, True
             self.loops.append([])
             with self.builder.inside([]) as body:
+                outer, self.loop_block = self.loop_block, body
                 iteration()
+                self.loop_block = outer
                 edges = self.loops.pop() + ([frame.edge()] if frame.reachable else [])
             after = {}
             for name in names:

@@ -19,11 +19,12 @@ MAX_DEPTH = 1024
 class GroupHandle(Symbolic):
     """A ring of tiles. The cursor starts on the last slot, so the first `next()` gives slot 0."""
 
-    def __init__(self, group: TileGroup):
+    def __init__(self, group: TileGroup, follows: GroupHandle | None = None):
         self.group = group
         self._depth = len(group.addresses)
-        self._cursor = Var(scalars.INT64, "cursor")
-        builder().assign(self._cursor, scalars.scalar(self._depth - 1))
+        self._cursor: Var = follows._cursor if follows else Var(scalars.INT64, "cursor")
+        if not follows:
+            builder().assign(self._cursor, scalars.scalar(self._depth - 1))
 
     def __repr__(self) -> str:
         return f"<group of {self._depth} {self.group.type} tiles>"
@@ -86,6 +87,8 @@ def _add_group(
 def _slot_ids(mutex_ids: Any, depth: Any) -> tuple[tuple[int, ...], ...]:
     if depth is not None and not (is_int(depth) and 0 < depth <= MAX_DEPTH):
         raise CompileError(f"depth must be a constant from 1 to {MAX_DEPTH}, got {depth!r}")
+    if mutex_ids == "auto":
+        mutex_ids = _unused_ids(depth or 0)
     if not isinstance(mutex_ids, Sequence | None):
         raise CompileTypeError(f"mutex_ids must be a list, got {mutex_ids!r}")
     if not mutex_ids:
@@ -105,6 +108,15 @@ def _slot_ids(mutex_ids: Any, depth: Any) -> tuple[tuple[int, ...], ...]:
         if len(ids) != len(slots[0]):
             raise CompileError("every slot of a group must hold equally many mutex ids")
     return slots
+
+
+def _unused_ids(count: int) -> list[int]:
+    """From the top, away from the ids that later groups are likely to name."""
+    used = {i for group in builder().program.groups for ids in group.mutex_ids for i in ids}
+    free = [i for i in reversed(range(MUTEX_COUNT)) if i not in used]
+    if len(free) < count:
+        raise CompileError(f"this group needs {count} mutex ids, and only {len(free)} are unused")
+    return free[:count]
 
 
 def _slot_addresses(addresses: Any, depth: int, type: TileType) -> tuple[int, ...]:

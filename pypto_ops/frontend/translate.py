@@ -6,12 +6,14 @@ from typing import Any
 
 from pypto_ops.errors import CompileError
 from pypto_ops.frontend.builder import Builder
+from pypto_ops.frontend.pipeline import Pipeline
 from pypto_ops.frontend.source import Source
 from pypto_ops.frontend.statements import Function
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.nodes import Kernel, Param
 from pypto_ops.ir.passes.dead_code import remove_dead_code
 from pypto_ops.ir.passes.mutexes import insert_mutexes
+from pypto_ops.ir.passes.strides import make_strides_variable
 from pypto_ops.ir.passes.verify import check_capacity, verify
 
 
@@ -22,6 +24,7 @@ def translate(
     arguments: dict[str, Any],
     specialization: dict[str, Any],
     auto_mutex: bool,
+    preloads: tuple[int, ...],
 ) -> Kernel:
     """Translates the body once per core kind, each time without the other kind's sections."""
     location = source.locate(source.tree)
@@ -30,7 +33,12 @@ def translate(
     for core, builder in builders.items():
         try:
             with builder.active(), builder.at(location):
+                builder.pipeline = Pipeline(builder, preloads) if preloads else None
                 Function(source, builder, caller=None).translate(arguments)
+                if preloads and not builder.pipeline.loops_done:
+                    raise CompileError("pipeline= needs a loop that calls a @pl.pipeline.stage")
+                for tensor, strides in builder.restrided:
+                    make_strides_variable(builder.program, tensor, strides)
         except CompileError as error:
             errors[core] = error
         except RecursionError:

@@ -1,7 +1,8 @@
 """What a Python name can stand for during translation, and how values meet where paths join.
 
 A value is an ordinary Python object known at compile time, an IR expression, or a container of
-these: a tuple, list, dict, `Record` or `Tensor`. Only a container's leaves can vary at run time.
+these: a tuple, list, dict, `Record`, `Handle` or `Tensor`.
+Only a container's leaves can vary at run time.
 """
 
 from __future__ import annotations
@@ -32,6 +33,14 @@ class Record(Symbolic):
 
 
 @dataclass(frozen=True, eq=False)
+class Handle(Symbolic):
+    """Refers to one of several things of a `kind`, by an index that may vary at run time."""
+
+    index: Expr
+    kind: Any
+
+
+@dataclass(frozen=True, eq=False)
 class Range(Symbolic):
     start: Expr
     stop: Expr
@@ -57,6 +66,8 @@ def children(value: Any) -> Sequence[Any] | None:
             return (value.pointer, *value.sizes, *value.strides)
         case Record():
             return tuple(value.fields.values())
+        case Handle():
+            return (value.index,)
     if type(value) is dict:
         return tuple(value.values())
     return value if type(value) in (tuple, list) else None
@@ -71,6 +82,8 @@ def rebuild(like: Any, parts: Sequence[Any]) -> Any:
             )
         case Record():
             return Record(dict(zip(like.fields, parts, strict=True)))
+        case Handle():
+            return type(like)(parts[0], like.kind)
         case dict():
             return dict(zip(like, parts, strict=True))
     return type(like)(parts)
@@ -148,6 +161,8 @@ def _outline(value: Any) -> Any:
             return len(value.sizes), value.layout
         case Record():
             return Record, *value.fields
+        case Handle():
+            return Handle, value.kind
         case dict():
             return dict, *value
     parts = children(value)

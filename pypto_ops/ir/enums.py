@@ -35,6 +35,7 @@ class MemorySpace(_Named):
     Scaling = auto()
     ScaleLeft = auto()
     ScaleRight = auto()
+    SSBuf = auto()  # shared by the cores of a block, for `ssbuf_store` and `ssbuf_load`
 
 
 class TensorLayout(_Named):
@@ -170,6 +171,7 @@ MEMORIES = {
     MemorySpace.Scaling: Memory("the fixpipe buffer", 4 * 1024, 32, (_L.ND,)),
     MemorySpace.ScaleLeft: Memory("L0A_MX", 4 * 1024, 32, (_L.ZZ,)),
     MemorySpace.ScaleRight: Memory("L0B_MX", 4 * 1024, 32, (_L.NN,)),
+    MemorySpace.SSBuf: Memory("SSBUF", 3 * 1024, 32, (_L.ND,)),
 }
 
 _P = PipeType

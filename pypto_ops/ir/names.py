@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from pypto_ops.ir.nodes import Param, TileGroup, Var
+from pypto_ops.ir.nodes import Array, Param, TileGroup, Var
 
 
 def identifier(text: str) -> str:
@@ -18,10 +18,10 @@ class Names:
     """Every name ends in a number, which keeps it apart from any language's keywords."""
 
     def __init__(self) -> None:
-        self._names: dict[Var | Param | TileGroup, str] = {}
+        self._names: dict[Var | Array | Param | TileGroup, str] = {}
         self._uses: Counter[str] = Counter()
 
-    def __getitem__(self, value: Var | Param | TileGroup) -> str:
+    def __getitem__(self, value: Var | Array | Param | TileGroup) -> str:
         if value not in self._names:
             self._names[value] = self.fresh(value.name)
         return self._names[value]

@@ -40,7 +40,13 @@ class TileGroup:
     addresses: tuple[int, ...]
     mutex_ids: tuple[tuple[int, ...], ...]
     location: Location
-    has_pipeline_ids: bool = False
+    # The cross-core flags that the pipeline transform sets when a slot is filled, and freed.
+    fwd_ids: tuple[int, ...] = ()
+    bwd_ids: tuple[int, ...] = ()
+
+    @property
+    def has_pipeline_ids(self) -> bool:
+        return bool(self.fwd_ids or self.bwd_ids)
 
 
 # Expressions
@@ -82,9 +88,25 @@ class Param(Expr):
 
 
 @dataclass(eq=False, repr=False)
+class Array(Expr):
+    """Mutable scalars of one core. `type` is that of the items."""
+
+    name: str
+    length: int = 0
+
+
+@dataclass(eq=False, repr=False)
 class ArrayItem(Expr):
-    array: Param
+    array: Param | Array
     index: Expr
+
+
+@dataclass(eq=False, repr=False)
+class Bounded(Expr):
+    """An index that is meant to be below `count`. The host checks that it is."""
+
+    index: Expr
+    count: int
 
 
 @dataclass(eq=False, repr=False)
@@ -183,6 +205,13 @@ class Assign(Stmt):
 
 
 @dataclass(eq=False)
+class AssignItem(Stmt):
+    array: Array
+    index: Expr
+    value: Expr
+
+
+@dataclass(eq=False)
 class Op(Stmt):
     """A call of an op in the table. `args` follows the order of its signature.
 
@@ -211,6 +240,19 @@ class For(Stmt):
     start: Expr
     stop: Expr
     step: Expr
+    body: Block
+
+
+MAX_THREADS = 2048
+
+
+@dataclass(eq=False)
+class Threads(Stmt):
+    """Runs its body once for each value of `counter`, in any order. Its accesses are on pipe V."""
+
+    counter: Var
+    shape: tuple[int, ...]
+    max_threads: int
     body: Block
 
 
@@ -267,7 +309,7 @@ class Kernel:
 def blocks_of(statement: Stmt) -> list[Block]:
     if isinstance(statement, If):
         return [statement.then, statement.otherwise]
-    return [statement.body] if isinstance(statement, For | Loop | Scope) else []
+    return [statement.body] if isinstance(statement, For | Loop | Scope | Threads) else []
 
 
 def walk(block: Block) -> Iterator[Stmt]:
@@ -294,6 +336,8 @@ def inputs_of(statement: Stmt) -> Iterator[Expr]:
     match statement:
         case Assign():
             return subexpressions(statement.value)
+        case AssignItem():
+            return subexpressions((statement.array, statement.index, statement.value))
         case Op():
             return subexpressions(tuple(statement.args.values()))
         case If():
@@ -309,6 +353,6 @@ def output_of(statement: Stmt) -> Var | None:
             return statement.target
         case Op():
             return statement.result
-        case For():
+        case For() | Threads():
             return statement.counter
     return None

@@ -39,6 +39,8 @@ class _Printer:
         match statement:
             case n.Assign():
                 yield f"{self.value(statement.target)} = {self.value(statement.value)}"
+            case n.AssignItem(array=array, index=index):
+                yield f"{self.names[array]}[{self.value(index)}] = {self.value(statement.value)}"
             case n.Op():
                 yield self.call(statement)
             case n.If():
@@ -50,6 +52,9 @@ class _Printer:
             case n.For():
                 bounds = self.values(statement.start, statement.stop, statement.step)
                 yield f"for {self.value(statement.counter)} in range({bounds}):"
+                yield from self.block(statement.body)
+            case n.Threads():
+                yield f"for {self.value(statement.counter)} in threads{statement.shape}:"
                 yield from self.block(statement.body)
             case n.Loop() | n.Scope():
                 yield f"{type(statement).__name__.lower()}:"
@@ -80,6 +85,8 @@ class _Printer:
                 return self.names[value]
             case n.ArrayItem(array=whole, index=index) | n.Slot(group=whole, index=index):
                 return f"{self.names[whole]}[{self.value(index)}]"
+            case n.Bounded():
+                return self.value(value.index)
             case n.Unary():
                 return f"({value.operator} {self.value(value.operand)})"
             case n.Binary(operator="min" | "max"):

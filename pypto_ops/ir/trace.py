@@ -13,7 +13,7 @@ READ, WRITE, ATOMIC = range(3)
 
 
 class Event(NamedTuple):
-    """One op as one core ran it. `value` is the id of a flag or a mutex."""
+    """One op as one core ran it. `value` is the id of a flag, a mutex or a SIMT thread."""
 
     site: int
     core: int

@@ -20,6 +20,7 @@ from pypto_ops.ir.enums import (
     TilePad,
 )
 from pypto_ops.ir.ops.cube import matmul, matmul_acc
+from pypto_ops.ir.ops.debug import trap
 from pypto_ops.ir.ops.memory import getval, insert, load, move, set_validshape, setval, store
 from pypto_ops.ir.ops.reduce import (
     col_expand_add,
@@ -68,7 +69,7 @@ from pypto_ops.ir.ops.vector import (
     sub,
 )
 from pypto_ops.ir.tile_type import TileType
-from pypto_ops.language import system
+from pypto_ops.language import pipeline, simt, system
 from pypto_ops.language.axes import (
     expand_div,
     expand_max,
@@ -80,6 +81,7 @@ from pypto_ops.language.axes import (
     sum,
 )
 from pypto_ops.language.control import (
+    astype,
     const,
     constexpr,
     get_block_idx,
@@ -93,15 +95,21 @@ from pypto_ops.language.control import (
     section_cube,
     section_vector,
 )
-from pypto_ops.language.decorator import jit
-from pypto_ops.language.pointers import addptr, make_ptr, make_tensor
-from pypto_ops.language.tiles import load_tile, make_tile, make_tile_group, store_tile
 from pypto_ops.language.vf import *  # noqa: F403
-from pypto_ops.runtime.annotations import MemRef, Ptr, Tensor
+from pypto_ops.language.debugging import dump_data, printf, pto_assert
+from pypto_ops.language.decorator import inline, jit
+from pypto_ops.language.outputs import init_output
+from pypto_ops.language.pointers import addptr, make_ptr, make_tensor, set_stride
+from pypto_ops.language.structs import ssbuf_load, ssbuf_store, struct, struct_array
+from pypto_ops.language.tiles import load_tile, make_tile, make_tile_group, reinterpret, store_tile
+from pypto_ops.runtime.annotations import Direction as _Direction
+from pypto_ops.runtime.annotations import MemRef, Ptr, Scalar, Tensor, Tile
 from pypto_ops.runtime.annotations import ShapePolicy as _ShapePolicy
 
 DYNAMIC = _ShapePolicy.DYNAMIC
 STATIC = _ShapePolicy.STATIC
+Input = _Direction.Input
+Output = _Direction.Output
 
 ND = TensorLayout.ND
 DN = TensorLayout.DN
@@ -134,10 +142,7 @@ DT_FP4 = DataType.FP4
 DT_HF4 = DataType.HF4
 
 muls = mul
-
-
-class Tile:
-    """An annotation for the parameters of helpers that take tiles."""
+mutex = system
 
 
 class _UnknownName(_CompileError, AttributeError):

@@ -104,6 +104,14 @@ def const(value: int | float, dtype: DataType) -> Any:
 
 
 @intrinsic
+def astype(value: Any, dtype: DataType) -> Any:
+    """A scalar converted to `dtype`. Floats are truncated to integers, and integers wrap."""
+    if not isinstance(dtype, DataType):
+        raise CompileTypeError(f"dtype must be like pl.DT_INT32, got {dtype!r}")
+    return scalars.convert(scalars.scalar(value), dtype)
+
+
+@intrinsic
 def constexpr(value: Any) -> Any:
     """Returns `value`, which must be known at compile time."""
     if not values.is_static(value):

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any, overload
 
 from pypto_ops.errors import CompileError, CompileTypeError
-from pypto_ops.ir.ops.table import not_supported
+from pypto_ops.language.pipeline import PipelineConfig
 from pypto_ops.runtime.kernel import Kernel, Options
 from pypto_ops.runtime.tilingkey import TilingKey
 
@@ -28,8 +28,9 @@ def jit(
     compile_timeout: float | None = None,
     name: str | None = None,
     tiling_key: type | None = None,
-    pipeline: Any = None,
+    pipeline: PipelineConfig | None = None,
     datatype: dict[str, str] | None = None,
+    timeout: float | None = None,
 ) -> Callable[[Callable[..., None]], Kernel]: ...
 
 
@@ -42,27 +43,29 @@ def jit(
     compile_timeout: float | None = None,
     name: str | None = None,
     tiling_key: type | None = None,
-    pipeline: Any = None,
+    pipeline: PipelineConfig | None = None,
     datatype: dict[str, str] | None = None,
+    timeout: float | None = None,
 ) -> Any:
     """Makes a function a kernel, which is compiled when it is first launched.
 
     Args:
-        arch: `"a5"`, the Ascend 950, or None for the same.
+        arch: The Ascend 950, as `"a5"`, `"3510"` or None.
         auto_mutex: Whether each op locks the mutex ids of its tiles.
         compile_timeout: Seconds that the compiler may take, 600 by default.
         name: The name in messages and in the cache, by default the function's.
         tiling_key: A class of `TilingKeyField`s. Each choice of values is compiled apart.
-        pipeline: Not supported yet.
+        pipeline: A `pl.pipeline.PipelineConfig`, to overlap the stages of a loop.
         datatype: Maps parameters to names that stand, in the kernel, for dtypes chosen at launch.
+        timeout: An older name for `compile_timeout`.
     """
-    if arch not in (None, "a5"):
+    if arch not in (None, "a5", "3510"):
         raise CompileError(f'arch must be "a5" or None, got {arch!r}')
-    if pipeline is not None:
-        raise not_supported("pipeline=")
+    if not isinstance(pipeline, PipelineConfig | None):
+        raise CompileTypeError(f"pipeline must be a pl.pipeline.PipelineConfig, got {pipeline!r}")
     if not isinstance(auto_mutex, bool):
         raise CompileTypeError(f"auto_mutex must be True or False, got {auto_mutex!r}")
-    timeout = _DEFAULT_COMPILE_TIMEOUT if compile_timeout is None else compile_timeout
+    timeout = next(t for t in (compile_timeout, timeout, _DEFAULT_COMPILE_TIMEOUT) if t is not None)
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise CompileError(f"compile_timeout must be a positive number of seconds, got {timeout!r}")
     if not isinstance(name, str | None):
@@ -77,10 +80,16 @@ def jit(
             return body
         if not isinstance(body, FunctionType):
             raise CompileTypeError(f"jit decorates a function, got {body!r}")
-        options = Options(name or body.__name__, auto_mutex, timeout, key, dict(names))
+        preloads = pipeline._preloads() if pipeline else ()
+        options = Options(name or body.__name__, auto_mutex, timeout, key, dict(names), preloads)
         return Kernel(body, options, dict(sys._getframe(callers).f_locals))
 
     return decorate if function is None else decorate(function, callers=2)
+
+
+def inline(function: Any) -> Any:
+    """Changes nothing: every helper is inlined."""
+    return function
 
 
 def _is_host_function(function: Any) -> bool:

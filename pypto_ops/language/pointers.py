@@ -7,10 +7,11 @@ from typing import Any
 
 from pypto_ops.errors import CompileError, CompileTypeError
 from pypto_ops.frontend import operators
-from pypto_ops.frontend.builder import intrinsic
+from pypto_ops.frontend.builder import builder, intrinsic, is_fixed
 from pypto_ops.ir import scalars
 from pypto_ops.ir.dtypes import DataType, require_supported
-from pypto_ops.ir.nodes import Const, Convert, Expr, PointerType, Tensor
+from pypto_ops.ir.nodes import Const, Convert, Expr, PointerType, Tensor, Var
+from pypto_ops.ir.passes.strides import is_same
 
 
 @intrinsic
@@ -49,6 +50,27 @@ def make_ptr(ptr: Any, dtype: DataType | None = None) -> Any:
 def addptr(ptr: Any, offset: Any) -> Any:
     """The pointer `offset` elements further on, as `ptr + offset` is."""
     return operators.advance(make_ptr(ptr), offset)
+
+
+@intrinsic
+def set_stride(tensor: Any, stride: Sequence[Any]) -> None:
+    """Changes the strides with which later loads and stores reach a tensor parameter."""
+    if not isinstance(tensor, Tensor) or not all(map(is_fixed, (tensor.pointer, *tensor.sizes))):
+        raise CompileTypeError(
+            f"set_stride takes a tensor parameter, got {tensor!r}", "give make_tensor the strides"
+        )
+    strides = _extents(stride, "stride")
+    if len(strides) != len(tensor.sizes):
+        raise CompileError(
+            f"the tensor has {len(tensor.sizes)} axes, but stride has {len(strides)}"
+        )
+    known = builder().restrided
+    variables = next((held for other, held in known if is_same(other, tensor)), None)
+    if variables is None:
+        variables = tuple(Var(scalars.INT64, "stride") for _ in strides)
+        known.append((tensor, variables))
+    for variable, value in zip(variables, strides, strict=True):
+        builder().assign(variable, value)
 
 
 def _extents(values: Any, name: str) -> tuple[Expr, ...]:

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pypto_ops.errors import CompileError
+from pypto_ops.errors import CompileError, CompileTypeError
 from pypto_ops.frontend import tile_groups
 from pypto_ops.frontend.builder import builder, intrinsic
 from pypto_ops.ir import scalars
-from pypto_ops.ir.enums import AtomicType, ReluPreMode, STPhase
+from pypto_ops.ir.dtypes import DataType
+from pypto_ops.ir.enums import AtomicType, ReluPreMode, STPhase, TensorLayout
 from pypto_ops.ir.nodes import Slot, Tensor
 from pypto_ops.ir.ops import memory
 from pypto_ops.ir.ops.table import is_tile
-from pypto_ops.ir.tile_type import TileType, is_int, reserved_bytes
+from pypto_ops.ir.tile_type import TileType, check_allocatable, is_int, reserved_bytes
 
 
 @intrinsic
@@ -30,7 +31,7 @@ def make_tile_group(
     *,
     type: TileType,
     addrs: int | Sequence[int],
-    mutex_ids: Sequence[int | Sequence[int]] | None = None,
+    mutex_ids: Sequence[int | Sequence[int]] | str | None = None,
     depth: int | None = None,
     fwd_ids: Sequence[int] | None = None,
     bwd_ids: Sequence[int] | None = None,
@@ -41,13 +42,56 @@ def make_tile_group(
         type: The type of every slot.
         addrs: A byte address for each slot, or for the first of consecutive slots.
         mutex_ids: An id from 0 to 31 for each slot, or a list of ids: `[[2, 3]]` is one slot.
+            `"auto"`, with `depth`, takes ids that no earlier group has.
         depth: The number of slots, for a group without ids.
-        fwd_ids: Read only by the pipeline transform.
-        bwd_ids: Read only by the pipeline transform.
+        fwd_ids: Under `pipeline=`, the cross-core flags that say that a slot is filled.
+        bwd_ids: Under `pipeline=`, the cross-core flags that say that a slot is free again.
     """
     group = tile_groups.declare(type, addrs, mutex_ids, depth)
-    group.has_pipeline_ids = fwd_ids is not None or bwd_ids is not None
+    group.fwd_ids, group.bwd_ids = _flag_ids(fwd_ids), _flag_ids(bwd_ids)
     return tile_groups.GroupHandle(group)
+
+
+def _flag_ids(ids: Any) -> tuple[int, ...]:
+    if not isinstance(ids, list | tuple | None) or not all(i in range(16) for i in ids or ()):
+        raise CompileError(f"fwd_ids and bwd_ids are lists of constants from 0 to 15, got {ids!r}")
+    return tuple(ids or ())
+
+
+@intrinsic
+def reinterpret(
+    source: Any,
+    *,
+    dtype: DataType | None = None,
+    shape: Sequence[int] | None = None,
+    layout: TensorLayout | None = None,
+) -> Any:
+    """The bytes and mutex ids of a tile or a group, as another type with a whole valid shape.
+
+    A group shares its cursor with the result.
+    """
+    is_group = isinstance(source, tile_groups.GroupHandle)
+    if not is_group and not is_tile(source):
+        raise CompileTypeError(f"reinterpret takes a tile or a tile group, got {source!r}")
+    old = source.group.type if is_group else source.type
+    new = TileType(
+        shape or old.shape,
+        dtype or old.dtype,
+        old.target_memory,
+        layout=layout or old.layout,
+        pad=old.pad,
+        compact=old.compact,
+    )
+    check_allocatable(new)
+    if reserved_bytes(new) > reserved_bytes(old):
+        raise CompileError(f"a {new} tile is larger than the {old} tile that it would lie in")
+    if is_group:
+        addresses, ids = source.group.addresses, source.group.mutex_ids
+        group = tile_groups.declare(new, addresses, ids if any(ids) else None, len(source))
+        return tile_groups.GroupHandle(group, follows=source)
+    view = tile_groups.declare_view(new)
+    builder().call(memory.retype, view, source, new.shape)
+    return view
 
 
 @intrinsic

@@ -24,6 +24,27 @@ class ShapePolicy(enum.Enum):
         return self.name
 
 
+class Direction(enum.Enum):
+    """A note in a Tensor annotation for Huawei's profiler. It has no effect here."""
+
+    Input = "Input"
+    Output = "Output"
+
+
+class Tile:
+    """`Tile` or `Tile[shape, dtype]`: annotates a helper's parameter. It is not checked."""
+
+    def __class_getitem__(cls, items: Any) -> type[Tile]:
+        return cls
+
+
+class Scalar:
+    """`Scalar[dtype]` means `dtype`."""
+
+    def __class_getitem__(cls, dtype: DataType) -> DataType:
+        return _dtype(dtype, "Scalar")
+
+
 Dimension = int | ShapePolicy | EllipsisType
 
 
@@ -73,6 +94,8 @@ class Tensor:
                 raise CompileError(problem)
 
     def __class_getitem__(cls, items: Any) -> Tensor:
+        if isinstance(items, tuple):
+            items = tuple(item for item in items if not isinstance(item, Direction))
         if not isinstance(items, tuple) or not 2 <= len(items) <= 4:
             raise CompileTypeError(
                 "write pl.Tensor[shape, dtype] or pl.Tensor[shape, dtype, layout]"

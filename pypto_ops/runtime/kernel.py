@@ -38,6 +38,7 @@ class Options:
     compile_timeout: float
     tiling_key: TilingKey | None
     datatype: dict[str, str]  # parameter -> the name of its dtype inside the kernel
+    preloads: tuple[int, ...]  # empty without the pipeline transform
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,7 @@ class Kernel:
             arguments,
             constants,
             options.auto_mutex,
+            options.preloads,
         )
 
     def _variant(self, target: Target, key: dict[str, int], binding: Binding) -> _Variant:

@@ -51,6 +51,12 @@ def variables_of(program: n.Program) -> list[n.Var]:
     return list(dict.fromkeys(value for value in found if isinstance(value, n.Var)))
 
 
+def array_declarations(program: n.Program, names: Names) -> Iterator[str]:
+    inputs = (value for statement in n.walk(program.body) for value in n.inputs_of(statement))
+    for array in dict.fromkeys(value for value in inputs if isinstance(value, n.Array)):
+        yield f"{scalar_type(array.type)} {names[array]}[{array.length}]{{}};"
+
+
 def params_of(program: n.Program) -> set[n.Param]:
     inputs = (value for statement in n.walk(program.body) for value in n.inputs_of(statement))
     return {value for value in inputs if isinstance(value, n.Param)}
@@ -78,6 +84,9 @@ class CPrinter(abc.ABC):
         match statement:
             case n.Assign():
                 yield f"{self.names[statement.target]} = {self.bare(statement.value)};"
+            case n.AssignItem(array=array):
+                item = self.expression(n.ArrayItem(array.type, array, statement.index))
+                yield f"{item} = {self.bare(statement.value)};"
             case n.Op():
                 yield from self.op(statement)
             case n.If():
@@ -121,6 +130,8 @@ class CPrinter(abc.ABC):
                 return literal(value)
             case n.Var() | n.Param():
                 return self.names[value]
+            case n.ArrayItem(array=n.Array() as array):
+                return f"{self.names[array]}[{self.bare(value.index)}]"
             case n.Unary(operator="not"):
                 return f"!{self.expression(value.operand)}"
             case n.Unary():

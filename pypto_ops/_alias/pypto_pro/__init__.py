@@ -7,8 +7,12 @@ import importlib
 import sys
 
 from pypto_ops import language, runtime
+from pypto_pro import _errors
 
 for _name in ("language", "language.system", "runtime", "runtime.platform", "runtime.tilingkey"):
     sys.modules[f"{__name__}.{_name}"] = importlib.import_module(f"pypto_ops.{_name}")
+sys.modules[f"{__name__}.runtime.pipeline"] = language.pipeline
+for _name in ("parser", "parser.diagnostics", "parser.diagnostics._exceptions"):
+    sys.modules[f"{__name__}.language.{_name}"] = _errors
 
 __all__ = ["language", "runtime"]

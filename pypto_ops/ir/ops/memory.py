@@ -16,7 +16,7 @@ from pypto_ops.ir.enums import (
     STPhase,
     TensorLayout,
 )
-from pypto_ops.ir.nodes import Const, Expr, Tensor
+from pypto_ops.ir.nodes import Const, Expr, Op, Tensor
 from pypto_ops.ir.ops.table import (
     Args,
     Dst,
@@ -210,18 +210,33 @@ def subview(view: Handle, tile: Handle, start: Indices, stop: Indices) -> None:
             raise CompileError(f"a slice must lie inside the shape {list(parent.shape)}")
 
 
+@op("describe", PipeType.S)
+def retype(view: Handle, tile: Handle, shape: Indices) -> None:
+    """`reinterpret`: gives `view` the address and mutex ids of `tile`, and a valid shape."""
+
+
+@op("describe", PipeType.S, result=lambda args: DataType.INT64)
+def valid_size(tile: Handle, axis: Index) -> Any:
+    """`tile.valid_shape[axis]`"""
+
+
 @op("element", PipeType.S, result=_scalar_type)
 def getval(container: SrcMemory, offset: Index) -> Any:
     """Reads the element at a linear offset of a tensor or a Vec tile. `x[i, j]` does the same."""
     if not isinstance(container, Tensor):
-        require_space(container, "a tile that is read by element", _S.Vec)
+        require_space(container, "a tile that is read by element", _S.Vec, _S.SSBuf)
 
 
 @op("element", PipeType.S)
 def setval(container: DstMemory, offset: Index, value: Scalar) -> None:
     """Writes the element at a linear offset of a tensor or a Vec tile, as `x[i, j] = v` does."""
     if not isinstance(container, Tensor):
-        require_space(container, "a tile that is written by element", _S.Vec)
+        require_space(container, "a tile that is written by element", _S.Vec, _S.SSBuf)
+
+
+def runs_in_thread(call: Op) -> bool:
+    """Whether it is a SIMT thread's access to an element."""
+    return call.definition.family == "element" and call.pipe is PipeType.V
 
 
 def tile_axes(tensor: Tensor, order: Any) -> tuple[int, int]:

@@ -30,7 +30,7 @@ class Origins:
         for statement in walk(program.body):
             if isinstance(statement, Assign):
                 self._sources[statement.target].append(statement.value)
-            elif isinstance(statement, Op) and statement.definition.name == "subview":
+            elif isinstance(statement, Op) and "view" in statement.args:
                 self._sources[statement.args["view"].group].append(statement.args["tile"])
 
     def of(self, value: Expr, through_views: bool = True) -> set[Param | TileGroup]:

@@ -8,6 +8,7 @@ from pypto_ops.ir.enums import (
     PIPES,
     CoreKind,
     CrossCoreSyncMode,
+    MemorySpace,
     PipeType,
     SyncCoreType,
     owner_of,
@@ -43,7 +44,7 @@ def check_capacity(program: Program) -> None:
 
 def _tile_owners(call: Op) -> set[CoreKind]:
     tiles = [tile for _, tile in operands(call, Role.READ | Role.WRITE) if is_tile(tile)]
-    return {owner_of(tile.type.target_memory) for tile in tiles}
+    return {owner_of(s) for s in {tile.type.target_memory for tile in tiles} - {MemorySpace.SSBuf}}
 
 
 def _check_core(call: Op, core: CoreKind) -> None:

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
 from pypto_ops.errors import Location
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir.dtypes import DataType
-from pypto_ops.ir.enums import CoreKind
+from pypto_ops.ir.enums import CoreKind, MemorySpace, PipeType
 from pypto_ops.ir.names import Names, identifier
 from pypto_ops.ir.tile_type import TileType, initial_valid_shape
 from pypto_ops.targets.ascend import sync
 from pypto_ops.targets.ascend.lowerings import LOWERINGS
 from pypto_ops.targets.ascend.printer import OperandPrinter, pointer_type, refusal
 from pypto_ops.targets.ascend.spelling import call, template, tile_type
-from pypto_ops.targets.c_family import indent, params_of, scalar_type, variables_of
+from pypto_ops.targets.ascend.threads import ThreadFunction
+from pypto_ops.targets.c_family import (
+    array_declarations,
+    indent,
+    params_of,
+    scalar_type,
+    variables_of,
+)
 
 _GUARDS = {CoreKind.CUBE: "__DAV_CUBE__", CoreKind.VECTOR: "__DAV_VEC__"}
 _LONGEST_ARRAY_BY_VALUE = 64
@@ -112,18 +119,24 @@ class _ProgramPrinter(OperandPrinter):
         self._slot_types: dict[str, str] = {}
         self._mutex_count = max([1, *(len(ids) for g in program.groups for ids in g.mutex_ids)])
         self._last_comment = ""
+        self._kernel = kernel
+        self._thread_functions: list[str] = []
 
     def function(self, name: str, params: list[n.Param]) -> Iterator[str]:
-        declarations = [line for group in self.program.groups for line in self._group(group)]
+        groups = [g for g in self.program.groups if g.type.target_memory is not MemorySpace.SSBuf]
+        declarations = [line for group in groups for line in self._group(group)]
         for variable in variables_of(self.program):
             kind = variable.type
             text = f"{self._slot_type(kind)}*" if isinstance(kind, TileType) else _type(variable)
             declarations.append(f"{text} {self.names[variable]}{{}};")
+        declarations += array_declarations(self.program, self.names)
         declared = [f"{_type(param)} {self.names[param]}" for param in params]
+        body = list(self.block(self.program.body))
+        yield from self._thread_functions
         yield from _wrapped(f"AICORE inline void {name}(", declared, ") {")
         for tile, alias in self._slot_types.items():
             yield f"  using {alias} = Slot<{tile}, {self._mutex_count}>;"
-        yield from indent([*declarations, "", *self.block(self.program.body)])
+        yield from indent([*declarations, "", *body])
         yield "}"
 
     def _slot_type(self, tile: TileType) -> str:
@@ -144,19 +157,35 @@ class _ProgramPrinter(OperandPrinter):
         yield "};"
 
     def statement(self, statement: n.Stmt) -> Iterator[str]:
-        if isinstance(statement, n.Op | n.For | n.If | n.Loop):
+        if isinstance(statement, n.Op | n.For | n.If | n.Loop | n.Threads):
             if (comment := _comment(statement.location)) != self._last_comment:
                 self._last_comment = comment
                 yield comment
-        yield from super().statement(statement)
+        if isinstance(statement, n.Threads):
+            yield from self._threads(statement)
+        else:
+            yield from super().statement(statement)
+
+    def _threads(self, launch: n.Threads) -> Iterator[str]:
+        function = ThreadFunction(self._kernel, self, launch)
+        self._thread_functions += function.definition()
+        is_guarded = any(isinstance(op, n.Op) and self._locks[op] for op in n.walk(launch.body))
+        yield from self._locked(
+            PipeType.V, function.tiles if is_guarded else [], [function.invocation()]
+        )
 
     def op(self, op: n.Op) -> Iterator[str]:
         lower = LOWERINGS.get(op.definition.name) or LOWERINGS.get(op.definition.family)
         if lower is None:
             raise refusal(op, f"{op.definition.name} is not supported yet")
-        tiles = dict.fromkeys(map(self.bare, self._locks[op]))
+        yield from self._locked(op.pipe, self._locks[op], lower(self, op))
+
+    def _locked(
+        self, pipe: PipeType, held: Iterable[n.Expr], lines: Iterable[str]
+    ) -> Iterator[str]:
+        tiles = dict.fromkeys(map(self.bare, held))
         if tiles:
-            yield call(template("lock", op.pipe), *tiles) + ";"
-        yield from lower(self, op)
+            yield call(template("lock", pipe), *tiles) + ";"
+        yield from lines
         if tiles:
-            yield call(template("unlock", op.pipe), *tiles) + ";"
+            yield call(template("unlock", pipe), *tiles) + ";"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from pypto_ops.ir import nodes as n
-from pypto_ops.targets.ascend import compute, sync, transfers
+from pypto_ops.targets.ascend import compute, debug, sync, transfers
 from pypto_ops.targets.ascend.printer import OperandPrinter
 
 # By an op's name, or else by its family.
@@ -34,4 +34,6 @@ LOWERINGS: dict[str, Callable[[OperandPrinter, n.Op], Iterator[str]]] = {
     "sync_all": sync.sync_all,
     "mutex": sync.mutex,
     "barrier": sync.barrier,
+    "print": debug.print_values,
+    "trap": debug.trap,
 }

@@ -21,7 +21,7 @@ _QUERIES = {
 }
 
 
-def refusal(op: n.Op, what: str, fix: str | None = None) -> CompileError:
+def refusal(op: n.Stmt, what: str, fix: str | None = None) -> CompileError:
     return CompileError(f"on the ascend target, {what}", fix, op.location)
 
 
@@ -36,7 +36,7 @@ class OperandPrinter(CPrinter):
         self._origins = Origins(program)
         self._narrowed_at_run_time: set[n.TileGroup] = set()
         for op in n.walk(program.body):
-            if isinstance(op, n.Op) and op.definition.family == "describe":
+            if isinstance(op, n.Op) and op.definition.name in ("set_validshape", "subview"):
                 if not all(isinstance(size, n.Const) for size in op.args.get("shape", [None])):
                     self._narrowed_at_run_time.update(self.groups_of(op.args["tile"]))
 
@@ -82,6 +82,8 @@ class OperandPrinter(CPrinter):
             case n.ArrayItem():
                 item = f"{self.names[value.array]}[{self.bare(value.index)}]"
                 return f"bool({item})" if value.type is DataType.BOOL else item
+            case n.Bounded():
+                return self.expression(value.index)
             case n.CoreQuery():
                 on_cube, on_vector = _QUERIES[value.what]
                 return f"int64_t({on_cube if self.program.core is CoreKind.CUBE else on_vector})"

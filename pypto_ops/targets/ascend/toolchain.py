@@ -13,6 +13,7 @@ from pypto_ops.errors import ToolchainError
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.names import identifier
 from pypto_ops.ir.nodes import Kernel
+from pypto_ops.ir.ops.debug import prints
 from pypto_ops.targets.ascend.codegen import generate
 from pypto_ops.targets.cache import any_library, cache_key, cached_library
 from pypto_ops.targets.compiler import CSRC, Compiler
@@ -37,6 +38,7 @@ _TUNING_FLAGS = (
     "--enable-pto-tile-fusion",
     *(word for option in _LLVM_OPTIONS for word in ("-mllvm", option)),
 )
+_PRINT_FLAGS = ("--cce-enable-print", "-D_DEBUG", "-DCCEBlockMaxSize=1048576")
 _INCLUDES = (
     "include",
     "include/experiment/runtime",
@@ -112,7 +114,8 @@ def build_kernel(kernel: Kernel, timeout: float) -> Path:
     def build(output: Path) -> None:
         file = output.with_name("kernel.cpp")
         file.write_text(source)
-        flags = (*_architecture(kernel), *toolchain.flags, f"-I{CSRC}")
+        printing = _PRINT_FLAGS if prints(kernel) else ()
+        flags = (*_architecture(kernel), *printing, *toolchain.flags, f"-I{CSRC}")
         toolchain.compiler.run([*flags, file, *toolchain.libraries, "-o", output], timeout)
 
     return cached_library(name, cache_key(toolchain), build)

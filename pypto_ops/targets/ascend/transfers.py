@@ -20,7 +20,7 @@ from pypto_ops.ir.nodes import Advance, Const, Convert, Expr, Op, PointerType, T
 from pypto_ops.ir.ops.memory import inserts, tile_axes
 from pypto_ops.ir.tile_type import FRACTAL_ROWS, TileType, elements_per_block
 from pypto_ops.targets.ascend.printer import OperandPrinter, refusal
-from pypto_ops.targets.ascend.spelling import call, template
+from pypto_ops.targets.ascend.spelling import call, element_type, template
 from pypto_ops.targets.c_family import scalar_type
 
 _ND, _DN, _NZ, _ZN = TensorLayout.ND, TensorLayout.DN, TensorLayout.NZ, TensorLayout.ZN
@@ -211,24 +211,31 @@ def _from_accumulator(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any
 
 def describe(p: OperandPrinter, op: Op) -> Iterator[str]:
     values = (x for arg in op.args.values() for x in (arg if isinstance(arg, tuple) else (arg,)))
-    yield call(op.definition.name, *map(p.bare, values)) + ";"
+    result = "" if op.result is None else f"{p.names[op.result]} = "
+    yield result + call(op.definition.name, *map(p.bare, values)) + ";"
+
+
+def _element(p: OperandPrinter, container: Any, offset: Expr) -> str | None:
+    """An lvalue, for memory that is not reached through a PTO-ISA tile."""
+    if isinstance(container, Tensor):
+        return f"{p.expression(container.pointer)}[{p.bare(offset)}]"
+    if container.type.target_memory is MemorySpace.SSBuf:
+        return f"*ssbuf<{element_type(container.type.dtype)}>({p.bare(offset)})"
+    return None
 
 
 def getval(p: OperandPrinter, op: Op) -> Iterator[str]:
     container, offset = op.args.values()
-    if isinstance(container, Tensor):
-        value = f"{p.expression(container.pointer)}[{p.bare(offset)}]"
-    else:
-        value = f"({p.tile(container)}).GetValue({p.bare(offset)})"
+    value = _element(p, container, offset) or f"({p.tile(container)}).GetValue({p.bare(offset)})"
     assert op.result is not None
     yield f"{p.names[op.result]} = convert<{scalar_type(op.result.type)}>({value});"
 
 
 def setval(p: OperandPrinter, op: Op) -> Iterator[str]:
     container, offset, value = op.args.values()
-    if isinstance(container, Tensor):
-        element = p.element(value, container.dtype)
-        yield f"{p.expression(container.pointer)}[{p.bare(offset)}] = {element};"
+    dtype = container.dtype if isinstance(container, Tensor) else container.type.dtype
+    element = p.element(value, dtype)
+    if place := _element(p, container, offset):
+        yield f"{place} = {element};"
     else:
-        element = p.element(value, container.type.dtype)
         yield f"({p.tile(container)}).SetValue({p.bare(offset)}, {element});"

@@ -7,6 +7,7 @@ holds no file names or lines either, so a kernel that moves keeps its cache entr
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +15,20 @@ from typing import Any
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir.dtypes import DataType, size_of
 from pypto_ops.ir.enums import CoreKind
+from pypto_ops.ir.ops.memory import runs_in_thread
 from pypto_ops.ir.ops.sync import synchronizes_blocks
 from pypto_ops.ir.ops.table import Role
 from pypto_ops.ir.passes.origins import Origins, written_params
 from pypto_ops.ir.tile_type import TileType, initial_valid_shape
 from pypto_ops.ir.trace import Legend
-from pypto_ops.targets.c_family import CPrinter, indent, params_of, scalar_type, variables_of
+from pypto_ops.targets.c_family import (
+    CPrinter,
+    array_declarations,
+    indent,
+    params_of,
+    scalar_type,
+    variables_of,
+)
 from pypto_ops.targets.host.loops import FUNCTION_NAMES, LoopWriter, Run, group_runs
 
 _ENUM_FAMILIES = ("unary", "binary", "compare")
@@ -89,6 +98,7 @@ class _HostPrinter(CPrinter):
             yield "};"
         for variable in variables_of(program):
             yield f"{_type(variable.type)} {self.names[variable]}{{}};"
+        yield from array_declarations(program, self.names)
         self.waits = 0
         self.origins = Origins(program)
         body = list(self.block(program.body))
@@ -134,7 +144,13 @@ class _HostPrinter(CPrinter):
         can_fail = has_open_step or any(map(self.can_fail, n.inputs_of(statement)))
         if isinstance(statement, n.Op) or can_fail:
             yield self.enter_site(statement)
-        yield from super().statement(statement)
+        if isinstance(statement, n.Threads):
+            counter, count = self.names[statement.counter], math.prod(statement.shape)
+            yield f"for ({counter} = 0; next_thread({counter}) < {count}; ++{counter}) {{"
+            yield from indent(self.block(statement.body))
+            yield "}"
+        else:
+            yield from super().statement(statement)
 
     def can_fail(self, value: n.Expr) -> bool:
         match value:
@@ -142,7 +158,7 @@ class _HostPrinter(CPrinter):
                 return self.traced or not isinstance(value.right, n.Const)
             case n.Slot():
                 return not isinstance(value.index, n.Const)
-        return isinstance(value, n.ArrayItem)
+        return isinstance(value, n.ArrayItem | n.Bounded)
 
     def expression(self, value: n.Expr) -> str:
         if self.traced and isinstance(value, n.Binary) and value.operator in ("//", "%"):
@@ -163,8 +179,14 @@ class _HostPrinter(CPrinter):
         if self.traced and family != "describe":
             mutexes = " | ".join(f"{self.expression(tile)}->mutexes" for tile in call.locks) or "0"
             value = self.operand(call.args.get("event_id", call.args.get("mutex_id", 0)))
+            if runs_in_thread(call):
+                value = "thread"
             yield f"begin_op(core, {_enum(call.pipe)}, {mutexes}, {value});"
         if family in _ORDERING_FAMILIES:
+            return
+        if family == "print":
+            values = (self.operand(value, Role.SCALAR) for value in call.args["values"])
+            yield f"print_values(core, {{{', '.join(values)}}});"
             return
         args = [self.operand(value, call.definition.roles[key]) for key, value in call.args.items()]
         if family in _ENUM_FAMILIES:
@@ -198,6 +220,8 @@ class _HostPrinter(CPrinter):
                 return "Tensor" + self.operand(parts)
             case n.Expr(type=DataType() as dtype) if Role.SCALAR in role:
                 return f"{'real' if dtype.is_float() else 'integer'}({self.bare(value)})"
+            case n.Expr(type=n.PointerType()) if Role.SCALAR in role:
+                return f"integer(address_of(core, {self.bare(value)}))"
             case n.Expr():
                 return self.bare(value)
         return str(int(value))
@@ -206,7 +230,9 @@ class _HostPrinter(CPrinter):
         match value:
             case n.Slot():
                 return f"slot({self.names[value.group]}, {self.bare(value.index)})"
-            case n.ArrayItem(array=array):
+            case n.Bounded():
+                return f"checked_index({self.bare(value.index)}, {value.count})"
+            case n.ArrayItem(array=n.Param() as array):
                 index = f" + checked_index({self.bare(value.index)}, {array.length})"
                 return self.argument(array, index)
             case n.CoreQuery():

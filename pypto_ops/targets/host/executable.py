@@ -12,7 +12,9 @@ import torch
 from pypto_ops.errors import LaunchError
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.nodes import Param
+from pypto_ops.ir.ops.debug import prints
 from pypto_ops.ir.trace import Access, Conflict, Event, Fault, Legend, Trace
+from pypto_ops.targets.host.printing import print_callback
 
 # Part of torch's stable C interface. It runs on torch's own threads, so needs no OpenMP of ours.
 _PARALLEL_FOR = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
@@ -37,11 +39,13 @@ class HostExecutable:
         self._library = library
         self._kernel = ctypes.addressof(ctypes.c_char.in_dll(library, "pypto_kernel"))
         self._launch = library.pypto_launch
-        self._launch.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
+        self._launch.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_void_p] * 3)
+        self._print = print_callback(legend) if prints(legend.kernel) else None
         self._launch.restype = ctypes.c_void_p
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
-        if fault := self._launch(self._kernel, self._cells(values, block_dim), _PARALLEL_FOR, None):
+        cells = self._cells(values, block_dim)
+        if fault := self._launch(self._kernel, cells, _PARALLEL_FOR, None, self._print):
             raise LaunchError(self.legend.explain(_read_fault(fault)))
 
     def _cells(self, values: Sequence[Any], block_dim: int) -> bytes:
@@ -71,9 +75,9 @@ class HostExecutable:
             return struct.iter_unpack(f"{width}q", ctypes.string_at(table.data, table.bytes))
 
         try:
-            fault = self._launch(
-                self._kernel, self._cells(values, block_dim), _PARALLEL_FOR, handle
-            )
+            cells = self._cells(values, block_dim)
+            printer = None if fills_stale else self._print  # a second run has nothing new to say
+            fault = self._launch(self._kernel, cells, _PARALLEL_FOR, handle, printer)
             return Trace(
                 self.legend,
                 block_dim,

@@ -27,7 +27,13 @@ class HeaderCheck:
         parts = ['#include "ascend/kernel.h"']
         for i, source in enumerate(sources):
             device_code = _LAUNCH_STUB.sub("", source)
-            parts.append(re.sub(r"\b(run_cube|run_vector|\w+_kernel)\(", rf"\1_{i}(", device_code))
+            parts.append(
+                re.sub(
+                    r"\b(run_cube|run_vector|\w+_kernel|threads_\d+)(?=[(>])",
+                    rf"\1_{i}",
+                    device_code,
+                )
+            )
         unit = "\n".join(parts)
         cores = [core for core in ("__DAV_CUBE__", "__DAV_VEC__") if core in unit]
         return "".join(self._compile(unit, core) for core in cores)

@@ -23,6 +23,7 @@
 #define __simd_callee__
 #define __simd_vf__
 #define __VEC_SCOPE__
+#define __launch_bounds__(threads)
 #define LAUNCH_BOUND(threads)
 #define __cce_get_tile_ptr(tile) tile
 
@@ -34,6 +35,7 @@
 #define __cc__ __attribute__((address_space(6)))
 #define __fbuf__ __attribute__((address_space(7)))
 #define __biasbuf__ __attribute__((address_space(8)))
+#define __ssbuf__ __attribute__((address_space(9)))
 
 // type.hpp is standard C++ only for the cost model, where it would also make bf16 an fp16.
 typedef _Float16 half;
@@ -102,6 +104,13 @@ uint32_t get_block_num();
 uint32_t get_subblockid();
 uint32_t get_subblockdim();
 void trap();
+namespace cce {
+__attribute__((format(printf, 1, 2))) void printf(const char* format, ...);
+struct dim3 { uint32_t x, y, z; };
+template <auto Function, class... Args>
+auto async_invoke(dim3, Args... args) -> decltype(Function(args...));
+}
+extern const cce::dim3 threadIdx, blockDim;
 void pipe_barrier(pipe_t);
 void set_flag(pipe_t, pipe_t, int event);
 void wait_flag(pipe_t, pipe_t, int event);

@@ -16,6 +16,13 @@ def tile(slot, dtype, valid, shape=(8, 160)):
     return result
 
 
+def convert(out, src):
+    if out.dtype == src.dtype:
+        pl.move(out, src, [0, 0])
+    else:
+        pl.cast(out, src, mode=pl.RoundMode.CAST_RINT)
+
+
 def make_kernel(dtype):
     Matrix = pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], dtype]
 
@@ -34,12 +41,12 @@ def make_kernel(dtype):
             pl.add(a, a, b)
             pl.expand_sub(a, a, column)
             pl.expand_max(a, a, line, dim=1)
-            pl.cast(wide, a)
+            convert(wide, a)
             pl.expands(other, 2.0)
             pl.mul(wide, wide, wide)
             pl.add(wide, wide, 0.3)
             pl.rsqrt(wide, wide)
-            pl.cast(result, wide, mode=pl.RoundMode.CAST_RINT)
+            convert(result, wide)
             pl.store(out, result, [0, 0])
 
     return kernel

@@ -1,0 +1,88 @@
+"""Writes a SIMT launch: a function of its own, and the call that starts its threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from pypto_ops.ir import nodes as n
+from pypto_ops.ir.dtypes import DataType
+from pypto_ops.ir.ops.table import is_tile
+from pypto_ops.targets.ascend.printer import OperandPrinter, pointer_type, refusal
+from pypto_ops.targets.ascend.spelling import call, element_type
+from pypto_ops.targets.c_family import indent, scalar_type, variables_of
+
+_THREAD = "threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)"
+
+
+class ThreadFunction(OperandPrinter):
+    """Takes all that the body reads from outside. A tile comes as its address and valid shape."""
+
+    def __init__(self, kernel: n.Kernel, caller: OperandPrinter, launch: n.Threads):
+        super().__init__(kernel, caller.program, caller.names)
+        self._caller = caller
+        self._launch = launch
+        self._name = self.names.fresh("threads")
+        inside = list(n.walk([launch]))
+        assigned = set(map(n.output_of, inside))
+        self._locals = [
+            x for x in variables_of(n.Program(self.program.core, body=[launch])) if x in assigned
+        ]
+        used = dict.fromkeys(x for s in inside for x in n.inputs_of(s) if x not in assigned)
+        self._numbers = [x for x in used if isinstance(x, n.Var | n.Param) and not is_tile(x)]
+        self.tiles = [x for x in used if is_tile(x) and isinstance(x, n.Var | n.Slot)]
+        self._tile_names: dict[n.Expr, str] = {tile: self.names.fresh("tile") for tile in self.tiles}
+        for tile in self.tiles:
+            if assigned.intersection(n.subexpressions(tile)):
+                raise refusal(launch, "a thread cannot choose a slot of a group")
+
+    def definition(self) -> Iterator[str]:
+        params = [f"{_type(x)} {self.names[x]}" for x in self._numbers]
+        start = [f"{_type(x)} {self.names[x]}{{}};" for x in self._locals]
+        for tile, name in self._tile_names.items():
+            params += [f"__ubuf__ {_element(tile)}* {name}_data"]
+            params += [f"uint32_t {name}_rows", f"uint32_t {name}_cols"]
+            start += [f"const {_type(tile)} {name}{{{name}_data, {name}_rows, {name}_cols}};"]
+        start += [f"{self.names[self._launch.counter]} = {_THREAD};"]
+        bound = f"__launch_bounds__({self._launch.max_threads})"
+        yield f"__simt_vf__ {bound} inline void {call(self._name, *params)} {{"
+        yield from indent([*start, *self.block(self._launch.body)])
+        yield from ("}", "")
+
+    def invocation(self) -> str:
+        args = [self._caller.bare(x) for x in self._numbers]
+        for tile in self.tiles:
+            slot = self._caller.expression(tile)
+            args += [f"(__ubuf__ {_element(tile)}*)uint64_t({slot}->address)"]
+            args += self._caller.valid_shape(tile)
+        shape = f"cce::dim3{{{', '.join(map(str, self._launch.shape))}}}"
+        return call(f"cce::async_invoke<{self._name}>", shape, *args) + ";"
+
+    def expression(self, value: n.Expr) -> str:
+        return self._tile_names.get(value) or super().expression(value)
+
+    def op(self, op: n.Op) -> Iterator[str]:
+        container, index, *value = op.args.values()
+        if isinstance(container, n.Tensor):
+            dtype, data = container.dtype, self.expression(container.pointer)
+        else:
+            dtype, data = container.type.dtype, f"{self.expression(container)}.data"
+        place = f"{data}[{self.bare(index)}]"
+        if op.definition.name == "valid_size":
+            place = f"{self.expression(container)}.{'cols' if index.value else 'rows'}"
+        if op.result is None:
+            yield f"{place} = {self.element(value[0], dtype)};"
+        else:
+            yield f"{self.names[op.result]} = convert<{scalar_type(op.result.type)}>({place});"
+
+
+def _element(tile: Any) -> str:
+    return element_type(tile.type.dtype)
+
+
+def _type(value: n.Expr) -> str:
+    if isinstance(value.type, n.PointerType):
+        return pointer_type(value.type.dtype)
+    if isinstance(value.type, DataType):
+        return scalar_type(value.type)
+    return f"ThreadTile<{_element(value)}>"
