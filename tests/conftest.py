@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+import pypto_ops
+
 from pypto_ops.targets.host.toolchain import available_instruction_sets
 
 
@@ -19,3 +21,9 @@ def _instruction_sets():
 def instruction_set(request, monkeypatch):
     """Applies to kernels that are defined inside the test."""
     monkeypatch.setenv("PYPTO_CPU_ISA", request.param)
+
+
+@pytest.fixture(params=["cpu", "sim"])
+def host_target(request):
+    with pypto_ops.target(request.param):
+        yield

@@ -25,6 +25,7 @@ from pypto_ops.ir.nodes import (
     Var,
 )
 from pypto_ops.ir.ops.table import OpDef
+from pypto_ops.ir.passes.strides import StrideOverride
 
 _current: ContextVar[Builder] = ContextVar("builder")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -55,7 +56,7 @@ class Builder:
         self.call_syntax: ast.Call  # of the intrinsic that is running
         self.pipeline: Any = None
         self.struct_types: dict[Any, Any] = {}
-        self.restrided: list[tuple[Tensor, tuple[Var, ...]]] = []  # by `set_stride`
+        self.stride_overrides: list[StrideOverride] = []
         self._unnamed: set[Var] = set()
 
     @contextlib.contextmanager

@@ -25,6 +25,7 @@ def translate(
     specialization: dict[str, Any],
     auto_mutex: bool,
     preloads: tuple[int, ...],
+    checks_capacity: bool,
 ) -> Kernel:
     """Translates the body once per core kind, each time without the other kind's sections."""
     location = source.locate(source.tree)
@@ -37,8 +38,8 @@ def translate(
                 Function(source, builder, caller=None).translate(arguments)
                 if preloads and not builder.pipeline.loops_done:
                     raise CompileError("pipeline= needs a loop that calls a @pl.pipeline.stage")
-                for tensor, strides in builder.restrided:
-                    make_strides_variable(builder.program, tensor, strides)
+                for override in builder.stride_overrides:
+                    override.rewrite(builder.program)
         except CompileError as error:
             errors[core] = error
         except RecursionError:
@@ -55,7 +56,8 @@ def translate(
     for program in kernel.programs:
         for group in program.groups:
             group.name = group.name or "tile"
-        check_capacity(program)
+        if checks_capacity:
+            check_capacity(program)
         remove_dead_code(program)
         if auto_mutex:
             insert_mutexes(program)

@@ -11,7 +11,8 @@ from pypto_ops.frontend.builder import builder, intrinsic, is_fixed
 from pypto_ops.ir import scalars
 from pypto_ops.ir.dtypes import DataType, require_supported
 from pypto_ops.ir.nodes import Const, Convert, Expr, PointerType, Tensor, Var
-from pypto_ops.ir.passes.strides import is_same
+from pypto_ops.ir.passes.strides import StrideOverride
+from pypto_ops.ir.enums import TensorLayout
 
 
 @intrinsic
@@ -54,22 +55,26 @@ def addptr(ptr: Any, offset: Any) -> Any:
 
 @intrinsic
 def set_stride(tensor: Any, stride: Sequence[Any]) -> None:
-    """Changes the strides with which later loads and stores reach a tensor parameter."""
+    """Sets the distances in a tensor parameter between a tile's rows, and between its columns.
+
+    They count elements, and hold for later loads and stores. Offsets keep their meaning.
+    """
     if not isinstance(tensor, Tensor) or not all(map(is_fixed, (tensor.pointer, *tensor.sizes))):
         raise CompileTypeError(
             f"set_stride takes a tensor parameter, got {tensor!r}", "give make_tensor the strides"
         )
     strides = _extents(stride, "stride")
-    if len(strides) != len(tensor.sizes):
-        raise CompileError(
-            f"the tensor has {len(tensor.sizes)} axes, but stride has {len(strides)}"
-        )
-    known = builder().restrided
-    variables = next((held for other, held in known if is_same(other, tensor)), None)
-    if variables is None:
-        variables = tuple(Var(scalars.INT64, "stride") for _ in strides)
-        known.append((tensor, variables))
-    for variable, value in zip(variables, strides, strict=True):
+    if len(strides) != 2 or tensor.layout is not TensorLayout.ND:
+        raise CompileError("set_stride takes an ND tensor, and a stride for rows and for columns")
+    overrides = builder().stride_overrides
+    if not any(override.applies_to(tensor) for override in overrides):
+        rows, cols = Var(scalars.INT64, "row_stride"), Var(scalars.INT64, "col_stride")
+        overrides.append(StrideOverride(tensor, Var(scalars.BOOL, "has_strides"), (rows, cols)))
+    override = next(override for override in overrides if override.applies_to(tensor))
+    builder().assign(override.is_set, scalars.scalar(True))
+    for variable, value in zip(override.strides, strides, strict=True):
+        if tensor.dtype.get_bit() == 4:  # the IR counts pairs of these
+            value = scalars.binary("max", scalars.binary("//", value, 2), 1)
         builder().assign(variable, value)
 
 

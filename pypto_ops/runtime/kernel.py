@@ -120,7 +120,7 @@ class Kernel:
                 raise LaunchError(f"{name} is given as both {by_name[name]} and {dtype}")
         return {parameter: choice[parameter] for parameter in names}
 
-    def _translate(self, key: dict[str, int], binding: Binding) -> nodes.Kernel:
+    def _translate(self, key: dict[str, int], binding: Binding, target: Target | None = None) -> nodes.Kernel:
         options = self._options
         declarations = Declarations(binding.dtypes, iter(binding.shapes))
         arguments = {p.name: p.declare(declarations) for p in self._signature.parameters}
@@ -133,6 +133,7 @@ class Kernel:
             constants,
             options.auto_mutex,
             options.preloads,
+            checks_capacity=getattr(target, "has_ascend_buffers", True),
         )
 
     def _variant(self, target: Target, key: dict[str, int], binding: Binding) -> _Variant:
@@ -140,7 +141,7 @@ class Kernel:
         if identity not in self._variants:
             with self._compiling:
                 if identity not in self._variants:
-                    kernel = self._translate(key, binding)
+                    kernel = self._translate(key, binding, target)
                     executable = target.build(kernel, self._options.compile_timeout)
                     outputs = tuple(param.name for param in written_params(kernel))
                     self._variants[identity] = _Variant(executable, outputs)

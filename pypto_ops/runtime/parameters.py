@@ -17,7 +17,7 @@ from pypto_ops.ir import nodes, scalars
 from pypto_ops.ir.dtypes import INTEGERS, DataType, integer_range, require_supported
 from pypto_ops.ir.enums import TensorLayout
 from pypto_ops.runtime.annotations import Ptr, ShapePolicy, Tensor, nz_shape_problem
-from pypto_ops.runtime.torch_dtypes import TO_TORCH
+from pypto_ops.runtime.torch_dtypes import TO_TORCH, can_carry
 
 MAX_ARRAY_LENGTH = 2048
 _FIELD_TYPES = {"int": DataType.INT64, "float": DataType.FP32, "bool": DataType.BOOL}
@@ -91,7 +91,7 @@ class TensorParameter(PointerParameter):
         pairs = zip(self.sizes, shape, strict=False)
         if not fits or any(isinstance(size, int) and size != given for size, given in pairs):
             raise LaunchTypeError(f"expected {self.annotation}, got the shape {list(shape)}")
-        if tensor.dtype is not TO_TORCH[dtype]:
+        if not can_carry(tensor.dtype, dtype):
             raise LaunchTypeError(f"expected {TO_TORCH[dtype]}, got {tensor.dtype}")
         if not tensor.is_contiguous():
             raise LaunchError(

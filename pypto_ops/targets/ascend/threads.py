@@ -31,7 +31,9 @@ class ThreadFunction(OperandPrinter):
         used = dict.fromkeys(x for s in inside for x in n.inputs_of(s) if x not in assigned)
         self._numbers = [x for x in used if isinstance(x, n.Var | n.Param) and not is_tile(x)]
         self.tiles = [x for x in used if is_tile(x) and isinstance(x, n.Var | n.Slot)]
-        self._tile_names: dict[n.Expr, str] = {tile: self.names.fresh("tile") for tile in self.tiles}
+        self._tile_names: dict[n.Expr, str] = {
+            tile: self.names.fresh("tile") for tile in self.tiles
+        }
         for tile in self.tiles:
             if assigned.intersection(n.subexpressions(tile)):
                 raise refusal(launch, "a thread cannot choose a slot of a group")
