@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import pypto_ops
-
 from pypto_ops.targets.host.toolchain import available_instruction_sets
 
 

@@ -20,7 +20,6 @@ from pypto_ops.ir.nodes import (
     Program,
     Slot,
     Stmt,
-    Tensor,
     Type,
     Var,
 )

@@ -13,7 +13,6 @@ from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.nodes import Kernel, Param
 from pypto_ops.ir.passes.dead_code import remove_dead_code
 from pypto_ops.ir.passes.mutexes import insert_mutexes
-from pypto_ops.ir.passes.strides import make_strides_variable
 from pypto_ops.ir.passes.verify import check_capacity, verify
 
 

@@ -10,9 +10,9 @@ from pypto_ops.frontend import operators
 from pypto_ops.frontend.builder import builder, intrinsic, is_fixed
 from pypto_ops.ir import scalars
 from pypto_ops.ir.dtypes import DataType, require_supported
+from pypto_ops.ir.enums import TensorLayout
 from pypto_ops.ir.nodes import Const, Convert, Expr, PointerType, Tensor, Var
 from pypto_ops.ir.passes.strides import StrideOverride
-from pypto_ops.ir.enums import TensorLayout
 
 
 @intrinsic

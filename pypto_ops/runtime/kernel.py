@@ -120,7 +120,9 @@ class Kernel:
                 raise LaunchError(f"{name} is given as both {by_name[name]} and {dtype}")
         return {parameter: choice[parameter] for parameter in names}
 
-    def _translate(self, key: dict[str, int], binding: Binding, target: Target | None = None) -> nodes.Kernel:
+    def _translate(
+        self, key: dict[str, int], binding: Binding, target: Target | None = None
+    ) -> nodes.Kernel:
         options = self._options
         declarations = Declarations(binding.dtypes, iter(binding.shapes))
         arguments = {p.name: p.declare(declarations) for p in self._signature.parameters}

@@ -218,7 +218,7 @@ def test_an_op_outside_any_section_is_refused():
 
 
 def test_what_is_not_implemented_is_refused_outside_a_kernel_too():
-    assert not hasattr(pl, "simt")
+    assert not hasattr(pl, "distribute")
     with pytest.raises(pypto_ops.CompileError, match=r"no vector_function.*not supported yet"):
         pl.vector_function(print)
 

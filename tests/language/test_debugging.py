@@ -16,7 +16,7 @@ def talk(x: pl.Tensor[[2, 8], pl.DT_FP32], n: pl.DT_INT32, stops: pl.DT_BOOL):
         pl.printf("%d %5i|%-3u|%#06x %+.2f\n", n - (1 << 40), n, True, 255, n / 8)
         pl.printf(AWKWARD)
         pl.pto_assert(n < 0, "never")
-        pl.pto_assert(n % 2 == 0, "n is %d", n)
+        pl.pto_assert(n & 1 == 0, "n is %d", n)
         pl.set_validshape(tile, [2, 3])
         pl.load(tile, x, [0, 0])
         pl.dump_data(tile)
@@ -32,7 +32,7 @@ def test_what_is_printed(host_target, capsys):
         """\
 -1099511627779    -3|1  |0x00ff -0.38
 "); system("x"); // \\ ??/ 100% 中
-Assertion failed: n % 2 == 0
+Assertion failed: n & 1 == 0
 n is -3
 Vec [2, 8] DT_FP32 ND tile [0:2, 0:3]
      0.0000     1.0000     2.0000

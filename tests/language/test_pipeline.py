@@ -98,7 +98,7 @@ def test_preloading_overlaps_the_cores():
     for config in (Config(sync_only=True), Config(preload=2)):
         with pypto_ops.target("sim"), pypto_ops.profile() as profile:
             check(pl.jit(pipeline=config)(two_layers), 8)
-        times.append(profile.microseconds)
+        times.append(profile._timelines[0].microseconds)
     assert times[1] < 0.8 * times[0]
 
 

@@ -70,7 +70,7 @@ def test_a_struct_crosses_cores(host_target):
 
 
 def test_a_struct_needs_a_flag_to_cross_cores():
-    with pypto_ops.target("sim"), pytest.raises(pypto_ops.SanitizerError, match="race.*SSBUF"):
+    with pypto_ops.target("sim"), pytest.raises(pypto_ops.SanitizerError, match=r"race.*SSBUF"):
         send(poisoned(5, dtype=torch.int64), False)
 
 

@@ -181,7 +181,7 @@ BAD_DEFINITIONS = {
     "parameter n needs a type": lambda: pl.jit(untyped),
     "cannot be DT_FP16": lambda: pl.jit(half_scalar),
     "arch must be": lambda: pl.jit(arch="a3"),
-    "pipeline= is not supported": lambda: pl.jit(pipeline=object()),
+    "pipeline must be a": lambda: pl.jit(pipeline=object()),
     "compile_timeout must be": lambda: pl.jit(compile_timeout=0),
     "not a parameter": lambda: pl.jit(datatype={"y": "dtype"})(plain),
     "class of TilingKeyFields": lambda: pl.jit(tiling_key=Tiling),

@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from targets.ascend import examples
+from targets.ascend import examples, scalar_examples
 from targets.ascend.examples import F16, F32, Pipe, Space, one
 
 import pypto_ops
@@ -38,6 +38,7 @@ def code_of(variant):
 
 def test_the_examples_use_every_op_in_the_table(variants):
     programs = [p for variant in variants.values() for p in variant.translate().programs]
+    programs += [p for kernel in scalar_examples.kernels() for p in kernel.programs]
     statements = [s for program in programs for s in nodes.walk(program.body)]
     assert {s.definition.name for s in statements if isinstance(s, nodes.Op)} == set(OPS)
     assert all(map(code_of, variants.values()))

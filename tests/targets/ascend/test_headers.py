@@ -2,7 +2,7 @@
 
 import pytest
 from support import FLOATS
-from targets.ascend import examples, graphs
+from targets.ascend import examples, graphs, scalar_examples
 
 from pypto_ops.cli.prebuild.samples import OPS, library_variants
 from pypto_ops.runtime.emit import captured_variants, rehearsal, write
@@ -23,6 +23,10 @@ def example_source(check):
 
 def test_every_op(a5):
     assert a5.errors(*map(example_source, examples.CHECKS)) == ""
+
+
+def test_structs_printing_threads_and_pipelines(a5):
+    assert a5.errors(*(write(kernel, "ascend") for kernel in scalar_examples.kernels())) == ""
 
 
 PLANTED = {

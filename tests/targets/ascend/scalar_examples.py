@@ -1,0 +1,19 @@
+"""Kernels for structs, printing, SIMT and pipelines. They are type-checked, and not simulated."""
+
+from language import test_debugging, test_pipeline, test_simt, test_spellings, test_structs
+
+import pypto_ops.language as pl
+
+
+def kernels():
+    pipelined = pl.jit(pipeline=pl.pipeline.PipelineConfig())(test_pipeline.two_layers)
+    launches = [
+        (test_debugging.talk, None, 0, False),
+        (pipelined, None, None, None),
+        (test_simt.transposes, None, None),
+        (test_simt.shifts, None, 0),
+        (test_spellings.spellings, None, None, None, 0.0),
+        (test_structs.records, None, 0),
+        (test_structs.send, None, False),
+    ]
+    return [kernel[None, 1].translate(*args) for kernel, *args in launches]
