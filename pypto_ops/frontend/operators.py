@@ -12,9 +12,9 @@ from pypto_ops.errors import CompileError, CompileTypeError, PyptoError
 from pypto_ops.frontend.builder import builder
 from pypto_ops.frontend.structs import Items
 from pypto_ops.frontend.tile_groups import GroupHandle
-from pypto_ops.frontend.values import Conflict, children, is_static, rebuild, unify
+from pypto_ops.frontend.values import Conflict, Range, children, is_static, rebuild, unify
 from pypto_ops.ir import scalars
-from pypto_ops.ir.nodes import Advance, Expr, IsNull, PointerType, Select, Tensor, Var
+from pypto_ops.ir.nodes import Advance, Const, Expr, IsNull, PointerType, Select, Tensor, Var
 from pypto_ops.ir.ops.table import is_tile
 
 _OPERATORS: dict[type[ast.AST], tuple[str, Callable[..., Any]]] = {
@@ -129,10 +129,24 @@ def _is_none(left: Any, right: Any) -> Any:
 
 
 def _contains(items: Any, item: Any) -> Any:
+    if isinstance(items, Range):
+        return _is_in_range(items, builder().snapshot(scalars.index(item, "an item of a range")))
     if not isinstance(items, list | tuple):
-        raise CompileTypeError(f"at run time, `in` needs a list or a tuple, got {items!r}")
+        raise CompileTypeError(
+            f"at run time, `in` needs a list, a tuple or pl.range, got {items!r}"
+        )
     tests = [scalars.binary("==", item, option) for option in items]
     return functools.reduce(functools.partial(scalars.binary, "|"), tests) if tests else False
+
+
+def _is_in_range(items: Range, item: Expr) -> Expr:
+    descends = isinstance(items.step, Const) and items.step.value < 0
+    distance = scalars.binary("-", *((items.start, item) if descends else (item, items.start)))
+    has_begun = scalars.binary(">=", distance, 0)
+    has_not_ended = scalars.binary(">" if descends else "<", item, items.stop)
+    remainder = scalars.binary("%", scalars.binary("max", distance, 0), _absolute(items.step))
+    is_on_step = scalars.binary("==", remainder, 0)
+    return scalars.binary("&", scalars.binary("&", has_begun, has_not_ended), is_on_step)
 
 
 def _absolute(value: Any) -> Expr:

@@ -40,6 +40,10 @@ def logic(a, b, range):
     return guarded, a == 0 or b > 2, not a, choice, a in (1, 5), b not in [0], (a < b) + (b < 3)
 
 
+def membership(a, b, range):
+    return a in range(b), a in range(1, 7, 2), a not in range(b, 9, b + 1), a in range(6, b, -3)
+
+
 def builtins(a, b, range):
     return min(a, b, 4), max([a, b]), abs(a - 3), int(a / 2), float(a), len(TABLE), TABLE[a % 5]
 
@@ -167,7 +171,7 @@ def tally():
     return sum(counts)
 
 
-FUNCTIONS = [arithmetic, logic, builtins, loops, bounds_are_read_once, swaps, widening]
+FUNCTIONS = [arithmetic, logic, membership, builtins, loops, bounds_are_read_once, swaps, widening]
 FUNCTIONS += [first_assigned_in_a_loop, endless_loops]
 FUNCTIONS += [names_survive, collatz, early_returns, plain_python]
 
