@@ -1,4 +1,4 @@
-"""out = (a @ b) * scale_a * scale_b + bias, for int8 operands whose product is summed in int32."""
+"""out = (a @ b) * scale_a * scale_b + bias, for int8 operands summed in int32, or fp8 in fp32."""
 
 import pypto_ops.language as pl
 from pypto_ops.kernels.chunks import fetch, load, make_column, make_ring, make_scratch, write
@@ -31,10 +31,10 @@ class QuantKey:
     HasBias = TilingKeyField(bits=1, values=[0, 1])
 
 
-@pl.jit(tiling_key=QuantKey, datatype={"bias": "bias_dtype", "out": "dtype"})
+@pl.jit(tiling_key=QuantKey, datatype={"a": "operand_dtype", "bias": "bias_dtype", "out": "dtype"})
 def quant_matmul(
-    a: pl.Ptr[pl.DT_INT8],
-    b: pl.Ptr[pl.DT_INT8],
+    a: pl.Ptr[pl.DT_UINT8],
+    b: pl.Ptr[pl.DT_UINT8],
     scale_a: pl.Ptr[pl.DT_FP32],
     scale_b: pl.Ptr[pl.DT_FP32],
     bias: pl.Ptr[pl.DT_UINT8],
@@ -46,14 +46,15 @@ def quant_matmul(
 ):
     """`scale_b` and `bias` are one dense row each. `scale_a` is a column, with three strides."""
     t = tiling
-    cube = set_up_cube(a, b, pl.DT_INT8, t, TransA, TransB, TileM, TileN)
+    is_integer = operand_dtype == pl.DT_INT8
+    cube = set_up_cube(a, b, operand_dtype, t, TransA, TransB, TileM, TileN)
     steps = [scale_outer, scale_inner, scale_pitch, 1]
     row_scales = pl.make_tensor(scale_a, [t.outer, t.inner, t.m, 1], steps)
     col_scales = pl.make_tensor(scale_b, [1, t.n], [t.n, 1])
     biases = pl.make_tensor(bias, [1, t.n], [t.n, 1], dtype=bias_dtype)
     result = output_tensor(out, dtype, t)
 
-    product = open_product_of(pl.DT_INT32, TileM, TileN, Split)
+    product = open_product_of(pl.DT_INT32 if is_integer else pl.DT_FP32, TileM, TileN, Split)
     chunk_rows = CHUNK_ROWS if Split else TileM
     shape = [chunk_rows, TileN]
     base = product_rows(TileM, Split) * TileN * 4
@@ -93,8 +94,9 @@ def quant_matmul(
                     place = pl.make_tuple(offsets=offsets, shape=[rows, at.cols])
                     pl.set_validshape(value, place.shape)
                     sums = product[row : row + rows, 0 : at.cols]
-                    pl.cast(value, sums, mode=pl.RoundMode.CAST_RINT)
-                    pl.expand_mul(value, value, column, dim=0)
+                    if is_integer:
+                        pl.cast(value, sums, mode=pl.RoundMode.CAST_RINT)
+                    pl.expand_mul(value, value if is_integer else sums, column, dim=0)
                     pl.expand_mul(value, value, scale_line, dim=1)
                     if HasBias:
                         pl.col_expand_add(value, value, bias_line)

@@ -178,6 +178,25 @@ PYPTO_DEVICE auto vec(const S* slot) {
   return vec(slot, slot);
 }
 
+// The tile that has the same bytes as an NZ or ZN one, and holds its transpose.
+template <class S>
+PYPTO_DEVICE auto turned(const S* slot) {
+  using T = typename S::Tile;
+  using Turned = Tile<T::Loc, typename T::DType, T::Cols, T::Rows,
+                      T::isRowMajor ? BLayout::ColMajor : BLayout::RowMajor, DYNAMIC, DYNAMIC,
+                      T::isRowMajor ? SLayout::RowMajor : SLayout::ColMajor, T::SFractalSize,
+                      T::PadVal, T::Compact>;
+  return place<Turned>(slot->address, slot->cols, slot->rows);
+}
+
+// An fp32 value for each row of `extent`. An instruction that takes two wants them of one type.
+template <class S, class E>
+PYPTO_DEVICE auto column(const S* slot, const E* extent) {
+  using Column = Tile<TileType::Vec, float, (E::Tile::Rows + 7) / 8 * 8, 1, BLayout::ColMajor,
+                      DYNAMIC, DYNAMIC>;
+  return place<Column>(slot->address, extent->rows, 1);
+}
+
 // The mask of a comparison over `extent`.
 template <class S, class E>
 PYPTO_DEVICE auto bits(const S* mask, const E* extent) {
@@ -218,25 +237,130 @@ PYPTO_DEVICE auto nz(__gm__ T* first, const S* extent, int64_t height) {
                                 Steps(height * extent->cols, height * kWidth))};
 }
 
-// Instructions whose template arguments name the types of their operands
+// As `nd`, for MX scales. `pitch` is the stride of the outer of the two axes.
+template <Layout L, class T, class S>
+PYPTO_DEVICE auto scale_pairs(__gm__ T* first, const S* extent, int64_t pitch) {
+  using Sizes = TileShape2D<T, DYNAMIC, DYNAMIC, L>;
+  using Steps = Stride<DYNAMIC, DYNAMIC, DYNAMIC, DYNAMIC, 1>;
+  using Window = GlobalTensor<T, Sizes, Steps, L>;
+  return Operand<Window>{
+      Window(first, Sizes(int64_t(extent->rows), int64_t(extent->cols)), Steps(1, 1, pitch, 2, 1))};
+}
 
-template <STPhase Phase, AtomicType Atomic, ReluPreMode Relu, class Window, class Src>
-PYPTO_DEVICE void store(Window& dst, Src& src) {
-  if constexpr (Src::Loc == TileType::Acc) {
-    TSTORE<Phase, Src, Window, Atomic, Relu>(dst, src);
+// Loads the lines of an NZ or ZN tile from one matrix after another. Each has `count` lines, and
+// the first `skipped` of the first matrix are left out.
+template <class S, class T>
+PYPTO_DEVICE void load_merged(const S* slot, __gm__ T* matrix, int64_t skipped, int64_t count,
+                              int64_t matrix_stride, int64_t pitch) {
+  constexpr bool by_rows = !S::Tile::isRowMajor;
+  S part = *slot;
+  uint32_t& lines = by_rows ? part.rows : part.cols;
+  require(skipped < count);
+  for (int64_t left = lines; left > 0; left -= lines, skipped = 0, matrix += matrix_stride) {
+    lines = uint32_t(smaller(left, count - skipped));
+    TLOAD(*tile(&part), *window<by_rows ? Layout::ND : Layout::DN, T>(matrix + skipped * pitch,
+                                                                      part.rows, part.cols, pitch));
+    part.address += 32 * lines;
+  }
+}
+
+// Out of an accumulator. `scale` is nothing, one word, or a tile with a word for each column.
+
+// Bit 46 asks for signed results. A negative integer is the bits of a negative scale.
+template <class T>
+PYPTO_DEVICE uint64_t scale_word(T scale) {
+  constexpr uint64_t kSigned = uint64_t(1) << 46;
+  if constexpr (std::is_integral_v<T>) {
+    return kSigned | (scale < 0 ? uint32_t(scale) : uint64_t(scale));
+  } else {
+    return kSigned | __builtin_bit_cast(uint32_t, scale);
+  }
+}
+
+template <class... Scale>
+constexpr bool kIsTile = (std::is_class_v<Scale> || ...);
+
+template <STPhase Phase, AtomicType Atomic, ReluPreMode Relu, class Window, class Src,
+          class... Scale>
+PYPTO_DEVICE void store(Window& dst, Src& src, Scale... scale) {
+  if constexpr (kIsTile<Scale...>) {
+    TSTORE_FP<Src, Window, Scale..., Atomic, Relu>(dst, src, scale...);
+  } else if constexpr (Src::Loc == TileType::Acc) {
+    TSTORE<Phase, Src, Window, Atomic, Relu>(dst, src, scale...);
   } else {
     TSTORE<Src, Window, Atomic>(dst, src);
   }
 }
 
-template <STPhase Phase, AccToVecMode Mode, ReluPreMode Relu, class Dst, class Src>
-PYPTO_DEVICE void move_to_vector(Dst& dst, Src& src) {
-  TMOV<Phase, Dst, Src, Mode, Relu>(dst, src);
+template <STPhase Phase, AccToVecMode Mode, ReluPreMode Relu, class Dst, class Src, class... Scale>
+PYPTO_DEVICE void move_to_vector(Dst& dst, Src& src, Scale... scale) {
+  if constexpr (kIsTile<Scale...>) {
+    TMOV<Phase, Dst, Src, Scale..., Mode, Relu>(dst, src, scale...);
+  } else {
+    TMOV<Phase, Dst, Src, Mode, Relu>(dst, src, scale...);
+  }
 }
 
-template <AccToVecMode Mode, ReluPreMode Relu, class Dst, class Src>
-PYPTO_DEVICE void extract_to_vector(Dst& dst, Src& src, uint16_t row, uint16_t col) {
-  TEXTRACT<Dst, Src, Mode, Relu>(dst, src, row, col);
+template <AccToVecMode Mode, ReluPreMode Relu, class Dst, class Src, class... Scale>
+PYPTO_DEVICE void extract_to_vector(Dst& dst, Src& src, uint16_t row, uint16_t col,
+                                    Scale... scale) {
+  if constexpr (kIsTile<Scale...>) {
+    TEXTRACT<Dst, Src, Scale..., Mode, Relu>(dst, src, scale..., row, col);
+  } else {
+    TEXTRACT<Dst, Src, Mode, Relu>(dst, src, scale..., row, col);
+  }
+}
+
+template <ReluPreMode Relu, class Dst, class Src, class... Scale>
+PYPTO_DEVICE void extract_to_l1(Dst& dst, Src& src, uint16_t row, uint16_t col, Scale... scale) {
+  if constexpr (kIsTile<Scale...>) {
+    TEXTRACT_FP<Dst, Src, Scale..., Relu>(dst, src, scale..., row, col);
+  } else {
+    TEXTRACT<Dst, Src, Relu>(dst, src, scale..., row, col);
+  }
+}
+
+template <ReluPreMode Relu, class Dst, class Src, class... Scale>
+PYPTO_DEVICE void insert_to_l1(Dst& dst, Src& src, uint16_t row, uint16_t col, Scale... scale) {
+  if constexpr (kIsTile<Scale...>) {
+    TINSERT_FP<Dst, Src, Scale..., Relu>(dst, src, scale..., row, col);
+  } else {
+    TINSERT<Dst, Src, Relu>(dst, src, scale..., row, col);
+  }
+}
+
+// Vector instructions that need their operands' types spelled out, or more than one call
+
+template <class Out, class A, class B, class C>
+PYPTO_DEVICE void add_in_turn(const Out* out, const A* a, const B* b, const C* c) {
+  TADD(*vec(out), *vec(a, out), *vec(b, out));
+  TADD(*vec(out), *vec(out), *vec(c, out));
+}
+
+// This chip has no TADDC. If `c` is the destination, it is added before it is overwritten.
+template <class Out, class A, class B, class C>
+PYPTO_DEVICE void add_three(const Out* out, const A* a, const B* b, const C* c) {
+  if (c->address != out->address) return add_in_turn(out, a, b, c);
+  if (b->address != out->address) return add_in_turn(out, a, c, b);
+  require(a->address != out->address);
+  add_in_turn(out, b, c, a);
+}
+
+template <CmpMode Mode, class Dst, class Src, class Limits, class Counts, class Scratch>
+PYPTO_DEVICE void gather_where(Dst& dst, Src& src, Limits& limits, Counts& counts, Scratch& scratch,
+                               int64_t offset) {
+  TGATHER<Dst, Src, Limits, Counts, Scratch, Mode>(dst, src, limits, counts, scratch, int(offset));
+}
+
+template <MaskPattern Pattern, class Dst, class Src>
+PYPTO_DEVICE void gather_columns(Dst& dst, Src& src) {
+  TGATHER<Dst, Src, Pattern>(dst, src);
+}
+
+template <bool StopsWhenExhausted, class Dst, class Scratch, class... Lists>
+PYPTO_DEVICE void merge(Dst& dst, Scratch& scratch, Lists&... lists) {
+  MrgSortExecutedNumList taken;
+  TMRGSORT<Dst, Scratch, Lists..., StopsWhenExhausted>(dst, taken, scratch, lists...);
 }
 
 // The form with a scratch tile, which it leaves alone, runs on pipe V. The other runs on pipe S.

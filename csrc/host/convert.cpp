@@ -120,6 +120,8 @@ Converter::Converter(DataType to, DataType from, RoundMode mode)
     if (to != DataType::FP32) return;
     if (from == DataType::FP8E4M3FN) fast_ = minifloat_to_float<DataType::FP8E4M3FN>;
     if (from == DataType::FP8E5M2) fast_ = minifloat_to_float<DataType::FP8E5M2>;
+    if (from == DataType::FP4E2M1) fast_ = minifloat_to_float<DataType::FP4E2M1>;
+    if (from == DataType::FP4E1M2) fast_ = minifloat_to_float<DataType::FP4E1M2>;
     if (from == DataType::HF8) fast_ = minifloat_to_float<DataType::HF8>;
   } else if (is_float(from) && to == DataType::FP32) {
     fast_ =

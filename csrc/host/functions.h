@@ -88,4 +88,23 @@ PYPTO_INLINE V lanewise(V a, V b) {
   }
 }
 
+// The ops on integers alone are rare, so they work on one element at a time.
+template <class T>
+T bitwise(op::Binary function, T a, T b) {
+  constexpr unsigned kBits = 8 * sizeof(T);
+  const bool shifts_all_out = std::make_unsigned_t<T>(b) >= kBits;
+  switch (function) {
+    case op::and_:
+      return a & b;
+    case op::or_:
+      return a | b;
+    case op::xor_:
+      return a ^ b;
+    case op::shl:
+      return shifts_all_out ? 0 : T(std::uint64_t(a) << b);
+    default:
+      return shifts_all_out ? a >> (kBits - 1) >> 1 : a >> b;
+  }
+}
+
 }  // namespace pypto

@@ -1,5 +1,6 @@
 // Accesses to global memory, each checked against its tensor and its allocation.
 #include "host/core.h"
+#include "host/pairs.h"
 
 namespace pypto {
 namespace {
@@ -72,6 +73,22 @@ void place_nd(View& view, const Tensor& tensor, Axes axes) {
   }
 }
 
+// Makes a window of MX scales one of 16-bit pairs.
+void place_scales(View& view, Span& span, const Tensor& tensor, Axes axes) {
+  const int64_t* strides = tensor.strides.begin();
+  const int64_t outer = strides[std::min(axes.row, axes.col)],
+                inner = strides[std::max(axes.row, axes.col)];
+  view.by_columns = axes.row > axes.col;
+  if (outer % 2 || (inner != 2 && view.length() > 1) || tensor.strides.end()[-1] != 1) {
+    fail(FaultKind::Invalid, tensor.pointer.argument,
+         "a transfer needs pairs of scales with no gap on its inner axis, whose stride is %ld",
+         inner);
+  }
+  view.dtype = DataType::UINT16;
+  view.line_stride = outer / 2;
+  ++span.last;
+}
+
 }  // namespace
 
 Source Core::window(Use use, const Tensor& tensor, Indices offsets, Indices order,
@@ -84,12 +101,19 @@ Source Core::window(Use use, const Tensor& tensor, Indices offsets, Indices orde
          tile.address);
   }
   const int64_t rank = tensor.sizes.size(), size = size_of(tensor.dtype);
-  const Axes axes =
-      order.size() ? Axes{order.begin()[0], order.begin()[1]} : Axes{rank - 2, rank - 1};
+  const int64_t last = rank - 1 - holds_scales(tile);
+  const Axes axes = order.size() ? Axes{order.begin()[0], order.begin()[1]} : Axes{last - 1, last};
+  if (holds_pairs(tile)) {
+    const bool run_down = holds_scales(tile) ? pairs_run_down(tile) : axes.row > axes.col;
+    int64_t& count = run_down ? view.rows : view.cols;
+    count = (count + 1) / 2;
+  }
   try {
     Span span = check_bounds(tensor, offsets.begin(), axes, view);
     if (tensor.layout == TensorLayout::NZ) {
       place_nz(view, span, tensor, offsets.begin(), axes);
+    } else if (holds_scales(tile)) {
+      place_scales(view, span, tensor, axes);
     } else {
       place_nd(view, tensor, axes);
     }

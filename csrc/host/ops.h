@@ -8,6 +8,7 @@ namespace pypto {
 class Core;
 
 void load(Core& core, TileRef dst, const Tensor& src, Indices offsets, Indices order);
+void load_merged(Core& core, TileRef dst, const Tensor& src, Indices offsets);
 void store(Core& core, const Tensor& dst, TileRef src, Indices offsets, ReluPreMode relu,
            Operand scale, Indices order, AtomicType atomic, STPhase phase);
 void move(Core& core, TileRef dst, TileRef src, Indices offset, AccToVecMode mode, ReluPreMode relu,
@@ -22,10 +23,27 @@ void setval(Core& core, TileRef tile, int64_t offset, Scalar value);
 
 void matmul(Core& core, TileRef dst, TileRef left, TileRef right, Operand bias, AccPhase phase);
 void matmul_acc(Core& core, TileRef dst, TileRef acc, TileRef left, TileRef right, AccPhase phase);
+void matmul_mx(Core& core, TileRef dst, TileRef left, TileRef right, TileRef left_scales,
+               TileRef right_scales, AccPhase phase);
+void matmul_mx_acc(Core& core, TileRef dst, TileRef acc, TileRef left, TileRef right,
+                   TileRef left_scales, TileRef right_scales, AccPhase phase);
 
 namespace op {
 enum Unary { abs, neg, relu, exp, log, sqrt, rsqrt, recip };
-enum Binary { add, sub, mul, div, maximum, minimum };
+enum Binary {
+  add,
+  sub,
+  mul,
+  div,
+  maximum,
+  minimum,
+  and_,
+  or_,
+  xor_,
+  shl,
+  shr
+};  // from and_ on, for integers only
+enum Search { argmax, argmin };
 enum Compare { eq, ne, lt, le, gt, ge };
 enum Axis { row, col };
 }  // namespace op
@@ -39,10 +57,44 @@ void cast(Core& core, TileRef out, TileRef src, RoundMode mode);
 
 void reduce(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef src,
             TileRef scratch);
+void reduce(Core& core, op::Axis axis, op::Search function, TileRef out, TileRef src,
+            TileRef scratch);
 void expand(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef src, TileRef line);
 void fillpad(Core& core, TileRef out, TileRef src, FillPadMode mode);
 void fill_index(Core& core, TileRef out, int64_t start);
 void transpose(Core& core, TileRef out, TileRef src);
+
+void addc(Core& core, TileRef out, TileRef a, TileRef b, TileRef c);
+void axpy(Core& core, TileRef out, TileRef src, Scalar alpha);
+void partadd(Core& core, TileRef out, TileRef first, TileRef second);
+void partmul(Core& core, TileRef out, TileRef first, TileRef second);
+void partmax(Core& core, TileRef out, TileRef first, TileRef second);
+void partmin(Core& core, TileRef out, TileRef first, TileRef second);
+void quant(Core& core, TileRef out, TileRef src, TileRef scale, QuantMode mode, Operand offset);
+void dequant(Core& core, TileRef out, TileRef src, TileRef scale, TileRef offset);
+
+void gather(Core& core, TileRef out, TileRef src, TileRef indices, TileRef scratch);
+void gather_where(Core& core, TileRef out, TileRef src, TileRef limits, TileRef counts,
+                  TileRef scratch, int mode, int64_t offset);
+void gatherb(Core& core, TileRef out, TileRef src, TileRef offsets);
+void gathermask(Core& core, TileRef out, TileRef src, int pattern);
+void scatter(Core& core, TileRef out, TileRef src, TileRef indices);
+void sort32(Core& core, TileRef dst, TileRef src, TileRef indices, Operand scratch);
+void mrgsort(Core& core, TileRef dst, TileRef src, int64_t block_length);
+void mrgsort2(Core& core, Operand first, Operand second, TileRef dst, TileRef scratch,
+              Operand third, Operand fourth, bool stops_when_exhausted);
+void histogram(Core& core, TileRef dst, TileRef src, TileRef keys, bool by_top_byte);
+
+// No value that a kernel computes depends on these.
+template <class Target>
+void dcci(Core&, const Target&, Indices, CacheLine, DcciDst) {}
+template <class Target>
+void dcci(Core&, const Target&, int64_t, CacheLine, DcciDst) {}
+inline void set_mm_layout_transform(Core&, bool) {}
+inline void set_mask_count(Core&) {}
+inline void set_mask_norm(Core&) {}
+inline void set_vec_mask(Core&, int64_t, int64_t) {}
+inline void reset_mask(Core&) {}
 
 void set_cross_core(Core& core, PipeType pipe, int64_t id, CrossCoreSyncMode mode);
 // These return false if the signal has not come yet, and are then called again.

@@ -89,6 +89,17 @@ void reduce_columns(const View& out, const View& src, Function combine) {
   });
 }
 
+// For the rare cases. It combines the rows of `src`, rounding at each step.
+void reduce_slowly(const View& out, const View& src, op::Binary function) {
+  const View staged{staging.reserve(src.rows * src.cols * size_of(src.dtype)), src.dtype, src.rows,
+                    src.cols, src.cols};
+  copy(staged, src);
+  const View total = staged.part(0, 0, 1, src.cols);
+  for (int64_t row = 1; row < src.rows; ++row)
+    apply(function, total, total, staged.part(row, 0, 1, src.cols));
+  copy(out, total);
+}
+
 // One whole vector for each row, holding that row's value in every lane.
 Input repeat_per_row(const View& values) {
   char* const repeated = staging.reserve(values.rows * kVectorBytes);
@@ -109,6 +120,9 @@ void reduce(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef
   if (source.empty()) return;
   const bool by_row = axis == op::row;
   const View target = core.write(*out, by_row ? source.rows : 1, by_row ? 1 : source.cols);
+  if (by_row && (function == op::mul || size_of(source.dtype) == 8))
+    return reduce_slowly(target.transposed(), source.transposed(), function);
+  if (function == op::mul) return reduce_slowly(target, source, function);
   with_type(source.dtype, [&](auto type) {
     using T = decltype(type);
     const auto run = [&](auto combine) {
@@ -121,6 +135,29 @@ void reduce(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef
       return run([](auto a, auto b) { return lanewise<op::maximum>(a, b); });
     run([](auto a, auto b) { return lanewise<op::minimum>(a, b); });
   });
+}
+
+// As in maximum and minimum, a NaN wins.
+void reduce(Core& core, op::Axis axis, op::Search function, TileRef out, TileRef src, TileRef) {
+  const View source = core.read(*src, src->valid_rows, src->valid_cols).view;
+  if (source.empty()) return;
+  const bool by_row = axis == op::row;
+  const View target = core.write(*out, by_row ? source.rows : 1, by_row ? 1 : source.cols);
+  const auto value_at = [&](int64_t line, int64_t i) {
+    const char* element = by_row ? source.at(line, i) : source.at(i, line);
+    return read_element(element, source.dtype).as<double>() * (function == op::argmax ? 1 : -1);
+  };
+  for (int64_t line = 0; line < target.length(); ++line) {
+    std::int32_t where = 0;
+    double best = value_at(line, 0);
+    for (int64_t i = 1; i < (by_row ? source.cols : source.rows) && best == best; ++i) {
+      const double value = value_at(line, i);
+      if (value <= best) continue;
+      best = value;
+      where = i;
+    }
+    store_bytes(target.at(0, line), where);
+  }
 }
 
 void expand(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef src,

@@ -1,19 +1,23 @@
 // load, store and move, and the ops on a tile's description or its single elements.
-#include <mutex>
-
 #include "host/core.h"
 #include "host/elements.h"
-#include "host/vector.h"
+#include "host/fixpipe.h"
+#include "host/pairs.h"
 
 namespace pypto {
 namespace {
 
-std::mutex atomic_stores;
-thread_local Storage staging;
+// The tile that has the same bytes, and holds the transpose.
+Tile turned(Tile tile) {
+  tile.type.layout = TensorLayout(int(tile.type.layout) ^ 1);  // each is beside its mirror image
+  std::swap(tile.type.rows, tile.type.cols);
+  std::swap(tile.valid_rows, tile.valid_cols);
+  return tile;
+}
 
-View staged_like(const View& view, DataType dtype) {
-  return {staging.reserve(view.rows * view.cols * size_of(dtype)), dtype, view.rows, view.cols,
-          view.cols};
+// In a tensor, 4-bit elements pair up along the inner axis.
+Pairs window_of_pairs(const View& window, const Tile& tile) {
+  return {window, holds_scales(tile) ? pairs_run_down(tile) : window.by_columns};
 }
 
 void fill_from(Core& core, const Tile& tile, Source& source, bool refills) {
@@ -26,29 +30,17 @@ void fill_from(Core& core, const Tile& tile, Source& source, bool refills) {
   core.assign(tile, source, refills);
 }
 
-// The last step of a store or a move out of L0C.
-void deliver(const View& to, const View& from, ReluPreMode relu, AtomicType atomic) {
-  if (relu == ReluPreMode::NoRelu && atomic == AtomicType::AtomicNone) return copy(to, from);
-  const View staged = staged_like(to, to.dtype);
-  copy(staged, from);
-  if (relu == ReluPreMode::NormalRelu) apply(op::relu, staged, staged);
-  if (atomic == AtomicType::AtomicNone) return copy(to, staged);
+struct Corner {
+  int64_t row = 0, col = 0;
+};
 
-  const std::lock_guard<std::mutex> lock(atomic_stores);
-  for (int64_t col = 0, run = 0; col < to.cols; col += run) {
-    run = to.run(col);
-    View target = to.part(0, col, to.rows, run);
-    target = {target.begin(), to.dtype, to.rows, run, to.line_stride};
-    apply(op::add, target, target, staged.part(0, col, to.rows, run));
-  }
-}
-
-void move_to_vector_cores(Core& core, const Tile& dst, const Tile& src, int64_t row, int64_t col,
-                          int64_t rows, int64_t cols, AccToVecMode mode, ReluPreMode relu) {
-  const View source = core.read(src, rows, cols, row, col).view;
+void leave_accumulator(Core& core, const Tile& dst, Corner at, const View& source,
+                       AccToVecMode mode, ReluPreMode relu, const Operand& scale) {
+  const int64_t rows = source.rows, cols = source.cols;
+  const Scales scales = read_scales(core, scale, cols);
   const auto send = [&](int which, const View& part) {
-    deliver(core.vector(which).write(dst, part.rows, part.cols), part, relu,
-            AtomicType::AtomicNone);
+    deliver(core.vector(which).write(dst, part.rows, part.cols, at.row, at.col), part, scales,
+            relu);
   };
   if (mode == AccToVecMode::DualModeSplitM) {
     const int64_t half = round_up(rows, 2) / 2;
@@ -67,24 +59,52 @@ void move_to_vector_cores(Core& core, const Tile& dst, const Tile& src, int64_t 
 
 void load(Core& core, TileRef dst, const Tensor& src, Indices offsets, Indices order) {
   Source source = core.window(Use::Read, src, offsets, order, *dst);
+  if (holds_pairs(*dst)) {
+    const int64_t rows = dst->valid_rows, cols = dst->valid_cols;
+    if (source.view.empty()) return;
+    return copy_pairs(write_pairs(core, *dst, rows, cols), window_of_pairs(source.view, *dst), rows,
+                      cols);
+  }
   source.view.dtype = dst->type.dtype;  // a load copies bits
   fill_from(core, *dst, source, !dst->is_slice);
 }
 
-void store(Core& core, const Tensor& dst, TileRef src, Indices offsets, ReluPreMode relu, Operand,
-           Indices order, AtomicType atomic, STPhase) {
+void load_merged(Core& core, TileRef dst, const Tensor& src, Indices offsets) {
+  const Tile whole = dst->type.layout == TensorLayout::NZ ? *dst : turned(*dst);
+  const int64_t count = src.sizes.begin()[1];
+  int64_t matrix = offsets.begin()[0], skipped = offsets.begin()[1];
+  Tile part = whole;
+  for (int64_t row = 0; row < whole.valid_rows; row += part.valid_rows, ++matrix, skipped = 0) {
+    part.valid_rows = std::clamp<int64_t>(count - skipped, 1, whole.valid_rows - row);
+    View source = core.window(Use::Read, src, {matrix, skipped, offsets.begin()[2]}, {}, part).view;
+    source.dtype = whole.type.dtype;
+    copy(core.write(whole, source.rows, source.cols, row), source);
+  }
+}
+
+void store(Core& core, const Tensor& dst, TileRef src, Indices offsets, ReluPreMode relu,
+           Operand scale, Indices order, AtomicType atomic, STPhase) {
   const Use use = atomic == AtomicType::AtomicAdd ? Use::Atomic : Use::Write;
   const View target = core.window(use, dst, offsets, order, *src).view;
   if (target.empty()) return;
+  if (holds_pairs(*src)) {
+    const int64_t rows = src->valid_rows, cols = src->valid_cols;
+    return copy_pairs(window_of_pairs(target, *src), read_pairs(core, *src, rows, cols), rows,
+                      cols);
+  }
   View source = core.read(*src, target.rows, target.cols).view;
   if (src->type.space == MemorySpace::Vec) source.dtype = target.dtype;
-  deliver(target, source, relu, atomic);
+  deliver(target, source, read_scales(core, scale, source.cols), relu, atomic);
 }
 
 void move(Core& core, TileRef dst, TileRef src, Indices offset, AccToVecMode mode, ReluPreMode relu,
-          Operand, STPhase) {
+          Operand scale, STPhase) {
   const TileType &to = dst->type, &from = src->type;
   const bool has_offset = offset.size() != 0;
+  if (!has_offset && from.space != MemorySpace::Acc && to.rows != from.rows) {
+    Tile mirrored = turned(*src);
+    return move(core, dst, TileRef(&mirrored), offset, mode, relu, scale, {});
+  }
   const int64_t row = has_offset ? offset.begin()[0] : 0, col = has_offset ? offset.begin()[1] : 0;
   const bool inserts = has_offset && to.rows >= from.rows && to.cols >= from.cols &&
                        to.rows + to.cols > from.rows + from.cols;
@@ -93,31 +113,42 @@ void move(Core& core, TileRef dst, TileRef src, Indices offset, AccToVecMode mod
   int64_t rows = measure.valid_rows, cols = measure.valid_cols;
 
   if (from.space == MemorySpace::Acc) {
+    if (inserts)
+      return leave_accumulator(core, *dst, {row, col}, core.read(*src, rows, cols).view, mode, relu,
+                               scale);
     if (has_offset && mode == AccToVecMode::DualModeSplitM) rows *= 2;
     if (has_offset && mode == AccToVecMode::DualModeSplitN) cols *= 2;
-    return move_to_vector_cores(core, *dst, *src, row, col, rows, cols, mode, relu);
+    return leave_accumulator(core, *dst, {}, core.read(*src, rows, cols, row, col).view, mode, relu,
+                             scale);
   }
   if (inserts) return insert(core, dst, src, offset);
   if (!has_offset && to.space == MemorySpace::Vec) {
     rows = std::min(rows, dst->valid_rows);
     cols = std::min(cols, dst->valid_cols);
   }
+  if (holds_pairs(*src)) {
+    const Pairs source = read_pairs(core, *src, rows, cols, row, col);
+    return copy_pairs(write_pairs(core, *dst, rows, cols), source, rows, cols);
+  }
   Source source = core.read(*src, rows, cols, row, col);
   fill_from(core, *dst, source, false);
 }
 
 void insert(Core& core, TileRef dst, TileRef src, Indices offset) {
-  const View source = core.read(*src, src->valid_rows, src->valid_cols).view;
-  Tile outer = *dst;
-  const bool is_fractal =
-      src->type.layout == TensorLayout::NZ || src->type.layout == TensorLayout::ZN;
-  if (is_fractal && outer.type.space == MemorySpace::Mat && outer.type.layout != src->type.layout) {
-    // Fractals are not converted, so the destination is addressed as its own transpose.
-    outer.type.layout = src->type.layout;
-    std::swap(outer.type.rows, outer.type.cols);
-    std::swap(outer.valid_rows, outer.valid_cols);
+  const TileType &to = dst->type, &from = src->type;
+  const bool is_fractal = from.layout == TensorLayout::NZ || from.layout == TensorLayout::ZN;
+  // Fractals are not converted, so the destination is addressed as its own transpose.
+  const bool turns =
+      is_fractal && to.space == MemorySpace::Mat && to.layout == turned(*src).type.layout;
+  const Tile outer = turns ? turned(*dst) : *dst;
+  const int64_t rows = src->valid_rows, cols = src->valid_cols;
+  const int64_t row = offset.begin()[0], col = offset.begin()[1];
+  if (holds_pairs(*src)) {
+    const Pairs source = read_pairs(core, *src, rows, cols);
+    return copy_pairs(write_pairs(core, outer, rows, cols, row, col), source, rows, cols);
   }
-  copy(core.write(outer, source.rows, source.cols, offset.begin()[0], offset.begin()[1]), source);
+  const View source = core.read(*src, rows, cols).view;
+  copy(core.write(outer, rows, cols, row, col), source);
 }
 
 void set_validshape(Core& core, TileRef tile, Indices shape) {

@@ -52,6 +52,9 @@ enum class CrossCoreSyncMode { INTER_BLOCK, INTER_SUBBLOCK, INTRA_BLOCK, UNICAST
 
 enum class SyncCoreType { MIX, AIV_ONLY, AIC_ONLY };
 enum class FillPadMode { NORMAL, EXPAND, INPLACE };
+enum class QuantMode { SYM, ASYM };
+enum class CacheLine { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE };
+enum class DcciDst { AUTO, CACHELINE_OUT, CACHELINE_UB, CACHELINE_ALL, CACHELINE_ATOMIC };
 enum class TilePad { null, zero, max, min };
 
 // A 4-bit type gives the size of a pair, which is the unit that memory is addressed in.
@@ -142,14 +145,15 @@ struct Scalar {
 inline Scalar integer(int64_t value) { return {false, value, 0}; }
 inline Scalar real(float value) { return {true, 0, value}; }
 
-// A tile or a scalar.
+// A tile, a scalar or nothing.
 struct Operand {
   Operand() = default;
-  Operand(TileRef ref) : tile(&*ref) {}
-  Operand(Scalar value) : scalar(value) {}
+  Operand(TileRef ref) : tile(&*ref), is_given(true) {}
+  Operand(Scalar value) : scalar(value), is_given(true) {}
 
   const Tile* tile = nullptr;
   Scalar scalar = {};
+  bool is_given = false;
 };
 
 }  // namespace pypto

@@ -5,10 +5,13 @@
 #include "host/core.h"
 #include "host/elements.h"
 #include "host/functions.h"
+#include "host/pairs.h"
 #include "host/shuffle.h"
 
 namespace pypto {
 namespace {
+
+thread_local Storage unpacked, converted;
 
 template <class T, class Function, class... Inputs>
 void map(const View& view, Function function, Inputs... inputs) {
@@ -20,6 +23,28 @@ void map(const View& view, Function function, Inputs... inputs) {
                      count);
     });
   }
+}
+
+template <class T>
+void map_integers(const View& out, op::Binary function, Input left, Input right) {
+  if constexpr (std::is_integral_v<T>) {
+    for (int64_t line = 0; line < out.lines(); ++line) {
+      T* const to = reinterpret_cast<T*>(out.at(line, 0));
+      for (int64_t i = 0, length = out.length(); i < length; ++i)
+        to[i] = bitwise(function, load_bytes<T>(left.at<T>(line, i)),
+                        load_bytes<T>(right.at<T>(line, i)));
+    }
+  }
+}
+
+void cast_pairs(Core& core, const Tile& out, const Tile& src, RoundMode mode) {
+  const int64_t rows = out.valid_rows, cols = out.valid_cols;
+  const View source = holds_pairs(src) ? read_codes(core, src, rows, cols, unpacked)
+                                       : core.read(src, rows, cols).view;
+  if (!holds_pairs(out)) return copy(core.write(out, rows, cols), source, mode);
+  const View codes{converted.reserve(rows * cols), out.type.dtype, rows, cols, cols};
+  copy(codes, source, mode);
+  pack(write_pairs(core, out, rows, cols), codes);
 }
 
 // Calls `function` with `value`, which is at most Last, as a compile-time constant.
@@ -125,6 +150,7 @@ void apply(op::Unary function, const View& out, Input src) {
 
 void apply(op::Binary function, const View& out, Input left, Input right) {
   with_type(out.dtype, [&](auto type) {
+    if (function >= op::and_) return map_integers<decltype(type)>(out, function, left, right);
     with_constant<op::Binary, op::minimum>(function, [&](auto chosen) {
       const auto combine = [](auto a, auto b) { return lanewise<decltype(chosen)::value>(a, b); };
       map<decltype(type)>(out, combine, left, right);
@@ -150,6 +176,7 @@ void expands(Core& core, TileRef out, Scalar value) {
 }
 
 void cast(Core& core, TileRef out, TileRef src, RoundMode mode) {
+  if (holds_pairs(*out) || holds_pairs(*src)) return cast_pairs(core, *out, *src, mode);
   const View source = core.read(*src, out->valid_rows, out->valid_cols).view;
   const View target = core.write(*out, source.rows, source.cols);
   if (source.dtype != DataType::FP32 || target.dtype != DataType::FP32)

@@ -15,8 +15,13 @@ class Input {
       : data_(repeated), line_bytes_(line_bytes), mask_(0) {}
 
   template <class T>
+  PYPTO_INLINE const char* at(int64_t line, int64_t position) const {
+    return data_ + line * line_bytes_ + (position & mask_) * sizeof(T);
+  }
+
+  template <class T>
   PYPTO_INLINE typename Lanes<T>::Value load(int64_t line, int64_t position, int64_t count) const {
-    return load_lanes<T>(data_ + line * line_bytes_ + (position & mask_) * sizeof(T), count);
+    return load_lanes<T>(at<T>(line, position), count);
   }
 
  private:

@@ -108,6 +108,8 @@ def _fix(trace: Trace, first: Access, second: Access) -> str:
             f"{names[0]} holds the mutex ids {ids[0]} and {names[1]} holds {ids[1]}: "
             "give them a common id, or addresses that do not overlap"
         )
+    if before.locks or after.locks:
+        return f"auto_mutex does not lock a tile that is passed by keyword: {flag}"
     return f"these ops do not lock their tiles' ids: turn auto_mutex on, or {flag}"
 
 

@@ -83,6 +83,11 @@ def size_of(dtype: DataType) -> int:
     return (dtype.get_bit() + 7) // 8
 
 
+def is_storage_only(dtype: DataType) -> bool:
+    """Whether elements are codes that only transfers, casts and matmuls understand."""
+    return dtype not in (DataType.BOOL, *INTEGERS, *FLOATS)
+
+
 @functools.cache
 def integer_range(dtype: DataType) -> range:
     if dtype is DataType.BOOL:

@@ -142,6 +142,37 @@ class SyncCoreType(_Named):
     AIC_ONLY = auto()
 
 
+class SyncAllMode(_Named):
+    """Whether cores meet through the hardware's flags, or by polling a workspace."""
+
+    HARD = auto()
+    SOFT = auto()
+
+
+class CacheLine(_Named):
+    """How much of the scalar unit's data cache `dcci` writes back and drops."""
+
+    SINGLE_CACHE_LINE = auto()
+    ENTIRE_DATA_CACHE = auto()
+
+
+class DcciDst(_Named):
+    """Which cached memory `dcci` concerns. AUTO means that of its target."""
+
+    AUTO = auto()
+    CACHELINE_OUT = auto()
+    CACHELINE_UB = auto()
+    CACHELINE_ALL = auto()
+    CACHELINE_ATOMIC = auto()
+
+
+class QuantMode(_Named):
+    """Whether `quant` gives INT8, or adds an offset and gives UINT8."""
+
+    SYM = auto()
+    ASYM = auto()
+
+
 class FillPadMode(_Named):
     """Whether `fillpad` copies to a tile of the same shape, to a larger one, or not at all."""
 

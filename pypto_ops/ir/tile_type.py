@@ -12,6 +12,8 @@ from pypto_ops.ir.enums import MEMORIES, MemorySpace, TensorLayout, TilePad
 
 FRACTAL_ROWS = 16
 BLOCK_BYTES = 32
+MX_LAYOUTS = (TensorLayout.ZZ, TensorLayout.NN)
+_SCALING = MemorySpace.Scaling
 
 
 def is_int(value: object) -> TypeGuard[int]:
@@ -19,7 +21,7 @@ def is_int(value: object) -> TypeGuard[int]:
 
 
 def elements_per_block(dtype: DataType) -> int:
-    """C0: the width of a fractal, in elements."""
+    """C0: the width of a fractal, in elements, or in pairs of 4-bit ones."""
     return BLOCK_BYTES // size_of(dtype)
 
 
@@ -64,7 +66,7 @@ class TileType:
         _require(target_memory, MemorySpace, "target_memory")
         if target_memory is MemorySpace.DDR:
             raise CompileError("a tile lives on the chip, and not in MemorySpace.DDR")
-        size = _pair(shape, "shape")
+        size = _pair(shape, "shape", "scale tile" if target_memory is _SCALING else "tile")
         if min(size) < 1:
             raise CompileError(f"a tile's shape must be positive, got {list(size)}")
         if compact is not None and not (is_int(compact) and 0 <= compact <= 2):
@@ -100,19 +102,26 @@ def check_allocatable(tile: TileType) -> None:
     """The rules that apply once a type is given memory."""
     require_supported(tile.dtype)
     space = tile.target_memory
-    if space in (MemorySpace.ScaleLeft, MemorySpace.ScaleRight):
-        raise CompileError(f"{space.name} tiles are not supported yet: MX is not implemented")
+    if tile.layout in MX_LAYOUTS:
+        _check_mx_scales(tile)
+        return
+    if space is _SCALING and (tile.shape[0] != 1 or tile.shape[1] % 16):
+        raise CompileError(
+            "a scale tile has the shape [1, N], with row == 1 and N a multiple of 16, "
+            f"got {list(tile.shape)}"
+        )
     if space is MemorySpace.Acc and tile.dtype not in (DataType.FP32, DataType.INT32):
         raise CompileError(f"an Acc tile holds DT_FP32 or DT_INT32, got {tile.dtype}")
 
     by_rows = tile.layout in (TensorLayout.ND, TensorLayout.NZ)
     lines, length = tile.shape if by_rows else tile.shape[::-1]
     across, along = ("rows", "columns") if by_rows else ("columns", "rows")
-    unit = FRACTAL_ROWS if space is MemorySpace.Acc else elements_per_block(tile.dtype)
+    bits = tile.dtype.get_bit()
+    unit = FRACTAL_ROWS if space is MemorySpace.Acc else 8 * BLOCK_BYTES // bits
     if length % unit:
         raise CompileError(
             f"a {tile} tile needs a multiple of {unit} {along} "
-            f"({unit * size_of(tile.dtype)} bytes), got {length}",
+            f"({unit * bits // 8} bytes), got {length}",
             fix="round the shape up, and give the real extent as the valid shape",
         )
     is_fractal = tile.layout in (TensorLayout.NZ, TensorLayout.ZN)
@@ -123,14 +132,22 @@ def check_allocatable(tile: TileType) -> None:
         )
 
 
+def _check_mx_scales(tile: TileType) -> None:
+    if tile.dtype is not DataType.FP8E8M0:
+        raise CompileError(f"a {tile.target_memory.name} tile holds DT_FP8E8M0, got {tile.dtype}")
+    units = (FRACTAL_ROWS, 2) if tile.layout is TensorLayout.ZZ else (2, FRACTAL_ROWS)
+    if any(size % unit for size, unit in zip(tile.shape, units, strict=True)):
+        raise CompileError(f"the shape of a {tile} tile must be a multiple of {list(units)}")
+
+
 def _require(value: object, kind: type, name: str) -> None:
     if not isinstance(value, kind):
         raise CompileTypeError(f"{name} must be a pl.{kind.__name__}, got {value!r}")
 
 
-def _pair(value: Any, name: str) -> tuple[int, int]:
+def _pair(value: Any, name: str, owner: str = "tile") -> tuple[int, int]:
     if not isinstance(value, list | tuple) or len(value) != 2:
-        raise CompileError(f"tiles are two-dimensional: {name} needs two integers, got {value!r}")
+        raise CompileError(f"a {owner} must be 2D: {name} needs two integers, got {value!r}")
     if not all(is_int(n) for n in value):
         raise CompileTypeError(
             f"a tile's {name} must be integers known at compile time, got {list(value)!r}",
@@ -161,7 +178,7 @@ def _layout(
     if space is MemorySpace.Mat and dtype in (DataType.INT64, DataType.UINT64):
         allowed += (TensorLayout.ND,)
     if space is MemorySpace.Mat and dtype is DataType.FP8E8M0:
-        allowed += (TensorLayout.ZZ, TensorLayout.NN)
+        allowed += MX_LAYOUTS
     if layout not in allowed:
         names = " or ".join(option.name for option in allowed)
         raise CompileError(
@@ -172,7 +189,7 @@ def _layout(
 
 def _fractal(fractal: int | None, layout: TensorLayout, space: MemorySpace) -> int:
     size = 1024 if space is MemorySpace.Acc else 512
-    if layout in (TensorLayout.ZZ, TensorLayout.NN):
+    if layout in MX_LAYOUTS:
         size = 32
     if fractal not in (None, size):
         raise CompileError(

@@ -8,21 +8,29 @@ from pypto_ops.ir.enums import (
     AccPhase,
     AccToVecMode,
     AtomicType,
+    CacheLine,
     CrossCoreSyncMode,
+    DcciDst,
     FillPadMode,
     MemorySpace,
     PipeType,
+    QuantMode,
     ReluPreMode,
     RoundMode,
     STPhase,
+    SyncAllMode,
     SyncCoreType,
     TensorLayout,
     TilePad,
 )
-from pypto_ops.ir.ops.cube import matmul, matmul_acc
+from pypto_ops.ir.ops.cube import matmul, matmul_acc, matmul_mx, matmul_mx_acc
 from pypto_ops.ir.ops.debug import trap
-from pypto_ops.ir.ops.memory import getval, insert, load, move, set_validshape, setval, store
+from pypto_ops.ir.ops.fused import addc, axpy, dequant, partadd, partmax, partmin, partmul, quant
+from pypto_ops.ir.ops.indexed import gatherb, gathermask, histogram, mrgsort, scatter, sort32
+from pypto_ops.ir.ops.memory import getval, insert, set_validshape, setval, store
 from pypto_ops.ir.ops.reduce import (
+    col_argmax,
+    col_argmin,
     col_expand_add,
     col_expand_div,
     col_expand_max,
@@ -31,9 +39,12 @@ from pypto_ops.ir.ops.reduce import (
     col_expand_sub,
     col_max,
     col_min,
+    col_prod,
     col_sum,
     fill_index,
     fillpad,
+    row_argmax,
+    row_argmin,
     row_expand_add,
     row_expand_div,
     row_expand_max,
@@ -42,12 +53,15 @@ from pypto_ops.ir.ops.reduce import (
     row_expand_sub,
     row_max,
     row_min,
+    row_prod,
     row_sum,
     transpose,
 )
+from pypto_ops.ir.ops.sync import reset_mask, set_mask_count, set_mask_norm, set_vec_mask
 from pypto_ops.ir.ops.vector import (
     abs,
     add,
+    and_,
     cast,
     div,
     eq,
@@ -61,16 +75,21 @@ from pypto_ops.ir.ops.vector import (
     mul,
     ne,
     neg,
+    or_,
     recip,
     relu,
     rsqrt,
     select,
+    shl,
+    shr,
     sqrt,
     sub,
 )
 from pypto_ops.ir.tile_type import TileType
 from pypto_ops.language import pipeline, simt, system
 from pypto_ops.language.axes import (
+    argmax,
+    argmin,
     expand_div,
     expand_max,
     expand_min,
@@ -79,6 +98,19 @@ from pypto_ops.language.axes import (
     maximum,
     minimum,
     sum,
+)
+from pypto_ops.language.composites import (
+    add_relu,
+    add_relu_cast,
+    fused_mul_add,
+    fused_mul_add_relu,
+    gather,
+    mrgsort2,
+    mul_add_dst,
+    mul_cast,
+    sub_relu,
+    sub_relu_cast,
+    xor,
 )
 from pypto_ops.language.control import (
     astype,
@@ -100,7 +132,8 @@ from pypto_ops.language.decorator import inline, jit
 from pypto_ops.language.outputs import init_output
 from pypto_ops.language.pointers import addptr, make_ptr, make_tensor, set_stride
 from pypto_ops.language.structs import ssbuf_load, ssbuf_store, struct, struct_array
-from pypto_ops.language.tiles import load_tile, make_tile, make_tile_group, reinterpret, store_tile
+from pypto_ops.language.tiles import make_tile, make_tile_group, reinterpret
+from pypto_ops.language.transfers import load, load_tile, move, store_tile
 from pypto_ops.language.vf import *  # noqa: F403
 from pypto_ops.runtime.annotations import Direction as _Direction
 from pypto_ops.runtime.annotations import MemRef, Ptr, Scalar, Tensor, Tile
@@ -141,7 +174,9 @@ DT_UINT4 = DataType.UINT4
 DT_FP4 = DataType.FP4
 DT_HF4 = DataType.HF4
 
-muls = mul
+# Huawei's compiler also answers to the names of its scalar forms.
+adds, subs, muls, divs, maxs, mins = add, sub, mul, div, maximum, minimum
+ands, ors, xors, shls, shrs = and_, or_, xor, shl, shr
 mutex = system
 
 

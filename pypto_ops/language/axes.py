@@ -71,3 +71,15 @@ def expand_max(out: Any, src: Any, scalar: Any, *, dim: int = 0) -> None:
 def expand_min(out: Any, src: Any, scalar: Any, *, dim: int = 0) -> None:
     """`out = min(src, scalar)`, with a value for each row, or with `dim=1` for each column."""
     _along(dim, "expand_min", out, src, scalar)
+
+
+@intrinsic
+def argmax(out: Any, src: Any, tmp: Any, *, dim: int = 0) -> None:
+    """The first position of the largest value in each row, or with `dim=1` in each column."""
+    _along(dim, "argmax", out, src, tmp)
+
+
+@intrinsic
+def argmin(out: Any, src: Any, tmp: Any, *, dim: int = 0) -> None:
+    """The first position of the smallest value in each row, or with `dim=1` in each column."""
+    _along(dim, "argmin", out, src, tmp)

@@ -1,4 +1,4 @@
-"""`pl.system`: flags, barriers and mutexes."""
+"""`pl.system`: flags, barriers, mutexes and the core's settings."""
 
 from pypto_ops.ir.ops.sync import (
     bar_all,
@@ -7,11 +7,13 @@ from pypto_ops.ir.ops.sync import (
     bar_mte1,
     bar_mte2,
     bar_mte3,
+    dcci,
     mutex_lock,
     mutex_unlock,
     set_cross_core,
-    sync_all,
+    set_mm_layout_transform,
     sync_dst,
     sync_src,
     wait_cross_core,
 )
+from pypto_ops.language.meeting import sync_all

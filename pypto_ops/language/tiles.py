@@ -1,4 +1,4 @@
-"""Declaring tiles, and addressing tensors by tile."""
+"""Declaring tiles."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from pypto_ops.frontend import tile_groups
 from pypto_ops.frontend.builder import builder, intrinsic
 from pypto_ops.ir import scalars
 from pypto_ops.ir.dtypes import DataType
-from pypto_ops.ir.enums import AtomicType, ReluPreMode, STPhase, TensorLayout
-from pypto_ops.ir.nodes import Slot, Tensor
+from pypto_ops.ir.enums import TensorLayout
+from pypto_ops.ir.nodes import Slot
 from pypto_ops.ir.ops import memory
 from pypto_ops.ir.ops.table import is_tile
 from pypto_ops.ir.tile_type import TileType, check_allocatable, is_int, reserved_bytes
@@ -92,52 +92,3 @@ def reinterpret(
     view = tile_groups.declare_view(new)
     builder().call(memory.retype, view, source, new.shape)
     return view
-
-
-@intrinsic
-def load_tile(
-    dst_tile: Any,
-    src_tensor: Any,
-    tile_offsets: Sequence[Any],
-    *,
-    order: Sequence[int] | None = None,
-) -> None:
-    """As `load`, but the two axes in `order` count whole tiles, whatever the valid shape."""
-    offsets = _in_elements(tile_offsets, dst_tile, src_tensor, order)
-    builder().call(memory.load, dst_tile, src_tensor, offsets, order=order)
-
-
-@intrinsic
-def store_tile(
-    dst_tensor: Any,
-    src_tile: Any,
-    tile_offsets: Sequence[Any],
-    *,
-    relu_pre_mode: ReluPreMode | None = None,
-    scale: Any = None,
-    order: Sequence[int] | None = None,
-    atomic: AtomicType = AtomicType.AtomicNone,
-    phase: STPhase | None = None,
-) -> None:
-    """As `store`, but the two axes in `order` count whole tiles, whatever the valid shape."""
-    builder().call(
-        memory.store,
-        dst_tensor,
-        src_tile,
-        _in_elements(tile_offsets, src_tile, dst_tensor, order),
-        relu_pre_mode=relu_pre_mode,
-        scale=scale,
-        order=order,
-        atomic=atomic,
-        phase=phase,
-    )
-
-
-def _in_elements(offsets: Any, tile: Any, tensor: Any, order: Any) -> Any:
-    if not (is_tile(tile) and isinstance(tensor, Tensor) and isinstance(offsets, list | tuple)):
-        return offsets  # the op's own check names the mistake
-    steps = dict(zip(memory.tile_axes(tensor, order), tile.type.shape, strict=True))
-    return [
-        scalars.binary("*", scalars.index(offset, f"tile_offsets[{axis}]"), steps.get(axis, 1))
-        for axis, offset in enumerate(offsets)
-    ]

@@ -12,6 +12,7 @@ from pypto_ops.ops.gemm_plan import plan_gemm
 
 # Past this, a sum of products of -128 would overflow int32.
 MAX_K = 2**17 - 1
+OPERAND_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def _check_shape(name: str, tensor: Tensor, *shapes: tuple[int, ...]) -> None:
@@ -28,8 +29,11 @@ def _allocate(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    if a.dtype is not torch.int8 or b.dtype is not torch.int8:
-        raise LaunchTypeError(f"pypto.quant_matmul needs int8, but a is {a.dtype}, b is {b.dtype}")
+    if a.dtype not in OPERAND_DTYPES or b.dtype is not a.dtype:
+        raise LaunchTypeError(
+            "pypto.quant_matmul needs both operands in int8, float8_e4m3fn or float8_e5m2, "
+            f"but a is {a.dtype} and b is {b.dtype}"
+        )
     library.require_floats("quant_matmul", scale_a=scale_a, scale_b=scale_b, bias=bias)
     if out_dtype not in (None, *library.FLOAT_DTYPES):
         raise LaunchTypeError(f"pypto.quant_matmul gives fp32, bf16 or fp16, not {out_dtype}")
@@ -39,7 +43,7 @@ def _allocate(
             f"got {list(a.shape)} and {list(b.shape)}"
         )
     rows, (k, n) = a.shape[:-1], b.shape
-    if k > MAX_K:
+    if a.dtype is torch.int8 and k > MAX_K:
         raise LaunchError(f"pypto.quant_matmul sums in int32, so K is at most {MAX_K}, got {k}")
     if scale_a.numel() != 1:
         _check_shape("scale_a, unless it has one element,", scale_a, rows, (*rows, 1))
@@ -63,7 +67,7 @@ def _run(
     per_column = scale_b.float().reshape(-1).expand(b.size(1)).contiguous()
     key = {"Split": 1, "HasBias": bias is not None}
     bias = library.dense_or(bias, out)
-    dtypes = library.kernel_dtypes(bias=bias, out=out)
+    dtypes = library.kernel_dtypes(a=a, bias=bias, out=out)
     for launch in plan_gemm(a, b, [], [out], columns=[per_row], vector_ops=6):
         kernel[None, launch.block_dim, launch.key | key, dtypes](
             *launch.inputs, per_column, bias, *launch.outputs, *launch.scalars()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from pypto_ops.ir.dtypes import DataType
+from pypto_ops.ir.dtypes import DataType, is_storage_only
 
 TO_TORCH = {
     DataType.BOOL: torch.bool,
@@ -28,7 +28,12 @@ FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
 TO_TORCH |= dict.fromkeys((DataType.HF8, DataType.FP4E1M2, DataType.INT4), torch.uint8)
 
 
+# PyTorch has few ops on these, so kernels' callers use the signed ones.
+_SIGNED = {DataType.UINT16: torch.int16, DataType.UINT32: torch.int32, DataType.UINT64: torch.int64}
+
+
 def can_carry(given: torch.dtype, dtype: DataType) -> bool:
     """Floats of 8 bits, and pairs of 4-bit elements, can also come as plain bytes."""
-    is_code = dtype.get_bit() == 4 or (dtype.get_bit() == 8 and dtype.is_float())
-    return given is TO_TORCH[dtype] or (is_code and given is torch.uint8)
+    if given is TO_TORCH[dtype]:
+        return True
+    return given is (torch.uint8 if is_storage_only(dtype) else _SIGNED.get(dtype))

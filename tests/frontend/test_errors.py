@@ -40,7 +40,7 @@ def kernel(
 
 VECTOR = {
     # Types and declarations
-    "pl.TileType([32], DT_FP16)": "two-dimensional",
+    "pl.TileType([32], DT_FP16)": "must be 2D",
     "pl.TileType([0, 32], DT_FP16)": "must be positive",
     "pl.TileType([n, 32], DT_FP16)": "known at compile time",
     "pl.TileType([32, 32], 'fp16')": "must be a pl.DataType",
@@ -110,7 +110,7 @@ VECTOR = {
     "pl.sum(v, v, v)": "needs a DN tile",
     "pl.sum(v, v, v, dim=2)": "0 or 1",
     "pl.matmul(acc, left, right)": "needs pipe M",
-    "pl.matmul_mx(acc, left, right)": "not supported yet",
+    "pl.matmul_xm(acc, left, right)": "misspelled",
     "pl.system.sync_src(set_pipe=P.V, wait_pipe=P.MTE2, event_id=8)": "from 0 to 7",
     "pl.system.set_cross_core(pipe=P.V, event_id=0)": "no partner",
     # Python
@@ -147,7 +147,13 @@ CUBE = {
     "pl.load(mat, z, [0, 0, 8])": "column offset.*multiple of 16",
     "pl.load(tile(S.Mat, valid_shape=[8, 32]), z, [0, 0, 0])": "multiple of 16 rows",
     "pl.store(x, mat, [0, 0])": "Vec or Acc",
-    "pl.store(x, acc, [0, 0], scale=0.5)": "not supported yet",
+    "pl.store(x, acc, [0, 0], scale=x)": "scale Tensor is not supported",
+    "pl.store(x, acc, [0, 0], scale=mat)": "must be in MemorySpace.Scaling",
+    "pl.store(x, acc, [0, 0], scale=tile(S.Scaling, [1, 32]))": "dtype must be INT64",
+    "pl.move(tile(dtype=DT_BF16), acc, scale=2)": "with scale=.*got DT_BF16",
+    "pl.move(tile(dtype=DT_INT8), acc)": "without scale=.*got DT_INT8",
+    "pl.load(mat, z, [0, 0, 0], order=[0, 2, 1])": "where a < b < c",
+    "pl.matmul_mx(acc, left, right, left, right)": "one of DT_FP8E4M3FN",
     "pl.store(x, acc, [0, 0], phase=pl.AccPhase.Final)": "must be a pl.STPhase",
     "pl.move(mat, left)": "no path from Left to Mat",
     "pl.move(tile(S.Left, [16, 32]), mat)": "needs equal shapes",
@@ -219,8 +225,8 @@ def test_an_op_outside_any_section_is_refused():
 
 def test_what_is_not_implemented_is_refused_outside_a_kernel_too():
     assert not hasattr(pl, "distribute")
-    with pytest.raises(pypto_ops.CompileError, match=r"no vector_function.*not supported yet"):
-        pl.vector_function(print)
+    with pytest.raises(pypto_ops.CompileError, match=r"no distribute.*not supported yet"):
+        pl.distribute.barrier()
 
 
 def test_the_language_works_only_inside_a_kernel():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from op_checks import LAYOUTS, stepped, transposed
-from support import FLOATS, randn
+from support import FLOATS, check_op, randn
 
 import pypto_ops
 
@@ -49,6 +49,23 @@ def test_strides(layout):
     check(layout(int8(2, 3, 9, 40)), layout(int8(40, 17)), *vectors)
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 700, 70), (257, 1100, 259), (9, 0, 8)])
+def test_fp8(dtype, m, k, n):
+    def reference(a, b, scale_a, scale_b, bias):
+        return a.to(bias.dtype) @ b.to(bias.dtype) * scale_a[:, None] * scale_b + bias
+
+    b = randn(k, n, dtype=dtype)
+    b = transposed(b) if dtype is torch.float8_e4m3fn else b
+    check_op(quant_matmul, reference, randn(m, k, dtype=dtype), b, randn(m), randn(n), randn(n))
+
+
+def test_fp8_is_free_of_hazards():
+    a, b = (torch.randint(-4, 5, shape).to(torch.float8_e4m3fn) for shape in ((33, 300), (300, 17)))
+    with pypto_ops.target("sim"):
+        check(a, transposed(b), randn(33), randn(17), randn(17))
+
+
 def test_the_longest_sum_does_not_overflow():
     a = torch.full((2, 2**17), -128, dtype=torch.int8)
     check(a[:, 1:], a[:, 1:].t(), randn(), randn())
@@ -63,8 +80,10 @@ def test_opcheck():
 
 def test_bad_input():
     a, b, one = int8(4, 8), int8(8, 3), torch.ones(())
-    with pytest.raises(TypeError, match=r"needs int8, but a is torch.uint8"):
-        quant_matmul(a.byte(), b, one, one)
+    with pytest.raises(TypeError, match=r"but a is torch.uint8"):
+        quant_matmul(a.byte(), b.byte(), one, one)
+    with pytest.raises(TypeError, match=r"both operands.*b is torch.float8_e5m2"):
+        quant_matmul(a, b.to(torch.float8_e5m2), one, one)
     with pytest.raises(TypeError, match=r"not torch.int32"):
         quant_matmul(a, b, one, one, None, torch.int32)
     with pytest.raises(pypto_ops.LaunchError, match=r"got \[4, 8\] and \[3, 8\]"):

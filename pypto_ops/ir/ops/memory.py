@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pypto_ops.errors import CompileError, CompileTypeError
-from pypto_ops.ir.dtypes import FLOATS, DataType, size_of
+from pypto_ops.ir.dtypes import FLOATS, DataType, is_storage_only
 from pypto_ops.ir.enums import (
     AccToVecMode,
     AtomicType,
@@ -17,6 +17,7 @@ from pypto_ops.ir.enums import (
     TensorLayout,
 )
 from pypto_ops.ir.nodes import Const, Expr, Op, Tensor
+from pypto_ops.ir.ops.fixpipe import check_fixpipe, check_store_by_column
 from pypto_ops.ir.ops.table import (
     Args,
     Dst,
@@ -26,24 +27,27 @@ from pypto_ops.ir.ops.table import (
     Index,
     Indices,
     Scalar,
+    Scale,
     Src,
     SrcMemory,
-    SrcOrScalar,
     SrcTensor,
-    not_supported,
+    is_tile,
     op,
     require_dtype,
     require_space,
 )
-from pypto_ops.ir.tile_type import FRACTAL_ROWS, TileType, elements_per_block, is_int
+from pypto_ops.ir.tile_type import FRACTAL_ROWS, MX_LAYOUTS, TileType, elements_per_block, is_int
 
-_S = MemorySpace
+_S, _L = MemorySpace, TensorLayout
 _MOVE_PIPES = {
     (_S.Mat, _S.Left): PipeType.MTE1,
     (_S.Mat, _S.Right): PipeType.MTE1,
     (_S.Mat, _S.Bias): PipeType.MTE1,
+    (_S.Mat, _S.ScaleLeft): PipeType.MTE1,
+    (_S.Mat, _S.ScaleRight): PipeType.MTE1,
     (_S.Mat, _S.Scaling): PipeType.FIX,
     (_S.Acc, _S.Vec): PipeType.FIX,
+    (_S.Acc, _S.Mat): PipeType.FIX,
     (_S.Vec, _S.Vec): PipeType.V,
     (_S.Vec, _S.Mat): PipeType.MTE3,
 }
@@ -74,14 +78,12 @@ def _scalar_type(args: Args) -> DataType:
 def load(
     dst_tile: Dst, src_tensor: SrcTensor, offsets: Indices, *, order: Sequence[int] | None = None
 ) -> None:
-    """Copies the valid shape of a Vec or Mat tile from a tensor, starting at `offsets`.
-
-    `order[i]` is the tensor axis behind the tile's axis `i`, by default the last two. A descending
-    order transposes. Bits are copied as they are, and nothing is clipped at the tensor's edge.
-    """
+    """Copies the valid shape of a Vec or Mat tile from a tensor, starting at `offsets`."""
     tile = require_space(dst_tile, "the destination of a load", _S.Vec, _S.Mat)
     row_axis, col_axis = _check_window(src_tensor, tile, offsets, order)
     _require_same_width(tile.dtype, src_tensor.dtype)
+    if tile.layout in MX_LAYOUTS:
+        _check_scale_pairs(src_tensor, offsets, max(row_axis, col_axis))
     if src_tensor.layout is TensorLayout.NZ:
         return
     if tile.target_memory is _S.Vec:
@@ -93,6 +95,16 @@ def load(
         )
 
 
+@op("transfer", PipeType.MTE2)
+def load_merged(dst_tile: Dst, src_tensor: SrcTensor, offsets: Indices) -> None:
+    """`load` with three axes in `order`: a 3-D tensor's first two axes count as one."""
+    tile = require_space(dst_tile, "a tile that is loaded along three axes", _S.Mat)
+    _require_same_width(tile.dtype, src_tensor.dtype)
+    is_fractal = tile.layout in (_L.NZ, _L.ZN) and tile.dtype.get_bit() >= 8
+    if not is_fractal or src_tensor.layout is not _L.ND:
+        raise CompileError(f"a load along three axes cannot fill {tile} from {src_tensor!r}")
+
+
 @op("transfer", _store_pipe)
 def store(
     dst_tensor: DstTensor,
@@ -100,7 +112,7 @@ def store(
     offsets: Indices,
     *,
     relu_pre_mode: ReluPreMode | None = None,
-    scale: SrcOrScalar = None,
+    scale: Scale = None,
     order: Sequence[int] | None = None,
     atomic: AtomicType = AtomicType.AtomicNone,
     phase: STPhase | None = None,
@@ -108,13 +120,19 @@ def store(
     """Copies the valid shape of a Vec or Acc tile into a tensor, starting at `offsets`.
 
     Values that leave an Acc tile are converted to the tensor's dtype. `order` is as for `load`,
-    but must ascend.
+    but must ascend. `AtomicAdd` adds to what the tensor holds.
+
+    `scale` multiplies those values first, and lets them become INT8, FP16, FP8E4M3FN or HF8, which
+    saturate. It is a float, a run-time integer that holds the bits of one, or a `[1, N]` Scaling
+    tile of words from `torch_npu.npu_trans_quant_param`. Those keep 10 bits of their mantissas.
     """
     tile = require_space(src_tile, "the source of a store", _S.Vec, _S.Acc)
     row_axis, col_axis = _check_window(dst_tensor, tile, offsets, order)
     if row_axis > col_axis:
         raise CompileError(f"a store's order must be ascending, got {[row_axis, col_axis]}")
-    _check_fixpipe(tile, dst_tensor.dtype, relu_pre_mode=relu_pre_mode, scale=scale, phase=phase)
+    check_fixpipe(tile, dst_tensor.dtype, scale, relu_pre_mode=relu_pre_mode, phase=phase)
+    if is_tile(scale):
+        check_store_by_column(relu_pre_mode, phase)
     if tile.target_memory is _S.Vec:
         _require_same_width(tile.dtype, dst_tensor.dtype)
         if dst_tensor.layout is TensorLayout.ND:
@@ -132,15 +150,10 @@ def move(
     *,
     acc_to_vec_mode: AccToVecMode | None = None,
     relu_pre_mode: ReluPreMode | None = None,
-    scale: SrcOrScalar = None,
+    scale: Scale = None,
     phase: STPhase | None = None,
 ) -> None:
-    """Copies one tile to another, converting the layout.
-
-    With `offset`, it extracts the destination's valid shape from a larger source, or inserts the
-    source's valid shape into a larger destination. A move from Acc to Vec signals nothing: follow
-    it with `set_cross_core`.
-    """
+    """Copies one tile to another, converting the layout."""
     dst, src = dst_tile.type, src_tile.type
     if (src.target_memory, dst.target_memory) not in _MOVE_PIPES:
         paths = ", ".join(f"{a.name} to {b.name}" for a, b in _MOVE_PIPES)
@@ -148,14 +161,12 @@ def move(
             f"there is no path from {src.target_memory.name} to {dst.target_memory.name}",
             fix=f"move goes from {paths}",
         )
-    _check_fixpipe(
-        src,
-        dst.dtype,
-        acc_to_vec_mode=acc_to_vec_mode,
-        relu_pre_mode=relu_pre_mode,
-        scale=scale,
-        phase=phase,
-    )
+    options = {"acc_to_vec_mode": acc_to_vec_mode, "relu_pre_mode": relu_pre_mode, "phase": phase}
+    check_fixpipe(src, dst.dtype, scale, **options)
+    if acc_to_vec_mode is not None and dst.target_memory is not _S.Vec:
+        raise CompileError("acc_to_vec_mode applies only when the destination is a Vec tile")
+    if dst.layout is not src.layout and (dst.layout in MX_LAYOUTS or src.layout in MX_LAYOUTS):
+        raise CompileError(f"a move of MX scales cannot convert {src} to {dst}")
     widens_bias = (
         dst.target_memory is _S.Bias and src.dtype in FLOATS and dst.dtype is DataType.FP32
     )
@@ -163,7 +174,7 @@ def move(
         raise CompileError(f"this move cannot convert {src.dtype} to {dst.dtype}")
     if offset is not None:
         _check_move_offset(dst, src, offset)
-    elif src.target_memory is not _S.Acc and dst.shape != src.shape:
+    elif src.target_memory is not _S.Acc and dst.shape != src.shape and not mirrors(dst, src):
         raise CompileError(
             f"a move needs equal shapes, got {list(dst.shape)} from {list(src.shape)}",
             fix="give an offset, such as [0, 0], to copy a part",
@@ -204,6 +215,8 @@ def subview(view: Handle, tile: Handle, start: Indices, stop: Indices) -> None:
     parent = require_space(tile, "a sliced tile", _S.Vec)
     if parent.layout not in (TensorLayout.ND, TensorLayout.DN):
         raise CompileError(f"only ND and DN tiles can be sliced, got {parent}")
+    if parent.dtype.get_bit() < 8:
+        raise CompileError(f"a tile of {parent.dtype} cannot be sliced")
     for first, last, full in zip(start, stop, parent.shape, strict=True):
         bounds = [bound.value for bound in (first, last) if isinstance(bound, Const)]
         if [0, *bounds, full] != sorted([0, *bounds, full]):
@@ -223,15 +236,20 @@ def valid_size(tile: Handle, axis: Index) -> Any:
 @op("element", PipeType.S, result=_scalar_type)
 def getval(container: SrcMemory, offset: Index) -> Any:
     """Reads the element at a linear offset of a tensor or a Vec tile. `x[i, j]` does the same."""
-    if not isinstance(container, Tensor):
-        require_space(container, "a tile that is read by element", _S.Vec, _S.SSBuf)
+    _check_container(container, "read")
 
 
 @op("element", PipeType.S)
 def setval(container: DstMemory, offset: Index, value: Scalar) -> None:
     """Writes the element at a linear offset of a tensor or a Vec tile, as `x[i, j] = v` does."""
+    _check_container(container, "written")
+
+
+def _check_container(container: Any, verb: str) -> None:
     if not isinstance(container, Tensor):
-        require_space(container, "a tile that is written by element", _S.Vec, _S.SSBuf)
+        require_space(container, f"a tile that is {verb} by element", _S.Vec, _S.SSBuf)
+    if is_storage_only(dtype := _element_type(container)):
+        raise CompileTypeError(f"{dtype} has no scalars", fix="cast a tile of it to DT_FP32")
 
 
 def runs_in_thread(call: Op) -> bool:
@@ -239,11 +257,12 @@ def runs_in_thread(call: Op) -> bool:
     return call.definition.family == "element" and call.pipe is PipeType.V
 
 
-def tile_axes(tensor: Tensor, order: Any) -> tuple[int, int]:
+def tile_axes(tensor: Tensor, order: Any, tile: TileType | None = None) -> tuple[int, int]:
     """The tensor axes behind a tile's rows and columns. A 1-D tensor's row axis is -1."""
     rank = len(tensor.sizes)
     if order is None:
-        return rank - 2, rank - 1
+        last = rank - 1 - (tile is not None and tile.layout in MX_LAYOUTS)
+        return last - 1, last
     if not isinstance(order, list | tuple) or len(order) != 2 or not all(map(is_int, order)):
         raise CompileTypeError(f"order must be two integers known at compile time, got {order!r}")
     if order[0] == order[1] or not all(0 <= axis < rank for axis in order):
@@ -256,6 +275,23 @@ def tile_axes(tensor: Tensor, order: Any) -> tuple[int, int]:
 def inserts(dst: TileType, src: TileType) -> bool:
     """Whether a move with an offset places its source inside its destination."""
     return dst.shape != src.shape and all(d >= s for d, s in zip(dst.shape, src.shape, strict=True))
+
+
+def mirrors(dst: TileType, src: TileType) -> bool:
+    """Whether a move without an offset transposes, because the shapes are each other's reverse."""
+    can_turn = src.target_memory is _S.Mat or {src.layout, dst.layout} == {_L.ND, _L.DN}
+    is_plain = src.layout not in MX_LAYOUTS and src.target_memory is not _S.Acc
+    return can_turn and is_plain and dst.shape == src.shape[::-1] != src.shape
+
+
+def _check_scale_pairs(tensor: Tensor, offsets: tuple[Expr, ...], inner_axis: int) -> None:
+    size, start = (getattr(x, "value", None) for x in (tensor.sizes[-1], offsets[-1]))
+    rank = len(tensor.sizes)
+    if rank < 3 or inner_axis == rank - 1 or (size, start) != (2, 0):
+        raise CompileError(
+            "MX scales are loaded from a tensor whose last axis has the size 2 and the offset 0",
+            fix="declare it like [M, K // 64, 2], and leave that axis out of order",
+        )
 
 
 def _check_window(
@@ -274,7 +310,7 @@ def _check_window(
             raise CompileError(
                 f"element {offset.value} is outside axis {axis}, whose size is {size.value}"
             )
-    axes = tile_axes(tensor, order)
+    axes = tile_axes(tensor, order, tile)
     if tensor.layout is TensorLayout.NZ:
         _check_nz_window(tensor, tile, offsets, axes)
     return axes
@@ -316,23 +352,11 @@ def _check_ub_transfer(tile: TileType, transposed: bool) -> None:
 
 
 def _require_same_width(tile: DataType, tensor: DataType) -> None:
-    if size_of(tile) != size_of(tensor):
+    if tile.get_bit() != tensor.get_bit():
         raise CompileError(
             f"a {tile} tile and a {tensor} tensor have elements of different widths",
             fix="transfer a tile of the tensor's dtype, and convert it with pl.cast",
         )
-
-
-def _check_fixpipe(src: TileType, dst_dtype: DataType, **options: Any) -> None:
-    given = [name for name, value in options.items() if value is not None]
-    if src.target_memory is not _S.Acc:
-        if given:
-            raise CompileError(f"{given[0]} applies only when the source is an Acc tile")
-        return
-    if "scale" in given:
-        raise not_supported("scale=")
-    allowed = FLOATS if src.dtype is DataType.FP32 else (src.dtype,)
-    require_dtype(dst_dtype, f"the destination of a {src.dtype} accumulator", allowed)
 
 
 def _check_move_offset(dst: TileType, src: TileType, offset: tuple[Expr, ...]) -> None:

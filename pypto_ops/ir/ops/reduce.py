@@ -6,24 +6,28 @@ A `row_` op has one value per row, in a DN `[R, 1]` tile. A `col_` op has one pe
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from pypto_ops.errors import CompileError
-from pypto_ops.ir.dtypes import DataType
+from pypto_ops.ir.dtypes import DataType, is_storage_only
 from pypto_ops.ir.enums import FillPadMode, MemorySpace, TensorLayout, TilePad
 from pypto_ops.ir.nodes import Expr
 from pypto_ops.ir.ops.table import Dst, Index, Src, op, require_dtype, require_space
 from pypto_ops.ir.ops.vector import NUMBERS, REALS, V, elementwise, vec_tiles
 
-_ROW_DTYPES = (DataType.INT16, DataType.INT32, *REALS)
+_ROW_DTYPES = (DataType.INT16, DataType.INT32, DataType.INT64, DataType.UINT64, *REALS)
+_NARROW = tuple(dtype for dtype in NUMBERS if dtype.get_bit() < 64)
 _NOUNS = {"row": "row", "col": "column"}
 
 
-def _check_line(line: Expr, matrix: Expr, axis: str) -> None:
+def check_line(line: Expr, matrix: Expr, axis: str, dtypes: Sequence[DataType] = ()) -> None:
+    """`line` has a value for each row or column, of one of `dtypes` or else of the matrix's."""
     (values,), (tile,) = vec_tiles(line), vec_tiles(matrix)
     if tile.layout is not TensorLayout.ND:
         raise CompileError(f"an op along an axis takes an ND tile, got {tile}")
-    if values.dtype is not tile.dtype:
+    if dtypes:
+        require_dtype(values.dtype, "the dtype of the result", dtypes)
+    elif values.dtype is not tile.dtype:
         raise CompileError(f"the operands' dtypes differ: {tile.dtype} and {values.dtype}")
     if axis == "row" and (values.layout is not TensorLayout.DN or values.shape[1] != 1):
         raise CompileError(f"one value per row (dim=0) needs a DN tile of [R, 1], got {values}")
@@ -34,7 +38,7 @@ def _check_line(line: Expr, matrix: Expr, axis: str) -> None:
 def _reduction(axis: str, function: str) -> Callable[[Expr, Expr, Expr], None]:
     def check(out: Dst, src: Src, tmp: Dst) -> None:
         elementwise(_ROW_DTYPES if axis == "row" else NUMBERS, src)
-        _check_line(out, src, axis)
+        check_line(out, src, axis)
         require_space(tmp, "tmp", MemorySpace.Vec)
 
     check.__name__ = check.__qualname__ = f"{axis}_{function}"
@@ -44,10 +48,21 @@ def _reduction(axis: str, function: str) -> Callable[[Expr, Expr, Expr], None]:
     return op("reduce", V)(check)
 
 
+def _search(axis: str, function: str) -> Callable[[Expr, Expr, Expr], None]:
+    def check(out: Dst, src: Src, tmp: Dst) -> None:
+        elementwise(REALS if axis == "row" else _NARROW, src)
+        check_line(out, src, axis, (DataType.INT32, DataType.UINT32))
+        require_space(tmp, "tmp", MemorySpace.Vec)
+
+    check.__name__ = check.__qualname__ = f"{axis}_arg{function}"
+    check.__doc__ = f"Where in each {_NOUNS[axis]} its {function} first occurs. `tmp` is scratch."
+    return op("reduce", V)(check)
+
+
 def _expansion(axis: str, function: str) -> Callable[[Expr, Expr, Expr], None]:
     def check(out: Dst, src: Src, scalar: Src) -> None:
         elementwise(REALS if function == "div" else NUMBERS, out, src)
-        _check_line(scalar, src, axis)
+        check_line(scalar, src, axis)
 
     check.__name__ = check.__qualname__ = f"{axis}_expand_{function}"
     check.__doc__ = (
@@ -59,9 +74,16 @@ def _expansion(axis: str, function: str) -> Callable[[Expr, Expr, Expr], None]:
 row_sum = _reduction("row", "sum")
 row_max = _reduction("row", "max")
 row_min = _reduction("row", "min")
+row_prod = _reduction("row", "prod")
 col_sum = _reduction("col", "sum")
 col_max = _reduction("col", "max")
 col_min = _reduction("col", "min")
+col_prod = _reduction("col", "prod")
+
+row_argmax = _search("row", "max")
+row_argmin = _search("row", "min")
+col_argmax = _search("col", "max")
+col_argmin = _search("col", "min")
 
 row_expand_add = _expansion("row", "add")
 row_expand_sub = _expansion("row", "sub")
@@ -88,6 +110,8 @@ def fillpad(out: Dst, src: Src, *, mode: FillPadMode = FillPadMode.NORMAL) -> No
         raise CompileError("the destination of fillpad must declare a pad", "give its type pad=")
     if to.dtype.get_bit() != source.dtype.get_bit():
         raise CompileError(f"fillpad cannot convert {source.dtype} to {to.dtype}")
+    if is_storage_only(to.dtype) and (to.dtype.get_bit() < 8 or to.pad is not TilePad.zero):
+        raise CompileError(f"fillpad cannot pad {to.dtype} with {to.pad.name}")
     holds = all(a >= b for a, b in zip(to.shape, source.shape, strict=True))
     if not (holds if mode is FillPadMode.EXPAND else to.shape == source.shape):
         raise CompileError(f"fillpad in mode {mode.name} cannot fill {to} from {source}")
@@ -105,6 +129,6 @@ def fill_index(out: Dst, start: Index) -> None:
 @op("rearrange", V)
 def transpose(out: Dst, src: Src) -> None:
     """Writes the transpose of `src`'s valid shape to another tile."""
-    elementwise([d for d in NUMBERS if d.get_bit() < 64], out, src)
+    elementwise(_NARROW, out, src)
     if out.type.shape != src.type.shape[::-1]:
         raise CompileError(f"the transpose of {src.type} cannot be {out.type}")

@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from pypto_ops.errors import CompileError
-from pypto_ops.ir.enums import MUTEX_COUNT, CrossCoreSyncMode, PipeType, SyncCoreType
-from pypto_ops.ir.nodes import Const, Expr, Kernel, Op, walk
-from pypto_ops.ir.ops.table import Index, op
+from pypto_ops.ir.enums import (
+    MUTEX_COUNT,
+    CacheLine,
+    CrossCoreSyncMode,
+    DcciDst,
+    MemorySpace,
+    PipeType,
+    SyncCoreType,
+)
+from pypto_ops.ir.nodes import Const, Expr, Kernel, Op, Tensor, walk
+from pypto_ops.ir.ops.table import Index, Place, Position, op, require_space
 
 _INTRA_BLOCK = CrossCoreSyncMode.INTRA_BLOCK
 
@@ -67,16 +77,39 @@ def sync_all(*, core_type: SyncCoreType = SyncCoreType.MIX) -> None:
     """
 
 
-@op("mutex", lambda args: args["pipe"])
-def mutex_lock(*, pipe: PipeType, mutex_id: Index) -> None:
-    """Holds `pipe` until all who locked this id earlier have unlocked it."""
+def _check_mutex(mutex_id: Expr, mode: int) -> None:
     _check_id(mutex_id, "mutex_id", MUTEX_COUNT)
+    if not isinstance(mode, int) or mode:
+        raise CompileError(f"only mode 0 of a mutex has a published meaning, got {mode!r}")
 
 
 @op("mutex", lambda args: args["pipe"])
-def mutex_unlock(*, pipe: PipeType, mutex_id: Index) -> None:
+def mutex_lock(
+    *,
+    pipe: PipeType,
+    mutex_id: Index,
+    mode: int = 0,
+    max_mutex_id: int = 2,
+    mutex_ids: Sequence[int] | None = None,
+) -> None:
+    """Holds `pipe` until all who locked this id earlier have unlocked it.
+
+    `max_mutex_id` and `mutex_ids` list the values of a run-time id, which no target here needs.
+    """
+    _check_mutex(mutex_id, mode)
+
+
+@op("mutex", lambda args: args["pipe"])
+def mutex_unlock(
+    *,
+    pipe: PipeType,
+    mutex_id: Index,
+    mode: int = 0,
+    max_mutex_id: int = 2,
+    mutex_ids: Sequence[int] | None = None,
+) -> None:
     """Unlocks an id once the earlier work on `pipe` has finished."""
-    _check_id(mutex_id, "mutex_id", MUTEX_COUNT)
+    _check_mutex(mutex_id, mode)
 
 
 @op("barrier", PipeType.S)
@@ -107,6 +140,50 @@ def bar_mte3() -> None:
 @op("barrier", PipeType.FIX)
 def bar_fix() -> None:
     """Finishes the earlier work on pipe FIX before it starts more."""
+
+
+@op("setting", PipeType.S)
+def dcci(
+    target: Place,
+    offset: Position = None,
+    *,
+    cache_line: CacheLine = CacheLine.ENTIRE_DATA_CACHE,
+    dst: DcciDst = DcciDst.AUTO,
+) -> None:
+    """Writes back and drops what the scalar unit has cached of a tensor or a Vec tile.
+
+    `offset` counts elements, or for a tensor can have one entry for each axis.
+    """
+    is_tensor = isinstance(target, Tensor)
+    if not is_tensor:
+        require_space(target, "the target of dcci", MemorySpace.Vec)
+    if isinstance(offset, tuple) and not (is_tensor and len(offset) == len(target.sizes)):
+        raise CompileError("dcci takes one offset, or one for each axis of a tensor")
+
+
+@op("setting", PipeType.S)
+def set_mm_layout_transform(*, enabled: bool) -> None:
+    """Has pipe FIX drain accumulators by columns, and not by rows. Values do not change."""
+
+
+@op("setting", PipeType.S)
+def set_mask_count() -> None:
+    """Makes the vector mask a count of elements. Tile ops set their own masks, so ignore it."""
+
+
+@op("setting", PipeType.S)
+def set_mask_norm() -> None:
+    """Makes the vector mask one bit for each element again."""
+
+
+@op("setting", PipeType.S)
+def set_vec_mask(mask_high: Index, mask_low: Index) -> None:
+    """Sets the two 64-bit halves of the vector mask. Tile ops set their own masks, so ignore it."""
+
+
+@op("setting", PipeType.S)
+def reset_mask() -> None:
+    """Sets every bit of the vector mask."""
 
 
 def joins_blocks(call: Op) -> bool:

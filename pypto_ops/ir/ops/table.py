@@ -32,21 +32,26 @@ class Role(enum.Flag):
     SCALAR = enum.auto()
     INDEX = enum.auto()
     INDICES = enum.auto()
+    REAL = enum.auto()  # a Python integer stands for a float
     READ = enum.auto()
     WRITE = enum.auto()
 
 
 Src = Annotated[Any, Role.TILE | Role.READ]
 Dst = Annotated[Any, Role.TILE | Role.WRITE]
+Updated = Annotated[Any, Role.TILE | Role.READ | Role.WRITE]
 Handle = Annotated[Any, Role.TILE]  # the tile's description is used, and not its data
 SrcOrScalar = Annotated[Any, Role.TILE | Role.SCALAR | Role.READ]
 SrcTensor = Annotated[Any, Role.TENSOR | Role.READ]
 DstTensor = Annotated[Any, Role.TENSOR | Role.WRITE]
 SrcMemory = Annotated[Any, Role.TILE | Role.TENSOR | Role.READ]
 DstMemory = Annotated[Any, Role.TILE | Role.TENSOR | Role.WRITE]
+Place = Annotated[Any, Role.TILE | Role.TENSOR]  # only its address is used
+Scale = Annotated[Any, Role.TILE | Role.TENSOR | Role.SCALAR | Role.REAL | Role.READ]
 Scalar = Annotated[Any, Role.SCALAR]
 Index = Annotated[Any, Role.INDEX]
 Indices = Annotated[Any, Role.INDICES]
+Position = Annotated[Any, Role.INDEX | Role.INDICES]
 
 Args = dict[str, Any]
 
@@ -99,11 +104,14 @@ class OpDef:
         if Role.TENSOR in role and isinstance(value, Tensor):
             return value
         if Role.SCALAR in role and scalars.is_scalar(value):
-            return scalars.scalar(value, what)
-        if Role.INDEX in role:
-            return scalars.index(value, what)
+            is_real = Role.REAL in role and isinstance(value, int)
+            return scalars.scalar(float(value) if is_real else value, what)
         if Role.INDICES in role and isinstance(value, list | tuple):
             return tuple(scalars.index(item, f"{what}[{i}]") for i, item in enumerate(value))
+        if Role.INDEX in role:
+            return scalars.index(value, what)
+        if isinstance(value, dict):
+            raise CompileTypeError(f"{what}: Unsupported closure variable type: dict")
         wanted = " or ".join(text for flag, text in _KINDS.items() if flag & role)
         raise CompileTypeError(f"{what} must be {wanted}, got {value!r}")
 
@@ -120,6 +128,8 @@ def _option(value: Any, annotation: Any, what: str) -> Any:
     kind = next(iter(typing.get_args(annotation)), annotation)  # X | None -> X
     if isinstance(kind, enum.EnumMeta) and not isinstance(value, kind):
         raise CompileTypeError(f"{what} must be a pl.{kind.__name__}, got {value!r}")
+    if kind is bool and not (isinstance(value, int) and value in (0, 1)):
+        raise CompileTypeError(f"{what} must be True or False at compile time, got {value!r}")
     return tuple(value) if isinstance(value, list) else value
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pypto_ops.errors import CompileError
-from pypto_ops.ir.dtypes import FLOATS, FP8, INTEGERS, SIGNED, DataType
+from pypto_ops.ir.dtypes import FLOATS, FP4, FP8, INTEGERS, SIGNED, DataType
 from pypto_ops.ir.enums import MemorySpace, PipeType, RoundMode, TensorLayout
 from pypto_ops.ir.nodes import Expr
 from pypto_ops.ir.ops.table import (
@@ -24,7 +24,8 @@ V = PipeType.V
 NUMBERS = INTEGERS + FLOATS
 # The vector unit has no bf16 form of most functions.
 REALS = (DataType.FP16, DataType.FP32)
-_CASTABLE = (*NUMBERS, *FP8, DataType.HF8)
+_CASTABLE = (*NUMBERS, *FP8, DataType.HF8, *FP4)
+_BITS = tuple(dtype for dtype in INTEGERS if dtype.get_bit() < 64)
 _WIDE_INTEGERS = tuple(dtype for dtype in INTEGERS if dtype.get_bit() > 8)
 
 
@@ -86,6 +87,36 @@ def minimum(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
     elementwise(NUMBERS, out, lhs, rhs)
 
 
+@op("binary", V)
+def and_(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """`out = lhs & rhs`"""
+    elementwise(_BITS, out, lhs, rhs)
+
+
+@op("binary", V)
+def or_(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """`out = lhs | rhs`"""
+    elementwise(_BITS, out, lhs, rhs)
+
+
+@op("binary", V)
+def xor_(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """`out = lhs ^ rhs`. Kernels call it as `xor`, which takes a scratch tile too."""
+    elementwise(_BITS, out, lhs, rhs)
+
+
+@op("binary", V)
+def shl(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """`out = lhs << rhs`. Each count must be from 0 to one less than the width."""
+    elementwise(INTEGERS, out, lhs, rhs)
+
+
+@op("binary", V)
+def shr(out: Dst, lhs: Src, rhs: SrcOrScalar) -> None:
+    """`out = lhs >> rhs`, which keeps the sign of a signed type. Counts are as for `shl`."""
+    elementwise(INTEGERS, out, lhs, rhs)
+
+
 @op("unary", V)
 def abs(out: Dst, src: Src) -> None:
     """`out = |src|`"""
@@ -144,7 +175,8 @@ def expands(out: Dst, scalar: Scalar) -> None:
 def cast(out: Dst, src: Src, *, mode: RoundMode = RoundMode.CAST_ROUND) -> None:
     """Converts `src` to the dtype of `out`. For PyTorch's rounding, pass `CAST_RINT`.
 
-    From DT_FP32 to DT_FP32 it is no copy: it rounds to whole numbers.
+    From DT_FP32 to DT_FP32 it is no copy: it rounds to whole numbers. Integers saturate. Floats
+    overflow to infinity, but FP8E4M3FN to NaN, and FP4 saturates.
     """
     to, source = vec_tiles(out, src)
     require_dtype(to.dtype, "the result of a cast", _CASTABLE)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pypto_ops.ir.dtypes import DataType
-from pypto_ops.ir.enums import FillPadMode, TensorLayout
+from pypto_ops.ir.dtypes import FP4, FP8, DataType
+from pypto_ops.ir.enums import FillPadMode, QuantMode, TensorLayout
 from pypto_ops.ir.nodes import Expr, Op
 from pypto_ops.ir.ops.table import is_tile
 from pypto_ops.targets.ascend.printer import OperandPrinter, refusal
@@ -14,9 +14,11 @@ from pypto_ops.targets.ascend.spelling import call, constant, template
 _D = DataType
 # What TCVT converts each dtype to.
 _CASTS = {
-    _D.FP32: (_D.FP16, _D.BF16, _D.INT16, _D.INT32, _D.INT64),
-    _D.FP16: (_D.FP32, _D.INT8, _D.UINT8, _D.INT16, _D.INT32),
-    _D.BF16: (_D.FP32, _D.FP16, _D.INT32),
+    _D.FP32: (_D.FP16, _D.BF16, _D.INT16, _D.INT32, _D.INT64, *FP8, _D.HF8),
+    _D.FP16: (_D.FP32, _D.INT8, _D.UINT8, _D.INT16, _D.INT32, _D.HF8),
+    _D.BF16: (_D.FP32, _D.FP16, _D.INT32, *FP4),
+    **dict.fromkeys((*FP8, _D.HF8), (_D.FP32,)),
+    **dict.fromkeys(FP4, (_D.BF16,)),
     _D.INT8: (_D.FP16, _D.INT16, _D.INT32),
     _D.UINT8: (_D.FP16, _D.UINT16),
     _D.INT16: (_D.FP32, _D.FP16, _D.UINT8, _D.INT32, _D.UINT32),
@@ -44,7 +46,39 @@ def unary(p: OperandPrinter, op: Op) -> Iterator[str]:
 def binary(p: OperandPrinter, op: Op) -> Iterator[str]:
     out, lhs, rhs = op.args.values()
     suffix, second = _second(p, rhs, out, out.type.dtype)
-    yield call(_instruction(op) + suffix, p.vec(out, out), p.vec(lhs, out), second) + ";"
+    unused = [p.vec(out, out)] * (op.definition.name == "xor_")  # a scratch tile, on other chips
+    yield call(_instruction(op) + suffix, p.vec(out, out), p.vec(lhs, out), second, *unused) + ";"
+
+
+def partial(p: OperandPrinter, op: Op) -> Iterator[str]:
+    yield call(_instruction(op), *(p.vec(tile, tile) for tile in op.args.values())) + ";"
+
+
+def addc(p: OperandPrinter, op: Op) -> Iterator[str]:
+    yield call("add_three", *map(p.bare, op.args.values())) + ";"
+
+
+def axpy(p: OperandPrinter, op: Op) -> Iterator[str]:
+    out, src, alpha = op.args.values()
+    yield call("TAXPY", p.vec(out, out), p.vec(src, out), p.element(alpha, src.type.dtype)) + ";"
+
+
+def quant(p: OperandPrinter, op: Op) -> Iterator[str]:
+    out, src, scale, mode, offset = op.args.values()
+    operands = [p.vec(out, src), p.vec(src, src), _column(p, scale, src)]
+    if mode is QuantMode.ASYM:
+        operands.append(f"&{_column(p, offset, src)}")
+    yield call(f"TQUANT<QuantType::INT8_{mode.name}>", *operands) + ";"
+
+
+def dequant(p: OperandPrinter, op: Op) -> Iterator[str]:
+    out, src, *lines = op.args.values()
+    columns = (_column(p, line, out) for line in lines)
+    yield call("TDEQUANT", p.vec(out, out), p.vec(src, out), *columns) + ";"
+
+
+def _column(p: OperandPrinter, line: Expr, matrix: Expr) -> str:
+    return call("*column", p.expression(line), p.expression(matrix))
 
 
 def fill(p: OperandPrinter, op: Op) -> Iterator[str]:
@@ -97,7 +131,7 @@ def _line(p: OperandPrinter, op: Op, line: Expr, matrix: Expr) -> str:
 def reduce(p: OperandPrinter, op: Op) -> Iterator[str]:
     out, src, scratch = op.args.values()
     operands = [_line(p, op, out, src), p.tile(src)]
-    if op.definition.name.startswith("row"):
+    if op.definition.name.startswith(("row", "col_arg")):
         operands.append(p.tile(scratch))
     yield p.unless_empty(call(_instruction(op), *operands), src)
 
@@ -138,10 +172,13 @@ def product(p: OperandPrinter, op: Op) -> Iterator[str]:
     dst, lhs, rhs = (op.args[f"{name}_tile"] for name in ("dst", "lhs", "rhs"))
     result = p.tile(dst, p.valid_shape(lhs)[0], p.valid_shape(rhs)[1])
     name, operands = "TMATMUL", [result, p.tile(lhs), p.tile(rhs)]
+    if "scale_a" in op.args:
+        scale_a, scale_b = (p.tile(op.args[key]) for key in ("scale_a", "scale_b"))
+        name, operands = "TMATMUL_MX", [result, p.tile(lhs), scale_a, p.tile(rhs), scale_b]
     if (bias := op.args.get("bias_tile")) is not None:
         name, operands = "TMATMUL_BIAS", [*operands, p.tile(bias)]
     elif (acc := op.args.get("acc_tile")) is not None:
-        name, operands = "TMATMUL_ACC", [result, *operands]
+        name, operands = "TMATMUL_ACC" if name == "TMATMUL" else name, [result, *operands]
         yield from _require_in_place(p, op, dst, acc)
     phase = op.args["phase"]
     yield p.unless_empty(call(template(name, phase) if phase else name, *operands), lhs, rhs)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from pypto_ops.ir import nodes as n
-from pypto_ops.targets.ascend import compute, debug, sync, transfers
+from pypto_ops.targets.ascend import compute, debug, indexed, sync, transfers
 from pypto_ops.targets.ascend.printer import OperandPrinter
 
 # By an op's name, or else by its family.
 LOWERINGS: dict[str, Callable[[OperandPrinter, n.Op], Iterator[str]]] = {
     "load": transfers.load,
+    "load_merged": transfers.load_merged,
     "store": transfers.store,
     "move": transfers.move,
     "insert": transfers.insert,
@@ -19,6 +20,16 @@ LOWERINGS: dict[str, Callable[[OperandPrinter, n.Op], Iterator[str]]] = {
     "setval": transfers.setval,
     "unary": compute.unary,
     "binary": compute.binary,
+    "partial": compute.partial,
+    "addc": compute.addc,
+    "axpy": compute.axpy,
+    "quant": compute.quant,
+    "dequant": compute.dequant,
+    "indexed": indexed.plain,
+    "gather_where": indexed.gather_where,
+    "gathermask": indexed.gathermask,
+    "mrgsort2": indexed.mrgsort2,
+    "histogram": indexed.histogram,
     "fill": compute.fill,
     "cast": compute.cast,
     "compare": compute.compare,
@@ -36,4 +47,6 @@ LOWERINGS: dict[str, Callable[[OperandPrinter, n.Op], Iterator[str]]] = {
     "barrier": sync.barrier,
     "print": debug.print_values,
     "trap": debug.trap,
+    "setting": sync.setting,
+    "dcci": transfers.dcci,
 }

@@ -11,6 +11,7 @@ from pypto_ops.targets.ascend.printer import OperandPrinter, refusal
 from pypto_ops.targets.ascend.spelling import call, constant
 
 _SECOND_VECTOR_CORE = 16  # added to an id on the cube core
+_DRAIN_BY_COLUMNS = 51  # a bit of the control register
 _FFTS_MODES = {CrossCoreSyncMode.INTER_BLOCK: 0, CrossCoreSyncMode.INTER_SUBBLOCK: 1}
 
 
@@ -49,6 +50,17 @@ def mutex(p: OperandPrinter, op: Op) -> Iterator[str]:
 
 def barrier(p: OperandPrinter, op: Op) -> Iterator[str]:
     yield f"pipe_barrier({'PIPE_ALL' if op.definition.name == 'bar_all' else constant(op.pipe)});"
+
+
+def setting(p: OperandPrinter, op: Op) -> Iterator[str]:
+    name = op.definition.name
+    if name == "set_mm_layout_transform":
+        yield f"set_ctrl(sbitset{op.args['enabled']:d}(get_ctrl(), {_DRAIN_BY_COLUMNS}));"
+    elif name in ("set_vec_mask", "reset_mask"):
+        halves = list(map(p.bare, op.args.values())) or ["-1", "-1"]
+        yield call("set_vector_mask", *(f"uint64_t({half})" for half in halves)) + ";"
+    else:
+        yield f"{name}();"
 
 
 def needed_locks(p: OperandPrinter) -> dict[Op, list[Expr]]:

@@ -11,14 +11,17 @@ from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import (
     AccToVecMode,
     AtomicType,
+    DcciDst,
     MemorySpace,
     ReluPreMode,
     STPhase,
     TensorLayout,
 )
 from pypto_ops.ir.nodes import Advance, Const, Convert, Expr, Op, PointerType, Tensor
-from pypto_ops.ir.ops.memory import inserts, tile_axes
-from pypto_ops.ir.tile_type import FRACTAL_ROWS, TileType, elements_per_block
+from pypto_ops.ir.ops.fixpipe import DUAL_MODES
+from pypto_ops.ir.ops.memory import inserts, mirrors, tile_axes
+from pypto_ops.ir.ops.table import is_tile
+from pypto_ops.ir.tile_type import FRACTAL_ROWS, MX_LAYOUTS, TileType, elements_per_block
 from pypto_ops.targets.ascend.printer import OperandPrinter, refusal
 from pypto_ops.targets.ascend.spelling import call, element_type, template
 from pypto_ops.targets.c_family import scalar_type
@@ -34,6 +37,17 @@ def load(p: OperandPrinter, op: Op) -> Iterator[str]:
     yield p.unless_empty(call("TLOAD", p.tile(tile), window), tile)
 
 
+def load_merged(p: OperandPrinter, op: Op) -> Iterator[str]:
+    tile, tensor, (outer, inner, position) = op.args.values()
+    outer_stride, pitch, step = tensor.strides
+    if not _is(step, 1):
+        yield f"require({p.expression(step)} == 1);"
+    pointer = Convert(PointerType(tile.type.dtype), tensor.pointer)
+    first = Advance(pointer.type, pointer, _linear((outer, position), (outer_stride, step)))
+    values = (tile, first, inner, tensor.sizes[1], outer_stride, pitch)
+    yield p.unless_empty(call("load_merged", *map(p.bare, values)), tile)
+
+
 def store(p: OperandPrinter, op: Op) -> Iterator[str]:
     tensor, tile = op.args["dst_tensor"], op.args["src_tile"]
     given = (op.args[name] for name in ("phase", "atomic", "relu_pre_mode"))
@@ -45,8 +59,16 @@ def store(p: OperandPrinter, op: Op) -> Iterator[str]:
     if from_acc and tensor.layout is _NZ:
         # TSTORE takes the matrix's height from the tile.
         yield f"require({p.valid_shape(tile)[0]} == {p.expression(tensor.sizes[-2])});"
-    function = "TSTORE" if options == _PLAIN_STORE else template("store", *options)
-    yield p.unless_empty(call(function, window, p.tile(tile)), tile)
+    scale = _scale(p, op)
+    function = "TSTORE" if options == _PLAIN_STORE and not scale else template("store", *options)
+    yield p.unless_empty(call(function, window, p.tile(tile), *scale), tile)
+
+
+def _scale(p: OperandPrinter, op: Op) -> list[str]:
+    scale = op.args["scale"]
+    if scale is None:
+        return []
+    return [p.tile(scale) if is_tile(scale) else call("scale_word", p.bare(scale))]
 
 
 def _window(
@@ -58,15 +80,25 @@ def _window(
         pointer = Convert(PointerType(dtype), pointer)
 
     def window(function: str, strides: Iterable[Expr], pitch: Expr) -> str:
-        terms = [scalars.binary("*", *pair) for pair in zip(offsets, strides, strict=True)]
-        first = Advance(pointer.type, pointer, functools.reduce(_add, terms))
+        first = Advance(pointer.type, pointer, _linear(offsets, strides))
+        if dtype.get_bit() == 4:
+            pitch = scalars.binary("*", pitch, 2)  # PTO-ISA's strides do not count pairs
         return call(function, p.bare(first), p.expression(tile), p.bare(pitch))
 
+    if tensor.layout is _NZ and dtype.get_bit() == 4:
+        raise refusal(op, f"a tensor of {dtype} cannot be NZ")
     if tensor.layout is _NZ:
         height, width = tensor.sizes[-2], scalars.scalar(elements_per_block(dtype))
         return [], window("*nz", (*tensor.strides[:-2], width, height), height)
 
-    axes = tile_axes(tensor, op.args["order"])
+    axes = tile_axes(tensor, op.args["order"], tile.type)
+    if tile.type.layout in MX_LAYOUTS:
+        side = "A" if tile.type.layout is TensorLayout.ZZ else "B"
+        function = f"*scale_pairs<Layout::MX_{side}_{'ND' if axes[0] < axes[1] else 'DN'}>"
+        pitch, step = (tensor.strides[axis] for axis in sorted(axes))
+        checks = [] if _is(step, 2) else [f"require({p.expression(step)} == 2);"]
+        return checks, window(function, tensor.strides, pitch)
+
     down, across = (tensor.strides[axis] if axis >= 0 else tensor.sizes[0] for axis in axes)
     by_rows = tile.type.layout in (_ND, _NZ)
     if tile.type.target_memory is MemorySpace.Mat and tile.type.layout is _NZ:
@@ -82,8 +114,9 @@ def _window(
     return [f"require({p.expression(step)} == 1 || {length} <= 1);"], result
 
 
-def _add(a: Expr, b: Expr) -> Expr:
-    return scalars.binary("+", a, b)
+def _linear(offsets: Iterable[Expr], strides: Iterable[Expr]) -> Expr:
+    terms = [scalars.binary("*", *pair) for pair in zip(offsets, strides, strict=True)]
+    return functools.reduce(functools.partial(scalars.binary, "+"), terms)
 
 
 def _is(value: Expr, number: int) -> bool:
@@ -93,12 +126,15 @@ def _is(value: Expr, number: int) -> bool:
 def move(p: OperandPrinter, op: Op) -> Iterator[str]:
     dst, src, offset = op.args["dst_tile"], op.args["src_tile"], op.args["offset"]
     if src.type.target_memory is MemorySpace.Acc:
-        yield _from_accumulator(p, op, dst, src, offset)
+        leave = _to_vector_cores if dst.type.target_memory is MemorySpace.Vec else _back_to_l1
+        yield leave(p, op, dst, src, offset)
     elif src.type.target_memory is MemorySpace.Mat:
         yield _from_l1(p, op, dst, src, offset)
     elif dst.type.target_memory is MemorySpace.Mat:
         yield _to_l1(p, op, dst, src, offset)
-    elif dst.type.layout is src.type.layout:
+    elif dst.type.dtype.get_bit() == 4:
+        raise refusal(op, "no instruction moves 4-bit tiles in the UB", "move them as DT_UINT8")
+    elif dst.type.layout is src.type.layout or (offset is None and mirrors(dst.type, src.type)):
         yield _within_ub(p, op, dst, src, offset)
     else:
         yield _to_fractals(p, op, dst, src, offset)
@@ -118,8 +154,9 @@ def _part(p: OperandPrinter, instruction: str, dst: Expr, src: Expr, offset: Any
 
 def _from_l1(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any) -> str:
     if offset is None:
-        return p.unless_empty(call("TMOV", p.tile(dst), p.tile(src)), dst)
-    if dst.type.target_memory not in (MemorySpace.Left, MemorySpace.Right):
+        source = call("*turned", p.expression(src)) if mirrors(dst.type, src.type) else p.tile(src)
+        return p.unless_empty(call("TMOV", p.tile(dst), source), dst)
+    if dst.type.target_memory in (MemorySpace.Bias, MemorySpace.Scaling):
         raise refusal(op, f"a move to a {dst.type.target_memory.name} tile takes no offset")
     if inserts(dst.type, src.type):
         raise refusal(op, "a move out of L1 cannot fill just a part of its destination")
@@ -182,22 +219,36 @@ def _to_fractals(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any) -> 
     return p.unless_empty(text, dst, src)
 
 
-def _from_accumulator(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any) -> str:
+def _back_to_l1(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any) -> str:
+    if op.args["phase"] not in (None, STPhase.Unspecified) or dst.type.layout is not _NZ:
+        raise refusal(op, "a move from Acc to L1 fills an NZ tile, and takes no phase")
+    is_insert = offset is None or inserts(dst.type, src.type)
+    relu = op.args["relu_pre_mode"] or ReluPreMode.NoRelu
+    function = template("insert_to_l1" if is_insert else "extract_to_l1", relu)
+    position = (0, 0) if offset is None else map(p.bare, offset)
+    text = call(function, p.tile(dst), p.tile(src), *position, *_scale(p, op))
+    return p.unless_empty(text, src if is_insert else dst)
+
+
+def _to_vector_cores(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any) -> str:
     mode = op.args["acc_to_vec_mode"] or AccToVecMode.SingleModeVec0
     relu = op.args["relu_pre_mode"] or ReluPreMode.NoRelu
     phase = op.args["phase"] or STPhase.Unspecified
     rows, cols = p.valid_shape(src)
+    scale = _scale(p, op)
+    if mode in DUAL_MODES and (scale or dst.type.dtype is not src.type.dtype):
+        raise refusal(op, f"{mode.name} cannot scale or convert")
     if offset is None:
         if mode is AccToVecMode.DualModeSplitM:
             rows = f"round_up({rows}, 2)"
         elif mode is AccToVecMode.DualModeSplitN:
             cols = f"round_up({cols}, 32)"
         function = template("move_to_vector", phase, mode, relu)
-        return p.unless_empty(call(function, p.tile(dst), p.tile(src, rows, cols)), src)
+        return p.unless_empty(call(function, p.tile(dst), p.tile(src, rows, cols), *scale), src)
 
     if phase is not STPhase.Unspecified or inserts(dst.type, src.type):
         raise refusal(op, "a move from Acc with an offset can only extract, and takes no phase")
-    if mode in (AccToVecMode.DualModeSplitM, AccToVecMode.DualModeSplitN):
+    if mode in DUAL_MODES:
         # The source's valid shape gives the amount, but in a compact tile also the pitch.
         if src.type.compact:
             raise refusal(op, f"{mode.name} cannot extract from a compact Acc tile")
@@ -205,7 +256,7 @@ def _from_accumulator(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any
         splits_rows = mode is AccToVecMode.DualModeSplitM
         rows, cols = (f"2 * {rows}", cols) if splits_rows else (rows, f"2 * {cols}")
     function = template("extract_to_vector", mode, relu)
-    text = call(function, p.tile(dst), p.tile(src, rows, cols), *map(p.bare, offset))
+    text = call(function, p.tile(dst), p.tile(src, rows, cols), *map(p.bare, offset), *scale)
     return p.unless_empty(text, dst)
 
 
@@ -239,3 +290,14 @@ def setval(p: OperandPrinter, op: Op) -> Iterator[str]:
         yield f"{place} = {element};"
     else:
         yield f"({p.tile(container)}).SetValue({p.bare(offset)}, {element});"
+
+
+def dcci(p: OperandPrinter, op: Op) -> Iterator[str]:
+    target, offset, lines, memory = op.args.values()
+    if isinstance(target, Tensor):
+        space, first, own = "__gm__", p.expression(target.pointer), DcciDst.CACHELINE_OUT
+        offset = _linear(offset, target.strides) if isinstance(offset, tuple) else offset
+    else:
+        space, first, own = "__ubuf__", f"({p.tile(target)}).data()", DcciDst.CACHELINE_UB
+    address = f"({space} void*)({first} + {0 if offset is None else p.expression(offset)})"
+    yield call("dcci", address, lines.name, (own if memory is DcciDst.AUTO else memory).name) + ";"

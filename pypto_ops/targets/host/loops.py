@@ -19,7 +19,7 @@ from pypto_ops.ir.passes.origins import Origins
 from pypto_ops.ir.tile_type import reserved_bytes
 from pypto_ops.targets.c_family import indent
 
-FUNCTION_NAMES = {"sum": "add", "max": "maximum", "min": "minimum"}
+FUNCTION_NAMES = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 _ELEMENTS = {DataType.FP32: "float", DataType.FP16: "Fp16", DataType.BF16: "Bf16"}
 _MOST_TILES = 32  # kMostLoopOperands
 

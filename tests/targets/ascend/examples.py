@@ -435,6 +435,3 @@ def check_between_blocks():
     between_blocks[None, 3](x, mail, out)
     assert torch.equal(mail, F.pad(x, (0, 11, 0, 2), value=-torch.inf))
     assert torch.equal(out, F.pad(mail.roll(-1, 0)[:, :3, :7], (0, 9, 0, 1)))
-
-
-CHECKS = [value for name, value in list(globals().items()) if name.startswith("check_")]

@@ -89,6 +89,7 @@ enum QuantMode_t {
   QF322B8_PRE, QF322F16_PRE, QF322BF16_PRE, QF322F32_PRE, QF322FP8_PRE, QF322HIF8_PRE,
   VQF322B8_PRE, VQF322F16_PRE, VQF322BF16_PRE, VQF322F32_PRE, VQF322FP8_PRE, VQF322HIF8_PRE,
 };
+enum class Spr : uint8_t {};
 enum atomic_type_t { ATOMIC_NONE };
 enum cache_line_t { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE };
 constexpr int CCE_VL = 256;
@@ -103,6 +104,15 @@ uint32_t get_block_idx();
 uint32_t get_block_num();
 uint32_t get_subblockid();
 uint32_t get_subblockdim();
+enum dcci_dst_t { CACHELINE_ALL, CACHELINE_UB, CACHELINE_OUT, CACHELINE_ATOMIC };
+void set_mask_count();
+void set_mask_norm();
+void set_vector_mask(uint64_t high, uint64_t low);
+void set_ctrl(uint64_t);
+uint64_t sbitset0(uint64_t word, int bit);
+uint64_t sbitset1(uint64_t word, int bit);
+template <class Pointer, class... Options>
+void dcci(Pointer* address, cache_line_t, Options...);
 void trap();
 namespace cce {
 __attribute__((format(printf, 1, 2))) void printf(const char* format, ...);

@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from targets.ascend import examples, scalar_examples
+from targets.ascend import catalog, scalar_examples
 from targets.ascend.examples import F16, F32, Pipe, Space, one
 
 import pypto_ops
@@ -27,7 +27,7 @@ def without_comments(source):
 def variants():
     """This runs the examples on `sim`, which shows that they are right and free of hazards."""
     with pypto_ops.target("sim"), captured_variants() as found:
-        for check in examples.CHECKS:
+        for check in catalog.CHECKS:
             check()
     return {variant.name: variant for variant in found}
 

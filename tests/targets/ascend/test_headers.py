@@ -2,7 +2,7 @@
 
 import pytest
 from support import FLOATS
-from targets.ascend import examples, graphs, scalar_examples
+from targets.ascend import catalog, examples, graphs, scalar_examples
 
 from pypto_ops.cli.prebuild.samples import OPS, library_variants
 from pypto_ops.runtime.emit import captured_variants, rehearsal, write
@@ -22,7 +22,7 @@ def example_source(check):
 
 
 def test_every_op(a5):
-    assert a5.errors(*map(example_source, examples.CHECKS)) == ""
+    assert a5.errors(*map(example_source, catalog.CHECKS)) == ""
 
 
 def test_structs_printing_threads_and_pipelines(a5):

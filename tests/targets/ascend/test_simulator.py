@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import FLOATS, assert_matches_eager, check_op, to_double
-from targets.ascend import examples, graphs
+from targets.ascend import catalog, graphs
 
 from pypto_ops.cli.prebuild.samples import OPS, samples_of
 
@@ -66,7 +66,7 @@ REFERENCES = {
 SAMPLES = [sample for op in OPS for sample in random.Random(0).sample(samples_of(op), 3)]
 
 
-@pytest.mark.parametrize("check", examples.CHECKS)
+@pytest.mark.parametrize("check", catalog.CHECKS)
 def test_every_op(simulator, check):
     check()
 

@@ -1,0 +1,94 @@
+#include "host/fixpipe.h"
+
+#include <mutex>
+
+#include "host/minifloat.h"
+#include "host/vector.h"
+
+namespace pypto {
+namespace {
+
+// The fields of a scale word. Its low half is an fp32.
+constexpr std::uint32_t kColumnScaleBits = 0xFFFFE000;
+constexpr int kOffsetShift = 37, kOffsetBits = 9;
+constexpr std::uint64_t kSigned = std::uint64_t{1} << 46;
+constexpr float kLargestFp16 = 65504;
+
+std::mutex atomic_stores;
+thread_local Storage staging, scaling;
+
+View staged_like(const View& view, DataType dtype, Storage& storage) {
+  return {storage.reserve(view.rows * view.cols * size_of(dtype)), dtype, view.rows, view.cols,
+          view.cols};
+}
+
+void write_scaled(char* to, DataType dtype, float value, std::uint64_t word, ReluPreMode relu) {
+  const auto bits = std::uint32_t(word);
+  value *= load_bytes<float>(&bits);
+  if (dtype == DataType::INT8)
+    value += int64_t(word << (64 - kOffsetShift - kOffsetBits)) >> (64 - kOffsetBits);
+  if (relu == ReluPreMode::NormalRelu && value < 0) value = 0;
+  if (dtype == DataType::INT8) {
+    const float lowest = word & kSigned ? -128 : 0;
+    *to = char(value == value ? int(__builtin_rintf(std::clamp(value, lowest, lowest + 255))) : 0);
+  } else if (is_minifloat(dtype)) {
+    const RoundMode mode = dtype == DataType::HF8 ? RoundMode::CAST_ROUND : RoundMode::CAST_RINT;
+    *to = char(encode_minifloat(value, dtype, mode, true));
+  } else if (dtype == DataType::FP16) {
+    if (value - value == 0) value = std::clamp(value, -kLargestFp16, kLargestFp16);
+    store_lanes<Fp16>(to, splat(value), 1);
+  } else {
+    store_bytes(to, value);
+  }
+}
+
+void scale(const View& to, const View& from, const Scales& scales, ReluPreMode relu) {
+  const View values = staged_like(from, DataType::FP32, scaling);
+  copy(values, from);
+  for (int64_t row = 0; row < to.rows; ++row) {
+    for (int64_t col = 0; col < to.cols; ++col) {
+      std::uint64_t word = scales.one;
+      if (scales.words)
+        word =
+            load_bytes<std::uint64_t>(scales.words + 8 * col) & ~std::uint64_t{~kColumnScaleBits};
+      write_scaled(to.at(row, col), to.dtype, load_bytes<float>(values.at(row, col)), word, relu);
+    }
+  }
+}
+
+}  // namespace
+
+Scales read_scales(const Core& core, const Operand& scale, int64_t cols) {
+  if (scale.tile) return {core.read(*scale.tile, 1, cols).view.data};
+  if (!scale.is_given) return {};
+  const Scalar& one = scale.scalar;
+  // A negative integer is the bits of a negative scale.
+  const int64_t word = one.is_real       ? load_bytes<std::uint32_t>(&one.real)
+                       : one.integer < 0 ? std::uint32_t(one.integer)
+                                         : one.integer;
+  return {nullptr, true, word | kSigned};
+}
+
+void deliver(const View& to, const View& from, const Scales& scales, ReluPreMode relu,
+             AtomicType atomic) {
+  if (!scales && relu == ReluPreMode::NoRelu && atomic == AtomicType::AtomicNone)
+    return copy(to, from);
+  const View staged = staged_like(to, to.dtype, staging);
+  if (scales) {
+    scale(staged, from, scales, relu);
+  } else {
+    copy(staged, from);
+    if (relu == ReluPreMode::NormalRelu) apply(op::relu, staged, staged);
+  }
+  if (atomic == AtomicType::AtomicNone) return copy(to, staged);
+
+  const std::lock_guard<std::mutex> lock(atomic_stores);
+  for (int64_t col = 0, run = 0; col < to.cols; col += run) {
+    run = to.run(col);
+    View target = to.part(0, col, to.rows, run);
+    target = {target.begin(), to.dtype, to.rows, run, to.line_stride};
+    apply(op::add, target, target, staged.part(0, col, to.rows, run));
+  }
+}
+
+}  // namespace pypto
