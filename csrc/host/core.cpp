@@ -135,6 +135,13 @@ int64_t subblock_num(const Core& core) {
   return !core.is_cube && core.launch.kernel.cube ? kVectorCores : 1;
 }
 
+void set_vec_mask(Core& core, int64_t high, int64_t low) {
+  core.vector_mask[0] = low;
+  core.vector_mask[1] = high;
+}
+
+int64_t kept_bytes(const Core& core) { return core.stored_bytes + core.squeezed_bytes; }
+
 int64_t block_idx(const Core& core) {
   return core.block.index * subblock_num(core) + core.subblock;
 }

@@ -34,6 +34,7 @@ struct Launch {
 constexpr int kVectorCores = 2;
 constexpr int kCoresPerBlock = 1 + kVectorCores;
 constexpr int kCrossCoreIds = 16;
+constexpr int64_t kUnifiedBufferBytes = 248 << 10;
 
 // How many signals a core has sent, and waited for, on each channel. sync.cpp numbers the channels.
 struct Signals {
@@ -43,7 +44,7 @@ struct Signals {
 
 // One cube core and two vector cores. Each thread has one, and runs blocks on it in turn.
 struct Block {
-  Buffer ub[kVectorCores] = {{"UB", 248 << 10}, {"UB", 248 << 10}};
+  Buffer ub[kVectorCores] = {{"UB", kUnifiedBufferBytes}, {"UB", kUnifiedBufferBytes}};
   Buffer cube[8] = {{"L1", 512 << 10},           {"L0A", 64 << 10},
                     {"L0B", 64 << 10},           {"L0C", 256 << 10},
                     {"the bias table", 4 << 10}, {"the fixpipe buffer", 4 << 10},
@@ -61,6 +62,10 @@ class Core {
   bool is_cube;
   int subblock;
   const Program* program = nullptr;
+
+  // The special registers that vector functions use. `squeezed_bytes` wait for their store.
+  std::uint64_t vector_mask[2] = {~0ull, ~0ull};  // the low half first
+  int64_t stored_bytes = 0, squeezed_bytes = 0;
 
   // The same block, seen from one of its vector cores.
   Core vector(int which) const { return {launch, block, false, which, program}; }

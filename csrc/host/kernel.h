@@ -52,6 +52,7 @@ int64_t block_idx(const Core& core);
 int64_t block_num(const Core& core);
 int64_t subblock_idx(const Core& core);
 int64_t subblock_num(const Core& core);
+int64_t kept_bytes(const Core& core);
 
 // Scalar operations that could trap or stray
 

@@ -93,8 +93,9 @@ void dcci(Core&, const Target&, int64_t, CacheLine, DcciDst) {}
 inline void set_mm_layout_transform(Core&, bool) {}
 inline void set_mask_count(Core&) {}
 inline void set_mask_norm(Core&) {}
-inline void set_vec_mask(Core&, int64_t, int64_t) {}
-inline void reset_mask(Core&) {}
+
+void set_vec_mask(Core& core, int64_t high, int64_t low);
+inline void reset_mask(Core& core) { set_vec_mask(core, -1, -1); }
 
 void set_cross_core(Core& core, PipeType pipe, int64_t id, CrossCoreSyncMode mode);
 // These return false if the signal has not come yet, and are then called again.

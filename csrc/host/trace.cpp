@@ -26,6 +26,16 @@ void for_each_run(const View& view, Visit visit) {
   visit(begin, end);
 }
 
+struct RunsIn {
+  char* base;
+  const std::vector<ByteRun>& spans;
+};
+
+template <class Visit>
+void for_each_run(const RunsIn& runs, Visit visit) {
+  for (const ByteRun span : runs.spans) visit(runs.base + span.begin, runs.base + span.end);
+}
+
 }  // namespace
 
 void Trace::begin_op(Event event, int64_t pipe) {
@@ -48,6 +58,29 @@ void Trace::on_chip(Use use, const Tile& tile, int64_t owner, const View& view, 
   const View older = entry->second;
   entry->second = view;
   if (!is_first && !(older == view)) mark_stale(shadow, older);
+}
+
+void Trace::in_runs(Use use, const Tile& tile, int64_t owner, const std::vector<ByteRun>& runs,
+                    char* buffer, int64_t overrun) {
+  if (runs.empty()) return;
+  int64_t bytes = 0;
+  for (const ByteRun span : runs) bytes += span.end - span.begin;
+  const int64_t index =
+      add(use, {buffer + runs[0].begin, DataType::UINT8, 1, bytes, bytes}, buffer);
+  Access& access = accesses[index];
+  access.tile = tile.id;
+  access.owner = owner;
+  access.end = runs.back().end;
+  access.stale = overrun;
+  record(chip_[buffer], index, RunsIn{buffer, runs}, buffer);
+}
+
+void Trace::add_hazard(Hazard hazard) {
+  for (const Hazard& old : hazards) {
+    if (old.site == hazard.site && old.kind == hazard.kind && old.tile == hazard.tile) return;
+  }
+  hazard.event = events.size() - 1;
+  hazards.push_back(hazard);
 }
 
 void Trace::in_global(Use use, int argument, const View& view, char* allocation, bool is_stable) {
@@ -98,11 +131,12 @@ int64_t Trace::add(Use use, const View& view, char* base) {
   return accesses.size() - 1;
 }
 
-void Trace::record(Shadow& shadow, int64_t index, const View& view, char* base) {
+template <class Runs>
+void Trace::record(Shadow& shadow, int64_t index, const Runs& runs, char* base) {
   Access& access = accesses[index];
   const bool writes = Use(access.use) == Use::Write, is_global = access.argument >= 0;
   conflict_with_.clear();
-  for_each_run(view, [&](char* run_begin, char* run_end) {
+  for_each_run(runs, [&](char* run_begin, char* run_end) {
     shadow.for_each(run_begin, run_end, [&](char* begin, char* end, Shadow::History& history) {
       const auto conflict_with = [&](int64_t earlier) {
         const std::size_t conflict = add_conflict(earlier, index, begin - base);
@@ -150,7 +184,7 @@ void Trace::mark_stale(Shadow& shadow, const View& older) {
     shadow.for_each(run_begin, run_end, [&](char* begin, char* end, Shadow::History& history) {
       if (history.users.empty()) return;
       history.is_stale = true;
-      if (fills_stale_) std::memset(begin, fill, end - begin);
+      if (fills_stale) std::memset(begin, fill, end - begin);
     });
   });
 }
@@ -173,8 +207,9 @@ extern "C" Table pypto_trace_table(Trace* trace, int which) {
   const auto table = [](const auto& rows) {
     return Table{rows.data(), int64_t(rows.size() * sizeof(rows[0]))};
   };
-  const Table tables[] = {table(trace->events), table(trace->accesses), table(trace->conflicts),
-                          table(trace->inexact_divisions)};
+  const Table tables[] = {table(trace->events),    table(trace->accesses),
+                          table(trace->conflicts), table(trace->inexact_divisions),
+                          table(trace->hazards),   table(trace->register_work)};
   return tables[which];
 }
 

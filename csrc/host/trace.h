@@ -33,25 +33,48 @@ struct Conflict {
   int64_t keeps_value;  // `later` stored what an earlier store of this launch had put there
 };
 
+// The first time that an instruction of a vector function did something doubtful.
+struct Hazard {
+  enum Kind : int64_t { UnorderedLoad, StrayLoad, StrayStore, Overrun };
+  int64_t event;
+  Kind kind;
+  int64_t site, other_site, tile, address;
+};
+
+struct RegisterWork {
+  int64_t event, loads, stores, plain, slow;
+};
+
+struct ByteRun {
+  int64_t begin, end;
+};
+
 class Trace {
  public:
   // The second run of a test for garbage also overwrites stale bytes with its fill pattern.
-  Trace(char fill, bool fills_stale) : fill(fill), fills_stale_(fills_stale) {}
+  Trace(char fill, bool fills_stale) : fill(fill), fills_stale(fills_stale) {}
 
   void begin_op(Event event, int64_t pipe);
   // `refills` marks a load into a whole tile, and not a slice of one.
   void on_chip(Use use, const Tile& tile, int64_t owner, const View& view, char* buffer,
                bool refills);
+  // One access by a vector function. `overrun` counts the bytes that it read past the tile's end.
+  void in_runs(Use use, const Tile& tile, int64_t owner, const std::vector<ByteRun>& runs,
+               char* buffer, int64_t overrun);
+  void add_hazard(Hazard hazard);
   // For a store, this must be called before the bytes change.
   void in_global(Use use, int argument, const View& view, char* allocation, bool is_stable);
   void forget_chip();
   void finish_store();
 
   const char fill;
+  const bool fills_stale;
   std::vector<Event> events;
   std::vector<Access> accesses;
   std::vector<Conflict> conflicts;
   std::vector<int64_t> inexact_divisions;  // sites
+  std::vector<Hazard> hazards;
+  std::vector<RegisterWork> register_work;
 
  private:
   struct Overwritten {
@@ -61,12 +84,12 @@ class Trace {
   };
 
   int64_t add(Use use, const View& view, char* base);
-  void record(Shadow& shadow, int64_t index, const View& view, char* base);
+  template <class Runs>
+  void record(Shadow& shadow, int64_t index, const Runs& runs, char* base);
   void add_user(Shadow::History& history, int64_t index);
   std::size_t add_conflict(int64_t earlier, int64_t later, int64_t address);
   void mark_stale(Shadow& shadow, const View& older);
 
-  const bool fills_stale_;
   std::vector<int64_t> agents_;  // per event: its core and pipe as one number
   Shadow global_;
   std::unordered_map<char*, Shadow> chip_;                  // by buffer

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 
 from pypto_ops.analysis.findings import Finding, finding, tile_name
+from pypto_ops.analysis.registers import explain_overrun
 from pypto_ops.ir.enums import TilePad
 from pypto_ops.ir.trace import READ, Access, Trace
 
@@ -28,6 +29,8 @@ def explain_garbage(trace: Trace, rerun: Trace) -> Finding:
     store = next((a for a, b in zip(stores, other_stores, strict=False) if a != b), None)
     read = store and _trace_back(trace, store)
     read = read or next(filter(is_garbage, trace.accesses))
+    if not read.unwritten and (overrun := explain_overrun(trace, read.event, read.tile)):
+        return overrun
     name = tile_name(trace, read)
     if read.unwritten:
         headline = f"{read.unwritten} bytes of {name} that nothing wrote reach an output"

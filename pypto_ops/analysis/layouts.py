@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from pypto_ops.analysis.findings import Finding, finding, tile_name
 from pypto_ops.ir.enums import MemorySpace
+from pypto_ops.ir.nodes import VectorCall
 from pypto_ops.ir.tile_type import reserved_bytes
 from pypto_ops.ir.trace import READ, WRITE, Access, Trace
 
@@ -52,6 +53,8 @@ def find_layout_mistakes(trace: Trace) -> Iterator[Finding]:
 def _mismatch(trace: Trace, write: Access, read: Access) -> Finding | None:
     if write.element_bytes != read.element_bytes or max(write.panels, read.panels) < 2:
         return None
+    if any(isinstance(trace.ops[x.event], VectorCall) for x in (write, read)):
+        return None  # registers have no layout
     if write.panels and read.panels:
         if write.panel_bytes == read.panel_bytes or read.panels < 2:
             return None

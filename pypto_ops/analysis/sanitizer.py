@@ -9,6 +9,8 @@ from pypto_ops.analysis.findings import Finding
 from pypto_ops.analysis.layouts import find_layout_mistakes
 from pypto_ops.analysis.order import Order
 from pypto_ops.analysis.races import find_races
+from pypto_ops.analysis.registers import find_register_mistakes
+from pypto_ops.ir.nodes import Instruction
 from pypto_ops.ir.trace import Trace
 
 
@@ -19,7 +21,9 @@ def fatal_finding(trace: Trace) -> Finding:
     if fault.kind == "deadlock" and (deadlock := Order(trace).deadlock()):
         return deadlock
     text = trace.legend.explain(fault)
-    if fault.kind == "out-of-bounds":
+    if fault.kind == "out-of-bounds" and isinstance(trace.legend.sites[fault.site], Instruction):
+        text += "\nFix: check the offset, and pad each row to a multiple of 32 bytes"
+    elif fault.kind == "out-of-bounds":
         text += (
             "\nFix: nothing is clipped at an edge. Narrow the tile with pl.set_validshape before "
             "this op, or check the offsets and the TilingData"
@@ -33,7 +37,10 @@ def check(order: Order) -> list[Finding]:
         return [deadlock]
     return _distinct(
         itertools.chain(
-            order.pairing.findings, find_races(order), find_layout_mistakes(order.trace)
+            order.pairing.findings,
+            find_races(order),
+            find_register_mistakes(order.trace),
+            find_layout_mistakes(order.trace),
         )
     )
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pypto_ops.analysis.costs import CYCLES_PER_MICROSECOND, Costs
 from pypto_ops.analysis.order import Order
+from pypto_ops.analysis.registers import register_cycles
 from pypto_ops.errors import Location
 from pypto_ops.ir.enums import MEMORIES, CoreKind, MemorySpace, PipeType
 from pypto_ops.ir.nodes import Kernel, Op
@@ -59,11 +60,13 @@ def estimate(order: Order) -> Timeline:
     causes = list(range(len(trace.events)))
     stalled: dict[tuple[int, int], float] = defaultdict(float)
     examples: dict[tuple[int, int], tuple[int, int]] = {}
+    in_registers = {work.event: register_cycles(work) for work in trace.register_work}
     for index in order.sequence:
+        cycles = in_registers.get(index) or costs.cycles(index)
         free = ends[order.previous[index]]
         latest = max(order.awaited[index], key=ends.__getitem__, default=-1)
         starts[index] = max(free, ends[latest])
-        ends[index] = starts[index] + costs.cycles(index) / CYCLES_PER_MICROSECOND
+        ends[index] = starts[index] + cycles / CYCLES_PER_MICROSECOND
         source = latest if ends[latest] > free else order.previous[index]
         if ends[index] == starts[index] and source >= 0:
             causes[index] = causes[source]

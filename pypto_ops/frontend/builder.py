@@ -51,6 +51,7 @@ class Builder:
         self.specialization = specialization
         self.sections_seen: set[CoreKind] = set()
         self.in_section = False
+        self.in_vector_function = False
         self.inlined_calls = 0
         self.call_syntax: ast.Call  # of the intrinsic that is running
         self.pipeline: Any = None

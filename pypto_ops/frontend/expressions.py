@@ -10,15 +10,16 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from pypto_ops.errors import CompileError, CompileTypeError
-from pypto_ops.frontend import members, operators, values
+from pypto_ops.frontend import members, operators, values, vector_functions
 from pypto_ops.frontend.frame import Frame
 from pypto_ops.frontend.pipeline import is_stage
 from pypto_ops.frontend.structs import Items
 from pypto_ops.frontend.tile_groups import GroupHandle
 from pypto_ops.ir import scalars
-from pypto_ops.ir.nodes import AssignItem, Block, Const, Expr, If, Op, walk
+from pypto_ops.ir.nodes import AssignItem, Block, Const, Expr, If, Instruction, Op, walk
 from pypto_ops.ir.ops import memory
 from pypto_ops.ir.tile_type import TileType
+from pypto_ops.ir.vf.table import VfOp
 
 _LANGUAGE = ("pypto_ops.ir.", "pypto_ops.language.")
 Inliner = Callable[[FunctionType, list[Any], dict[str, Any]], Any]
@@ -30,7 +31,8 @@ class Expressions:
         self.builder = frame.builder
         self.inline = inline
 
-    def evaluate(self, node: ast.expr) -> Any:
+    def evaluate(self, node: ast.expr, target: ast.expr | None = None) -> Any:
+        """`target` is what the value is about to be assigned to."""
         with self.builder.at(self.frame.source.locate(node, self.frame.caller)):
             match node:
                 case ast.Constant():
@@ -61,7 +63,7 @@ class Expressions:
                         lambda: self.evaluate(node.orelse),
                     )
                 case ast.Call():
-                    return self.call(node)
+                    return self.call(node, target)
             return self.as_python(node)
 
     def items(self, nodes: list[ast.expr]) -> list[Any]:
@@ -108,7 +110,7 @@ class Expressions:
             self.builder.emit(If(self.builder.location, test, *blocks))
         return operators.select(test, *results)
 
-    def call(self, node: ast.Call) -> Any:
+    def call(self, node: ast.Call, target: ast.expr | None) -> Any:
         function = self.evaluate(node.func)
         args = self.items(node.args)
         kwargs: dict[str, Any] = {}
@@ -118,6 +120,10 @@ class Expressions:
 
         if not callable(function):
             raise CompileTypeError(f"{function!r} cannot be called")
+        if isinstance(function, VfOp):
+            return vector_functions.call_op(self.frame, function, args, kwargs, target)
+        if isinstance(function, FunctionType) and hasattr(function, "is_vector_function"):
+            return vector_functions.call_function(self.builder, self.inline, function, args, kwargs)
         if "tile_dims" in kwargs and function.__module__.startswith(_LANGUAGE):
             kwargs["order"] = kwargs.pop("tile_dims")  # its name before August 2026
         if isinstance(function, FunctionType) and hasattr(function, "definition"):
@@ -175,7 +181,7 @@ class Expressions:
             if folded := fold():
                 return folded[0]
             raise
-        is_pure = not any(isinstance(statement, Op | AssignItem) for statement in walk(body))
+        is_pure = not any(isinstance(x, Op | AssignItem | Instruction) for x in walk(body))
         if is_pure and not values.is_static(result) and (folded := fold()):
             return folded[0]
         self.builder.block += body

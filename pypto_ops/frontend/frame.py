@@ -39,6 +39,7 @@ class Frame:
         self.env: Env = {}
         self.reachable = True
         self.outer_names = source.outer_names(builder.specialization)
+        self.registers: dict[tuple[str, Any], Var] = {}  # by name and type
         self._homes: dict[tuple[str, values.Path, Type], Var] = {}
 
     def lookup(self, name: str) -> Any:

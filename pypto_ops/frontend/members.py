@@ -44,7 +44,7 @@ def attribute(value: Any, name: str) -> Any:
         members = {"shape": tuple(map(scalars.known, value.sizes)), "dtype": value.dtype}
     elif isinstance(value, GroupHandle):
         members = {"next": value.next, "current": value.current, "previous": value.previous}
-    elif is_tile(value):
+    elif is_tile(value) or operators.is_address(value):
         members = {"shape": value.type.shape, "dtype": value.type.dtype}
     elif operators.is_pointer(value):
         members = {"dtype": value.type.dtype}

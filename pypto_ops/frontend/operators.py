@@ -14,7 +14,17 @@ from pypto_ops.frontend.structs import Items
 from pypto_ops.frontend.tile_groups import GroupHandle
 from pypto_ops.frontend.values import Conflict, Range, children, is_static, rebuild, unify
 from pypto_ops.ir import scalars
-from pypto_ops.ir.nodes import Advance, Const, Expr, IsNull, PointerType, Select, Tensor, Var
+from pypto_ops.ir.nodes import (
+    AddressType,
+    Advance,
+    Const,
+    Expr,
+    IsNull,
+    PointerType,
+    Select,
+    Tensor,
+    Var,
+)
 from pypto_ops.ir.ops.table import is_tile
 
 _OPERATORS: dict[type[ast.AST], tuple[str, Callable[..., Any]]] = {
@@ -79,17 +89,22 @@ def binary(node: ast.operator | ast.cmpop, left: Any, right: Any) -> Any:
         return _contains(right, left)
     if isinstance(left, list | tuple) and symbol in ("+", "*"):
         return run_python(fold, left, right)
-    if is_pointer(left) and symbol in ("+", "-"):
+    if (is_pointer(left) or is_address(left)) and symbol in ("+", "-"):
         return advance(left, right if symbol == "+" else unary(ast.USub(), right))
     if is_tile(left) or is_tile(right):
         raise CompileTypeError(
-            f"{symbol} does not apply to tiles", fix="call an op, such as pl.add(out, lhs, rhs)"
+            f"{symbol} does not apply to tiles",
+            fix="call an op, such as pl.add(out, lhs, rhs). `tile + n` is for vector functions",
         )
     return scalars.binary(symbol, left, right)
 
 
 def is_pointer(value: Any) -> bool:
     return isinstance(value, Expr) and isinstance(value.type, PointerType)
+
+
+def is_address(value: Any) -> bool:
+    return isinstance(value, Expr) and isinstance(value.type, AddressType)
 
 
 def advance(pointer: Expr, elements: Any) -> Expr:

@@ -11,6 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from pypto_ops.errors import CompileError, Location
+from pypto_ops.ir.vf import vf
 
 
 class Source:
@@ -62,6 +63,7 @@ class Source:
             self._closure,
             _closure_values(self.function),
             self.function.__globals__,
+            {"vf": vf},
             vars(builtins),
         )
 

@@ -8,7 +8,7 @@ from types import FunctionType
 from typing import Any
 
 from pypto_ops.errors import CompileError, CompileTypeError, Location
-from pypto_ops.frontend import members, operators, values
+from pypto_ops.frontend import members, operators, values, vector_functions
 from pypto_ops.frontend.builder import Builder
 from pypto_ops.frontend.expressions import Expressions, check_arguments, unpack
 from pypto_ops.frontend.frame import RESULT, Edge, Frame
@@ -75,13 +75,13 @@ class Function:
     def statement(self, node: ast.stmt) -> None:
         match node:
             case ast.Expr():
-                self.evaluate(node.value)
+                vector_functions.require_used(self.evaluate(node.value))
             case ast.Assign():
-                value = self.evaluate(node.value)
+                value = self.evaluate(node.value, node.targets[0])
                 for target in node.targets:
                     self.assign(target, value)
             case ast.AnnAssign(value=ast.expr() as right):
-                self.assign(node.target, self.evaluate(right))
+                self.assign(node.target, self.evaluate(right, node.target))
             case ast.AugAssign():
                 self.update(node)
             case ast.If():
@@ -117,12 +117,15 @@ class Function:
 
     def assign(self, target: ast.expr, value: Any) -> None:
         match target:
+            case ast.Name() if vector_functions.is_register(value):
+                vector_functions.assign(self.frame, target.id, value)
             case ast.Name():
                 self.frame.bind(target.id, value)
             case ast.Tuple() | ast.List():
                 items = unpack(value)
                 if len(items) != len(target.elts):
                     raise CompileError(f"{len(items)} values cannot fill {len(target.elts)} names")
+                items = vector_functions.set_aside(self.frame, target.elts, items)
                 for part, item in zip(target.elts, items, strict=True):
                     self.assign(part, item)
             case ast.Subscript():

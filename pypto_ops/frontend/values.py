@@ -15,7 +15,7 @@ from typing import Any
 from pypto_ops.ir import scalars
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import CoreKind
-from pypto_ops.ir.nodes import Const, Expr, Tensor, Type, Var
+from pypto_ops.ir.nodes import Const, Expr, RegisterType, Tensor, Type, Var
 
 
 class Symbolic:
@@ -181,5 +181,6 @@ def _shared_type(values: Sequence[Any]) -> Type | None:
         return functools.reduce(scalars.promote, dtypes)
     first = values[0]
     if all(isinstance(value, Expr) and value.type == first.type for value in values):
-        return first.type
+        # A register is written in place, so it needs no other variable.
+        return None if isinstance(first.type, RegisterType) else first.type
     return None

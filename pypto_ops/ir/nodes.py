@@ -28,7 +28,38 @@ class PointerType:
         return f"Ptr[{self.dtype}]"
 
 
-Type = DataType | TileType | PointerType
+@dataclass(frozen=True)
+class RegisterType:
+    """`kind` is `data`, `mask`, `unaligned` or `offset`. A mask's dtype is only a default."""
+
+    kind: str
+    dtype: DataType
+
+    def __str__(self) -> str:
+        return f"{self.dtype if self.kind == 'data' else self.kind} register"
+
+
+@dataclass(frozen=True)
+class AddressType:
+    """A place in a vector function's tile. `Convert` gives its start, and `Advance` the others."""
+
+    tile: Expr
+
+    @property
+    def dtype(self) -> DataType:
+        assert isinstance(self.tile.type, TileType)
+        return self.tile.type.dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        assert isinstance(self.tile.type, TileType)
+        return self.tile.type.shape
+
+    def __str__(self) -> str:
+        return f"Address[{self.dtype}]"
+
+
+Type = DataType | TileType | PointerType | RegisterType | AddressType
 
 
 @dataclass(eq=False)
@@ -74,6 +105,10 @@ class Const(Expr):
 @dataclass(eq=False, repr=False)
 class Var(Expr):
     name: str
+
+    @property
+    def is_mask(self) -> bool:
+        return isinstance(self.type, RegisterType) and self.type.kind == "mask"
 
 
 @dataclass(eq=False, repr=False)
@@ -226,6 +261,54 @@ class Op(Stmt):
 
 
 @dataclass(eq=False)
+class VectorCall(Op):
+    """A vector function: one op, whose `args` are the tiles and outer values that `body` uses.
+
+    The traversals do not enter the body, and the variables that it assigns are its own.
+    """
+
+    body: Block = field(default_factory=list)
+
+    @property
+    def tiles(self) -> list[Expr]:
+        return [value for name, value in self.args.items() if name != "captured"]
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """Where an instruction reads or writes. `offset` and `step` count `unit` bytes.
+
+    With a `step`, `address` is a variable that moves on by that much afterwards.
+    """
+
+    address: Expr
+    unit: int
+    offset: Expr  # or an address register
+    step: Expr | None = None
+
+    @property
+    def address_type(self) -> AddressType:
+        assert isinstance(self.address.type, AddressType)
+        return self.address.type
+
+    @property
+    def tile(self) -> Expr:
+        return self.address_type.tile
+
+
+@dataclass(eq=False)
+class Instruction(Stmt):
+    """One op on registers, with lanes of `dtype`. It may also read its outputs."""
+
+    name: str
+    dtype: DataType
+    outputs: tuple[Var, ...]
+    inputs: tuple[Expr, ...]
+    options: dict[str, Any]
+    place: Place | None
+
+
+@dataclass(eq=False)
 class If(Stmt):
     condition: Expr
     then: Block
@@ -324,7 +407,7 @@ def subexpressions(value: object) -> Iterator[Expr]:
     """Every expression inside an expression, a tensor or a tuple of them."""
     if isinstance(value, Expr):
         yield value
-    if isinstance(value, Expr | Tensor):
+    if isinstance(value, Expr | Tensor | Place):
         value = tuple(getattr(value, part.name) for part in fields(value))
     if isinstance(value, tuple):
         for item in value:
@@ -340,6 +423,8 @@ def inputs_of(statement: Stmt) -> Iterator[Expr]:
             return subexpressions((statement.array, statement.index, statement.value))
         case Op():
             return subexpressions(tuple(statement.args.values()))
+        case Instruction():
+            return subexpressions((statement.outputs, statement.inputs, statement.place))
         case If():
             return subexpressions(statement.condition)
         case For():

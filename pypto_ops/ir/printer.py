@@ -43,6 +43,10 @@ class _Printer:
                 yield f"{self.names[array]}[{self.value(index)}] = {self.value(statement.value)}"
             case n.Op():
                 yield self.call(statement)
+                if isinstance(statement, n.VectorCall):
+                    yield from self.block(statement.body)
+            case n.Instruction():
+                yield self.instruction(statement)
             case n.If():
                 yield f"if {self.value(statement.condition)}:"
                 yield from self.block(statement.then)
@@ -73,6 +77,15 @@ class _Printer:
         result = "" if call.result is None else f"{self.value(call.result)} = "
         locks = f" locking {self.values(*call.locks)}" if call.locks else ""
         return f"{result}{call.definition.name}({', '.join(args)}) on {call.pipe.name}{locks}"
+
+    def instruction(self, op: n.Instruction) -> str:
+        args = [*map(self.value, op.inputs), *(f"{k}={v!r}" for k, v in op.options.items())]
+        if place := op.place:
+            distance = self.value(place.offset if place.step is None else place.step)
+            sign = "+" if place.step is None else "+="
+            args.insert(0, f"{self.value(place.address)} {sign} {distance} * {place.unit}")
+        results = f"{self.values(*op.outputs)} = " if op.outputs else ""
+        return f"{results}{op.name}[{op.dtype}]({', '.join(args)})"
 
     def values(self, *values: object) -> str:
         return ", ".join(map(self.value, values))

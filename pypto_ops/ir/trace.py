@@ -10,6 +10,7 @@ from pypto_ops.ir.nodes import Kernel, Op, Param, Stmt, TileGroup
 
 CORES_PER_BLOCK = 3  # a core's number is 3 * block, plus 0 for the cube or 1 and 2 for the vectors
 READ, WRITE, ATOMIC = range(3)
+UNORDERED_LOAD, STRAY_LOAD, STRAY_STORE, OVERRUN = range(4)
 
 
 class Event(NamedTuple):
@@ -37,7 +38,7 @@ class Access(NamedTuple):
     panels: int  # fractal columns; zero in ND and DN
     panel_bytes: int
     unwritten: int  # bytes that nothing in this launch had written
-    stale: int  # bytes left over from a load that a smaller one has replaced
+    stale: int  # bytes left over from a load that a smaller one replaced, or past the tile's end
     digest: int  # of the values that a store left
 
     @property
@@ -52,6 +53,27 @@ class Conflict(NamedTuple):
     later: int
     address: int
     keeps_value: int  # `later` stored what an earlier store of this launch had put there
+
+
+class Hazard(NamedTuple):
+    """The first time that an instruction of a vector function did something doubtful."""
+
+    event: int
+    kind: int
+    site: int
+    other_site: int  # of the store that an unordered load follows
+    tile: int
+    address: int
+
+
+class RegisterWork(NamedTuple):
+    """How many instructions of each kind one call of a vector function ran."""
+
+    event: int
+    loads: int
+    stores: int
+    plain: int
+    slow: int
 
 
 class Fault(NamedTuple):
@@ -96,6 +118,8 @@ class Trace:
     accesses: list[Access]
     conflicts: list[Conflict]
     inexact_divisions: list[int]  # sites at which // or % did not do as Python's would
+    hazards: list[Hazard]
+    register_work: list[RegisterWork]
     fault: Fault | None
 
     @functools.cached_property

@@ -178,7 +178,7 @@ def set_mask_norm() -> None:
 
 @op("setting", PipeType.S)
 def set_vec_mask(mask_high: Index, mask_low: Index) -> None:
-    """Sets the two 64-bit halves of the vector mask. Tile ops set their own masks, so ignore it."""
+    """Sets the two 64-bit halves of the vector mask. Only `vf.get_mask_spr` reads it."""
 
 
 @op("setting", PipeType.S)

@@ -12,7 +12,7 @@ from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import CoreKind, MemorySpace, PipeType
 from pypto_ops.ir.names import Names, identifier
 from pypto_ops.ir.tile_type import TileType, initial_valid_shape
-from pypto_ops.targets.ascend import sync
+from pypto_ops.targets.ascend import register_access, registers, sync
 from pypto_ops.targets.ascend.lowerings import LOWERINGS
 from pypto_ops.targets.ascend.printer import OperandPrinter, pointer_type, refusal
 from pypto_ops.targets.ascend.spelling import call, template, tile_type
@@ -157,12 +157,16 @@ class _ProgramPrinter(OperandPrinter):
         yield "};"
 
     def statement(self, statement: n.Stmt) -> Iterator[str]:
-        if isinstance(statement, n.Op | n.For | n.If | n.Loop | n.Threads):
+        if isinstance(statement, n.Op | n.For | n.If | n.Loop | n.Threads | n.Instruction):
             if (comment := _comment(statement.location)) != self._last_comment:
                 self._last_comment = comment
                 yield comment
         if isinstance(statement, n.Threads):
             yield from self._threads(statement)
+        elif isinstance(statement, n.Instruction):
+            yield from registers.instruction(self, statement)
+        elif isinstance(statement, n.For) and statement.counter in self.short_counters:
+            yield from registers.loop(self, statement)
         else:
             yield from super().statement(statement)
 
@@ -174,7 +178,15 @@ class _ProgramPrinter(OperandPrinter):
             PipeType.V, function.tiles if is_guarded else [], [function.invocation()]
         )
 
+    def target_expression(self, value: n.Expr) -> str:
+        if isinstance(value.type, n.AddressType):
+            return register_access.address_expression(value, self)
+        return super().target_expression(value)
+
     def op(self, op: n.Op) -> Iterator[str]:
+        if isinstance(op, n.VectorCall):
+            yield from self._locked(op.pipe, self._locks[op], registers.vector_call(self, op))
+            return
         lower = LOWERINGS.get(op.definition.name) or LOWERINGS.get(op.definition.family)
         if lower is None:
             raise refusal(op, f"{op.definition.name} is not supported yet")

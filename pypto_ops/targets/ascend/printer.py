@@ -17,6 +17,7 @@ _QUERIES = {
     "block_idx": ("get_block_idx()", "get_block_idx() * get_subblockdim() + get_subblockid()"),
     "block_num": ("get_block_num()", "get_block_num()"),
     "subblock_idx": ("0", "get_subblockid()"),
+    "kept_bytes": ("0", "get_ar()"),
     "subblock_num": ("1", "get_subblockdim()"),
 }
 
@@ -33,6 +34,7 @@ class OperandPrinter(CPrinter):
         self.names = names
         self.program = program
         self.is_mixed = kernel.is_mixed
+        self.short_counters: set[n.Expr] = set()  # of the loops in vector functions
         self._origins = Origins(program)
         self._narrowed_at_run_time: set[n.TileGroup] = set()
         for op in n.walk(program.body):
@@ -68,6 +70,8 @@ class OperandPrinter(CPrinter):
         return f"convert<{element_type(dtype)}>({self.bare(value)})"
 
     def expression(self, value: n.Expr) -> str:
+        if value in self.short_counters:
+            return f"int64_t({super().expression(value)})"
         if isinstance(value, n.Convert) and isinstance(value.type, DataType):
             if DataType.FP32 in (value.type, value.operand.type):
                 return f"convert<{scalar_type(value.type)}>({self.bare(value.operand)})"

@@ -30,6 +30,7 @@ from pypto_ops.targets.c_family import (
     variables_of,
 )
 from pypto_ops.targets.host.loops import FUNCTION_NAMES, LoopWriter, Run, group_runs
+from pypto_ops.targets.host.registers import CallWriter, address_expression
 
 _ENUM_FAMILIES = ("unary", "binary", "compare")
 _AXIS_FAMILIES = ("reduce", "expand")
@@ -47,7 +48,8 @@ def generate(kernel: n.Kernel, traced: bool) -> HostCode:
     """With `traced`, the code also tells the simulator about each op."""
     printer = _HostPrinter(kernel, traced)
     body = "".join(line + "\n" for line in printer.file())
-    source = f'#include "host/{"loop" if printer.has_loops else "kernel"}.h"\n\n{body}'
+    includes = "".join(f'#include "host/{name}.h"\n' for name in sorted(printer.headers))
+    source = f"{includes}\n{body}"
     return HostCode(source, Legend(kernel, printer.sites, printer.slots, printer.pointers))
 
 
@@ -59,7 +61,8 @@ class _HostPrinter(CPrinter):
         self.kernel = kernel
         self.sites: list[n.Stmt] = []
         self.waits = 0
-        self.has_loops = False
+        self.headers = {"kernel"}
+        self.vector_call: CallWriter | None = None  # the one being written
         self.pointers = [param for param in kernel.params if isinstance(param.type, n.PointerType)]
         self.cells: dict[n.Param, int] = {}
         cell = 0
@@ -124,10 +127,12 @@ class _HostPrinter(CPrinter):
         return f"{scalar_type(param.type)}({reader}(core, {self.cells[param]}{index}))"
 
     def block(self, block: n.Block) -> Iterator[str]:
+        if self.vector_call:
+            yield from self.vector_call.count_work(block)
         # The simulator must see each op by itself.
         for statement in block if self.traced else group_runs(block, self.origins):
             if isinstance(statement, Run):
-                self.has_loops = True
+                self.headers.add("loop")
                 yield self.enter_site(statement.ops[-1])  # of the ops, only a store can fail
                 yield from LoopWriter(statement, self.operand).lines(
                     super().block(list(statement.ops))
@@ -142,9 +147,13 @@ class _HostPrinter(CPrinter):
     def statement(self, statement: n.Stmt) -> Iterator[str]:
         has_open_step = isinstance(statement, n.For) and not isinstance(statement.step, n.Const)
         can_fail = has_open_step or any(map(self.can_fail, n.inputs_of(statement)))
-        if isinstance(statement, n.Op) or can_fail:
+        has_short_counter = self.vector_call and isinstance(statement, n.For)
+        if isinstance(statement, n.Op | n.Instruction) or can_fail or has_short_counter:
             yield self.enter_site(statement)
-        if isinstance(statement, n.Threads):
+        if isinstance(statement, n.Instruction):
+            assert self.vector_call is not None
+            yield from self.vector_call.instruction(statement)
+        elif isinstance(statement, n.Threads):
             counter, count = self.names[statement.counter], math.prod(statement.shape)
             yield f"for ({counter} = 0; next_thread({counter}) < {count}; ++{counter}) {{"
             yield from indent(self.block(statement.body))
@@ -169,6 +178,8 @@ class _HostPrinter(CPrinter):
 
     def loop_header(self, loop: n.For) -> str:
         header = super().loop_header(loop)
+        if self.vector_call:
+            header = f"vf::check_counter({self.bare(loop.start)}, {self.bare(loop.stop)}), {header}"
         if isinstance(loop.step, n.Const):
             return header
         bounds = ", ".join(map(self.bare, (loop.start, loop.stop, loop.step)))
@@ -183,6 +194,12 @@ class _HostPrinter(CPrinter):
                 value = "thread"
             yield f"begin_op(core, {_enum(call.pipe)}, {mutexes}, {value});"
         if family in _ORDERING_FAMILIES:
+            return
+        if isinstance(call, n.VectorCall):
+            self.headers.add("registers")
+            self.vector_call = CallWriter(call, self, self.traced)
+            yield from self.vector_call.lines()
+            self.vector_call = None
             return
         if family == "print":
             values = (self.operand(value, Role.SCALAR) for value in call.args["values"])
@@ -228,6 +245,8 @@ class _HostPrinter(CPrinter):
 
     def target_expression(self, value: n.Expr) -> str:
         match value:
+            case n.Expr(type=n.AddressType()):
+                return address_expression(value, self)
             case n.Slot():
                 return f"slot({self.names[value.group]}, {self.bare(value.index)})"
             case n.Bounded():

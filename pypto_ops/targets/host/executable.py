@@ -13,7 +13,7 @@ from pypto_ops.errors import LaunchError
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.nodes import Param
 from pypto_ops.ir.ops.debug import prints
-from pypto_ops.ir.trace import Access, Conflict, Event, Fault, Legend, Trace
+from pypto_ops.ir.trace import Access, Conflict, Event, Fault, Hazard, Legend, RegisterWork, Trace
 from pypto_ops.targets.host.printing import print_callback
 
 # Part of torch's stable C interface. It runs on torch's own threads, so needs no OpenMP of ours.
@@ -85,6 +85,8 @@ class HostExecutable:
                 accesses=list(map(Access._make, rows(1, len(Access._fields)))),
                 conflicts=list(map(Conflict._make, rows(2, len(Conflict._fields)))),
                 inexact_divisions=[site for (site,) in rows(3, 1)],
+                hazards=list(map(Hazard._make, rows(4, len(Hazard._fields)))),
+                register_work=list(map(RegisterWork._make, rows(5, len(RegisterWork._fields)))),
                 fault=_read_fault(fault) if fault else None,
             )
         finally:

@@ -1,0 +1,140 @@
+"""Mistakes inside vector functions, and what a call of one costs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from pypto_ops.analysis.costs import SLOW_VECTOR_FACTOR, VECTOR_START
+from pypto_ops.analysis.findings import Finding
+from pypto_ops.ir import nodes as n
+from pypto_ops.ir.dtypes import size_of
+from pypto_ops.ir.enums import CoreKind, MemorySpace
+from pypto_ops.ir.tile_type import reserved_bytes
+from pypto_ops.ir.trace import OVERRUN, STRAY_LOAD, UNORDERED_LOAD, Hazard, RegisterWork, Trace
+from pypto_ops.ir.vf.calls import instructions_of
+
+_LOADS_PER_CYCLE = 2
+# These set only the first bit of each lane.
+_MASK_MAKERS = ("create_mask", "update_mask", "compare", "mask_from_bits")
+
+
+def register_cycles(work: RegisterWork) -> float:
+    """Loads, stores and arithmetic run side by side, at the rates that a tile op reaches."""
+    arithmetic = work.plain + work.slow * SLOW_VECTOR_FACTOR
+    return VECTOR_START + max(work.loads / _LOADS_PER_CYCLE, work.stores, arithmetic)
+
+
+def find_register_mistakes(trace: Trace) -> Iterator[Finding]:
+    for hazard in trace.hazards:
+        if hazard.kind == UNORDERED_LOAD:
+            yield _unordered_load(trace, hazard)
+        elif hazard.kind != OVERRUN and not _reads_a_delivery(trace, hazard):
+            verb = "load" if hazard.kind == STRAY_LOAD else "store"
+            yield _outside(trace, hazard, f"a register {verb} at byte {hazard.address:#x} leaves")
+    sites = trace.legend.sites
+    for site in dict.fromkeys(trace.events[work.event].site for work in trace.register_work):
+        call = sites[site]
+        assert isinstance(call, n.VectorCall)
+        yield from _idle_masks(trace, call)
+
+
+def explain_overrun(trace: Trace, event: int, tile: int) -> Finding | None:
+    """For a call whose garbage reached an output, if it took some from past the end of a tile."""
+    site = trace.events[event].site
+    for hazard in trace.hazards:
+        if (hazard.kind, hazard.tile, trace.events[hazard.event].site) == (OVERRUN, tile, site):
+            what = f"lanes that reach an output were loaded, from byte {hazard.address:#x} on, past"
+            return _outside(trace, hazard, what)
+    return None
+
+
+def _finding(
+    trace: Trace, kind: str, headline: str, parts: list[tuple[n.Stmt, str]], fix: str
+) -> Finding:
+    lines = [f"{parts[0][0].location}: {kind} in {trace.legend.kernel.name}: {headline}"]
+    for statement, action in parts:
+        location = statement.location
+        lines += [f"  {location}: {action}", f"      {location.text.strip()}"]
+    caller = parts[0][0].location.caller
+    while caller is not None:
+        lines.append(f"      called from {caller}")
+        caller = caller.caller
+    sites = tuple(trace.legend.sites.index(statement) for statement, _ in parts)
+    return Finding(kind, sites, "\n".join([*lines, f"Fix: {fix}"]))
+
+
+def _unordered_load(trace: Trace, hazard: Hazard) -> Finding:
+    load, store = (trace.legend.sites[site] for site in (hazard.site, hazard.other_site))
+    core = trace.core_name(trace.events[hazard.event].core)
+    return _finding(
+        trace,
+        "race",
+        f"a register load from byte {hazard.address:#x} of UB can overtake the store before it",
+        [(load, f"{core}, pipe V: loads"), (store, f"{core}, pipe V: stores")],
+        "call vf.mem_bar(mode=pl.MemBarMode.VST_VLD) between them",
+    )
+
+
+def _outside(trace: Trace, hazard: Hazard, what: str) -> Finding:
+    group, slot = trace.legend.slots[hazard.tile]
+    tile = f"tile {group.name}"
+    if group.addresses:
+        begin = group.addresses[slot]
+        tile += f", which takes {begin:#x} to {begin + reserved_bytes(group.type):#x}"
+    core = trace.core_name(trace.events[hazard.event].core)
+    return _finding(
+        trace,
+        "out-of-bounds",
+        f"{what} {tile}",
+        [(trace.legend.sites[hazard.site], f"{core}, pipe V")],
+        "a register is 256 bytes whatever the tile's shape: check the offset, mask the last lanes "
+        "with vf.update_mask, or pad the rows to whole registers",
+    )
+
+
+def _reads_a_delivery(trace: Trace, hazard: Hazard) -> bool:
+    """A vector core has no name for a tile that only the cube declares, so it may reach over."""
+    return hazard.kind == STRAY_LOAD and any(
+        0 <= hazard.address - address < reserved_bytes(group.type)
+        for program in trace.legend.kernel.programs
+        if program.core is CoreKind.CUBE
+        for group in program.groups
+        if group.type.target_memory is MemorySpace.Vec
+        for address in group.addresses
+    )
+
+
+def _widens(op: n.Instruction) -> bool:
+    result = op.outputs[0].type
+    return isinstance(result, n.RegisterType) and size_of(result.dtype) > size_of(op.dtype)
+
+
+def _idle_masks(trace: Trace, call: n.VectorCall) -> Iterator[Finding]:
+    """Widening reads its mask at the source's width, where a wider mask has no odd lanes."""
+    writers: dict[n.Expr, list[n.Stmt]] = defaultdict(list)
+    for statement in n.walk(call.body):
+        outputs = statement.outputs if isinstance(statement, n.Instruction) else ()
+        for output in (*outputs, n.output_of(statement)):
+            if output is not None:
+                writers[output].append(statement)
+    for op in instructions_of(call.body):
+        if "layout" not in op.options or not _widens(op):
+            continue
+        first_bit = op.options["layout"].value * size_of(op.dtype)
+        makers = writers[op.inputs[-1]]
+        if makers and all(
+            isinstance(x, n.Instruction) and x.name in _MASK_MAKERS and first_bit % size_of(x.dtype)
+            for x in makers
+        ):
+            yield _finding(
+                trace,
+                "layout",
+                f"this mask selects no source lane of layout {op.options['layout'].name}, so the "
+                "result is all zeros",
+                [
+                    (op, f"reads the mask in {op.dtype} lanes"),
+                    (makers[0], "makes it for wider ones"),
+                ],
+                f"make the mask with dtype=pl.{op.dtype}, the source's",
+            )

@@ -1,0 +1,150 @@
+"""Turns the translated body of a vector function into one op."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from dataclasses import fields, replace
+from typing import Any
+
+from pypto_ops.errors import CompileError, Location
+from pypto_ops.ir import nodes as n
+from pypto_ops.ir.enums import CoreKind, PipeType
+from pypto_ops.ir.ops.table import Indices, OpDef, Role
+from pypto_ops.ir.passes.dead_code import remove_dead_code
+from pypto_ops.ir.vf.work import is_load
+
+_NAMED = (n.Var, n.Param, n.Array)
+
+
+def make_call(body: n.Block, location: Location) -> n.VectorCall:
+    _check(body)
+    _add_cursors(body, location)
+    remove_dead_code(n.Program(CoreKind.VECTOR, [], body))
+
+    roles: dict[n.Expr, Role] = {}
+    for instruction in instructions_of(body):
+        if instruction.place is not None:
+            tile = instruction.place.tile
+            use = Role.READ if is_load(instruction) else Role.WRITE
+            roles[tile] = roles.get(tile, Role.TILE) | use
+    own = set(own_variables(body))
+    read = (value for statement in n.walk(body) for value in n.inputs_of(statement))
+    captured = [x for x in read if isinstance(x, (*_NAMED, n.Slot)) and x not in own]
+
+    args: dict[str, Any] = {f"tile{i}": tile for i, tile in enumerate(roles)}
+    args["captured"] = tuple(x for x in dict.fromkeys(captured) if x not in roles)
+    return n.VectorCall(location, _definition(list(roles.values())), args, PipeType.V, body=body)
+
+
+def instructions_of(body: n.Block) -> list[n.Instruction]:
+    return [statement for statement in n.walk(body) if isinstance(statement, n.Instruction)]
+
+
+def own_variables(body: n.Block) -> list[n.Var]:
+    """Those that live only as long as the call. Every register is one."""
+    assigned = [n.output_of(statement) for statement in n.walk(body)]
+    registers = [
+        value
+        for statement in n.walk(body)
+        for value in n.inputs_of(statement)
+        if isinstance(value.type, n.RegisterType)
+    ]
+    return [x for x in dict.fromkeys([*assigned, *registers]) if isinstance(x, n.Var)]
+
+
+def _definition(roles: list[Role]) -> OpDef:
+    """A record like those of the op table, so that the passes need no case for these calls."""
+
+    def vector_function() -> None: ...
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(f"tile{i}", kind) for i in range(len(roles))]
+    parameters.append(inspect.Parameter("captured", kind, annotation=Indices, default=()))
+    definition = OpDef("vector_function", "vector_function", vector_function, PipeType.V, None)
+    vars(definition)["signature"] = inspect.Signature(parameters)
+    vars(definition)["roles"] = dict(
+        zip((p.name for p in parameters), [*roles, Role.INDICES], strict=True)
+    )
+    return definition
+
+
+def _check(block: n.Block, loops: tuple[n.For, ...] = ()) -> None:
+    for statement in block:
+        if isinstance(statement, n.Op | n.Threads):
+            raise CompileError(
+                "a vector function can hold only vf ops and scalar arithmetic",
+                "call it from the kernel, and pass in the tiles and scalars that result",
+                statement.location,
+            )
+        if isinstance(statement, n.For) and _constant(statement.step, 1) < 0:
+            rule = "a loop in a vector function cannot count down"
+            raise CompileError(rule, location=statement.location)
+        if isinstance(statement, n.Instruction) and statement.name == "create_addr_reg":
+            _check_address_register(statement, loops)
+        for inner in n.blocks_of(statement):
+            _check(inner, (*loops, statement) if isinstance(statement, n.For) else loops)
+
+
+def _constant(value: n.Expr, otherwise: int) -> float:
+    return value.value if isinstance(value, n.Const) else otherwise
+
+
+def _check_address_register(instruction: n.Instruction, loops: tuple[n.For, ...]) -> None:
+    """The device ignores the indices, and counts the iterations of the loops by itself."""
+    indices = instruction.inputs[::2]
+    counters = [
+        loop.counter
+        for loop in loops[-len(indices) :]
+        if (_constant(loop.start, -1), _constant(loop.step, -1)) == (0, 1)
+    ]
+    if list(indices) != counters:
+        raise CompileError(
+            "vf.create_addr_reg: the indices must be the counters of the loops around it, "
+            "outermost first, each counting from 0 by 1",
+            "give the offset as an integer",
+            instruction.location,
+        )
+
+
+def _add_cursors(body: n.Block, location: Location) -> None:
+    """Points each access that has a `step` at a variable, shared by all with its address."""
+    assignments = Counter(map(n.output_of, n.walk(body)))
+    values = {x.target: x.value for x in n.walk(body) if isinstance(x, n.Assign)}
+
+    def expand(value: Any) -> Any:
+        """In terms of the function's arguments, and None where that is not possible."""
+        if not isinstance(value, n.Expr):
+            return value
+        if isinstance(value, n.Var) and value in assignments:
+            return expand(values[value]) if assignments[value] == 1 and value in values else None
+        if isinstance(value, _NAMED):
+            return value
+        parts = {part.name: expand(getattr(value, part.name)) for part in fields(value)}
+        return None if any(part is None for part in parts.values()) else replace(value, **parts)
+
+    cursors: dict[Any, n.Assign] = {}
+    placed = [(x, x.place) for x in instructions_of(body) if x.place is not None]
+    for instruction, place in sorted(placed, key=lambda pair: pair[1].step is None):
+        start = expand(place.address)
+        if place.step is not None and start is None:
+            raise CompileError(
+                "an address with a cursor cannot change while the vector function runs",
+                "drop post_update, or give it an address that depends on no loop",
+                instruction.location,
+            )
+        if place.step is not None:
+            cursor = n.Var(place.address.type, "cursor")
+            cursors.setdefault(_structure(start), n.Assign(location, cursor, start))
+        # A run of stores ends where its cursor has got to.
+        if place.step is not None or instruction.name == "flush":
+            if shared := cursors.get(_structure(start)):
+                instruction.place = replace(place, address=shared.target)
+    body[:0] = cursors.values()
+
+
+def _structure(value: Any) -> Any:
+    """Equal for expressions that are written alike."""
+    if isinstance(value, n.Expr) and not isinstance(value, _NAMED):
+        return type(value), *(_structure(getattr(value, part.name)) for part in fields(value))
+    return value

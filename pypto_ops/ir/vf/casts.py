@@ -1,0 +1,140 @@
+"""Conversions between dtypes.
+
+Where the widths differ, each wide lane covers two or four narrow ones, and `layout` picks one of
+them. The mask is read at the source's width.
+"""
+
+from __future__ import annotations
+
+from pypto_ops.errors import CompileError, CompileTypeError
+from pypto_ops.ir.dtypes import FP8, DataType
+from pypto_ops.ir.vf.arithmetic import REALS, lanewise
+from pypto_ops.ir.vf.enums import CastLayout, MergeMode, SaturateMode, VFRoundMode
+from pypto_ops.ir.vf.table import (
+    Mask,
+    Register,
+    Scalar,
+    Step,
+    common_type,
+    data,
+    dtype_among,
+    require_zeroing,
+    vf_op,
+)
+
+_TARGETS = {
+    "INT4": "INT16 FP16 BF16",
+    "INT8": "INT16 INT32 FP16",
+    "UINT8": "UINT16 UINT32 FP16",
+    "INT16": "INT4 INT8 UINT8 INT32 UINT32 FP16 FP32",
+    "UINT16": "UINT8 UINT32",
+    "INT32": "UINT8 INT16 UINT16 INT64 FP32",
+    "UINT32": "UINT8 INT16 UINT16",
+    "INT64": "INT32 FP32",
+    "FP4E2M1": "BF16",
+    "FP4E1M2": "BF16",
+    "FP8E4M3FN": "FP32",
+    "FP8E5M2": "FP32",
+    "FP8E8M0": "BF16",
+    "HF8": "FP16 FP32",
+    "FP16": "INT4 INT8 UINT8 INT16 INT32 HF8 BF16 FP32",
+    "BF16": "INT32 FP4E2M1 FP4E1M2 FP8E8M0 FP16 FP32",
+    "FP32": "INT16 INT32 INT64 HF8 FP8E4M3FN FP8E5M2 FP16 BF16",
+}
+CONVERSIONS = {
+    DataType[source]: [DataType[name] for name in names.split()]
+    for source, names in _TARGETS.items()
+}
+
+
+def layout_count(source: DataType, target: DataType) -> int:
+    narrow, wide = sorted((source.get_bit(), target.get_bit()))
+    return wide // narrow
+
+
+def _round_modes(source: DataType, target: DataType) -> list[VFRoundMode]:
+    """The default comes first."""
+    if target is DataType.HF8:
+        return [VFRoundMode.CAST_ROUND, VFRoundMode.CAST_HYBRID]
+    if target is DataType.FP8E8M0:
+        return [VFRoundMode.CAST_TRUNC]
+    if target in FP8:
+        return [VFRoundMode.CAST_RINT]
+    has_odd = (source, target) == (DataType.FP32, DataType.FP16)
+    return list(VFRoundMode)[: 6 if has_odd else 5]
+
+
+def _check_layout(layout: CastLayout, source: DataType, target: DataType) -> None:
+    if layout.value >= layout_count(source, target):
+        raise CompileError(f"{source} to {target} has no layout {layout.name}")
+
+
+@vf_op
+def astype(
+    src: Register,
+    preg: Mask,
+    dtype: DataType | None = None,
+    layout: CastLayout = CastLayout.ZERO,
+    round_mode: VFRoundMode | None = None,
+    saturate: SaturateMode | None = None,
+    mode: MergeMode | None = None,
+) -> Step:
+    """Converts values to `dtype`. Lanes of the result that get no value are zero.
+
+    Ties round to even by default, and to HF8 away from zero. Without `saturate` integers wrap and
+    floats overflow, except from FP32 to an 8-bit float, which saturates by default.
+    """
+    require_zeroing(mode)
+    source = dtype_among(list(CONVERSIONS), src.type.dtype, "src")
+    target = dtype_among(CONVERSIONS[source], dtype, f"from {source}, dtype")
+    _check_layout(layout, source, target)
+    modes = _round_modes(source, target)
+    if round_mode is not None and round_mode not in modes:
+        names = ", ".join(mode.name for mode in modes)
+        raise CompileError(f"{source} to {target} rounds by {names}, and not {round_mode.name}")
+    by_default = source is DataType.FP32 and target.get_bit() == 8
+    options = {
+        "target": target,
+        "layout": layout,
+        "round_mode": round_mode or modes[0],
+        "saturates": by_default if saturate is None else saturate is SaturateMode.ON,
+    }
+    return Step("astype", source, (data(target),), (src, preg), options)
+
+
+@vf_op
+def bit_cast(src: Register, dtype: DataType) -> Step:
+    """The same 256 bytes, as lanes of another dtype."""
+    return Step("move", dtype, (data(dtype),), (src,))
+
+
+@vf_op
+def exp_sub(
+    src0: Register,
+    src1: Register,
+    preg: Mask,
+    layout: CastLayout = CastLayout.ZERO,
+    dtype: DataType = DataType.FP32,
+) -> Step:
+    """`e ** (src0 - src1)` in FP32. Of FP16 operands, `layout` picks the even or the odd lanes."""
+    dtype_among([DataType.FP32], dtype, "dtype")
+    _check_layout(layout, DataType.FP16, DataType.FP32)
+    if dtype_among(REALS, common_type(src0, src1).dtype, "the dtype") is DataType.FP32:
+        return lanewise("exp_sub", REALS, None, preg, src0, src1)
+    options = {"layout": layout}
+    return Step("widening_exp_sub", DataType.FP16, (data(dtype),), (src0, src1, preg), options)
+
+
+@vf_op
+def muls_cast(
+    src: Register,
+    scalar: Scalar,
+    preg: Mask,
+    dtype: DataType = DataType.FP16,
+    layout: CastLayout = CastLayout.ZERO,
+) -> Step:
+    """`src * scalar` in FP32, rounded to FP16 with ties away from zero."""
+    if (src.type.dtype, dtype) != (DataType.FP32, DataType.FP16):
+        raise CompileTypeError(f"it converts DT_FP32 to DT_FP16, got {src.type.dtype} to {dtype}")
+    _check_layout(layout, DataType.FP32, dtype)
+    return Step("muls_cast", DataType.FP32, (data(dtype),), (src, scalar, preg), {"layout": layout})

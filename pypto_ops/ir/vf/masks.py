@@ -1,0 +1,136 @@
+"""Ops that make masks, and `select`.
+
+A mask has one bit for each byte of a register, and an op looks at the first bit of each lane.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pypto_ops.errors import CompileError, CompileTypeError
+from pypto_ops.ir import scalars
+from pypto_ops.ir.dtypes import DataType, size_of
+from pypto_ops.ir.nodes import Const
+from pypto_ops.ir.vf.arithmetic import NUMBERS
+from pypto_ops.ir.vf.enums import MaskPattern, MaskWidth, MergeMode
+from pypto_ops.ir.vf.table import (
+    Integer,
+    Mask,
+    Register,
+    RegisterOrMask,
+    RegisterOrScalar,
+    Step,
+    dtype_among,
+    kind_of,
+    lane_count,
+    mask,
+    vf_op,
+)
+
+
+def pattern_lanes(pattern: str, dtype: DataType) -> tuple[int, int]:
+    """A pattern selects every nth lane below a limit. Returns the limit, and n."""
+    lanes = lane_count(dtype)
+    if pattern.startswith("VL"):
+        return min(int(pattern[2:]), lanes), 1
+    if pattern.startswith("M"):
+        return lanes, int(pattern[1:])
+    return {"ALL": lanes, "ALLF": 0, "H": lanes // 2, "Q": lanes // 4}[pattern], 1
+
+
+@vf_op
+def create_mask(pattern: MaskPattern = MaskPattern.ALL, dtype: DataType = DataType.FP32) -> Step:
+    """A mask that selects a fixed pattern of lanes as wide as `dtype`."""
+    if size_of(dtype) < 8:
+        return Step("create_mask", dtype, (mask(dtype),), options={"pattern": pattern.name})
+    limit, period = pattern_lanes(pattern.name, dtype)
+    if period > 1:
+        raise CompileError(f"{pattern.name} does not work on 64-bit lanes")
+    return update_mask.plan(scalars.scalar(limit), dtype)
+
+
+@vf_op
+def update_mask(scalar: Integer, dtype: DataType = DataType.FP32) -> Step:
+    """A mask of the first `scalar` lanes. The count is unsigned, so a negative one selects all."""
+    if size_of(dtype) < 8:
+        return Step("update_mask", dtype, (mask(dtype),), (scalar,))
+    # The device handles a 64-bit lane as two halves.
+    return Step("update_mask", DataType.UINT32, (mask(dtype),), (scalars.binary("*", scalar, 2),))
+
+
+@vf_op
+def mask_gen_with_reg_tensor(src: Register, offset: Integer = 0) -> Step:
+    """A mask from a register's own bits, one for each lane. `offset` counts whole masks."""
+    dtype, offset = src.type.dtype, scalars.scalar(offset)
+    if size_of(dtype) not in (2, 4):
+        raise CompileTypeError(f"src must have 16-bit or 32-bit lanes, got {dtype}")
+    count = 8 * size_of(dtype)
+    if not isinstance(offset, Const) or not 0 <= offset.value < count:
+        raise CompileError(f"offset must be a constant from 0 to {count - 1}")
+    return Step("mask_from_bits", dtype, (mask(dtype),), (src, offset))
+
+
+@vf_op
+def get_mask_spr(width: MaskWidth = MaskWidth.B32) -> Step:
+    """The mask that `pl.set_vec_mask` set, with one of its bits for each lane."""
+    dtype = DataType.UINT32 if width is MaskWidth.B32 else DataType.UINT16
+    return Step("get_mask_spr", dtype, (mask(dtype),))
+
+
+def _require_one_width(a: Any, b: Any) -> None:
+    if kind_of(a) != kind_of(b) or (
+        kind_of(a) == "data" and size_of(a.type.dtype) != size_of(b.type.dtype)
+    ):
+        raise CompileTypeError(f"the operands must be equally wide, got {a.type} and {b.type}")
+
+
+def _compare(function: str, a: Any, b: Any, preg: Any, cmp_dtype: DataType | None) -> Step:
+    if cmp_dtype is None and kind_of(b) == "data":
+        _require_one_width(a, b)
+    dtype = dtype_among(NUMBERS, cmp_dtype or a.type.dtype, "the dtype")
+    return Step("compare", dtype, (mask(dtype),), (a, b, preg), {"function": function})
+
+
+@vf_op
+def eq(a: Register, b: RegisterOrScalar, preg: Mask, cmp_dtype: DataType | None = None) -> Step:
+    """The mask of lanes in `preg` where `a == b`. `cmp_dtype` reinterprets both."""
+    return _compare("eq", a, b, preg, cmp_dtype)
+
+
+@vf_op
+def ne(a: Register, b: RegisterOrScalar, preg: Mask, cmp_dtype: DataType | None = None) -> Step:
+    """The mask of lanes in `preg` where `a != b`. `cmp_dtype` reinterprets both."""
+    return _compare("ne", a, b, preg, cmp_dtype)
+
+
+@vf_op
+def lt(a: Register, b: RegisterOrScalar, preg: Mask, cmp_dtype: DataType | None = None) -> Step:
+    """The mask of lanes in `preg` where `a < b`. `cmp_dtype` reinterprets both."""
+    return _compare("lt", a, b, preg, cmp_dtype)
+
+
+@vf_op
+def le(a: Register, b: RegisterOrScalar, preg: Mask, cmp_dtype: DataType | None = None) -> Step:
+    """The mask of lanes in `preg` where `a <= b`. `cmp_dtype` reinterprets both."""
+    return _compare("le", a, b, preg, cmp_dtype)
+
+
+@vf_op
+def gt(a: Register, b: RegisterOrScalar, preg: Mask, cmp_dtype: DataType | None = None) -> Step:
+    """The mask of lanes in `preg` where `a > b`. `cmp_dtype` reinterprets both."""
+    return _compare("gt", a, b, preg, cmp_dtype)
+
+
+@vf_op
+def ge(a: Register, b: RegisterOrScalar, preg: Mask, cmp_dtype: DataType | None = None) -> Step:
+    """The mask of lanes in `preg` where `a >= b`. `cmp_dtype` reinterprets both."""
+    return _compare("ge", a, b, preg, cmp_dtype)
+
+
+@vf_op
+def select(
+    src0: RegisterOrMask, src1: RegisterOrMask, preg: Mask, mode: MergeMode | None = None
+) -> Step:
+    """`src0` where `preg` is on and `src1` elsewhere, with the type of `src0`."""
+    _require_one_width(src0, src1)
+    return Step("select", src0.type.dtype, (src0.type,), (src0, src1, preg))

@@ -1,0 +1,191 @@
+"""The table of `vf` ops.
+
+An op is declared once, as a function under `@vf_op`. Its signature is the one that kernels call,
+its annotations say what each operand may be, and its docstring is the documentation. Its body
+checks a call and returns the `Step` that carries it out. Many ops share one kind of step, and the
+targets know only those.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pypto_ops.errors import CompileError, CompileTypeError
+from pypto_ops.ir import scalars
+from pypto_ops.ir.dtypes import DataType, size_of
+from pypto_ops.ir.nodes import AddressType, Expr, Place, RegisterType
+from pypto_ops.ir.vf.enums import MergeMode
+
+REGISTER_BYTES = 256
+BLOCK_BYTES = 32
+
+_KINDS = {
+    "data": "a register",
+    "mask": "a mask",
+    "unaligned": "a register for unaligned access",
+    "offset": "an address register",
+    "address": "a tile that the vector function was given",
+    "scalar": "a number",
+    "integer": "an integer",
+    "pair": "[row, column]",
+}
+Register = Annotated[Any, "data"]
+Mask = Annotated[Any, "mask"]
+RegisterOrMask = Annotated[Any, "data", "mask"]
+RegisterOrScalar = Annotated[Any, "data", "scalar"]
+RegisterOrInteger = Annotated[Any, "data", "integer"]
+Unaligned = Annotated[Any, "unaligned"]
+Address = Annotated[Any, "address"]
+Scalar = Annotated[Any, "scalar"]
+Integer = Annotated[Any, "integer"]
+
+# For each name that a call is assigned to, the type of the register that it already stands for.
+Destinations = Sequence[RegisterType | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """An `Instruction` that has no destination yet. An input may be another step.
+
+    `keeps` picks the one result that the op returns, if it does not return them all.
+    """
+
+    name: str
+    dtype: DataType
+    results: tuple[RegisterType, ...]
+    inputs: tuple[Expr | Step, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+    place: Place | None = None
+    keeps: int | None = None
+
+    @property
+    def type(self) -> RegisterType:
+        return self.results[self.keeps or 0]
+
+
+@dataclass(frozen=True, eq=False)
+class VfOp:
+    """One record of the table. A `plan` whose first parameter is `into` gets the destinations."""
+
+    name: str
+    plan: Callable[..., Step]
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        whole = inspect.signature(self.plan, eval_str=True)
+        return whole.replace(parameters=[p for p in whole.parameters.values() if p.name != "into"])
+
+    @property
+    def doc(self) -> str:
+        return inspect.getdoc(self.plan) or ""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise CompileError(f"vf.{self.name} can be called only inside a @pl.vector_function")
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any], into: Destinations) -> Step:
+        kwargs = dict(kwargs)
+        # Any op may state the dtype of its result.
+        stated = None if "dtype" in self.signature.parameters else kwargs.pop("dtype", None)
+        try:
+            bound = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise CompileTypeError(f"vf.{self.name}: {error}") from None
+        try:
+            for name, value in bound.arguments.items():
+                bound.arguments[name] = _operand(value, self.signature.parameters[name])
+            hidden = [into] if self.plan.__code__.co_varnames[:1] == ("into",) else []
+            step = self.plan(*hidden, *bound.args, **bound.kwargs)
+            if stated is not None and stated not in (result.dtype for result in step.results):
+                raise CompileTypeError(f"the result cannot be {stated}", "convert with vf.astype")
+        except CompileError as error:
+            raise type(error)(f"vf.{self.name}: {error.rule}", error.fix) from None
+        return step
+
+
+VF_OPS: dict[str, VfOp] = {}
+
+
+def vf_op(plan: Callable[..., Step]) -> VfOp:
+    """Adds a function to the table."""
+    VF_OPS[plan.__name__] = VfOp(plan.__name__, plan)
+    return VF_OPS[plan.__name__]
+
+
+def _operand(value: Any, parameter: inspect.Parameter) -> Any:
+    if value is None and parameter.default is None:
+        return None
+    if kinds := getattr(parameter.annotation, "__metadata__", None):
+        return operand(value, parameter.name, *kinds)
+    wanted = next(iter(typing.get_args(parameter.annotation)), parameter.annotation)
+    if (isinstance(wanted, enum.EnumMeta) or wanted is bool) and not isinstance(value, wanted):
+        raise CompileTypeError(f"{parameter.name} must be a {wanted.__name__}, got {value!r}")
+    return value
+
+
+def operand(value: Any, name: str, *kinds: str) -> Any:
+    """`value` as an IR value, if it is of one of `kinds`."""
+    kind = kind_of(value)
+    if kind == "scalar" and "integer" in kinds:
+        return scalars.index(value, name)
+    if kind not in kinds:
+        wanted = " or ".join(_KINDS[kind] for kind in kinds)
+        raise CompileTypeError(f"{name} must be {wanted}, got {value!r}")
+    return scalars.scalar(value, name) if kind == "scalar" else value
+
+
+def kind_of(value: Any) -> str | None:
+    if isinstance(value, Expr | Step) and isinstance(value.type, RegisterType):
+        return value.type.kind
+    if isinstance(value, Expr) and isinstance(value.type, AddressType):
+        return "address"
+    if isinstance(value, list | tuple) and len(value) == 2:
+        return "pair"
+    return "scalar" if scalars.is_scalar(value) else None
+
+
+# Helpers for the plans
+
+
+def data(dtype: DataType) -> RegisterType:
+    return RegisterType("data", dtype)
+
+
+def mask(dtype: DataType) -> RegisterType:
+    return RegisterType("mask", dtype)
+
+
+def lane_count(dtype: DataType) -> int:
+    return REGISTER_BYTES // size_of(dtype)
+
+
+def dtype_among(allowed: Sequence[DataType], dtype: DataType | None, name: str) -> DataType:
+    if dtype not in allowed:
+        raise CompileTypeError(f"{name} must be one of {', '.join(map(str, allowed))}; got {dtype}")
+    assert dtype is not None
+    return dtype
+
+
+def common_type(*operands: Any) -> RegisterType:
+    """The one type of the registers among `operands`. Masks of all widths are alike."""
+    first, *others = (x.type for x in operands if isinstance(x.type, RegisterType))
+    for other in others:
+        if other != first and not other.kind == first.kind == "mask":
+            raise CompileTypeError(
+                f"the operands must have one type, got {first} and {other}",
+                fix="convert one with vf.astype, or reinterpret it with vf.bit_cast",
+            )
+    return first
+
+
+def require_zeroing(mode: MergeMode | None) -> None:
+    if mode is MergeMode.MERGING:
+        raise CompileError(
+            "MERGING works only in add, max, min, full and move",
+            fix="keep the old lanes with vf.select",
+        )

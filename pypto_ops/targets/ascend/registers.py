@@ -1,0 +1,215 @@
+"""Writes a vector function as register intrinsics in a `__VEC_SCOPE__`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from pypto_ops.ir import nodes as n
+from pypto_ops.ir.dtypes import DataType, size_of
+from pypto_ops.ir.vf.calls import own_variables
+from pypto_ops.ir.vf.casts import layout_count
+from pypto_ops.ir.vf.enums import VFRoundMode
+from pypto_ops.targets.ascend import register_access
+from pypto_ops.targets.ascend.printer import OperandPrinter, refusal
+from pypto_ops.targets.ascend.register_access import (
+    integer_like,
+    pointer_type,
+    register,
+    register_type,
+    storable,
+)
+from pypto_ops.targets.ascend.spelling import call
+from pypto_ops.targets.c_family import indent, scalar_type
+
+_SPECIAL_TYPES = {"mask": "MaskReg", "unaligned": "UnalignReg"}
+# Where the intrinsic is not the function's name after a v.
+_LANEWISE = {
+    "abs_sub": "absdif",
+    "mul_add_dst": "mula",
+    "mul_dst_add": "madd",
+    "shift_left": "shl",
+    "shift_right": "shr",
+}
+_WITH_A_SCALAR = {"prelu": "vlrelu", "mul_add_dst": "vaxpy"}
+_PLAIN = {"mull": "vmull", "addc": "vaddcs", "subc": "vsubcs", "unsqueeze": "vusqz"}
+_REDUCTIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
+_ROUNDINGS = dict(zip(VFRoundMode, "RAFCZOH", strict=True))
+_INT4_NAMES = {"INT4": "s4", "INT16": "s16", "FP16": "f16", "BF16": "bf16"}
+_HALVES = ("LOWER", "HIGHER")
+_PARITIES = ("PART_EVEN", "PART_ODD")
+
+
+def vector_call(p: OperandPrinter, op: n.VectorCall) -> Iterator[str]:
+    """Addresses and other scalars are worked out in front of the scope, as far as possible."""
+    setup = list(itertools.takewhile(lambda x: isinstance(x, n.Assign), op.body))
+    counters = [loop.counter for loop in n.walk(op.body) if isinstance(loop, n.For)]
+    outside, inside = [], []
+    for variable in own_variables(op.body):
+        kind, name = variable.type, p.names[variable]
+        if isinstance(kind, n.AddressType):
+            outside.append(f"{pointer_type(kind.dtype)} {name}{{}};")
+        elif not isinstance(kind, n.RegisterType):
+            outside += [] if variable in counters else [f"{scalar_type(kind)} {name}{{}};"]
+        elif kind.kind != "offset":
+            inside.append(f"{_SPECIAL_TYPES.get(kind.kind) or register_type(kind.dtype)} {name};")
+    p.short_counters.update(counters)
+    scope = ["__VEC_SCOPE__ {", *indent([*inside, *p.block(op.body[len(setup) :])]), "}"]
+    yield from ("{", *indent([*outside, *p.block(setup), *scope]), "}")
+
+
+def loop(p: OperandPrinter, statement: n.For) -> Iterator[str]:
+    """The device wants a 16-bit counter, and a bound that is worked out once."""
+    counter, stop = p.names[statement.counter], p.names.fresh("stop")
+    bound = p.bare(statement.stop)
+    if not isinstance(statement.stop, n.Const) or statement.stop.value < 0:
+        bound = f"larger<int64_t>({bound}, 0)"
+    yield f"const uint16_t {stop} = uint16_t({bound});"
+    start, step = (f"uint16_t({p.bare(x)})" for x in (statement.start, statement.step))
+    yield f"for (uint16_t {counter} = {start}; {counter} < {stop}; {counter} += {step}) {{"
+    yield from indent(p.block(statement.body))
+    yield "}"
+
+
+def instruction(p: OperandPrinter, op: n.Instruction) -> Iterator[str]:
+    if op.place is not None:
+        yield from register_access.access(p, op, op.place)
+    elif op.name == "update_mask":
+        count = p.names.fresh("count")
+        yield f"uint32_t {count} = uint32_t({p.bare(op.inputs[0])});"
+        yield f"{p.names[op.outputs[0]]} = plt_b{8 * size_of(op.dtype)}({count}, POST_UPDATE);"
+    elif op.name != "new_unaligned":
+        on_masks = any(output.is_mask for output in op.outputs[:1])
+        yield ((on_masks and _on_masks(p, op)) or _on_registers(p, op)) + ";"
+
+
+def _operands(p: OperandPrinter, op: n.Instruction, dtype: DataType) -> list[str]:
+    """Results first, with every register and scalar seen as `dtype`."""
+    return [
+        p.element(value, dtype) if isinstance(value.type, DataType) else register(p, value, dtype)
+        for value in (*op.outputs, *op.inputs)
+    ]
+
+
+def _on_masks(p: OperandPrinter, op: n.Instruction) -> str | None:
+    args, bits, options = _operands(p, op, op.dtype), 8 * size_of(op.dtype), op.options
+    match op.name:
+        case "create_mask":
+            return f"{args[0]} = pset_b{bits}(PAT_{options['pattern']})"
+        case "get_mask_spr":
+            return f"{args[0]} = movp_b{bits}()"
+        case "mask_from_bits":
+            source = register(p, op.inputs[0], integer_like(op.dtype))
+            return call("movvp", args[0], source, p.bare(op.inputs[1]))
+        case "compare":
+            form = "vcmps" if isinstance(op.inputs[1].type, DataType) else "vcmp"
+            return call(f"{form}_{options['function']}", *args)
+        case "lanewise":
+            return call("p" + options["function"].rstrip("_"), *args)
+        case "select" | "move":
+            return call("p" + op.name[:3], *args)
+        case "pack" | "unpack":
+            return call("p" + op.name, *args, _HALVES[options["part"].value])
+        case "interleave" | "de_interleave":
+            return call(f"p{'d' * (op.name != 'interleave')}intlv_b{bits}", *args)
+    return None
+
+
+def _on_registers(p: OperandPrinter, op: n.Instruction) -> str:
+    options = op.options
+    args = _operands(p, op, storable(op.dtype))
+    declared = [p.bare(value) for value in (*op.outputs, *op.inputs)]
+    mode = "MODE_MERGING" if options.get("merges") else "MODE_ZEROING"
+    match op.name:
+        case "lanewise":
+            return _lanewise(p, op, args, mode)
+        case "move":
+            return call("vmov", *args, *["MODE_MERGING"] * (len(args) == 3))
+        case "broadcast":
+            return call("vbr", *args)
+        case "fill":
+            return call("vdup", *args, mode)
+        case "duplicate":
+            return call("vdup", *args, f"POS_{options['pos'].name}", mode)
+        case "select":
+            return call("vsel", *args)
+        case "truncate":
+            return call("vtrc", *args[:2], _rounding(options), args[2], mode)
+        case "reduce_sum" | "reduce_max" | "reduce_min":
+            return call(f"vc{'g' * options['datablock']}{_REDUCTIONS[op.name]}", *args, mode)
+        case "pair_reduce_sum":
+            return call("vcpadd", *args, mode)
+        case "interleave" | "de_interleave":
+            return call("vintlv" if op.name == "interleave" else "vdintlv", *args)
+        case "pack":
+            return call("vpack", *declared, _HALVES[options["part"].value], "MODE_UNKNOWN")
+        case "unpack":
+            return call("vunpack", *declared, _HALVES[options["part"].value])
+        case "permute":
+            return call("vselr", *_operands(p, op, integer_like(op.dtype)))
+        case "squeeze":
+            stored = "MODE_STORED" if options["gather_mode"].value else "MODE_NO_STORED"
+            return call("vsqz", *args, stored)
+        case "arange":
+            dtype = integer_like(op.dtype, signed=True) if op.dtype.is_int() else op.dtype
+            order = "DEC_ORDER" if options["index_order"].value else "INC_ORDER"
+            return call("vci", *_operands(p, op, dtype), order)
+        case "histograms":
+            function = "dhistv2" if options["hist_type"].value else "chistv2"
+            return call(function, declared[0], *args[1:], f"Bin_N{options['bin_type'].value}")
+        case "astype":
+            return _convert(op, declared)
+        case "widening_exp_sub" | "muls_cast":
+            function = "vmulscvt" if op.name == "muls_cast" else "vexpdif"
+            return call(function, declared[0], *args[1:], _PARITIES[options["layout"].value])
+        case "create_addr_reg":
+            size = size_of(op.dtype)
+            strides = (p.expression(x) + " * 2" * (size == 8) for x in op.inputs[1::2])
+            return f"AddrReg {declared[0]} = {call(f'vag_b{8 * min(size, 4)}', *strides)}"
+        case "mem_bar":
+            return call("mem_bar", options["mode"].name)
+        case "clear_spr":
+            return "sprclr(SPR_AR)"
+    return call(_PLAIN[op.name], *args)
+
+
+def _lanewise(p: OperandPrinter, op: n.Instruction, args: list[str], mode: str) -> str:
+    function, second = op.options["function"], op.inputs[1]
+    if function == "exp_sub":
+        return call("vexpdif", *args, "PART_EVEN")
+    name = "v" + _LANEWISE.get(function, function.rstrip("_"))
+    has_scalar = isinstance(second.type, DataType)
+    if function.startswith("shift"):
+        signed = integer_like(op.dtype, signed=True)
+        args[2] = p.element(second, DataType.INT16) if has_scalar else register(p, second, signed)
+    return call(_WITH_A_SCALAR.get(function, name + "s") if has_scalar else name, *args, mode)
+
+
+def _rounding(options: dict[str, Any]) -> str:
+    return "ROUND_" + _ROUNDINGS[options["round_mode"]]
+
+
+def _convert(op: n.Instruction, operands: list[str]) -> str:
+    """Each pair of dtypes takes only the options that can matter to it."""
+    source, options = op.dtype, op.options
+    target: DataType = options["target"]
+    widens, narrows = target.get_bit() > source.get_bit(), target.get_bit() < source.get_bit()
+    to_integer = source.is_float() and target.is_int()
+    rounding = [_rounding(options)] if to_integer or (target.is_float() and not widens) else []
+    saturation = ["RS_ENABLE" if options["saturates"] else "RS_DISABLE"]
+    pair = source.name, target.name
+    if pair == ("INT16", "INT4"):
+        raise refusal(op, "DT_INT16 cannot be converted to DT_INT4", "convert to DT_FP16 first")
+    if pair == ("BF16", "FP16"):
+        settings = saturation + rounding
+    elif pair in (("FP16", "INT32"), ("INT64", "FP32")) or target.name.startswith("FP4"):
+        settings = rounding
+    else:
+        settings = rounding + saturation * (narrows or to_integer)
+    layout = options["layout"].value
+    parts = {1: [], 2: [_PARITIES[layout % 2]], 4: [f"PART_P{layout}"]}[
+        layout_count(source, target)
+    ]
+    suffix = "_{}2{}".format(*map(_INT4_NAMES.get, pair)) if "INT4" in pair else ""
+    return call("vcvt" + suffix, *operands, *settings, *parts, "MODE_ZEROING")

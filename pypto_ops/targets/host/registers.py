@@ -1,0 +1,164 @@
+"""Writes the instructions of a vector function as calls of `csrc/host/registers.h`."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pypto_ops.ir import nodes as n
+from pypto_ops.ir import scalars
+from pypto_ops.ir.dtypes import DataType, size_of
+from pypto_ops.ir.vf.calls import own_variables
+from pypto_ops.ir.vf.enums import MemBarMode, VFRoundMode
+from pypto_ops.ir.vf.masks import pattern_lanes
+from pypto_ops.ir.vf.work import KINDS, kind_of_work
+from pypto_ops.targets.c_family import CPrinter, indent, scalar_type
+
+_REGISTER_TYPES = {
+    "data": "vf::Register",
+    "mask": "vf::Mask",
+    "unaligned": "vf::Unaligned",
+    "offset": "int64_t",
+}
+# A scalar operand of these is an element, and is spread over a register.
+_TAKE_ELEMENTS = ("lanewise", "compare", "broadcast", "fill", "arange", "muls_cast")
+# On masks, these work bit by bit.
+_BITWISE = ("lanewise", "select", "move")
+_NEED_THE_CORE = ("squeeze", "clear_spr", "get_mask_spr")
+
+
+class CallWriter:
+    def __init__(self, call: n.VectorCall, printer: CPrinter, traced: bool):
+        self._call = call
+        self._printer = printer
+        self._traced = traced
+        self._register_names: dict[str, int] = {}
+
+    def lines(self) -> Iterator[str]:
+        yield "{"
+        yield from indent(self._body())
+        yield "}"
+
+    def _body(self) -> Iterator[str]:
+        tiles = self._call.tiles
+        yield f"const TileRef tiles[] = {{{', '.join(map(self._printer.bare, tiles)) or '{}'}}};"
+        yield f"vf::Call call(core, tiles, {len(tiles)});"
+        for variable in own_variables(self._call.body):
+            yield f"[[maybe_unused]] {_type(variable.type)} {self._printer.names[variable]}{{}};"
+        if self._traced:
+            yield "vf::Work work{};"
+        yield from self._printer.block(self._call.body)
+        if self._traced:
+            yield "call.finish(work);"
+
+    def count_work(self, block: n.Block) -> Iterator[str]:
+        counts = Counter(kind_of_work(x) for x in block if isinstance(x, n.Instruction))
+        if self._traced:
+            yield from (f"work.{kind} += {counts[kind]};" for kind in KINDS if counts[kind])
+
+    def instruction(self, op: n.Instruction) -> Iterator[str]:
+        on_masks = op.name in _BITWISE and op.outputs[0].is_mask
+        dtype = _option(DataType.UINT8 if on_masks else op.dtype)
+        outputs = [self._printer.names[output] for output in op.outputs]
+        inputs = [self._input(value, op) for value in op.inputs]
+        options = list(map(_option, op.options.values()))
+
+        def call(function: str, *args: object) -> str:
+            return f"{function}({', '.join(map(str, (dtype, *args)))});"
+
+        if op.place is not None:
+            yield from self._access(op, op.place, call, [*outputs, *inputs, *options])
+            return
+        match op.name, inputs:
+            case "lanewise", [a, *others, mask]:
+                function = f"vf::Function::{op.options['function']}"
+                yield call(
+                    "vf::lanewise", *outputs, a, *(others or [a]), mask, function, options[1]
+                )
+            case "compare", _:
+                yield call("vf::compare", *outputs, *inputs, f"op::{op.options['function']}")
+            case "move" | "broadcast", [a]:
+                yield f"{outputs[0]} = {a};"
+            case "move" | "fill", [a, mask]:
+                merges = _option(op.options.get("merges", not on_masks))
+                yield call("vf::lanewise", *outputs, a, a, mask, "vf::Function::move", merges)
+            case "create_mask", _:
+                pattern = pattern_lanes(op.options["pattern"], op.dtype)
+                yield call("vf::update_mask", *outputs, *pattern)
+            case "create_addr_reg", _:
+                pairs = zip(op.inputs[::2], op.inputs[1::2], strict=True)
+                terms = (scalars.binary("*", *pair) for pair in pairs)
+                total = functools.reduce(functools.partial(scalars.binary, "+"), terms)
+                yield f"{outputs[0]} = {self._bytes(total, size_of(op.dtype))};"
+            case "new_unaligned", _:
+                yield f"{outputs[0]} = {{}};"
+            case "mem_bar", _:
+                if op.options["mode"] in (MemBarMode.VST_VLD, MemBarMode.VV_ALL):
+                    yield "call.order_stores_before_loads();"
+            case _:
+                owner = "call." if op.name in _NEED_THE_CORE else "vf::"
+                yield call(owner + op.name, *outputs, *inputs, *options)
+
+    def _access(
+        self, op: n.Instruction, place: n.Place, call: Callable[..., str], args: list[str]
+    ) -> Iterator[str]:
+        pointer = self._printer.expression(place.address)
+        is_register = isinstance(place.offset.type, n.RegisterType)
+        address = f"{pointer} + {self._bytes(place.offset, 1 if is_register else place.unit)}"
+        through: Any = (*op.outputs, *op.inputs)[0]
+        name = self._register_names.setdefault(through.name, len(self._register_names))
+        where = f"{{{self._call.tiles.index(place.tile)}, {address}, {name}}}"
+        match op.name:
+            case "prime":
+                pass  # the host reads from any address as it is
+            case "load_unaligned":
+                yield call("call.load_anywhere", where, args[0])
+            case "flush":
+                yield call("call.flush", where, args[0])
+            case _:
+                yield call(f"call.{op.name}", where, *args)
+        if place.step is not None:
+            yield f"{pointer} += {self._bytes(place.step, place.unit)};"
+
+    def _bytes(self, count: n.Expr, unit: int) -> str:
+        return f"int64_t({self._printer.bare(count)}) * {unit}"
+
+    def _input(self, value: n.Expr, op: n.Instruction) -> str:
+        text = self._printer.bare(value)
+        if isinstance(value.type, DataType) and op.name in _TAKE_ELEMENTS:
+            kind = "real" if value.type.is_float() else "integer"
+            return f"vf::splat({_option(op.dtype)}, {kind}({text}))"
+        return text
+
+
+def address_expression(value: n.Expr, printer: CPrinter) -> str:
+    """An address is a byte of UB."""
+    assert isinstance(value.type, n.AddressType)
+    if isinstance(value, n.Advance):
+        size = f"{printer.expression(value.elements)} * int64_t({size_of(value.type.dtype)})"
+        return f"({printer.expression(value.pointer)} + {size})"
+    return f"{printer.expression(value.type.tile)}->address"
+
+
+def _type(type: n.Type) -> str:
+    if isinstance(type, n.RegisterType):
+        return _REGISTER_TYPES[type.kind]
+    return "int64_t" if isinstance(type, n.AddressType) else scalar_type(type)
+
+
+def _option(value: Any) -> str:
+    match value:
+        case DataType():
+            return f"DataType::{value.name}"
+        case VFRoundMode.CAST_HYBRID:
+            return "RoundMode::CAST_ROUND"
+        case VFRoundMode():
+            return f"RoundMode::{value.name}"
+        case enum.Enum():
+            return str(value.value)
+        case str():
+            return f"vf::Form::{value}"
+    return str(value).lower()
