@@ -7,7 +7,7 @@ A job is one tile of one head's queries. It meets the keys block by block, in fo
     cube     product = weights @ v
     vector   result = result * decay + product, where decay makes up for a rise of the peak
 
-The last two run one block behind the first two, so that neither kind of core waits for the other.
+With `Split`, the last two run one block behind, so that neither kind of core waits for the other.
 """
 
 import pypto_ops.language as pl
@@ -19,6 +19,7 @@ from pypto_ops.kernels.attention_blocks import (
     block_at,
     insert_weights,
     key_blocks,
+    lag_of,
     locate,
     make_per_row,
     my_share,
@@ -214,21 +215,23 @@ def attention(
     state = set_up_rows(ub, dtype, Width, Split)
     open_weights()
 
+    lag = lag_of(Split)
     first, end = my_share(t.batches * t.heads * ceil_div(t.queries, Tile))
     for index in pl.range(first, end):
         job = locate(index, t.heads, t.queries, Tile)
         steps = key_blocks(t, job, Tile)
-        for step in pl.range(0, steps + 1):
+        for step in pl.range(0, steps + lag):
             if step < steps:
                 at = block_at(t, job.batch, job.head, job.start, step * Tile, Tile, Split)
                 weigh_block(inputs, l1, ub, state, t, at, step)
-            if step > 0:
-                col = (step - 1) * Tile
+            if step >= lag:
+                col = (step - lag) * Tile
                 behind = block_at(t, job.batch, job.head, job.start, col, Tile, Split)
-                add_block(inputs, l1, state, t, behind, step - 1)
-                with pl.section_vector():
-                    if step == steps and behind.my_rows > 0:
-                        finish(state, dtype, t, behind, output, logarithms)
+                add_block(inputs, l1, state, t, behind, step - lag)
+        with pl.section_vector():
+            whole = block_at(t, job.batch, job.head, job.start, 0, Tile, Split)
+            if whole.my_rows > 0:
+                finish(state, dtype, t, whole, output, logarithms)
 
     close_weights()
     close_inbox(state.inbox)

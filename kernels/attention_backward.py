@@ -6,7 +6,7 @@
 
 Each kernel walks the blocks in the order that keeps one tile of its result on the chip until it is
 complete. So nothing is summed between cores, and the results do not depend on their number. As in
-the forward pass, the products that consume a block run one block behind those that make it.
+the forward pass, the products that consume a block may run one behind those that make it.
 """
 
 import pypto_ops.language as pl
@@ -17,6 +17,7 @@ from pypto_ops.kernels.attention_blocks import (
     block_at,
     insert_weights,
     key_blocks,
+    lag_of,
     locate,
     make_per_row,
     my_share,
@@ -137,12 +138,13 @@ def attention_dq(
     result = set_up_result(ub, dtype, Width, state.end + 2 * LINE_BYTES, Split)
     open_weights()
 
+    lag = lag_of(Split)
     first, end = my_share(t.batches * t.heads * ceil_div(t.queries, Tile))
     for index in pl.range(first, end):
         job = locate(index, t.heads, t.queries, Tile)
         steps = key_blocks(t, job, Tile)
         sums = sum_ring.next()
-        for step in pl.range(0, steps + 1):
+        for step in pl.range(0, steps + lag):
             if step < steps:
                 at = block_at(t, job.batch, job.head, job.start, step * Tile, Tile, Split)
                 with pl.section_cube():
@@ -159,14 +161,14 @@ def attention_dq(
                     insert_weights(ub, at, slope_ring)
                     send_weights()
             with pl.section_cube():
-                if step > 0:
-                    col = (step - 1) * Tile
+                if step >= lag:
+                    col = (step - lag) * Tile
                     cols = pl.min(Tile, t.keys - col)
                     head = job.head // t.group
                     keys = load_rows(key_ring, gm.k, job.batch, head, col, cols, t.head_size)
                     block = slope_ring.next()
                     receive_weights()
-                    multiply(feed, sums, block, keys, job.size, cols, t.head_size, step > 1)
+                    multiply(feed, sums, block, keys, job.size, cols, t.head_size, step > lag)
                     release_weights()
         with pl.section_cube():
             send(result.inbox, sums)
@@ -217,15 +219,16 @@ def attention_dk_dv(
     result = set_up_result(ub, dtype, Width, state.end, Split)
     open_weights()
 
+    lag = lag_of(Split)
     query_tiles = ceil_div(t.queries, Tile)
     first, end = my_share(t.batches * kv_heads * ceil_div(t.keys, Tile))
     for index in pl.range(first, end):
         job = locate(index, kv_heads, t.keys, Tile)
         # Keys that no query can see still meet the last tile, which gives them their zeros.
-        blind = pl.min(job.start // Tile, query_tiles - 1) * t.causal
+        blind = pl.min(job.start // Tile, query_tiles - 1) if t.causal == 1 else 0
         per_head = query_tiles - blind
         steps = t.group * per_head
-        for step in pl.range(0, steps + 1):
+        for step in pl.range(0, steps + lag):
             if step < steps:
                 head = job.head * t.group + step // per_head
                 row = (blind + step % per_head) * Tile
@@ -243,15 +246,16 @@ def attention_dk_dv(
                     insert_weights(ub, at, slope_ring)
                     send_weights()
             with pl.section_cube():
-                if step > 0:
-                    rows = pl.min(Tile, t.queries - (blind + (step - 1) % per_head) * Tile)
-                    queries = l1.queries.previous() if step < steps else l1.queries.current()
-                    grads = l1.grads.previous() if step < steps else l1.grads.current()
+                if step >= lag:
+                    rows = pl.min(Tile, t.queries - (blind + (step - lag) % per_head) * Tile)
+                    is_ahead = lag == 1 and step < steps
+                    queries = l1.queries.previous() if is_ahead else l1.queries.current()
+                    grads = l1.grads.previous() if is_ahead else l1.grads.current()
                     a = weight_ring.next()
                     b = slope_ring.next()
                     receive_weights()
-                    multiply(feed, sums[0], a, grads, job.size, rows, t.value_size, step > 1)
-                    multiply(feed, sums[1], b, queries, job.size, rows, t.head_size, step > 1)
+                    multiply(feed, sums[0], a, grads, job.size, rows, t.value_size, step > lag)
+                    multiply(feed, sums[1], b, queries, job.size, rows, t.head_size, step > lag)
                     release_weights()
         with pl.section_cube():
             pl.store(value_grads, sums[0], [job.batch, job.head, job.start, 0])

@@ -37,7 +37,7 @@ LINE_BYTES = 512  # room for one fp32 value per query of a block
 
 class AttentionKey:
     # The queries and the keys in a block.
-    Tile = TilingKeyField(bits=2, values=[64, 96, 128])
+    Tile = TilingKeyField(bits=2, values=[64, 96, 128, 32])
     # The widest head.
     Width = TilingKeyField(bits=2, values=[64, 128, 256])
     Mask = TilingKeyField(bits=2, values=[NO_MASK, BOOL_MASK, FP32_MASK, NARROW_MASK])
@@ -115,6 +115,14 @@ def locate(index, heads, length, tile):
 def key_blocks(t, job, tile):
     """How many blocks of keys a tile of queries can see."""
     return ceil_div(pl.min(t.keys, job.start + job.size) if t.causal == 1 else t.keys, tile)
+
+
+def lag_of(split):
+    """By how many blocks the products that consume weights trail those that make them.
+
+    Without a split, the cube and vector cores are one processor, which has no one to wait for.
+    """
+    return 1 if split else 0
 
 
 def share_of(rows, split):

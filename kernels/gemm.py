@@ -49,6 +49,7 @@ class GemmTiling:
     k: int
     tile_m: int  # at most TileM
     tile_n: int  # at most TileN
+    tile_k: int  # how much of K is loaded at once, if L1 holds that much
     a_outer: int
     a_inner: int
     a_pitch: int
@@ -110,7 +111,9 @@ def tail_type(shape, dtype, space, layout):
 
 def set_up_cube(a, b, dtype, tiling, trans_a, trans_b, tile_m, tile_n):
     """The operands as tensors, and the cube core's tiles."""
-    element_bytes = 4 if dtype == pl.DT_FP32 else 1 if dtype == pl.DT_INT8 else 2
+    element_bytes = (
+        4 if dtype == pl.DT_FP32 else 2 if dtype == pl.DT_FP16 or dtype == pl.DT_BF16 else 1
+    )
     column_bytes = pl.max(tile_m, tile_n) * element_bytes
     k1 = L1_SLOT_BYTES // column_bytes
     k0 = L0_SLOT_BYTES // column_bytes
@@ -140,7 +143,7 @@ def set_up_cube(a, b, dtype, tiling, trans_a, trans_b, tile_m, tile_n):
         trans_a=trans_a,
         trans_b=trans_b,
         k=k,
-        k1=k1,
+        k1=pl.min(k1, tiling.tile_k),
         k0=k0,
         a_ring=a_ring,
         b_ring=b_ring,

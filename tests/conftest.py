@@ -10,6 +10,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def poisoned_allocations():
+    """In deterministic mode `torch.empty` fills with NaN, so a skipped element cannot pass."""
+    torch._C._set_deterministic_algorithms(True)
+    yield
+    torch._C._set_deterministic_algorithms(False)
+
+
 def _instruction_sets():
     """The best runs by default. Each of the others needs an engine of its own, so is slow."""
     best, *others = available_instruction_sets()

@@ -6,6 +6,7 @@ import argparse
 import importlib
 import os
 import platform
+import shutil
 from collections.abc import Callable
 
 import torch
@@ -15,6 +16,7 @@ from pypto_ops.errors import ToolchainError
 from pypto_ops.targets.ascend import device, toolchain
 from pypto_ops.targets.cache import cache_directory
 from pypto_ops.targets.host.toolchain import host_compiler, instruction_set
+from pypto_ops.targets.triton import require_triton
 
 
 def _torch_npu() -> str:
@@ -33,6 +35,30 @@ def _npu() -> str:
     info = device.get_platform_info()
     cores = f"{info.cube_core_num} cube and {info.vector_core_num} vector cores"
     return f"{device.npu().get_device_name()}, {cores}"
+
+
+def _triton() -> str:
+    require_triton()
+    return importlib.import_module("triton").__version__
+
+
+def _gpu() -> str:
+    if not torch.cuda.is_available() or torch.version.hip:
+        raise ToolchainError(
+            "PyTorch sees no NVIDIA GPU. Install its CUDA build, and check nvidia-smi. "
+            "Without a GPU, PYPTO_TARGET=triton interprets kernels on CPU tensors."
+        )
+    major, minor = torch.cuda.get_device_capability()
+    if major < 8:
+        raise ToolchainError(f"it is sm_{major}{minor}, and Triton needs sm_80 or later")
+    return f"{torch.cuda.get_device_name()}, sm_{major}{minor}"
+
+
+def _c_compiler() -> str:
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not (found := next(filter(None, map(shutil.which, names)), None)):
+        raise ToolchainError("Triton builds its launchers with one. Install gcc, or set CC.")
+    return found
 
 
 def _cache() -> str:
@@ -60,6 +86,7 @@ _CHECKS: dict[str, dict[str, Callable[[], object]]] = {
         "PTO-ISA headers": toolchain.pto_include,
         "cache": _cache,
     },
+    "triton": {"Triton": _triton, "GPU": _gpu, "C compiler": _c_compiler, "cache": _cache},
 }
 
 

@@ -148,9 +148,11 @@ def _has_view(tensor: Tensor, shape: Shape) -> bool:
 def _run(args: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:
     outputs = _allocate(args, sizes, text)
     spec, kernel = _parse(text), _prepare(text)[0]
-    split = {"Split": 1} if spec.product and not spec.is_bare_product else {}
     for launch, tiling in plan(args, sizes, text, outputs):
-        kernel[None, launch.block_dim, launch.key | split](*launch.inputs, *launch.outputs, tiling)
+        key = launch.key
+        if isinstance(launch, GemmLaunch) and not spec.is_bare_product:
+            key = launch.epilogue_key
+        kernel[None, launch.block_dim, key](*launch.inputs, *launch.outputs, tiling)
     return outputs
 
 

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
-DEVICES = ("cpu", "npu")
+DEVICES = ("cpu", "npu", "cuda")
 _PROVENANCE = ("stack_trace", "nn_module_stack", "torch_fn", "custom")
 
 

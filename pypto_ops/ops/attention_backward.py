@@ -73,7 +73,7 @@ def _run(
     dq, dk, dv, dmask = grads
     grad, out = map(strides.with_dense_rows, (grad, out))
     plan = attention_plan.plan_attention(q, k, v, mask, out, grad, is_causal, scale)
-    if q.dtype is torch.float32 and plan.key["Width"] == 128:
+    if q.dtype is torch.float32 and plan.key["Width"] == 128 and plan.key["Split"]:
         plan = plan.with_key(Tile=96)  # the backward kernels keep more operands in L1
     if q.size(3) == 0:
         dq, dk = _empty_grads(*plan.inputs[:2])  # the plan has widened q and k
@@ -105,7 +105,7 @@ def _fill_mask_grad(plan: Plan, shared: tuple[Tensor, ...], dmask: Tensor) -> No
         dmask.zero_()  # a softmax ignores whatever is added to a whole row
         return
     plan = plan.with_tiling(mask_batches=batches, mask_heads=heads, mask_rows=rows)
-    if rows < plan.tiling.queries:
+    if rows < plan.tiling.queries and plan.key["Split"]:
         # To be summed over its queries, a block must lie in one vector core.
         plan = plan.with_key(Split=0, Tile=64)
     jobs = batches * heads * plan.tiles(rows) * plan.tiles(keys)

@@ -12,7 +12,7 @@ from torch import Tensor
 from pypto_ops.errors import LaunchError, LaunchTypeError
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.kernels import attention_blocks as blocks
-from pypto_ops.ops import library, strides
+from pypto_ops.ops import gpu_tiles, library, strides
 from pypto_ops.runtime.selection import target_for
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
@@ -126,6 +126,8 @@ def plan_attention(
         "Mask": _mask_kind(mask),
         "Split": 1,
     }
+    if gpu_tiles.is_gpu(q):
+        key |= gpu_tiles.attention_key(q, width, mask is not None, is_backward=out is not grad)
     return Plan((q, k, v, readable), key, tiling)
 
 

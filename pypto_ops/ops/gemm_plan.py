@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 
 import torch
 
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.kernels.gemm import GemmTiling
-from pypto_ops.ops import strides
+from pypto_ops.ops import gpu_tiles, strides
 from pypto_ops.ops.gemm_tiles import MAX_TILE, Problem, choose_tiles
 from pypto_ops.runtime.selection import target_for
 
@@ -22,6 +22,11 @@ class GemmLaunch:
     inputs: list[torch.Tensor]  # a, b and the extras
     outputs: list[torch.Tensor]
     tiling: list[int]  # the fields of GemmTiling, then three strides for each extra
+    split: int
+
+    @property
+    def epilogue_key(self) -> dict[str, int]:
+        return self.key | {"Split": self.split}
 
     def scalars(self) -> list[int | GemmTiling]:
         """The arguments that end a launch: the strides of the extras, then the TilingData."""
@@ -41,6 +46,7 @@ def plan_gemm(
 
     Batch axes broadcast, and so do `extras`, the other inputs of an epilogue. `columns` are further
     extras that have one value per row. `vector_ops`, the epilogue's rough length, guides tiling.
+    While a GPU is being tuned, launches repeat: the caller must run each before taking the next.
     """
     *batch, m, n = shape = outputs[0].shape
     if outputs[0].numel() == 0:
@@ -78,14 +84,20 @@ def _launches(
     m, (k, n) = rows.size, b.shape[-2:]
     target = target_for(a.device.type)
     problem = Problem(outer.size * inner.size, m, n, k, a.element_size(), vector_ops)
-    workers = target.workers(CoreKind.CUBE)
-    tile_m, tile_n, block_dim = choose_tiles(problem, workers, target.name == "cpu")
     pitches = (
         a.stride(-1) if trans_a else rows.strides[0],
         b.stride(-1 if trans_b else -2),
         *rows.strides[2:],
     )
-    steps = zip(outer.strides, inner.strides, pitches, strict=True)
-    tiling = [outer.size, inner.size, m, n, k, tile_m, tile_n, *itertools.chain(*steps)]
+    steps = list(itertools.chain(*zip(outer.strides, inner.strides, pitches, strict=True)))
     key = {"TransA": int(trans_a), "TransB": int(trans_b), "TileM": MAX_TILE, "TileN": MAX_TILE}
-    yield GemmLaunch(block_dim, key, inputs, outputs, tiling)
+    workers, is_gpu = target.workers(CoreKind.CUBE), target.name == "triton"
+    choices: Iterable[tuple[int, int, int]]
+    if is_gpu:
+        choices = gpu_tiles.gemm_tiles(problem, (trans_a, trans_b), outputs[0])
+    else:
+        choices = [(*choose_tiles(problem, workers, target.name == "cpu")[:2], k)]
+    for tiles in choices:
+        tiling = [outer.size, inner.size, m, n, k, *tiles, *steps]
+        block_dim = min(problem.tiles(*tiles[:2]), workers)
+        yield GemmLaunch(block_dim, key, inputs, outputs, tiling, split=int(not is_gpu))

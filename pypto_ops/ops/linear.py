@@ -75,7 +75,6 @@ def _run(
         return out
 
     key = {
-        "Split": 1,
         "HasBias": bias is not None,
         "HasResidual": residual is not None,
         "Activation": activation_code(activation),
@@ -84,7 +83,7 @@ def _run(
     extras = [result if extra is None else extra for extra in (bias, residual)]
     vector_ops = _VECTOR_OPS[activation] + 2 * sum(x is not None for x in (bias, residual))
     for launch in plan_gemm(rows, weight.t(), extras, [result], vector_ops=vector_ops):
-        kernel[None, launch.block_dim, launch.key | key, library.kernel_dtypes(a=x)](
+        kernel[None, launch.block_dim, launch.epilogue_key | key, library.kernel_dtypes(a=x)](
             *launch.inputs, *launch.outputs, *launch.scalars()
         )
     return out

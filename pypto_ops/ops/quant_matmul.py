@@ -65,11 +65,11 @@ def _run(
     out = _allocate(a, b, scale_a, scale_b, bias, out_dtype)
     per_row = scale_a.float().reshape(() if scale_a.numel() == 1 else (*a.shape[:-1], 1))
     per_column = scale_b.float().reshape(-1).expand(b.size(1)).contiguous()
-    key = {"Split": 1, "HasBias": bias is not None}
+    key = {"HasBias": bias is not None}
     bias = library.dense_or(bias, out)
     dtypes = library.kernel_dtypes(a=a, bias=bias, out=out)
     for launch in plan_gemm(a, b, [], [out], columns=[per_row], vector_ops=6):
-        kernel[None, launch.block_dim, launch.key | key, dtypes](
+        kernel[None, launch.block_dim, launch.epilogue_key | key, dtypes](
             *launch.inputs, per_column, bias, *launch.outputs, *launch.scalars()
         )
     return out

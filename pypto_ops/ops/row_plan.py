@@ -9,8 +9,9 @@ from torch import Tensor
 
 from pypto_ops.kernels import rowwise
 from pypto_ops.kernels.gemm import ceil_div
-from pypto_ops.ops import strides
+from pypto_ops.ops import gpu_tiles, strides
 from pypto_ops.ops.elementwise_plan import vector_cores
+from pypto_ops.targets.base import MAX_BLOCK_DIM
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ def plan_rows(
     span = span or shape[-1]
     width = next((width for width in rowwise.WIDTHS if width >= span), rowwise.WIDTHS[-1])
     height = min(max_height, rowwise.chunk_shape(width, cells, lines)[0])
+    if gpu_tiles.is_gpu(outputs[0]):
+        height = gpu_tiles.band_height(width, height)
     return _launches(dense, list(outputs), {"Width": width, "Streamed": span > width}, height)
 
 
@@ -59,8 +62,11 @@ def _launches(
     steps = [axis.strides[i] for i in range(len(inputs)) for axis in axes]
     steps += [0] * (3 * rowwise.MAX_INPUTS - len(steps))
     cores, matrices = vector_cores(out), outer.size * inner.size
-    # The shortest bands that still give each core as few of them as can be.
-    per_core = ceil_div(matrices * ceil_div(rows.size, max_height), cores)
-    height = min(max_height, ceil_div(rows.size, per_core * cores // matrices))
+    if gpu_tiles.is_gpu(out):
+        cores, height = MAX_BLOCK_DIM, max_height
+    else:
+        # The shortest bands that still give each core as few of them as can be.
+        per_core = ceil_div(matrices * ceil_div(rows.size, max_height), cores)
+        height = min(max_height, ceil_div(rows.size, per_core * cores // matrices))
     tiling = rowwise.RowTiling(outer.size, inner.size, rows.size, out.size(-1), height, steps)
     yield RowLaunch(min(cores, rowwise.count_bands(tiling)), key, inputs, outputs, tiling)

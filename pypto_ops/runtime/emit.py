@@ -16,6 +16,7 @@ from pypto_ops.ir.printer import format_kernel
 from pypto_ops.runtime.kernel import Kernel, Launcher
 from pypto_ops.runtime.selection import target as on_target
 from pypto_ops.runtime.selection import target_named
+from pypto_ops.targets.base import Specializing
 
 
 def emit(kernel: Kernel | Launcher, *args: Any, target: str) -> str:
@@ -23,13 +24,13 @@ def emit(kernel: Kernel | Launcher, *args: Any, target: str) -> str:
 
     Args:
         kernel: A kernel, or one with its brackets filled in, as `kernel[None, n, key]`.
-        args: As for a launch. Only shapes and dtypes matter, so meta tensors will do.
+        args: As for a launch. No tensor's data matters, so meta tensors will do.
         target: A target's name, or `"ir"`.
     """
     launcher = kernel[None, 1] if isinstance(kernel, Kernel) else kernel
     if not isinstance(launcher, Launcher):
         raise LaunchTypeError(f"emit takes a @pl.jit kernel, got {kernel!r}")
-    return write(launcher.translate(*args), target)
+    return Variant(launcher, args, {}).write(target)
 
 
 def write(kernel: nodes.Kernel, target: str) -> str:
@@ -61,8 +62,20 @@ class Variant:
     def __str__(self) -> str:
         return " ".join([self.name, *self.choices])
 
-    def translate(self) -> nodes.Kernel:
-        return self.launcher.translate(*self.args, **self.kwargs)
+    @property
+    def values(self) -> list[Any]:
+        """One for each parameter of the IR."""
+        return self.launcher._bind(self.args, self.kwargs).values
+
+    def translate(self, target: str | None = None) -> nodes.Kernel:
+        binding = self.launcher._bind(self.args, self.kwargs)
+        chosen = target_named(target) if target else None
+        return self.launcher.kernel._translate(self.launcher.key, binding, chosen)
+
+    def write(self, target: str) -> str:
+        if target != "ir" and isinstance(chosen := target_named(target), Specializing):
+            return chosen.emit_for(self.translate(target), self.values)
+        return write(self.translate(), target)
 
 
 @contextlib.contextmanager

@@ -26,9 +26,7 @@ from pypto_ops.runtime.signature import Signature
 from pypto_ops.runtime.tally import tally
 from pypto_ops.runtime.tilingkey import TilingKey
 from pypto_ops.runtime.torch_dtypes import TO_TORCH
-from pypto_ops.targets.base import Executable, Target
-
-MAX_BLOCK_DIM = 65535
+from pypto_ops.targets.base import MAX_BLOCK_DIM, Executable, Target
 
 
 @dataclass(frozen=True)

@@ -48,12 +48,19 @@ class _Plan:
         return self.container(outputs) if self.container else outputs[0]
 
 
-_recorded: ContextVar[list[_Launch] | None] = ContextVar("recorded", default=None)
+# None among the launches marks a call that must not be replayed.
+_recorded: ContextVar[list[_Launch | None] | None] = ContextVar("recorded", default=None)
 
 
 def note_launch(executable: Executable, values: list[Any], block_dim: int) -> None:
     if (launches := _recorded.get()) is not None:
         launches.append(_Launch(executable, values, block_dim))
+
+
+def do_not_replay() -> None:
+    """The running op is trying plans out, so its next call plans again."""
+    if (launches := _recorded.get()) is not None:
+        launches.append(None)
 
 
 def replayed(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,7 +81,7 @@ def replayed(run: Callable[..., Any]) -> Callable[..., Any]:
         if plan := plans.get(key):
             return plan.run(tensors)
 
-        launches: list[_Launch] = []
+        launches: list[_Launch | None] = []
         token = _recorded.set(launches)
         try:
             result = run(*args)
@@ -100,11 +107,13 @@ def _describe(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
     return tuple(parts)
 
 
-def _plan(launches: list[_Launch], inputs: list[Tensor], result: Any) -> _Plan | None:
+def _plan(launches: list[_Launch | None], inputs: list[Tensor], result: Any) -> _Plan | None:
     outputs = [result] if isinstance(result, Tensor) else list(result)
     tensors = inputs + outputs
     steps, seen = [], set()
     for launch in launches:
+        if launch is None:
+            return None
         values, sources = list(launch.values), []
         for position, value in enumerate(values):
             if isinstance(value, Tensor):

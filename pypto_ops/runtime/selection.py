@@ -17,8 +17,9 @@ _TARGETS = {
     "cpu": "pypto_ops.targets.host:CpuTarget",
     "sim": "pypto_ops.runtime.simulation:SimTarget",
     "ascend": "pypto_ops.targets.ascend:AscendTarget",
+    "triton": "pypto_ops.targets.triton:TritonTarget",
 }
-_BY_DEVICE = {"cpu": "cpu", "npu": "ascend"}
+_BY_DEVICE = {"cpu": "cpu", "npu": "ascend", "cuda": "triton"}
 _chosen: ContextVar[str | None] = ContextVar("target", default=None)
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.nodes import Kernel
+
+MAX_BLOCK_DIM = 65535
 
 
 class Executable(Protocol):
@@ -25,3 +27,10 @@ class Target(Protocol):
         """The source code that `build` compiles."""
 
     def build(self, kernel: Kernel, timeout: float) -> Executable: ...
+
+
+@runtime_checkable
+class Specializing(Protocol):
+    """A target whose code also depends on a launch's sizes."""
+
+    def emit_for(self, kernel: Kernel, values: Sequence[Any]) -> str: ...

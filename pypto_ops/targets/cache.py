@@ -63,7 +63,7 @@ def entries(name: str = "*") -> list[Path]:
 
 def clear() -> int:
     """Removes the entries and counts them. Others' files, and builds under way, stay."""
-    found = entries()
+    found = [*entries(), *cache_directory().glob(f"tuning-{'[0-9a-f]' * _KEY_DIGITS}.txt")]
     for path in found:
         path.unlink(missing_ok=True)
     for scratch in cache_directory().glob(f"{_SCRATCH_PREFIX}*"):

@@ -33,6 +33,16 @@ def test_with_everything_in_place_ascend_is_ready(monkeypatch, capsys):
     assert "NPU: Ascend950DT_9581, 32 cube and 64 vector cores" in capsys.readouterr().out
 
 
+def test_each_gap_of_the_triton_target_has_a_fix(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert main(["doctor", "triton"]) == 1
+    report = capsys.readouterr().out
+    for fix in ("pip install 'pypto-ops[triton]'", "nvidia-smi", "set CC"):
+        assert fix in report
+
+
 @pytest.mark.parametrize(
     "variable, value, fix",
     [

@@ -138,6 +138,7 @@ class Tiling:
     k: int
     tile_m: int
     tile_n: int
+    tile_k: int
     a_outer: int
     a_inner: int
     a_pitch: int

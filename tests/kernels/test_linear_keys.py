@@ -19,7 +19,7 @@ def test_small_tiles(split, tile_m, tile_n, blocks):
     out = poisoned(m, n)
     key = {"TransA": 0, "TransB": 1, "TileM": tile_m, "TileN": tile_n, "Split": split}
     key |= {"HasBias": 1, "HasResidual": 1, "Activation": activations.RELU}
-    tiling = GemmTiling(1, 1, m, n, k, tile_m, tile_n, 0, 0, k, 0, 0, k)
+    tiling = GemmTiling(1, 1, m, n, k, tile_m, tile_n, k, 0, 0, k, 0, 0, k)
     strides = (0, 0, 0, 0, 0, n)
     linear[None, blocks, key, {"a": pl.DT_FP32}](x, weight, bias, residual, out, *strides, tiling)
     assert torch.equal(out, (x @ weight.t() + bias).relu() + residual)

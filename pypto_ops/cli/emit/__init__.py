@@ -1,4 +1,4 @@
-"""Write out the kernels of a library op or of a script, as IR, C++ or plain PyPTO Pro."""
+"""Write out the kernels of a library op or of a script, as IR, C++, Triton or plain PyPTO Pro."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from pypto_ops.cli.emit.portable import portable_package
 from pypto_ops.cli.prebuild.samples import OPS, library_variants
 from pypto_ops.errors import LaunchError
 from pypto_ops.ir.names import identifier
-from pypto_ops.runtime.emit import Variant, captured_variants, write
+from pypto_ops.runtime.emit import Variant, captured_variants
 from pypto_ops.runtime.selection import target_named
 
 _FORMATS = ("ir", "pypto")
+_FILE_TYPES = {"ir": ("ir", "#"), "triton": ("py", "#")}  # the suffix, and what starts a comment
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--target",
         metavar="T",
         default="ascend",
-        help="a target for its C++ (default: ascend), ir, or pypto for Huawei's toolchain",
+        help="a target for its source (default: ascend), ir, or pypto for Huawei's toolchain",
     )
     parser.add_argument("--kernel", metavar="NAME", help="keep only the kernel of this name")
     parser.add_argument(
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         files = portable_package(variants) if args.target == "pypto" else _files(variants, args)
         _save(files, args.directory)
     else:
-        print(write(variants[0].translate(), args.target), end="")
+        print(variants[0].write(args.target), end="")
         if len(variants) > 1:
             print(f"That is {variants[0]}, the first of {len(variants)}.", file=sys.stderr)
     return 0
@@ -96,9 +97,9 @@ def _files(variants: list[Variant], args: argparse.Namespace) -> dict[str, str]:
     for variant in variants:
         stem = identifier(variant.name)[:64]
         uses[stem] += 1
-        suffix, comment = ("ir", "#") if args.target == "ir" else ("cpp", "//")
+        suffix, comment = _FILE_TYPES.get(args.target, ("cpp", "//"))
         heading = " ".join([comment, stem, *variant.choices])
-        text = write(variant.translate(), args.target)
+        text = variant.write(args.target)
         files[f"{stem}_{uses[stem]}.{suffix}"] = f"{heading}\n{text}"
     return files
 

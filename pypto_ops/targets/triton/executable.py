@@ -1,0 +1,118 @@
+"""Launches a kernel: finds the code whose guards the launch meets, and hands that to Triton."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from pypto_ops.ir.nodes import Kernel, PointerType
+from pypto_ops.ir.ops.table import Role
+from pypto_ops.targets.cache import cache_key
+from pypto_ops.targets.triton import gpu
+from pypto_ops.targets.triton.codegen import Generated, accessed, check_expressible, generate
+from pypto_ops.targets.triton.symbolic import Scalar, evaluate
+
+_MAX_REMEMBERED = 4096
+
+
+@dataclass
+class _Prepared:
+    """What serves every launch that has the same integers and the same aliasing."""
+
+    code: Generated
+    function: Any
+    binaries: gpu.Binaries = field(default_factory=dict)
+
+
+class TritonExecutable:
+    def __init__(self, kernel: Kernel):
+        check_expressible(kernel)
+        self._kernel = kernel
+        self._reads, self._writes = accessed(kernel, Role.READ), accessed(kernel, Role.WRITE)
+        self._pointers = [i for i, x in enumerate(kernel.params) if type(x.type) is PointerType]
+        # Floats have no say in the choice of code, and often differ from launch to launch.
+        self._integers = [
+            i
+            for i, param in enumerate(kernel.params)
+            if i not in self._pointers and not param.type.is_float()  # type: ignore[union-attr]
+        ]
+        self._versions: list[tuple[frozenset[int], Generated]] = []
+        self._prepared: dict[tuple[Any, ...], _Prepared] = {}
+
+    def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
+        tensors = [values[i] for i in self._pointers]
+        device, unstable = device_of(tensors), self._unstable(values)
+        integers = [tuple(x) if type(x := values[i]) is list else x for i in self._integers]
+        key = (unstable, *integers, *(x is None for x in tensors))
+        prepared = self._prepared.get(key) or self._prepare(key, values, unstable)
+        code, function = prepared.code, prepared.function
+        args = [
+            *(_tensor(values[position], device) for position in code.pointers),
+            *(_number(scalar, values) for scalar in code.scalars),
+            "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee",
+        ]
+        if device.type == "cuda":
+            with gpu.made_current(device, stream):
+                gpu.launch(code, function, prepared.binaries, args, block_dim, device)
+        else:
+            from pypto_ops.targets.triton.interpreter import interpret
+
+            interpret(function, block_dim, args)
+
+    def _unstable(self, values: Sequence[Any]) -> frozenset[int]:
+        """The pointers whose allocation is read through one and written through another."""
+        spans = {}
+        for i in self._reads | self._writes:
+            if values[i] is not None:
+                storage = values[i].untyped_storage()
+                spans[i] = (start := storage.data_ptr(), start + storage.nbytes())
+        return frozenset(
+            position
+            for i in self._reads & spans.keys()
+            for j in self._writes & spans.keys()
+            if spans[i][0] < spans[j][1] and spans[j][0] < spans[i][1]
+            for position in (i, j)
+        )
+
+    def _prepare(
+        self, key: tuple[Any, ...], values: Sequence[Any], unstable: frozenset[int]
+    ) -> _Prepared:
+        for shared, code in self._versions:
+            if shared == unstable and all(evaluate(guard, values) for guard in code.guards):
+                break
+        else:
+            code = generate(self._kernel, values, unstable)
+            self._versions.append((unstable, code))
+        if len(self._prepared) >= _MAX_REMEMBERED:
+            self._prepared.clear()
+        prepared = self._prepared[key] = _Prepared(code, _load(code.name, code.source))
+        return prepared
+
+
+def device_of(tensors: Sequence[torch.Tensor | None]) -> torch.device:
+    return next((x.device for x in tensors if x is not None), torch.device("cpu"))
+
+
+def _tensor(tensor: torch.Tensor | None, device: torch.device) -> torch.Tensor:
+    return torch.empty(0, device=device) if tensor is None else tensor
+
+
+def _number(scalar: Scalar, values: Sequence[Any]) -> int | float:
+    """Triton goes by an argument's Python type."""
+    return (float if scalar.dtype.is_float() else int)(evaluate(scalar, values))
+
+
+@functools.cache
+def _load(name: str, source: str) -> Any:
+    """Imports generated source. Triton reads a function's text back through `linecache`."""
+    module = ModuleType(f"pypto_triton_{cache_key(source)}")
+    file = f"<{module.__name__}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+    return getattr(module, name)

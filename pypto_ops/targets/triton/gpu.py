@@ -1,0 +1,98 @@
+"""Compiles generated code for a GPU, chooses its warps and stages, and launches it."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from pypto_ops.errors import CompileError, LaunchTypeError
+from pypto_ops.targets.triton import tuning
+from pypto_ops.targets.triton.codegen import Generated
+
+# What launches the chosen binary, by all that Triton specializes on apart from integers.
+Binaries = dict[tuple[Any, ...], Any]
+
+
+class Options(NamedTuple):
+    num_warps: int
+    num_stages: int
+
+
+def options_for(code: Generated) -> list[Options]:
+    """The likeliest to be best comes first."""
+    if code.has_product:
+        warps = 8 if code.largest_value >= 128 * 128 else 4
+        return [Options(warps, stages) for stages in (3, 4, 2)]
+    warps = min(max(code.largest_value // 512, 1), 16)
+    return [Options(n, 1) for n in dict.fromkeys((warps, max(warps // 2, 1), min(2 * warps, 16)))]
+
+
+def launch(
+    code: Generated,
+    function: Any,
+    binaries: Binaries,
+    args: list[Any],
+    block_dim: int,
+    device: torch.device,
+) -> None:
+    """On the current stream of `device`, which must be the current device."""
+    aligned = (x.data_ptr() % 16 == 0 for x in args[: len(code.pointers)])
+    key, grid = (block_dim, device, args[-1], *aligned), (block_dim, 1, 1)
+    if run := binaries.get(key):
+        return run(*args)
+    build = _Builder(code, function, args, device)
+    candidates = options_for(code)
+    if not code.is_repeatable or block_dim < tuning.MIN_TUNED_BLOCKS:
+        candidates = candidates[:1]
+    work = (code.source, args[-1], block_dim.bit_length(), triton.__version__)
+    for options, is_final in tuning.trials(work, candidates, device):
+        run = build(options)[grid]
+        run(*args)
+        if is_final:
+            binaries[key] = run
+
+
+class _Builder:
+    def __init__(self, code: Generated, function: Any, args: list[Any], device: torch.device):
+        self._name, self._function, self._args = code.name, function, args
+        properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
+        self._limit = properties["max_shared_mem"]
+
+    def __call__(self, options: Options) -> Any:
+        """A binary with as many of these stages as fit shared memory. Triton caches each."""
+        for stages in range(options.num_stages, 0, -1):
+            binary = self._compile(options.num_warps, stages)
+            if binary.metadata.shared <= self._limit:
+                return binary
+        raise CompileError(
+            f"{self._name} needs {binary.metadata.shared} bytes of shared memory, and this GPU "
+            f"has {self._limit}",
+            fix="use smaller tiles",
+        )
+
+    def _compile(self, warps: int, stages: int) -> Any:
+        try:
+            # With no fusion each op rounds its result, as on every other target.
+            return self._function.warmup(
+                *self._args, grid=(1,), num_warps=warps, num_stages=stages, enable_fp_fusion=False
+            )
+        except triton.TritonError as error:
+            raise CompileError(f"Triton could not compile {self._name}: {error}") from error
+
+
+def made_current(device: torch.device, stream: Any) -> contextlib.ExitStack:
+    """Triton launches on the current stream of the current device."""
+    is_usable = isinstance(stream, torch.cuda.Stream) and stream.device == device
+    if stream is not None and not is_usable:
+        raise LaunchTypeError(
+            f"the stream must be None or a torch.cuda.Stream of {device}, got {stream!r}"
+        )
+    stack = contextlib.ExitStack()
+    if device.index != torch.cuda.current_device():
+        stack.enter_context(torch.cuda.device(device))
+    if stream is not None:
+        stack.enter_context(torch.cuda.stream(stream))
+    return stack
