@@ -6,6 +6,8 @@
 #include <condition_variable>
 #include <pto/pto-inst.hpp>
 
+#define __ssbuf__
+
 [[noreturn]] inline void trap() { std::abort(); }
 
 namespace sim {
