@@ -47,6 +47,11 @@ def load(ring, tensor, place):
     return tile
 
 
+def copy(out, tile):
+    """For fp32 tiles. Huawei's compiler takes no mutex for a `move` unless both tiles have one."""
+    pl.mul(out, tile, 1.0)
+
+
 def read(ring, tensor, dtype, place, scratch):
     """A chunk in fp32: the ring's own tile, or else `scratch`."""
     tile = load(ring, tensor, place)
@@ -61,7 +66,7 @@ def fetch(scratch, ring, tensor, dtype, place):
     tile = load(ring, tensor, place)
     pl.set_validshape(scratch, place.shape)
     if dtype == pl.DT_FP32:
-        pl.move(scratch, tile)
+        copy(scratch, tile)
     else:
         pl.cast(scratch, tile, mode=pl.RoundMode.CAST_NONE)
 
@@ -69,7 +74,7 @@ def fetch(scratch, ring, tensor, dtype, place):
 def narrow(ring, dtype, place, value):
     tile = take(ring, place)
     if dtype == pl.DT_FP32:
-        pl.move(tile, value, [0, 0])
+        copy(tile, value)
     else:
         pl.cast(tile, value, mode=pl.RoundMode.CAST_RINT)
     return tile

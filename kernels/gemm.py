@@ -4,7 +4,7 @@ Each block takes a run of output tiles. For one tile, the cube core streams K th
 both double-buffered, into one accumulator. A kernel with an epilogue then hands the accumulator to
 the block's vector cores, and goes on to the next tile while they finish this one.
 
-Mutex ids 0 to 8 of the cube core, and cross-core flags 0 and 1, are used here.
+Mutex ids 0 to 9 of the cube core, and cross-core flags 0 and 1, are used here.
 """
 
 from dataclasses import dataclass
@@ -200,7 +200,12 @@ def open_product(tile_m, tile_n, split):
 
 def open_product_of(dtype, tile_m, tile_n, split):
     shape = [product_rows(tile_m, split), tile_n]
-    product = pl.make_tile(pl.TileType(shape=shape, dtype=dtype), addr=0)
+    share = pl.TileType(shape=shape, dtype=dtype)
+    with pl.section_cube():
+        # Huawei's compiler locks the accumulator for a `move` only if both tiles have a mutex.
+        product = pl.make_tile_group(type=share, addrs=0, mutex_ids=[9]).current()
+    with pl.section_vector():
+        product = pl.make_tile(share, addr=0)
     release_product()
     return product
 

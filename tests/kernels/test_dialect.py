@@ -1,0 +1,26 @@
+"""The kernels must mean the same to Huawei's compiler, whose rules differ from ours in places."""
+
+import pytest
+
+from pypto_ops.cli.prebuild.samples import OPS, library_variants
+from pypto_ops.ir.nodes import Op, walk
+
+
+def half_locked_moves(kernel):
+    return [
+        f"{op.location.file}:{op.location.line}"
+        for program in kernel.programs
+        for op in walk(program.body)
+        if isinstance(op, Op) and op.definition.name == "move" and len(op.locks) == 1
+    ]
+
+
+@pytest.mark.parametrize(
+    "op", [op if op == "quant_matmul" else pytest.param(op, marks=pytest.mark.slow) for op in OPS]
+)
+def test_a_move_has_mutexes_on_both_tiles_or_neither(op):
+    """With only one, that compiler takes no lock at all, and the move races."""
+    variants = library_variants([op])
+    one_of_each = {(v.name, *v.launcher.dtypes.values()): v for v in variants}
+    for variant in one_of_each.values():
+        assert half_locked_moves(variant.translate()) == [], variant
