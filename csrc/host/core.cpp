@@ -67,8 +67,11 @@ View Core::write(const Tile& tile, int64_t rows, int64_t cols, int64_t row, int6
 
 void Core::assign(const Tile& tile, const Source& source, bool refills) const {
   const View target = view(tile, source.view.rows, source.view.cols);
+  if (launch.trace) {
+    buffer(tile).prepare_write(target);
+    note(Use::Write, tile, target, refills);  // while the old bytes are there
+  }
   buffer(tile).assign(target, source);
-  note(Use::Write, tile, target, refills);
 }
 
 void Core::assign(const Tile& tile, Product product) const {
@@ -125,6 +128,15 @@ int64_t address_of(const Core& core, Pointer pointer) {
 
 void print_values(Core& core, std::initializer_list<Scalar> values) {
   if (core.launch.print) core.launch.print(core.program->site, values.begin());
+}
+
+Scalar get_ctrl(Core& core) { return integer(core.control); }
+
+void set_ctrl(Core& core, int64_t value) { core.control = value; }
+
+void set_mm_layout_transform(Core& core, bool enabled) {
+  constexpr int64_t kBit = int64_t{1} << 51;
+  core.control = enabled ? core.control | kBit : core.control & ~kBit;
 }
 
 int64_t block_num(const Core& core) { return core.launch.block_count; }

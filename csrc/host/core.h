@@ -62,6 +62,7 @@ class Core {
   bool is_cube;
   int subblock;
   const Program* program = nullptr;
+  int64_t control = int64_t{1} << 60 | 1 << 3;
 
   // The special registers that vector functions use. `squeezed_bytes` wait for their store.
   std::uint64_t vector_mask[2] = {~0ull, ~0ull};  // the low half first

@@ -9,7 +9,7 @@ namespace pypto {
 namespace {
 
 // The fields of a scale word. Its low half is an fp32.
-constexpr std::uint32_t kColumnScaleBits = 0xFFFFE000;
+constexpr std::uint64_t kIgnoredInColumns = 0x1FFF;
 constexpr int kOffsetShift = 37, kOffsetBits = 9;
 constexpr std::uint64_t kSigned = std::uint64_t{1} << 46;
 constexpr float kLargestFp16 = 65504;
@@ -49,8 +49,7 @@ void scale(const View& to, const View& from, const Scales& scales, ReluPreMode r
     for (int64_t col = 0; col < to.cols; ++col) {
       std::uint64_t word = scales.one;
       if (scales.words)
-        word =
-            load_bytes<std::uint64_t>(scales.words + 8 * col) & ~std::uint64_t{~kColumnScaleBits};
+        word = load_bytes<std::uint64_t>(scales.words + 8 * col) & ~kIgnoredInColumns;
       write_scaled(to.at(row, col), to.dtype, load_bytes<float>(values.at(row, col)), word, relu);
     }
   }
@@ -58,8 +57,16 @@ void scale(const View& to, const View& from, const Scales& scales, ReluPreMode r
 
 }  // namespace
 
-Scales read_scales(const Core& core, const Operand& scale, int64_t cols) {
-  if (scale.tile) return {core.read(*scale.tile, 1, cols).view.data};
+Scales read_scales(const Core& core, const Operand& scale, int64_t cols, DataType result) {
+  if (scale.tile) {
+    const char* words = core.read(*scale.tile, 1, cols).view.data;
+    for (int64_t col = 0; core.launch.trace && result == DataType::INT8 && col < cols; ++col) {
+      if (load_bytes<std::uint64_t>(words + 8 * col) & kSigned) continue;
+      core.launch.trace->add_hazard(
+          {0, Hazard::UnsignedScale, core.program->site, -1, scale.tile->id, col});
+    }
+    return {words};
+  }
   if (!scale.is_given) return {};
   const Scalar& one = scale.scalar;
   // A negative integer is the bits of a negative scale.

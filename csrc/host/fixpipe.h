@@ -14,7 +14,7 @@ struct Scales {
   explicit operator bool() const { return words || has_one; }
 };
 
-Scales read_scales(const Core& core, const Operand& scale, int64_t cols);
+Scales read_scales(const Core& core, const Operand& scale, int64_t cols, DataType result);
 
 void deliver(const View& to, const View& from, const Scales& scales, ReluPreMode relu,
              AtomicType atomic = AtomicType::AtomicNone);

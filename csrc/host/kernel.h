@@ -20,12 +20,7 @@ class Program {
   Core& core;
   int stage = 0;
 
-  // Tells the simulator's events apart: a SIMT launch's number times 2048, plus the thread's.
-  int64_t thread = 0;
-  int64_t next_thread(int64_t index) {
-    thread = index == 0 ? (thread | 2047) + 1 : thread + 1;
-    return index;
-  }
+  int64_t thread = 0;  // tells the simulator's events apart: see run_threads
 };
 
 using ProgramFactory = Program* (*)(Core&);

@@ -30,19 +30,8 @@ void matmul_mx_acc(Core& core, TileRef dst, TileRef acc, TileRef left, TileRef r
 
 namespace op {
 enum Unary { abs, neg, relu, exp, log, sqrt, rsqrt, recip };
-enum Binary {
-  add,
-  sub,
-  mul,
-  div,
-  maximum,
-  minimum,
-  and_,
-  or_,
-  xor_,
-  shl,
-  shr
-};  // from and_ on, for integers only
+// From and_ on, these are for integers only.
+enum Binary { add, sub, mul, div, maximum, minimum, and_, or_, xor_, shl, shr };
 enum Search { argmax, argmin };
 enum Compare { eq, ne, lt, le, gt, ge };
 enum Axis { row, col };
@@ -90,12 +79,16 @@ template <class Target>
 void dcci(Core&, const Target&, Indices, CacheLine, DcciDst) {}
 template <class Target>
 void dcci(Core&, const Target&, int64_t, CacheLine, DcciDst) {}
-inline void set_mm_layout_transform(Core&, bool) {}
 inline void set_mask_count(Core&) {}
 inline void set_mask_norm(Core&) {}
 
 void set_vec_mask(Core& core, int64_t high, int64_t low);
 inline void reset_mask(Core& core) { set_vec_mask(core, -1, -1); }
+
+// The control register is only kept.
+Scalar get_ctrl(Core& core);
+void set_ctrl(Core& core, int64_t value);
+void set_mm_layout_transform(Core& core, bool enabled);
 
 void set_cross_core(Core& core, PipeType pipe, int64_t id, CrossCoreSyncMode mode);
 // These return false if the signal has not come yet, and are then called again.

@@ -140,7 +140,10 @@ void Trace::record(Shadow& shadow, int64_t index, const Runs& runs, char* base) 
     shadow.for_each(run_begin, run_end, [&](char* begin, char* end, Shadow::History& history) {
       const auto conflict_with = [&](int64_t earlier) {
         const std::size_t conflict = add_conflict(earlier, index, begin - base);
-        if (writes && is_global && history.writer != kNoAccess) {
+        const bool may_repeat = is_global
+                                    ? history.writer != kNoAccess
+                                    : earlier == history.writer && are_both_guests(earlier, index);
+        if (writes && may_repeat) {
           overwritten_.push_back({conflict, begin, {begin, end}});
         } else {
           conflicts[conflict].keeps_value = false;
@@ -156,6 +159,12 @@ void Trace::record(Shadow& shadow, int64_t index, const Runs& runs, char* base) 
     });
     if (writes) shadow.overwrite(run_begin, run_end, index);
   });
+}
+
+// Whether two cores each access a third one's memory, as both vector cores can write to L1.
+bool Trace::are_both_guests(int64_t first, int64_t second) const {
+  const int64_t a = events[accesses[first].event].core, b = events[accesses[second].event].core;
+  return a != b && a != accesses[first].owner && b != accesses[first].owner;
 }
 
 // A pipe finishes its work in order, so its latest use stands for its earlier ones.

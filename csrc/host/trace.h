@@ -33,9 +33,9 @@ struct Conflict {
   int64_t keeps_value;  // `later` stored what an earlier store of this launch had put there
 };
 
-// The first time that an instruction of a vector function did something doubtful.
+// The first time that an op, or an instruction of a vector function, did something doubtful.
 struct Hazard {
-  enum Kind : int64_t { UnorderedLoad, StrayLoad, StrayStore, Overrun };
+  enum Kind : int64_t { UnorderedLoad, StrayLoad, StrayStore, Overrun, UnsignedScale };
   int64_t event;
   Kind kind;
   int64_t site, other_site, tile, address;
@@ -86,6 +86,7 @@ class Trace {
   int64_t add(Use use, const View& view, char* base);
   template <class Runs>
   void record(Shadow& shadow, int64_t index, const Runs& runs, char* base);
+  bool are_both_guests(int64_t first, int64_t second) const;
   void add_user(Shadow::History& history, int64_t index);
   std::size_t add_conflict(int64_t earlier, int64_t later, int64_t address);
   void mark_stale(Shadow& shadow, const View& older);

@@ -37,7 +37,7 @@ struct Corner {
 void leave_accumulator(Core& core, const Tile& dst, Corner at, const View& source,
                        AccToVecMode mode, ReluPreMode relu, const Operand& scale) {
   const int64_t rows = source.rows, cols = source.cols;
-  const Scales scales = read_scales(core, scale, cols);
+  const Scales scales = read_scales(core, scale, cols, dst.type.dtype);
   const auto send = [&](int which, const View& part) {
     deliver(core.vector(which).write(dst, part.rows, part.cols, at.row, at.col), part, scales,
             relu);
@@ -94,7 +94,7 @@ void store(Core& core, const Tensor& dst, TileRef src, Indices offsets, ReluPreM
   }
   View source = core.read(*src, target.rows, target.cols).view;
   if (src->type.space == MemorySpace::Vec) source.dtype = target.dtype;
-  deliver(target, source, read_scales(core, scale, source.cols), relu, atomic);
+  deliver(target, source, read_scales(core, scale, source.cols, target.dtype), relu, atomic);
 }
 
 void move(Core& core, TileRef dst, TileRef src, Indices offset, AccToVecMode mode, ReluPreMode relu,

@@ -6,14 +6,22 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from pypto_ops.analysis.costs import CORES
+from pypto_ops.analysis.order import Order
 from pypto_ops.errors import Location
 from pypto_ops.ir.nodes import TileGroup
 from pypto_ops.ir.ops.sync import joins_blocks
 from pypto_ops.ir.trace import WRITE, Trace
 
 
-def find_advice(trace: Trace, tensor_bytes: list[int]) -> Iterator[tuple[Location, str]]:
+def find_advice(order: Order, tensor_bytes: list[int]) -> Iterator[tuple[Location, str]]:
     """`tensor_bytes` has the size of each pointer argument."""
+    trace = order.trace
+    for event in order.pairing.spare_signals:
+        yield (
+            trace.ops[event].location,
+            "this cross-core flag is set more often than it is waited for, and a later kernel may "
+            "see it",
+        )
     for site in trace.inexact_divisions:
         yield (
             trace.legend.sites[site].location,
@@ -57,7 +65,8 @@ def _repeated_work(trace: Trace, tensor_bytes: list[int]) -> Iterator[tuple[Loca
     repeats = {}
     for earlier, later, _, keeps_value in trace.conflicts:
         first, second = trace.accesses[earlier], trace.accesses[later]
-        if keeps_value and trace.events[first.event].core != trace.events[second.event].core:
+        by_two_cores = trace.events[first.event].core != trace.events[second.event].core
+        if keeps_value and by_two_cores and second.argument >= 0:
             repeats[second.argument] = trace.ops[second.event].location
     for argument, location in repeats.items():
         stores = (x for x in trace.accesses if x.argument == argument and x.use == WRITE)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from pypto_ops.ir.enums import CoreKind, PipeType
+from pypto_ops.ir.nodes import Op
 from pypto_ops.ir.ops.memory import runs_in_thread
 from pypto_ops.ir.trace import READ, Access, Trace
 
@@ -38,6 +39,7 @@ SLOW_VECTOR_OPS = (
     "col_expand_div",
 )
 SLOW_VECTOR_FACTOR = 1.8
+INDEXED_FACTOR = 8
 SCALAR_ACCESS = 20
 THREAD_ACCESS = 1 / 8
 
@@ -77,16 +79,20 @@ class Costs:
         if call.pipe is PipeType.M:
             return MATMUL_START + _matmul_cycles(*operands[:2])
         if call.pipe is PipeType.V:
-            registers = max(
-                x.lines * -(-x.length * x.element_bytes // REGISTER_BYTES) for x in operands
-            )
-            is_slow = call.definition.name in SLOW_VECTOR_OPS
-            return VECTOR_START + registers * (SLOW_VECTOR_FACTOR if is_slow else 1)
-        first = operands[0]
-        if first.argument >= 0:
-            return TRANSFER_START + first.size * self._cycles_per_byte[first.argument]
+            return VECTOR_START + _vector_cycles(call, operands)
+        if windows := [x for x in operands if x.argument >= 0]:
+            return TRANSFER_START + sum(x.size * self._cycles_per_byte[x.argument] for x in windows)
         size = sum(x.size for x in operands if x.use == READ)
         return MOVE_START + size / ON_CHIP_BYTES_PER_CYCLE[call.pipe]
+
+
+def _vector_cycles(call: Op, operands: list[Access]) -> float:
+    if call.definition.name in ("gather", "gatherb"):
+        operands = operands[-1:]  # of the source, only what is picked is read
+    registers = max(x.lines * -(-x.length * x.element_bytes // REGISTER_BYTES) for x in operands)
+    if call.definition.family == "indexed":
+        return registers * INDEXED_FACTOR
+    return registers * (SLOW_VECTOR_FACTOR if call.definition.name in SLOW_VECTOR_OPS else 1)
 
 
 def _matmul_cycles(left: Access, right: Access) -> float:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pypto_ops.ir.enums import MEMORIES
 from pypto_ops.ir.trace import Access, Trace
 
-_VERBS = ("reads", "writes", "adds to")
+_VERBS = ("reads", "writes", "atomically updates")
 
 
 @dataclass(frozen=True)

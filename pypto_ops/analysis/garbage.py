@@ -11,7 +11,7 @@ from collections import defaultdict, deque
 from pypto_ops.analysis.findings import Finding, finding, tile_name
 from pypto_ops.analysis.registers import explain_overrun
 from pypto_ops.ir.enums import TilePad
-from pypto_ops.ir.trace import READ, Access, Trace
+from pypto_ops.ir.trace import READ, WRITE, Access, Trace
 
 # NaN in every float format shows in the output. The second is finite, because leftovers from valid
 # data are, and a kernel may rightly multiply them by zero.
@@ -20,7 +20,7 @@ SECOND_FILL = 0x5A
 
 
 def is_garbage(access: Access) -> bool:
-    return access.use == READ and access.tile >= 0 and bool(access.unwritten or access.stale)
+    return access.use != WRITE and access.tile >= 0 and bool(access.unwritten or access.stale)
 
 
 def explain_garbage(trace: Trace, rerun: Trace) -> Finding:

@@ -30,7 +30,7 @@ def find_layout_mistakes(trace: Trace) -> Iterator[Finding]:
                 latest_write[access.owner, access.tile] = access
         position = later
 
-        if second.use == READ:
+        if second.use != WRITE:
             was_read.add(earlier)
             if address == second.begin and (mistake := _mismatch(trace, first, second)):
                 yield mistake

@@ -33,6 +33,7 @@ class Pairing:
         # The waits whose signal never comes, and why: (what is missing, a related event, the fix).
         self.unanswered: dict[int, tuple[str, int | None, str]] = {}
         self.findings: list[Finding] = []
+        self.spare_signals: list[int] = []  # cross-core sets that nothing waits for
 
         self._sent: dict[tuple[int, Channel], list[int]] = defaultdict(list)
         self._received: Counter[tuple[int, int, Channel]] = Counter()
@@ -167,7 +168,9 @@ class Pairing:
             taken = min(
                 (self._received[sender, c, channel] for c in partners.get(channel, ())), default=0
             )
-            if taken < len(sets):
+            if taken < len(sets) and self.trace.ops[sets[0]].definition.family == "cross_core":
+                self.spare_signals.append(sets[taken])
+            elif taken < len(sets):
                 self._report(
                     f"{channel[0]} is still set at the end, so the next kernel would see it",
                     [sets[taken]],

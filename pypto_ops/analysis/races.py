@@ -80,7 +80,10 @@ def _fix(trace: Trace, first: Access, second: Access) -> str:
     if cores[0] != cores[1]:
         return _cross_core_fix(trace, first, second, cores)
     if _are_threads(trace, first, second):
-        return "threads run in any order: give each its own elements, or use two launches"
+        return (
+            "threads run in any order: give each its own elements, use an atomic, or call "
+            "pl.simt.syncthreads() between these"
+        )
     if before.pipe is after.pipe:
         return (
             f"transfers on one pipe can land in any order: call "

@@ -11,7 +11,15 @@ from pypto_ops.ir import nodes as n
 from pypto_ops.ir.dtypes import size_of
 from pypto_ops.ir.enums import CoreKind, MemorySpace
 from pypto_ops.ir.tile_type import reserved_bytes
-from pypto_ops.ir.trace import OVERRUN, STRAY_LOAD, UNORDERED_LOAD, Hazard, RegisterWork, Trace
+from pypto_ops.ir.trace import (
+    OVERRUN,
+    STRAY_LOAD,
+    STRAY_STORE,
+    UNORDERED_LOAD,
+    Hazard,
+    RegisterWork,
+    Trace,
+)
 from pypto_ops.ir.vf.calls import instructions_of
 
 _LOADS_PER_CYCLE = 2
@@ -29,7 +37,7 @@ def find_register_mistakes(trace: Trace) -> Iterator[Finding]:
     for hazard in trace.hazards:
         if hazard.kind == UNORDERED_LOAD:
             yield _unordered_load(trace, hazard)
-        elif hazard.kind != OVERRUN and not _reads_a_delivery(trace, hazard):
+        elif hazard.kind in (STRAY_LOAD, STRAY_STORE) and not _reads_a_delivery(trace, hazard):
             verb = "load" if hazard.kind == STRAY_LOAD else "store"
             yield _outside(trace, hazard, f"a register {verb} at byte {hazard.address:#x} leaves")
     sites = trace.legend.sites

@@ -10,6 +10,7 @@ from pypto_ops.analysis.layouts import find_layout_mistakes
 from pypto_ops.analysis.order import Order
 from pypto_ops.analysis.races import find_races
 from pypto_ops.analysis.registers import find_register_mistakes
+from pypto_ops.analysis.scales import find_scale_mistakes
 from pypto_ops.ir.nodes import Instruction
 from pypto_ops.ir.trace import Trace
 
@@ -40,6 +41,7 @@ def check(order: Order) -> list[Finding]:
             order.pairing.findings,
             find_races(order),
             find_register_mistakes(order.trace),
+            find_scale_mistakes(order.trace),
             find_layout_mistakes(order.trace),
         )
     )

@@ -166,6 +166,15 @@ class DcciDst(_Named):
     CACHELINE_ATOMIC = auto()
 
 
+class SaturationFlagMode(_Named):
+    """The results that a saturation flag is for: 16-bit floats, 8-bit floats, integers or casts."""
+
+    FLOAT = auto()
+    FLOAT8 = auto()
+    INT = auto()
+    CAST = auto()
+
+
 class QuantMode(_Named):
     """Whether `quant` gives INT8, or adds an offset and gives UINT8."""
 

@@ -165,6 +165,14 @@ class Binary(Expr):
 
 
 @dataclass(eq=False, repr=False)
+class Call(Expr):
+    """In a thread: an fp32 function of C's, `round_to_fp16` or `_bf16`, `popcount` or `bitcast`."""
+
+    function: str
+    operands: tuple[Expr, ...]
+
+
+@dataclass(eq=False, repr=False)
 class Select(Expr):
     condition: Expr
     if_true: Expr

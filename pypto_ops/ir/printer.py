@@ -106,6 +106,8 @@ class _Printer:
                 return f"{value.operator}({self.values(value.left, value.right)})"
             case n.Binary():
                 return f"({self.value(value.left)} {value.operator} {self.value(value.right)})"
+            case n.Call():
+                return f"{value.function}({self.values(*value.operands)})"
             case n.Select():
                 return f"select({self.values(value.condition, value.if_true, value.if_false)})"
             case n.Convert():

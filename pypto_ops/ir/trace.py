@@ -10,7 +10,7 @@ from pypto_ops.ir.nodes import Kernel, Op, Param, Stmt, TileGroup
 
 CORES_PER_BLOCK = 3  # a core's number is 3 * block, plus 0 for the cube or 1 and 2 for the vectors
 READ, WRITE, ATOMIC = range(3)
-UNORDERED_LOAD, STRAY_LOAD, STRAY_STORE, OVERRUN = range(4)
+UNORDERED_LOAD, STRAY_LOAD, STRAY_STORE, OVERRUN, UNSIGNED_SCALE = range(5)
 
 
 class Event(NamedTuple):
@@ -56,14 +56,14 @@ class Conflict(NamedTuple):
 
 
 class Hazard(NamedTuple):
-    """The first time that an instruction of a vector function did something doubtful."""
+    """The first time that an op, or an instruction of a vector function, did something doubtful."""
 
     event: int
     kind: int
     site: int
     other_site: int  # of the store that an unordered load follows
     tile: int
-    address: int
+    address: int  # or a scale's column
 
 
 class RegisterWork(NamedTuple):

@@ -17,6 +17,7 @@ from pypto_ops.ir.enums import (
     QuantMode,
     ReluPreMode,
     RoundMode,
+    SaturationFlagMode,
     STPhase,
     SyncAllMode,
     SyncCoreType,
@@ -131,6 +132,13 @@ from pypto_ops.language.debugging import dump_data, printf, pto_assert
 from pypto_ops.language.decorator import inline, jit
 from pypto_ops.language.outputs import init_output
 from pypto_ops.language.pointers import addptr, make_ptr, make_tensor, set_stride
+from pypto_ops.language.settings import (
+    get_ctrl_spr,
+    get_saturation_flag,
+    reset_ctrl_spr,
+    set_ctrl_spr,
+    set_saturation_flag,
+)
 from pypto_ops.language.structs import ssbuf_load, ssbuf_store, struct, struct_array
 from pypto_ops.language.tiles import make_tile, make_tile_group, reinterpret
 from pypto_ops.language.transfers import load, load_tile, move, store_tile
@@ -187,5 +195,5 @@ class _UnknownName(_CompileError, AttributeError):
 def __getattr__(name: str) -> _NoReturn:
     raise _UnknownName(
         f"pl has no {name}: it is misspelled, or not supported yet",
-        fix="docs/language.md lists what is implemented",
+        fix="docs/api.md lists what is implemented",
     )

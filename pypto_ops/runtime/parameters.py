@@ -127,6 +127,8 @@ class ScalarParameter:
         self.dtype = dtype
 
     def bind(self, value: Any, binding: Binding) -> None:
+        if self.dtype is DataType.INT32 and type(value) is int and value >> 31 == 1:
+            value -= 1 << 32  # the bits of a negative scale, which scripts pass unsigned
         binding.values.append(_number(value, self.dtype))
 
     def declare(self, declarations: Declarations) -> Any:

@@ -91,7 +91,7 @@ class Simulation:
         if before is not None:
             found = sanitizer.check(order) or self._find_garbage(trace, values, before)
             sizes = [0 if values[i] is None else values[i].nbytes for i in self._pointers]
-            for location, message in find_advice(trace, sizes):
+            for location, message in find_advice(order, sizes):
                 warn_at(location, message)
             _report(found, action)
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from pypto_ops.errors import LaunchError
+from pypto_ops.runtime.kernel import Kernel
 from pypto_ops.runtime.selection import adopt_host_device
 from pypto_ops.standin import aten, autocast, memory, npu, pypto, torch_npu
 
@@ -38,5 +39,8 @@ def install() -> None:
     torch.autograd.set_multithreading_enabled(False)
     adopt_host_device("npu")
     sys.modules.update({"torch_npu": torch_npu, "torch_npu.npu": npu, "pypto": pypto})
+    # Scripts count and clear a kernel's compiled variants through these private names of Huawei's.
+    for name in ("_compiled_by_signature", "_kernel_def_by_static_signature"):
+        setattr(Kernel, name, property(lambda kernel: kernel._variants))
     # Huawei's own pypto_pro, if it is installed, cannot launch on this device.
     sys.path.insert(0, str(Path(__file__).parents[1] / "_alias"))

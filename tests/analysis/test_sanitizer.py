@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from mistakes import CASES, Matrix, accumulator, operands, vec
+from mistakes import CASES, Matrix, accumulator, on_cube, operands, vec
 from support import poisoned, randn
 
 import pypto_ops
@@ -209,7 +209,45 @@ def test_each_core_may_read_back_the_value_that_all_store():
     assert torch.equal(out, x.repeat(3, 1))
 
 
+@pytest.mark.parametrize("write", [pl.insert, pl.move])
+def test_vector_cores_may_put_the_same_values_into_l1(write):
+    @pl.jit()
+    def kernel(x: Matrix, out: Matrix, step: pl.DT_INT64):
+        l1, rows = on_cube(pl.MemorySpace.Mat, 0x2000, 9), vec(0, [0], [32, 32]).current()
+        fractals = vec(0x1000, [1], [32, 32], layout=pl.NZ).current()
+        with pl.section_vector():
+            pl.load(rows, x, [step * pl.get_subblock_idx(), 0])
+            pl.move(fractals, rows)
+            write(l1, fractals, [0, 0])
+            pl.system.set_cross_core(pipe=pl.PipeType.MTE3, event_id=0)
+        with pl.section_cube():
+            left, right = operands(x, x)
+            pl.system.wait_cross_core(pipe=pl.PipeType.MTE1, event_id=0)
+            pl.move(left, l1)
+            sums = accumulator()
+            pl.matmul(sums, left, right)
+            pl.store(out, sums, [0, 0])
+
+    x, out = torch.randint(-9, 9, (64, 32)).float(), poisoned(32, 32)
+    kernel(x, out, 0)
+    assert torch.equal(out, x[:32] @ x[:32])
+    with pytest.raises(pypto_ops.SanitizerError, match=r"race.*of L1"):
+        kernel(x, out, 32)
+
+
 # Advice
+
+
+def test_advice_on_a_signal_that_nothing_waits_for():
+    @pl.jit()
+    def kernel():
+        with pl.section_cube():
+            pl.system.set_cross_core(pipe=pl.PipeType.FIX, event_id=0)
+        with pl.section_vector():
+            pl.system.bar_all()
+
+    with pytest.warns(pypto_ops.KernelWarning, match="more often than it is waited for"):
+        kernel()
 
 
 def test_advice_on_slots_that_are_never_used():

@@ -3,11 +3,14 @@ from xml.etree import ElementTree
 
 import pytest
 from expecttest import assert_expected_inline
+from language import test_simt_teams
 from support import poisoned, randn
+from targets.ascend import catalog
 
 import pypto_ops
 import pypto_ops.language as pl
 from pypto_ops.analysis import costs
+from pypto_ops.ir.ops.table import OPS, Role
 
 Matrix = pl.Tensor[[pl.DYNAMIC, 128], pl.DT_FP32]
 
@@ -64,6 +67,19 @@ def test_blocks_beyond_the_chip_wait_their_turn():
     assert two_waves == pytest.approx(2 * one_wave)
 
 
+def test_every_op_that_touches_data_takes_time():
+    with pypto_ops.profile() as profile:
+        for check in (*catalog.CHECKS, lambda: test_simt_teams.test_atomics("sim")):
+            check()
+    timed = {span.op.definition.name for timeline in profile._timelines for span in timeline.spans}
+    with_data = {
+        name
+        for name, op in OPS.items()
+        if any(role & (Role.READ | Role.WRITE) for role in op.roles.values())
+    }
+    assert with_data - timed == set()
+
+
 def test_table():
     assert_expected_inline(
         str(profile_of(make_kernel(1))),
@@ -77,9 +93,9 @@ depth_1: 3.87 us, block_dim 1, limited by vector pipe MTE2
   vector V          1.54          40%
   vector MTE3       2.07          54%
   longest stalls (us per core)
-      2.07  vector V at test_timeline.py:25 waits for MTE2 at test_timeline.py:24
-      1.80  vector MTE3 at test_timeline.py:26 waits for V at test_timeline.py:25
-      1.35  vector MTE2 at test_timeline.py:24 waits for V at test_timeline.py:25
+      2.07  vector V at test_timeline.py:28 waits for MTE2 at test_timeline.py:27
+      1.80  vector MTE3 at test_timeline.py:29 waits for V at test_timeline.py:28
+      1.35  vector MTE2 at test_timeline.py:27 waits for V at test_timeline.py:28
   buffers: UB 64 of 248 KiB""",
     )
 

@@ -1,5 +1,7 @@
 """The example kernels on the host, in more dtypes, and the mistakes that only a run can show."""
 
+import inspect
+
 import pytest
 import torch
 from support import poisoned
@@ -8,12 +10,20 @@ from targets.ascend.examples import F16, F32, I32, loaded, one
 
 import pypto_ops
 import pypto_ops.language as pl
+from pypto_ops.language import composites
 
 
 @pytest.mark.parametrize("check", catalog.CHECKS)
 def test_examples(check):
     """On `cpu`. targets/ascend/test_codegen.py runs them on `sim`."""
     check()
+
+
+def test_every_op_that_stands_for_others_has_an_example():
+    """targets/ascend/test_codegen.py asks the same of the ops in the table."""
+    text = inspect.getsource(vector_examples)
+    public = inspect.getmembers(composites, lambda x: hasattr(x, "is_intrinsic"))
+    assert [name for name, _ in public if f"pl.{name}(" not in text] == []
 
 
 @pytest.mark.parametrize("dtype", [pl.DT_INT8, pl.DT_UINT8, pl.DT_INT32])

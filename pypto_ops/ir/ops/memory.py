@@ -65,12 +65,12 @@ def _move_pipe(args: Args) -> PipeType:
     return _MOVE_PIPES[_space(args, "src_tile"), _space(args, "dst_tile")]
 
 
-def _element_type(container: Any) -> DataType:
+def element_type(container: Any) -> DataType:
     return container.dtype if isinstance(container, Tensor) else container.type.dtype
 
 
-def _scalar_type(args: Args) -> DataType:
-    dtype = _element_type(args["container"])
+def scalar_type_of(args: Args) -> DataType:
+    dtype = element_type(args["container"])
     return DataType.FP32 if dtype.is_float() else dtype
 
 
@@ -233,7 +233,7 @@ def valid_size(tile: Handle, axis: Index) -> Any:
     """`tile.valid_shape[axis]`"""
 
 
-@op("element", PipeType.S, result=_scalar_type)
+@op("element", PipeType.S, result=scalar_type_of)
 def getval(container: SrcMemory, offset: Index) -> Any:
     """Reads the element at a linear offset of a tensor or a Vec tile. `x[i, j]` does the same."""
     _check_container(container, "read")
@@ -248,7 +248,7 @@ def setval(container: DstMemory, offset: Index, value: Scalar) -> None:
 def _check_container(container: Any, verb: str) -> None:
     if not isinstance(container, Tensor):
         require_space(container, f"a tile that is {verb} by element", _S.Vec, _S.SSBuf)
-    if is_storage_only(dtype := _element_type(container)):
+    if is_storage_only(dtype := element_type(container)):
         raise CompileTypeError(f"{dtype} has no scalars", fix="cast a tile of it to DT_FP32")
 
 

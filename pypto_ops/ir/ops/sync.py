@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from pypto_ops.errors import CompileError
+from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import (
     MUTEX_COUNT,
     CacheLine,
@@ -164,6 +166,16 @@ def dcci(
 @op("setting", PipeType.S)
 def set_mm_layout_transform(*, enabled: bool) -> None:
     """Has pipe FIX drain accumulators by columns, and not by rows. Values do not change."""
+
+
+@op("setting", PipeType.S, result=lambda args: DataType.INT64)
+def get_ctrl() -> Any:
+    """The core's control register."""
+
+
+@op("setting", PipeType.S)
+def set_ctrl(value: Index) -> None:
+    """Sets the core's control register."""
 
 
 @op("setting", PipeType.S)

@@ -46,6 +46,7 @@ SrcTensor = Annotated[Any, Role.TENSOR | Role.READ]
 DstTensor = Annotated[Any, Role.TENSOR | Role.WRITE]
 SrcMemory = Annotated[Any, Role.TILE | Role.TENSOR | Role.READ]
 DstMemory = Annotated[Any, Role.TILE | Role.TENSOR | Role.WRITE]
+UpdatedMemory = Annotated[Any, Role.TILE | Role.TENSOR | Role.READ | Role.WRITE]
 Place = Annotated[Any, Role.TILE | Role.TENSOR]  # only its address is used
 Scale = Annotated[Any, Role.TILE | Role.TENSOR | Role.SCALAR | Role.REAL | Role.READ]
 Scalar = Annotated[Any, Role.SCALAR]

@@ -13,7 +13,20 @@ from pypto_ops.ir.enums import (
     SyncCoreType,
     owner_of,
 )
-from pypto_ops.ir.nodes import Assign, For, Kernel, Loop, Op, Program, inputs_of, walk
+from pypto_ops.ir.nodes import (
+    Assign,
+    Block,
+    For,
+    Kernel,
+    Loop,
+    Op,
+    Program,
+    Threads,
+    blocks_of,
+    inputs_of,
+    walk,
+)
+from pypto_ops.ir.ops.memory import runs_in_thread
 from pypto_ops.ir.ops.table import Role, is_tile, operands
 from pypto_ops.ir.passes.origins import Origins
 from pypto_ops.ir.tile_type import reserved_bytes
@@ -26,6 +39,7 @@ def verify(kernel: Kernel) -> None:
                 _check_core(call, program.core)
                 _check_partner(call, program.core, kernel.is_mixed)
         _check_slices(program)
+        _check_outside_threads(program.body)
 
 
 def check_capacity(program: Program) -> None:
@@ -106,3 +120,14 @@ def _check_slices(program: Program) -> None:
                     fix="keep its indices, and slice again where it is needed",
                     location=call.location,
                 )
+
+
+def _check_outside_threads(block: Block) -> None:
+    for statement in block:
+        if isinstance(statement, Op):
+            if runs_in_thread(statement) or statement.definition.family in ("team", "fence"):
+                rule = "this can be called only inside a @pl.simt.function"
+                raise CompileError(rule, location=statement.location)
+        elif not isinstance(statement, Threads):
+            for inner in blocks_of(statement):
+                _check_outside_threads(inner)

@@ -16,7 +16,7 @@ from pypto_ops.targets.ascend import register_access, registers, sync
 from pypto_ops.targets.ascend.lowerings import LOWERINGS
 from pypto_ops.targets.ascend.printer import OperandPrinter, pointer_type, refusal
 from pypto_ops.targets.ascend.spelling import call, template, tile_type
-from pypto_ops.targets.ascend.threads import ThreadFunction
+from pypto_ops.targets.ascend.threads import ThreadFunction, includes
 from pypto_ops.targets.c_family import (
     array_declarations,
     indent,
@@ -41,7 +41,7 @@ def generate(kernel: n.Kernel) -> str:
 def _file(kernel: n.Kernel) -> Iterator[str]:
     names = Names()
     cells = {param: _cells(param, names[param]) for param in kernel.params}
-    yield from ('#include "ascend/kernel.h"', "")
+    yield from ('#include "ascend/kernel.h"', *includes(kernel), "")
     calls = []
     for program in kernel.programs:
         guard, function = f"#if defined({_GUARDS[program.core]})", f"run_{program.core.value}"

@@ -59,8 +59,10 @@ def setting(p: OperandPrinter, op: Op) -> Iterator[str]:
     elif name in ("set_vec_mask", "reset_mask"):
         halves = list(map(p.bare, op.args.values())) or ["-1", "-1"]
         yield call("set_vector_mask", *(f"uint64_t({half})" for half in halves)) + ";"
+    elif op.result is not None:
+        yield f"{p.names[op.result]} = int64_t({name}());"
     else:
-        yield f"{name}();"
+        yield call(name, *map(p.bare, op.args.values())) + ";"
 
 
 def needed_locks(p: OperandPrinter) -> dict[Op, list[Expr]]:

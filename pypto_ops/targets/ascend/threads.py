@@ -8,11 +8,22 @@ from typing import Any
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.ops.table import is_tile
+from pypto_ops.ir.ops.threads import Update
 from pypto_ops.targets.ascend.printer import OperandPrinter, pointer_type, refusal
 from pypto_ops.targets.ascend.spelling import call, element_type
 from pypto_ops.targets.c_family import indent, scalar_type, variables_of
 
 _THREAD = "threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)"
+_SYNCHRONIZATIONS = {
+    "syncthreads": "__sync_workitems",
+    "threadfence": "__threadfence",
+    "threadfence_block": "__threadfence_block",
+}
+_FUNCTIONS = {
+    "popcount": "__builtin_popcountll({})",
+    "round_to_fp16": "convert<float>(convert<half>({}))",
+    "round_to_bf16": "convert<float>(convert<bfloat16_t>({}))",
+}
 
 
 class ThreadFunction(OperandPrinter):
@@ -61,9 +72,27 @@ class ThreadFunction(OperandPrinter):
         return call(f"cce::async_invoke<{self._name}>", shape, *args) + ";"
 
     def expression(self, value: n.Expr) -> str:
+        if isinstance(value, n.Call):
+            return _function(value).format(", ".join(map(self.bare, value.operands)))
         return self._tile_names.get(value) or super().expression(value)
 
     def op(self, op: n.Op) -> Iterator[str]:
+        if op.definition.name in _SYNCHRONIZATIONS:
+            yield f"{_SYNCHRONIZATIONS[op.definition.name]}();"
+        elif op.definition.name == "warp":
+            yield self._warp(op)
+        else:
+            yield from self._access(op)
+
+    def _warp(self, op: n.Op) -> str:
+        assert op.result is not None
+        value, lane, exchange, width = op.args.values()
+        operands = [call(scalar_type(value.type), self.bare(value))]
+        if exchange.name.startswith("shfl"):
+            operands += [f"int32_t({self.bare(lane)})", width]
+        return f"{self.names[op.result]} = {call(f'__{exchange.name}', *operands)};"
+
+    def _access(self, op: n.Op) -> Iterator[str]:
         container, index, *value = op.args.values()
         if isinstance(container, n.Tensor):
             dtype, data = container.dtype, self.expression(container.pointer)
@@ -72,10 +101,26 @@ class ThreadFunction(OperandPrinter):
         place = f"{data}[{self.bare(index)}]"
         if op.definition.name == "valid_size":
             place = f"{self.expression(container)}.{'cols' if index.value else 'rows'}"
+        if update := op.args.get("update"):
+            given = value[:2] if update is Update.CAS else value[1:2]
+            typed = (call(element_type(dtype), self.element(x, dtype)) for x in given)
+            place = call(f"atomic{update.name}", f"&{place}", *typed)
         if op.result is None:
             yield f"{place} = {self.element(value[0], dtype)};"
         else:
             yield f"{self.names[op.result]} = convert<{scalar_type(op.result.type)}>({place});"
+
+
+def includes(kernel: n.Kernel) -> Iterator[str]:
+    statements = (x for program in kernel.programs for x in n.walk(program.body))
+    if any(isinstance(x, n.Call) for statement in statements for x in n.inputs_of(statement)):
+        yield '#include "simt_api/math_functions.h"'
+
+
+def _function(value: n.Call) -> str:
+    if value.function == "bitcast":
+        return f"__builtin_bit_cast({scalar_type(value.type)}, {_type(value.operands[0])}({{}}))"
+    return _FUNCTIONS.get(value.function, f"{value.function}f({{}})")
 
 
 def _element(tile: Any) -> str:

@@ -7,11 +7,11 @@ holds no file names or lines either, so a kernel that moves keeps its cache entr
 from __future__ import annotations
 
 import enum
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from pypto_ops.errors import warn_at
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir.dtypes import DataType, size_of
 from pypto_ops.ir.enums import CoreKind
@@ -31,6 +31,7 @@ from pypto_ops.targets.c_family import (
 )
 from pypto_ops.targets.host.loops import FUNCTION_NAMES, LoopWriter, Run, group_runs
 from pypto_ops.targets.host.registers import CallWriter, address_expression
+from pypto_ops.targets.host.threads import ThreadWriter, function_name
 
 _ENUM_FAMILIES = ("unary", "binary", "compare")
 _AXIS_FAMILIES = ("reduce", "expand")
@@ -62,6 +63,7 @@ class _HostPrinter(CPrinter):
         self.sites: list[n.Stmt] = []
         self.waits = 0
         self.headers = {"kernel"}
+        self.threads: ThreadWriter | None = None  # the launch being written
         self.vector_call: CallWriter | None = None  # the one being written
         self.pointers = [param for param in kernel.params if isinstance(param.type, n.PointerType)]
         self.cells: dict[n.Param, int] = {}
@@ -129,6 +131,8 @@ class _HostPrinter(CPrinter):
     def block(self, block: n.Block) -> Iterator[str]:
         if self.vector_call:
             yield from self.vector_call.count_work(block)
+        if self.threads:
+            yield from self.threads.start_of(block)
         # The simulator must see each op by itself.
         for statement in block if self.traced else group_runs(block, self.origins):
             if isinstance(statement, Run):
@@ -154,10 +158,10 @@ class _HostPrinter(CPrinter):
             assert self.vector_call is not None
             yield from self.vector_call.instruction(statement)
         elif isinstance(statement, n.Threads):
-            counter, count = self.names[statement.counter], math.prod(statement.shape)
-            yield f"for ({counter} = 0; next_thread({counter}) < {count}; ++{counter}) {{"
-            yield from indent(self.block(statement.body))
-            yield "}"
+            self.headers.add("threads")
+            self.threads = ThreadWriter(statement, self, self.operand)
+            yield from self.threads.lines()
+            self.threads = None
         else:
             yield from super().statement(statement)
 
@@ -187,7 +191,12 @@ class _HostPrinter(CPrinter):
 
     def op(self, call: n.Op) -> Iterator[str]:
         name, family = call.definition.name, call.definition.family
-        if self.traced and family != "describe":
+        if self.threads and family == "team":
+            yield from self.threads.meeting(call)
+            return
+        if name == "set_ctrl":
+            warn_at(call.location, "on the CPU, the control register changes no result")
+        if self.traced and family not in ("describe", "fence"):
             mutexes = " | ".join(f"{self.expression(tile)}->mutexes" for tile in call.locks) or "0"
             value = self.operand(call.args.get("event_id", call.args.get("mutex_id", 0)))
             if runs_in_thread(call):
@@ -247,6 +256,8 @@ class _HostPrinter(CPrinter):
         match value:
             case n.Expr(type=n.AddressType()):
                 return address_expression(value, self)
+            case n.Call():
+                return f"{function_name(value)}({', '.join(map(self.bare, value.operands))})"
             case n.Slot():
                 return f"slot({self.names[value.group]}, {self.bare(value.index)})"
             case n.Bounded():

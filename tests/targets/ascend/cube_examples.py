@@ -92,7 +92,7 @@ def scaled(
 def check_scaled():
     a, b, scales = small_integers(32, 64), small_integers(64, 32), torch.linspace(-2, 3, 32)
     out, offsets = torch.ones(9, 32, 32, dtype=torch.int8), torch.arange(32)
-    (bits,) = struct.unpack("i", struct.pack("f", -1.5))
+    (bits,) = struct.unpack("I", struct.pack("f", -1.5))
     scaled(a, b, words_of(scales, offsets)[None], out, 0.5, bits)
     sums = (a @ b).float()
     by_column = sums * (scales.view(torch.int32) & ~0x1FFF).view(torch.float32) + offsets

@@ -10,6 +10,7 @@ from pypto_ops.targets.compiler import CSRC
 
 _UNDECLARED = re.compile(r"^(\S+):(\d+):(\d+): error: use of undeclared identifier '(\w+)'", re.M)
 _LAUNCH_STUB = re.compile(r"^struct PyptoArguments.*", re.M | re.S)
+_CANN_HEADER = re.compile(r'^#include "simt_api/.*', re.M)  # <cmath> stands in for it
 _FLAGS = ["-std=c++17", "-fsyntax-only", "-fdelayed-template-parsing", "-ferror-limit=0"]
 
 
@@ -26,7 +27,7 @@ class HeaderCheck:
         """What clang reports, on either kind of core. Warnings in our own code count too."""
         parts = ['#include "ascend/kernel.h"']
         for i, source in enumerate(sources):
-            device_code = _LAUNCH_STUB.sub("", source)
+            device_code = _CANN_HEADER.sub("", _LAUNCH_STUB.sub("", source))
             parts.append(
                 re.sub(
                     r"\b(run_cube|run_vector|\w+_kernel|threads_\d+)(?=[(>])",

@@ -121,6 +121,16 @@ template <auto Function, class... Args>
 auto async_invoke(dim3, Args... args) -> decltype(Function(args...));
 }
 extern const cce::dim3 threadIdx, blockDim;
+#define ATOMIC(name) template <class P, class T, class... U> T atomic##name(P* place, T, U...);
+ATOMIC(Add) ATOMIC(Sub) ATOMIC(Max) ATOMIC(Min) ATOMIC(Exch) ATOMIC(CAS) ATOMIC(Inc) ATOMIC(Dec)
+ATOMIC(And) ATOMIC(Or) ATOMIC(Xor)
+#define SHUFFLE(name) template <class T> T name(T value, int32_t lane, int32_t width);
+SHUFFLE(__shfl) SHUFFLE(__shfl_up) SHUFFLE(__shfl_down) SHUFFLE(__shfl_xor)
+#define REDUCE(name) template <class T> T __reduce_##name(T value);
+REDUCE(add) REDUCE(max) REDUCE(min)
+int32_t __all(int32_t), __any(int32_t);
+uint32_t __ballot(int32_t);
+void __sync_workitems(), __threadfence(), __threadfence_block();
 void pipe_barrier(pipe_t);
 void set_flag(pipe_t, pipe_t, int event);
 void wait_flag(pipe_t, pipe_t, int event);

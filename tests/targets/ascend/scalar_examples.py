@@ -1,6 +1,14 @@
 """Kernels for structs, printing, SIMT and pipelines. They are type-checked, and not simulated."""
 
-from language import test_debugging, test_pipeline, test_simt, test_spellings, test_structs
+from language import (
+    test_debugging,
+    test_pipeline,
+    test_settings,
+    test_simt,
+    test_simt_teams,
+    test_spellings,
+    test_structs,
+)
 
 import pypto_ops.language as pl
 
@@ -12,6 +20,8 @@ def kernels():
         (pipelined, None, None, None),
         (test_simt.transposes, None, None),
         (test_simt.shifts, None, 0),
+        (test_settings.settings, None, False),
+        *test_simt_teams.LAUNCHES,
         (test_spellings.spellings, None, None, None, 0.0),
         (test_structs.records, None, 0),
         (test_structs.send, None, False),

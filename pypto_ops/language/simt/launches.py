@@ -1,4 +1,4 @@
-"""`pl.simt`: scalar functions that a vector core runs as many threads."""
+"""Launching threads, and where each one stands in its launch."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from pypto_ops.ir import scalars
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import CoreKind, MemorySpace, PipeType
 from pypto_ops.ir.ops.table import is_tile
+from pypto_ops.ir.ops.threads import WARP_SIZE
 from pypto_ops.ir.tile_type import is_int
 from pypto_ops.language import control
 
 _UINT32 = DataType.UINT32
-_WARP_SIZE = 32
 # The launch being translated, with its block's index and the number of blocks.
 _running: ContextVar[tuple[n.Threads, n.Expr, n.Expr] | None] = ContextVar("threads", default=None)
 
@@ -94,6 +94,8 @@ def _move_to_threads(statement: n.Stmt) -> None:
         raise CompileError(rule, location=statement.location)
     if not isinstance(statement, n.Op) or statement.definition.name == "valid_size":
         return
+    if statement.definition.family in ("team", "fence"):
+        return
     container = statement.args.get("container")
     if container is None or (
         is_tile(container) and container.type.target_memory is not MemorySpace.Vec
@@ -105,7 +107,7 @@ def _move_to_threads(statement: n.Stmt) -> None:
     statement.pipe = PipeType.V
 
 
-def _current() -> tuple[n.Threads, n.Expr, n.Expr]:
+def current_launch() -> tuple[n.Threads, n.Expr, n.Expr]:
     if (running := _running.get()) is None:
         raise CompileError("this can be called only inside a @pl.simt.function")
     return running
@@ -119,13 +121,13 @@ def _coordinates(*parts: Any) -> values.Record:
 @intrinsic
 def linear_thread_idx() -> Any:
     """This thread's number in its launch, with x varying fastest."""
-    return _current()[0].counter
+    return current_launch()[0].counter
 
 
 @intrinsic
 def thread_idx() -> Any:
     """This thread's `.x`, `.y` and `.z`."""
-    x, y, _ = _current()[0].shape
+    x, y, _ = current_launch()[0].shape
     thread = linear_thread_idx()
     row = scalars.binary("//", thread, x)
     return _coordinates(
@@ -136,22 +138,22 @@ def thread_idx() -> Any:
 @intrinsic
 def block_dim() -> Any:
     """The launch's counts of threads, as `.x`, `.y` and `.z`."""
-    return _coordinates(*_current()[0].shape)
+    return _coordinates(*current_launch()[0].shape)
 
 
 @intrinsic
 def block_idx() -> Any:
     """This vector core's index as `.x`. `.y` and `.z` are 0."""
-    return _coordinates(_current()[1], 0, 0)
+    return _coordinates(current_launch()[1], 0, 0)
 
 
 @intrinsic
 def grid_dim() -> Any:
     """The number of vector cores as `.x`. `.y` and `.z` are 1."""
-    return _coordinates(_current()[2], 1, 1)
+    return _coordinates(current_launch()[2], 1, 1)
 
 
 @intrinsic
 def warp_size() -> Any:
     """The number of threads in a warp, 32."""
-    return scalars.constant(_WARP_SIZE, _UINT32)
+    return scalars.constant(WARP_SIZE, _UINT32)

@@ -1,0 +1,164 @@
+"""The functions that a thread can apply to scalars. Floats are computed in FP32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from pypto_ops.errors import CompileError, CompileTypeError
+from pypto_ops.frontend.builder import intrinsic
+from pypto_ops.ir import scalars
+from pypto_ops.ir.dtypes import FLOATS, INTEGERS, DataType
+from pypto_ops.ir.enums import RoundMode
+from pypto_ops.ir.nodes import Call, Expr, Select
+from pypto_ops.ir.ops.table import require_dtype
+from pypto_ops.language.simt.launches import current_launch
+
+_D = DataType
+_ROUNDINGS = {
+    RoundMode.CAST_RINT: "rint",
+    RoundMode.CAST_ROUND: "round",
+    RoundMode.CAST_FLOOR: "floor",
+    RoundMode.CAST_CEIL: "ceil",
+}
+
+
+def _operand(value: Any) -> Expr:
+    current_launch()
+    return scalars.scalar(value)
+
+
+def _of_floats(name: str, *values: Any) -> Expr:
+    return Call(_D.FP32, name, tuple(scalars.convert(_operand(x), _D.FP32) for x in values))
+
+
+def _as_in_c(name: str, function: Callable[..., Expr]) -> Callable[..., Expr]:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"As C's `{name}f`."
+    return intrinsic(function)
+
+
+def _unary(name: str) -> Callable[..., Expr]:
+    return _as_in_c(name, lambda value: _of_floats(name, value))
+
+
+def _binary(name: str) -> Callable[..., Expr]:
+    return _as_in_c(name, lambda lhs, rhs: _of_floats(name, lhs, rhs))
+
+
+_UNARY = ["sqrt", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf"]
+_UNARY += ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"]
+_UNARY += ["rint", "round", "floor", "ceil", "trunc"]
+_BINARY = ("atan2", "copysign", "fmod", "pow")
+globals().update({name: _unary(name) for name in _UNARY})
+globals().update({name: _binary(name) for name in _BINARY})
+
+__all__ = ["abs", "bitcast", "cast", "fma", "isfinite", "isinf", "isnan", "max", "min", "mul_hi"]
+__all__ += ["popcount", "rsqrt", *_UNARY, *_BINARY]
+
+
+@intrinsic
+def rsqrt(value: Any) -> Any:
+    """`1 / sqrt(value)`"""
+    return scalars.binary("/", 1, _of_floats("sqrt", value))
+
+
+@intrinsic
+def fma(lhs: Any, rhs: Any, addend: Any) -> Any:
+    """`lhs * rhs + addend`, rounded once."""
+    return _of_floats("fma", lhs, rhs, addend)
+
+
+@intrinsic
+def abs(value: Any) -> Any:
+    """`|value|`, of an integer or a float."""
+    x = _operand(value)
+    if x.type is _D.FP32:
+        return _of_floats("fabs", x)
+    negated = scalars.unary("-", x)
+    kept = scalars.convert(x, scalars.dtype_of(negated))
+    return Select(negated.type, scalars.binary("<", x, 0), negated, kept)
+
+
+def _extreme(name: str, lhs: Any, rhs: Any) -> Expr:
+    result = scalars.binary(name, _operand(lhs), rhs)
+    return _of_floats(f"f{name}", lhs, rhs) if result.type is _D.FP32 else result
+
+
+@intrinsic
+def max(lhs: Any, rhs: Any) -> Any:
+    """The larger. Of a NaN and a number, it is the number."""
+    return _extreme("max", lhs, rhs)
+
+
+@intrinsic
+def min(lhs: Any, rhs: Any) -> Any:
+    """The smaller. Of a NaN and a number, it is the number."""
+    return _extreme("min", lhs, rhs)
+
+
+@intrinsic
+def isnan(value: Any) -> Any:
+    """Whether `value` is a NaN."""
+    return scalars.unary("not", scalars.binary("<=", abs(value), math.inf))
+
+
+@intrinsic
+def isinf(value: Any) -> Any:
+    """Whether `value` is an infinity."""
+    return scalars.binary("==", abs(value), math.inf)
+
+
+@intrinsic
+def isfinite(value: Any) -> Any:
+    """Whether `value` is neither an infinity nor a NaN."""
+    return scalars.binary("<", abs(value), math.inf)
+
+
+@intrinsic
+def popcount(value: Any) -> Any:
+    """How many bits of an integer are set, as an INT32."""
+    dtype = scalars.dtype_of(x := _operand(value))
+    require_dtype(dtype, "the dtype of popcount", INTEGERS)
+    bits = scalars.convert(scalars.convert(x, DataType[f"UINT{dtype.get_bit()}"]), _D.UINT64)
+    return Call(_D.INT32, "popcount", (bits,))
+
+
+@intrinsic
+def mul_hi(lhs: Any, rhs: Any) -> Any:
+    """The upper half of the product of two 32-bit integers, in the dtype of `lhs`."""
+    dtype = scalars.dtype_of(_operand(lhs))
+    require_dtype(dtype, "the dtype of mul_hi", (_D.INT32, _D.UINT32))
+    factors = (scalars.convert(scalars.index(x, "a factor"), dtype) for x in (lhs, rhs))
+    product = scalars.binary("*", *(scalars.convert(x, _D.INT64) for x in factors))
+    return scalars.convert(scalars.binary(">>", product, 32), dtype)
+
+
+@intrinsic
+def cast(value: Any, dtype: DataType, *, mode: RoundMode = RoundMode.CAST_NONE) -> Any:
+    """Converts a scalar. By default a float is truncated to an integer, which must hold it.
+
+    To a float it rounds to even. An FP16 or BF16 result is held in FP32, as all float scalars are.
+    """
+    x = _operand(value)
+    require_dtype(dtype, "the result of a cast", (_D.BOOL, *INTEGERS, *FLOATS))
+    if not isinstance(mode, RoundMode):
+        raise CompileTypeError(f"mode must be a pl.RoundMode, got {mode!r}")
+    is_to_even = mode in (RoundMode.CAST_NONE, RoundMode.CAST_RINT)
+    if mode is RoundMode.CAST_ODD or (dtype.is_float() and not is_to_even):
+        raise CompileError(f"a scalar cannot be cast to {dtype} in mode {mode.name}")
+    if dtype in (_D.FP16, _D.BF16):
+        return _of_floats(f"round_to_{dtype.to_string()}", x)
+    if dtype.is_int() and x.type is _D.FP32 and mode in _ROUNDINGS:
+        x = _of_floats(_ROUNDINGS[mode], x)
+    return scalars.convert(x, dtype)
+
+
+@intrinsic
+def bitcast(value: Any, dtype: DataType) -> Any:
+    """The bits of a 32-bit scalar, as another 32-bit dtype."""
+    x = _operand(value)
+    for side in (scalars.dtype_of(x), dtype):
+        require_dtype(side, "a dtype of bitcast", (_D.INT32, _D.UINT32, _D.FP32))
+    return Call(dtype, "bitcast", (x,))
