@@ -8,6 +8,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pypto_ops.language as pl
@@ -22,7 +23,15 @@ INTRODUCTION = """\
 language](language.md) has the rules that span these functions. The destination comes first, and a
 pipe is named where it does not depend on the operands.
 """
-NAMESPACES = {"pl": pl, "pl.system": pl.system, "pl.simt": pl.simt, "pl.pipeline": pl.pipeline}
+NAMESPACES = {
+    "pl": pl,
+    "pl.system": pl.system,
+    "pl.simt": pl.simt,
+    "pl.pipeline": SimpleNamespace(
+        PipelineConfig=pl.pipeline.PipelineConfig, stage=pl.pipeline.stage
+    ),
+    "vf": pl.Vf,
+}
 # Each section, with the modules that define its entries.
 SECTIONS = {
     "Kernels": "decorator annotations control pipeline",
@@ -43,7 +52,7 @@ SECTIONS = {
 def entries() -> dict[Any, list[str]]:
     """Each public function and class, with its names."""
     found = defaultdict(list)
-    for prefix, namespace in (*NAMESPACES.items(), ("vf", pl.Vf)):
+    for prefix, namespace in NAMESPACES.items():
         for name in dir(namespace):
             value = getattr(namespace, name)
             if not name.startswith("_") and callable(value) and section_of(value):
@@ -91,7 +100,9 @@ def describe(value: Any, names: list[str]) -> Iterator[str]:
 def _listed_arguments(text: str) -> str:
     prose, _, arguments = text.partition("Args:\n")
     lines = textwrap.dedent(arguments).splitlines()
-    return prose + "\n".join(x if x.startswith(" ") else "- `" + x.replace(":", "`:", 1) for x in lines)
+    return prose + "\n".join(
+        x if x.startswith(" ") else "- `" + x.replace(":", "`:", 1) for x in lines
+    )
 
 
 def page() -> str:

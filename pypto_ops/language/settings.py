@@ -42,7 +42,9 @@ def _flag(mode: Any) -> tuple[int, int]:
 def get_ctrl_spr(start_bit: int, end_bit: int) -> Any:
     """The control register's bits from `start_bit` to `end_bit`, both included."""
     field = _field(start_bit, end_bit)
-    return scalars.binary("&", scalars.binary(">>", builder().call(sync.get_ctrl), start_bit), field)
+    return scalars.binary(
+        "&", scalars.binary(">>", builder().call(sync.get_ctrl), start_bit), field
+    )
 
 
 @intrinsic

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pypto_ops.ops.quant_matmul import OPERAND_DTYPES
 from pypto_ops.runtime.emit import Variant, rehearsal
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -119,8 +120,8 @@ def _attention() -> Iterator[tuple[Any, ...]]:
 
 def _quant_matmul() -> Iterator[tuple[Any, ...]]:
     scales = Operand((45,), torch.float32), Operand((70,), torch.float32)
-    for (out, bias), a, b in product(_WITH_PARAMETERS, _BOTH, _BOTH):
-        operands = Operand((45, 300), torch.int8, a), Operand((300, 70), torch.int8, b)
+    for dtype, (out, bias), a, b in product(OPERAND_DTYPES, _WITH_PARAMETERS, _BOTH, _BOTH):
+        operands = Operand((45, 300), dtype, a), Operand((300, 70), dtype, b)
         yield *operands, *scales, None, out
         yield *operands, *scales, Operand((70,), bias), out
 

@@ -46,7 +46,9 @@ def attention(q, k, v, mask, is_causal):
 
 
 def quant_matmul(a, b, scale_a, scale_b, bias, dtype):
-    result = (a.long() @ b.long()) * scale_a[:, None] * scale_b + (0 if bias is None else bias)
+    result = (a.double() @ b.double()).to(scale_a.dtype) * scale_a[:, None] * scale_b + (
+        0 if bias is None else bias
+    )
     return result if result.dtype is torch.float64 else result.to(dtype)
 
 
