@@ -12,4 +12,6 @@ def fuse(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """
     from pypto_ops.inductor.without_inductor import fuse_program
 
+    if not isinstance(program, torch.export.ExportedProgram):
+        raise TypeError(f"fuse takes what torch.export.export returns, got {type(program)}")
     return fuse_program(program)

@@ -6,12 +6,14 @@ Dynamo's graphs call `torch.add`, `operator.iadd` or the method `add_`, and expo
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from pypto_ops.inductor.nodes import DEVICES, Unfusable, argument, value_of
 from pypto_ops.inductor.spec import FLOAT_NAMES
@@ -24,7 +26,6 @@ _SYNONYMS = {
     "iadd": "add",
     "imul": "mul",
 }
-_MAY_RETURN_INPUT = ("to", "contiguous", "dropout")
 
 
 def name_of(node: Any) -> str:
@@ -74,7 +75,8 @@ def check_operands(*nodes: Node) -> None:
 
 def is_last_axis(axis: Any, node: Node) -> bool:
     axes = list(axis) if isinstance(axis, list | tuple) else [axis]
-    return axes in ([-1], [value_of(node).dim() - 1])
+    rank = value_of(node).dim()
+    return rank > 0 and axes in ([-1], [rank - 1])
 
 
 def is_inactive_dropout(node: Node) -> bool:
@@ -91,8 +93,16 @@ def check_nothing_changes(nodes: Collection[Node]) -> None:
 
 
 def _may_have_effects(node: Node) -> bool:
-    value = value_of(node)
-    if value is None or getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+    value, name = value_of(node), name_of(node)
+    if value is None:
         return True
-    returns_input = any(value is value_of(source) for source in node.all_input_nodes)
-    return returns_input and name_of(node) not in _MAY_RETURN_INPUT
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target._schema.is_mutable
+    sources = tree_leaves([value_of(source) for source in node.all_input_nodes])
+    tensors = [x for x in sources if isinstance(x, torch.Tensor)]
+    if not tensors or node.target in (getattr, operator.getitem):
+        return False
+    if name in ("to", "contiguous") or is_inactive_dropout(node):
+        return False
+    # PyTorch's own functions return what they change. Nothing is known about any other.
+    return not name or any(result is x for result in tree_leaves(value) for x in tensors)

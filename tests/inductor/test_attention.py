@@ -113,6 +113,31 @@ def test_what_is_not_quite_attention_is_left(reason, op_by_op):
     assert reason in report.skipped[0][1]
 
 
+@torch.library.custom_op("tests::double_", mutates_args=["x"])
+def double_(x: torch.Tensor) -> torch.Tensor:
+    return x.mul_(2).sum()
+
+
+double_.register_fake(lambda x: x.new_empty(()))
+
+CHANGES = {
+    "foreach": lambda k: torch._foreach_mul_([k], 2.0),
+    "dropout": lambda k: F.dropout(k, 1.0, inplace=True),
+    "custom op": lambda k: torch.ops.tests.double_(k),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_the_scores_are_those_of_the_keys_before_a_change(name, op_by_op):
+    def function(q, k, v):
+        k = k.clone()
+        scores = q @ k.mT
+        CHANGES[name](k)
+        return scores.softmax(-1) @ v, k
+
+    explain_and_check(function, *qkv())
+
+
 SDPA = {
     "causal": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.37),
     "three axes": lambda q, k, v: F.scaled_dot_product_attention(q[0], k[0], v[0]),

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 from inductor.harness import (
     assert_no_aten_products,
     assert_same_results,
+    explain_and_check,
     profiled,
     run_python,
     run_script,
@@ -64,3 +66,12 @@ def test_fusing_leaves_the_original_program_alone():
     assert_same_results(ours, Scores(), *args)
     assert (calls["pypto::fused"], calls["pypto::_attention_forward"]) == (1, 1)
     assert str(program) == text
+
+
+def test_a_module_is_not_a_program():
+    with pytest.raises(TypeError, match="fuse takes what"):
+        pypto_ops.fuse(torch.nn.ReLU())
+
+
+def test_a_tensor_with_no_axes_is_not_given_to_rms_norm(op_by_op):
+    explain_and_check(lambda x: x * torch.rsqrt(x.pow(2).mean(-1, True) + 0.5), torch.tensor(3.0))
