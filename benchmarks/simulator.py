@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
 import resource
 from concurrent.futures import ProcessPoolExecutor
@@ -33,7 +34,9 @@ def measure(rows: int) -> tuple[dict[str, float], float]:
     result = multiply("sim", a, b)
     extra = peak_mebibytes() - before
     torch.testing.assert_close(result, expected, rtol=2e-3, atol=1e-2)
-    peers = {name: lambda name=name: multiply(name, a, b) for name in ("cpu", "sim")}
+    # A launch that repeats the one before is not analysed again, so the rows alternate.
+    operands = {name: itertools.cycle([a[1:], a]) for name in ("cpu", "sim")}
+    peers = {name: lambda name=name: multiply(name, next(operands[name]), b) for name in operands}
     return median_seconds(peers, budget=0), extra
 
 

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import struct
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from pypto_ops.ir.nodes import Kernel, Op, Param, Stmt, TileGroup
 
@@ -110,17 +114,61 @@ class Legend:
         return text
 
 
+class Tables(NamedTuple):
+    """The engine's rows of 64-bit integers, in the order that it numbers them."""
+
+    events: bytes
+    accesses: bytes
+    conflicts: bytes
+    inexact_divisions: bytes
+    hazards: bytes
+    register_work: bytes
+
+
+def _rows(row: Any, table: bytes) -> list[Any]:
+    return list(map(row._make, struct.iter_unpack(f"{len(row._fields)}q", table)))
+
+
 @dataclass(frozen=True)
 class Trace:
+    """Making objects of the rows can take longer than the launch, so it waits for a reader."""
+
     legend: Legend
     block_dim: int
-    events: list[Event]
-    accesses: list[Access]
-    conflicts: list[Conflict]
-    inexact_divisions: list[int]  # sites at which // or % did not do as Python's would
-    hazards: list[Hazard]
-    register_work: list[RegisterWork]
+    tables: Tables
     fault: Fault | None
+
+    @functools.cached_property
+    def events(self) -> list[Event]:
+        return _rows(Event, self.tables.events)
+
+    @functools.cached_property
+    def accesses(self) -> list[Access]:
+        return _rows(Access, self.tables.accesses)
+
+    @functools.cached_property
+    def conflicts(self) -> list[Conflict]:
+        return _rows(Conflict, self.tables.conflicts)
+
+    @functools.cached_property
+    def hazards(self) -> list[Hazard]:
+        return _rows(Hazard, self.tables.hazards)
+
+    @functools.cached_property
+    def register_work(self) -> list[RegisterWork]:
+        return _rows(RegisterWork, self.tables.register_work)
+
+    @property
+    def inexact_divisions(self) -> list[int]:
+        """The sites at which // or % did not do as Python's would."""
+        return memoryview(self.tables.inexact_divisions).cast("q").tolist()
+
+    def fingerprint(self) -> tuple[bytes, ...]:
+        """Equal for two launches of a kernel that did the same, whatever values they stored."""
+        accesses = np.frombuffer(self.tables.accesses, np.int64).reshape(-1, len(Access._fields))
+        without_digests = np.delete(accesses, Access._fields.index("digest"), axis=1)
+        tables = self.tables._replace(accesses=without_digests.tobytes())
+        return tuple(hashlib.sha256(table).digest() for table in tables)
 
     @functools.cached_property
     def ops(self) -> list[Op]:

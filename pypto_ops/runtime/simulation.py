@@ -8,13 +8,13 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from pypto_ops.analysis import garbage, sanitizer
 from pypto_ops.analysis.advice import find_advice
 from pypto_ops.analysis.findings import Finding
 from pypto_ops.analysis.order import Order
-from pypto_ops.errors import KernelWarning, LaunchError, SanitizerError, warn_at
+from pypto_ops.errors import KernelWarning, LaunchError, Location, SanitizerError, warn_at
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.nodes import Kernel
 from pypto_ops.ir.passes.origins import written_params
@@ -67,12 +67,22 @@ class SimTarget:
         return Simulation(build_executable(kernel, timeout, traced=True))
 
 
+class _Verdict(NamedTuple):
+    """What follows from a trace alone, and so holds for each launch that repeats it."""
+
+    key: tuple[Any, ...]
+    findings: list[Finding]
+    advice: list[tuple[Location, str]]
+    reads_garbage: bool
+
+
 class Simulation:
     def __init__(self, executable: HostExecutable):
         self._executable = executable
         kernel = executable.legend.kernel
         self._outputs = [kernel.params.index(param) for param in written_params(kernel)]
         self._pointers = [kernel.params.index(param) for param in executable.legend.pointers]
+        self._last_verdict: _Verdict | None = None
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
         action = _checked(_action.get() or os.environ.get("PYPTO_FINDINGS") or "raise")
@@ -82,24 +92,34 @@ class Simulation:
             raise LaunchError(trace.legend.explain(trace.fault))
         if trace.fault:
             _report([sanitizer.fatal_finding(trace)], "raise")
-        if before is None and not observers:
-            return
-
-        order = Order(trace)
-        for observe in observers:
-            observe(order)
+        order = Order(trace) if observers else None
+        if order is not None:
+            for observe in observers:
+                observe(order)
         if before is not None:
-            found = sanitizer.check(order) or self._find_garbage(trace, values, before)
-            sizes = [0 if values[i] is None else values[i].nbytes for i in self._pointers]
-            for location, message in find_advice(order, sizes):
+            _, found, advice, reads_garbage = self._judge(trace, order, values)
+            if reads_garbage and not found:
+                found = self._find_garbage(trace, values, before)
+            for location, message in advice:
                 warn_at(location, message)
             _report(found, action)
+
+    def _judge(self, trace: Trace, order: Order | None, values: Sequence[Any]) -> _Verdict:
+        sizes = [0 if values[i] is None else values[i].nbytes for i in self._pointers]
+        key, verdict = (trace.fingerprint(), trace.block_dim, sizes), self._last_verdict
+        if verdict is None or verdict.key != key:
+            order = order or Order(trace)
+            verdict = self._last_verdict = _Verdict(
+                key,
+                sanitizer.check(order),
+                list(find_advice(order, sizes)),
+                any(map(garbage.is_garbage, trace.accesses)),
+            )
+        return verdict
 
     def _find_garbage(
         self, trace: Trace, values: Sequence[Any], before: _Snapshot
     ) -> list[Finding]:
-        if not any(map(garbage.is_garbage, trace.accesses)):
-            return []
         outputs = [values[i] for i in self._outputs]
         result = _Snapshot(outputs)
         before.restore()

@@ -13,7 +13,7 @@ from pypto_ops.errors import LaunchError
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.nodes import Param
 from pypto_ops.ir.ops.debug import prints
-from pypto_ops.ir.trace import Access, Conflict, Event, Fault, Hazard, Legend, RegisterWork, Trace
+from pypto_ops.ir.trace import Fault, Legend, Tables, Trace
 from pypto_ops.targets.host.printing import print_callback
 
 # Part of torch's stable C interface. It runs on torch's own threads, so needs no OpenMP of ours.
@@ -70,25 +70,16 @@ class HostExecutable:
         library.pypto_trace_table.restype = _Table
         handle = ctypes.c_void_p(library.pypto_new_trace(fill, fills_stale))
 
-        def rows(which: int, width: int) -> Any:
+        def copy_of(which: int) -> bytes:
             table = library.pypto_trace_table(handle, which)
-            return struct.iter_unpack(f"{width}q", ctypes.string_at(table.data, table.bytes))
+            return ctypes.string_at(table.data, table.bytes)
 
         try:
             cells = self._cells(values, block_dim)
             printer = None if fills_stale else self._print  # a second run has nothing new to say
             fault = self._launch(self._kernel, cells, _PARALLEL_FOR, handle, printer)
-            return Trace(
-                self.legend,
-                block_dim,
-                events=list(map(Event._make, rows(0, len(Event._fields)))),
-                accesses=list(map(Access._make, rows(1, len(Access._fields)))),
-                conflicts=list(map(Conflict._make, rows(2, len(Conflict._fields)))),
-                inexact_divisions=[site for (site,) in rows(3, 1)],
-                hazards=list(map(Hazard._make, rows(4, len(Hazard._fields)))),
-                register_work=list(map(RegisterWork._make, rows(5, len(RegisterWork._fields)))),
-                fault=_read_fault(fault) if fault else None,
-            )
+            tables = Tables._make(map(copy_of, range(len(Tables._fields))))
+            return Trace(self.legend, block_dim, tables, _read_fault(fault) if fault else None)
         finally:
             library.pypto_delete_trace(handle)
 
