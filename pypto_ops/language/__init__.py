@@ -132,6 +132,7 @@ from pypto_ops.language.debugging import dump_data, printf, pto_assert
 from pypto_ops.language.decorator import inline, jit
 from pypto_ops.language.outputs import init_output
 from pypto_ops.language.pointers import addptr, make_ptr, make_tensor, set_stride
+from pypto_ops.language.registers import *  # noqa: F403
 from pypto_ops.language.settings import (
     get_ctrl_spr,
     get_saturation_flag,
@@ -142,7 +143,6 @@ from pypto_ops.language.settings import (
 from pypto_ops.language.structs import ssbuf_load, ssbuf_store, struct, struct_array
 from pypto_ops.language.tiles import make_tile, make_tile_group, reinterpret
 from pypto_ops.language.transfers import load, load_tile, move, store_tile
-from pypto_ops.language.vf import *  # noqa: F403
 from pypto_ops.runtime.annotations import Direction as _Direction
 from pypto_ops.runtime.annotations import MemRef, Ptr, Scalar, Tensor, Tile
 from pypto_ops.runtime.annotations import ShapePolicy as _ShapePolicy

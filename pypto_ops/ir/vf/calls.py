@@ -19,6 +19,7 @@ _NAMED = (n.Var, n.Param, n.Array)
 
 def make_call(body: n.Block, location: Location) -> n.VectorCall:
     _check(body)
+    _check_unaligned_loads(body)
     _add_cursors(body, location)
     remove_dead_code(n.Program(CoreKind.VECTOR, [], body))
 
@@ -105,6 +106,20 @@ def _check_address_register(instruction: n.Instruction, loops: tuple[n.For, ...]
             "give the offset as an integer",
             instruction.location,
         )
+
+
+def _check_unaligned_loads(body: n.Block) -> None:
+    """The host needs no preparation, so only a device would show that it is missing."""
+    prepared = set()
+    for instruction in instructions_of(body):
+        if instruction.name == "prime":
+            prepared.add(instruction.inputs[0])
+        elif instruction.name == "load_unaligned" and instruction.inputs[0] not in prepared:
+            raise CompileError(
+                "vf.load_unalign: align_reg has not been prepared",
+                "call vf.load_unalign_pre(align_reg, tile) first",
+                instruction.location,
+            )
 
 
 def _add_cursors(body: n.Block, location: Location) -> None:

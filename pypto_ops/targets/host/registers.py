@@ -35,7 +35,7 @@ class CallWriter:
         self._call = call
         self._printer = printer
         self._traced = traced
-        self._register_names: dict[str, int] = {}
+        self._register_names: dict[n.Expr, int] = {}
 
     def lines(self) -> Iterator[str]:
         yield "{"
@@ -108,8 +108,8 @@ class CallWriter:
         pointer = self._printer.expression(place.address)
         is_register = isinstance(place.offset.type, n.RegisterType)
         address = f"{pointer} + {self._bytes(place.offset, 1 if is_register else place.unit)}"
-        through: Any = (*op.outputs, *op.inputs)[0]
-        name = self._register_names.setdefault(through.name, len(self._register_names))
+        through = (*op.outputs, *op.inputs)[0]
+        name = self._register_names.setdefault(through, len(self._register_names))
         where = f"{{{self._call.tiles.index(place.tile)}, {address}, {name}}}"
         match op.name:
             case "prime":

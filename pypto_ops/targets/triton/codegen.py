@@ -47,6 +47,7 @@ LOWERINGS: dict[str, Callable[..., None]] = {
 _STATEMENTS = (n.Assign, n.Op, n.If, n.For, n.Loop, n.Break, n.Continue, n.Scope, n.Leave)
 # What kernel authors call the statements and ops that have another name in the IR.
 _CONSTRUCTS = {
+    "VectorCall": "a vector function",
     "Threads": "SIMT",
     "AssignItem": "an array or struct that is changed",
     "print_values": "printf, pto_assert or dump_data",

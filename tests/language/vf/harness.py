@@ -34,7 +34,7 @@ def snippet{i}(xs, bits, outs):
 """
 _MODULE = """
 import pypto_ops.language as pl
-from pypto_ops.language.vf import *
+from pypto_ops.language.registers import *
 
 T, N = pl.{dtype}, {lanes}
 

@@ -50,7 +50,7 @@ enum Barrier {
   VST_VLD, VLD_VST, VST_VST, VST_LD, VST_ST, VLD_ST, ST_VLD, ST_VST, LD_VST, VV_ALL, VS_ALL, SV_ALL,
 };
 
-#define FORM(...) template <class T = void, class S = void> void operator()(__VA_ARGS__) const;
+#define FORM(...) template <class T = void, class S = void> void operator()(__VA_ARGS__) const {}
 #define INTRINSICS(forms, ...) constexpr struct { forms } __VA_ARGS__;
 
 INTRINSICS(FORM(R<T>, R<T>, M, Mode), vabs{}, vneg{}, vrelu{}, vexp{}, vsqrt{}, vln{}, vnot{},
@@ -88,9 +88,9 @@ INTRINSICS(FORM(R<T>, R<S>, M, Part, Mode) FORM(R<T>, R<S>, M, Round, Mode)
 INTRINSICS(FORM(R<T>, vector_s4x2&, M, Part, Mode), vcvt_s42f16{}, vcvt_s42bf16{}, vcvt_s42s16{})
 INTRINSICS(FORM(vector_s4x2&, R<half>, M, Round, Saturate, Part, Mode), vcvt_f162s4{})
 
-INTRINSICS(vector_bool operator()(Pattern) const;, pset_b8{}, pset_b16{}, pset_b32{})
-INTRINSICS(vector_bool operator()(uint32_t&, Post) const;, plt_b8{}, plt_b16{}, plt_b32{})
-INTRINSICS(vector_bool operator()() const;, movp_b16{}, movp_b32{})
+INTRINSICS(vector_bool operator()(Pattern) const { return {}; }, pset_b8{}, pset_b16{}, pset_b32{})
+INTRINSICS(vector_bool operator()(uint32_t&, Post) const { return {}; }, plt_b8{}, plt_b16{}, plt_b32{})
+INTRINSICS(vector_bool operator()() const { return {}; }, movp_b16{}, movp_b32{})
 INTRINSICS(FORM(M, R<T>, int16_t), movvp{})
 INTRINSICS(FORM(M, M, M, M), pand{}, por{}, pxor{}, psel{}, pintlv_b8{}, pintlv_b16{}, pintlv_b32{},
            pdintlv_b8{}, pdintlv_b16{}, pdintlv_b32{})
@@ -118,7 +118,7 @@ INTRINSICS(FORM(U, int32_t, R<T>, P<T>, Load) FORM(U, int32_t, R<T>, P<T>&, Post
 INTRINSICS(FORM(U, P<T>, int32_t) FORM(U, P<T>&, int32_t, Post), vstas{})
 INTRINSICS(FORM(U, R<T>, P<T>, Post), vstur{})
 INTRINSICS(FORM(U, M, P<T>&), pstu{})
-INTRINSICS(A operator()(int32_t, int32_t = 0, int32_t = 0, int32_t = 0) const;, vag_b8{}, vag_b16{},
+INTRINSICS(A operator()(int32_t, int32_t = 0, int32_t = 0, int32_t = 0) const { return {}; }, vag_b8{}, vag_b16{},
            vag_b32{})
 INTRINSICS(FORM(Barrier), mem_bar{})
 INTRINSICS(FORM(Special), sprclr{})
