@@ -44,7 +44,7 @@ SECTIONS = {
     "Synchronization and settings": "sync meeting settings",
     "Structs and debugging": "structs debugging debug",
     "SIMT": "launches threads atomics warps numbers",
-    "Vector functions": "language.vf arithmetic casts lanes masks vf.memory",
+    "Vector functions": "language.registers arithmetic casts lanes masks vf.memory",
     "Enumerations": "dtypes enums",
 }
 
