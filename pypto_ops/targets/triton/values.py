@@ -102,7 +102,9 @@ def part_of(
     if value.is_undefined:
         return undefined(code, value.dtype, shape)
     if value.remake:
-        return value.remake(row, col, shape)
+        remake, part = value.remake, value.remake(row, col, shape)
+        part.remake = lambda down, across, shape: remake(row + down, col + across, shape)
+        return part
     is_bits = value.dtype is DataType.BOOL
     text: Any = Text("{}.to(tl.int8)", as_matrix(value)) if is_bits else as_matrix(value)
     for axis, start in enumerate((row, col)):
