@@ -34,7 +34,8 @@ def _run(
     if q.size(2) == 1:
         plan = attention_plan.with_heads_as_queries(plan)
     t = plan.tiling
-    plan.launch(kernel, t.batches * t.heads * plan.tiles(t.queries), out, logsumexp)
+    for choice in attention_plan.forward_plans(plan):
+        choice.launch(kernel, t.batches * t.heads * choice.tiles(t.queries), out, logsumexp)
     return out, logsumexp
 
 

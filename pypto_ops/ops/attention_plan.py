@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -127,8 +128,17 @@ def plan_attention(
         "Split": 1,
     }
     if gpu_tiles.is_gpu(q):
-        key |= gpu_tiles.attention_key(q, width, mask is not None, is_backward=out is not grad)
+        key |= {"Tile": gpu_tiles.attention_tile(q, width), "Split": 0}
     return Plan((q, k, v, readable), key, tiling)
+
+
+def forward_plans(plan: Plan) -> Iterator[Plan]:
+    """One plan. While a GPU is being tuned there are several, and each is to be run as it comes."""
+    q, t, key = plan.inputs[0], plan.tiling, plan.key
+    if not gpu_tiles.is_gpu(q):
+        return iter([plan])
+    tiles = gpu_tiles.forward_attention_tiles(q, t.keys, key["Width"], key["Mask"], bool(t.causal))
+    return (plan.with_key(Tile=tile) for tile in tiles)
 
 
 def with_heads_as_queries(plan: Plan) -> Plan:

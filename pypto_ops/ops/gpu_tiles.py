@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from torch import Tensor
 from torch._subclasses import FakeTensor
@@ -12,6 +13,7 @@ from pypto_ops.ops.gemm_tiles import MAX_TILE, Problem
 from pypto_ops.runtime.replay import do_not_replay
 from pypto_ops.runtime.selection import target_for
 
+_Tile = TypeVar("_Tile")
 _GEMM_TILES = ((128, 256), (128, 128), (64, 128), (64, 64))
 _LEAST_SIDE = 16
 _BLOCKS_TO_FILL_A_GPU = 128
@@ -23,9 +25,7 @@ def is_gpu(tensor: Tensor) -> bool:
 
 
 def gemm_tiles(problem: Problem, layout: object, out: Tensor) -> Iterator[tuple[int, int, int]]:
-    """A tile's rows, columns and depth. At first use each choice comes a few times, for timing."""
-    from pypto_ops.targets.triton import tuning
-
+    """A tile's rows, columns and depth, as `_tuned` gives them."""
     # An epilogue and fp32 operands need registers of their own.
     largest = 2 if problem.element_bytes == 4 else 1 if problem.vector_ops else 0
     depth = L0_SLOT_BYTES // MAX_TILE // problem.element_bytes
@@ -34,13 +34,7 @@ def gemm_tiles(problem: Problem, layout: object, out: Tensor) -> Iterator[tuple[
     ]
     filling = [size for size in sizes if problem.tiles(*size[:2]) >= _BLOCKS_TO_FILL_A_GPU]
     options = list(dict.fromkeys(filling + sizes[::-1]))[:3]
-    if isinstance(out, FakeTensor) or problem.tiles(*sizes[-1][:2]) < tuning.MIN_TUNED_BLOCKS:
-        options = options[:1]
-    work = ([(size - 1).bit_length() for size in problem], layout)
-    for size, is_final in tuning.trials(work, options, out.device):
-        if not is_final:
-            do_not_replay()
-        yield size
+    return _tuned(options, problem.tiles(*sizes[-1][:2]), problem, layout, out)
 
 
 def _fitted(side: int, size: int) -> int:
@@ -51,12 +45,40 @@ def band_height(width: int, most: int) -> int:
     return 1 << min(most, max(1, _BAND_ELEMENTS // width)).bit_length() - 1
 
 
-def attention_key(q: Tensor, width: int, has_mask: bool, is_backward: bool) -> dict[str, int]:
-    """The largest block that stays in registers."""
+def attention_tile(q: Tensor, width: int) -> int:
+    """The largest block that stays in registers, in the backward pass too."""
+    return 32 if q.element_size() == 4 or width > 128 else 64
+
+
+def forward_attention_tiles(
+    q: Tensor, keys: int, width: int, mask_kind: int, is_causal: bool
+) -> Iterator[int]:
+    """As `_tuned` gives them."""
+    batches, heads, queries, _ = q.shape
     if q.element_size() == 4:
-        tile = 32
-    elif is_backward:
-        tile = 64 if width <= 128 else 32
+        options = [32]
+    elif width > 128 or queries <= 64:
+        options = [64]
     else:
-        tile = 128 if width <= 128 and not has_mask and q.size(2) > 64 else 64
-    return {"Tile": tile, "Split": 0}
+        # Masks, those of a tail included, take registers that wide heads do not leave.
+        is_roomy = not mask_kind and (width <= 64 or keys % 128 == 0)
+        options = [128, 64] if is_roomy else [64, 128]
+    blocks = batches * heads * -(-queries // 64)
+    return _tuned(
+        options, blocks, (batches * heads, queries, keys, width), (mask_kind, is_causal), q
+    )
+
+
+def _tuned(
+    options: list[_Tile], blocks: int, sizes: Sequence[int], kind: object, operand: Tensor
+) -> Iterator[_Tile]:
+    """The best option. At first use each comes a few times before it, and is timed as it is run."""
+    from pypto_ops.targets.triton import tuning
+
+    if isinstance(operand, FakeTensor) or blocks < tuning.MIN_TUNED_BLOCKS:
+        options = options[:1]
+    work = ([(size - 1).bit_length() for size in sizes], kind)
+    for option, is_final in tuning.trials(work, options, operand.device):
+        if not is_final:
+            do_not_replay()
+        yield option

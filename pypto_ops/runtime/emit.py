@@ -74,7 +74,7 @@ class Variant:
 
     def write(self, target: str) -> str:
         if target != "ir" and isinstance(chosen := target_named(target), Specializing):
-            return chosen.emit_for(self.translate(target), self.values)
+            return chosen.emit_for(self.translate(target), self.values, self.launcher.block_dim)
         return write(self.translate(), target)
 
 

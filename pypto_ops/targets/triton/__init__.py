@@ -28,8 +28,8 @@ class TritonTarget:
     def emit(self, kernel: Kernel) -> str:
         return generate(kernel, None).source
 
-    def emit_for(self, kernel: Kernel, values: Sequence[Any]) -> str:
-        return generate(kernel, values).source
+    def emit_for(self, kernel: Kernel, values: Sequence[Any], block_dim: int) -> str:
+        return generate(kernel, [*values, block_dim]).source
 
     def build(self, kernel: Kernel, timeout: float) -> Executable:
         require_triton()

@@ -21,7 +21,7 @@ from pypto_ops.targets.triton.operands import HALVES, Site, Traits
 from pypto_ops.targets.triton.printer import TYPES, Printer
 from pypto_ops.targets.triton.schedule import is_scheduled, located, schedule
 from pypto_ops.targets.triton.steps import Body, Call, Tensor, Tile, calls_in, refusal
-from pypto_ops.targets.triton.symbolic import Scalar
+from pypto_ops.targets.triton.symbolic import Scalar, apply, constant, equal
 
 _LINES = ("row", "col")
 LOWERINGS: dict[str, Callable[..., None]] = {
@@ -127,11 +127,15 @@ def _check_call(call: n.Op) -> None:
 def generate(
     kernel: n.Kernel, values: Sequence[Any] | None, unstable: frozenset[int] = frozenset()
 ) -> Generated:
-    """Code for launches like that of `values`. `unstable` pointers share memory with others."""
+    """Code for launches like that of `values`, which has the parameters and then `block_dim`.
+
+    `unstable` pointers share memory with others.
+    """
     check_expressible(kernel)
     guards = Guards(values)
     body, hints = schedule(kernel, guards)
-    printer, calls = Printer(hints), list(calls_in(body))
+    calls = list(calls_in(body))
+    printer = Printer(hints, _odd_multiples_of_8(calls, guards))
     unstable |= accessed(kernel, Role.READ) & accessed(kernel, Role.WRITE)
     traits = _traits(kernel, calls, unstable, printer.names)
     lowering = _Lowering(traits)
@@ -162,13 +166,24 @@ def generate(
 def _imports(body: str) -> Iterator[str]:
     if "libdevice." in body:
         yield "from triton.language.extra import libdevice\n"
-    if used := [name for name in _PRELUDE if re.search(rf"(?<!\w){name}[()]", body)]:
+    if used := [name for name in _PRELUDE if re.search(rf"\b{name}\b", body)]:
         yield f"\nfrom pypto_ops.targets.triton.prelude import {', '.join(used)}\n"
 
 
 def _tensors(calls: Any, role: Role) -> list[Tensor]:
     found = (call.args[name] for call in calls for name, _ in operands(call.op, role))
     return [x for x in found if isinstance(x, Tensor)]
+
+
+def _odd_multiples_of_8(calls: list[Call], guards: Guards) -> set[Scalar]:
+    """Such pitches allow wide and asynchronous loads too, but Triton notices only those of 16."""
+    tensors = _tensors(calls, Role.READ | Role.WRITE)
+    pitches = dict.fromkeys(x for tensor in tensors for x in (*tensor.strides, tensor.sizes[-1]))
+    return {
+        x
+        for x in pitches
+        if x.op == "symbol" and guards.answer(equal(apply("%", x, constant(16)), 8))
+    }
 
 
 def _traits(kernel: n.Kernel, calls: list[Call], unstable: frozenset[int], names: Names) -> Traits:
@@ -233,10 +248,9 @@ class _Lowering:
 
     def repeat(self, loop: steps.Repeat) -> None:
         # Triton moves loads ahead of earlier iterations' stores, whatever they may overlap.
-        read = {x.position for x in _tensors(calls_in(loop.body), Role.READ)}
-        statement = code.Loop(
-            loop.extent, list(loop.carried), loop.birth, not read & self.traits.unstable
-        )
+        accesses = (_tensors(calls_in(loop.body), role) for role in (Role.READ, Role.WRITE))
+        may_overlap = all(any(x.position in self.traits.unstable for x in xs) for xs in accesses)
+        statement = code.Loop(loop.extent, list(loop.carried), loop.birth, not may_overlap)
         head = self.memory.open_loop(_written(loop.body), statement, loop)
         with self.code.inside(statement.body):
             self.body(loop.body)

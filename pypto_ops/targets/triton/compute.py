@@ -160,10 +160,9 @@ def reduce(site: Site, out: Tile, src: Tile, tmp: Tile) -> None:
     tests = values.within(shape, site.facts, stops)
     padded = values.where(site.code, tests, value, _element(neutral, dtype))
     combine = {"sum": "plus", "max": "larger", "min": "smaller"}[function]
-    operand = widened(values.as_matrix(padded), dtype)
-    site.result(
-        out, result_extent, result_shape, Text("tl.reduce({}, {}, {})", operand, axis, combine)
-    )
+    # A value that is one line has one axis.
+    form = "tl.reduce({}, 0, {}, True)" if min(shape) == 1 else f"tl.reduce({{}}, {axis}, {{}})"
+    site.result(out, result_extent, result_shape, Text(form, widened(padded, dtype), combine))
 
 
 def _element(value: Scalar, dtype: DataType) -> Text:

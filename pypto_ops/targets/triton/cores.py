@@ -16,7 +16,8 @@ from pypto_ops.targets.triton.facts import Facts, Guards
 from pypto_ops.targets.triton.steps import CUBE, FIRST_VECTOR, SECOND_VECTOR, Tensor, Tile, refusal
 from pypto_ops.targets.triton.symbolic import BOOL, INT64, ZERO, Scalar, constant, equal, select
 
-BLOCK_IDX, BLOCK_NUM = symbolic.symbol("block", INT64, 1), symbolic.symbol("blocks", INT64, 2)
+BLOCK_IDX = symbolic.symbol("block", INT64, 1)
+BLOCK_NUM = symbolic.launch_value("blocks", INT64, -1)  # it follows the kernel's arguments
 MAX_INDEXED_ITEMS = 64
 _FLAGS_PER_CORE = 16
 _INDEX_OPERATORS = {

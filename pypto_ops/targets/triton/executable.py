@@ -49,7 +49,8 @@ class TritonExecutable:
         tensors = [values[i] for i in self._pointers]
         device, unstable = device_of(tensors), self._unstable(values)
         integers = [tuple(x) if type(x := values[i]) is list else x for i in self._integers]
-        key = (unstable, *integers, *(x is None for x in tensors))
+        key = (unstable, block_dim, *integers, *(x is None for x in tensors))
+        values = [*values, block_dim]
         prepared = self._prepared.get(key) or self._prepare(key, values, unstable)
         code, function = prepared.code, prepared.function
         args = [

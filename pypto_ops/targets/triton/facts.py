@@ -94,9 +94,20 @@ class Facts:
         return value
 
     def minimum(self, a: Scalar, b: Scalar) -> Scalar:
-        return (
-            a if self.proves(a <= b) else b if self.proves(b <= a) else symbolic.apply("min", a, b)
-        )
+        for less, more in ((a, b), (b, a)):
+            if self.proves(less <= more) or self._is_whole_tiles(more, less):
+                return less
+        return symbolic.apply("min", a, b)
+
+    def _is_whole_tiles(self, rest: Scalar, tile: Scalar) -> bool:
+        """Whether `rest` is a positive multiple of `tile`, as it is if a length has no tail."""
+        if tile.op != "const" or tile.data < 2 or rest.is_known_at_launch:
+            return False
+        terms, offset = linear(rest)
+        length = symbolic.total({x: n for x, n in terms.items() if n % tile.data}, offset)
+        if not (length.is_known_at_launch and self.proves(rest > 0)):
+            return False
+        return bool(self.ask(symbolic.equal(symbolic.apply("%", length, tile), 0)))
 
     def maximum(self, a: Scalar, b: Scalar) -> Scalar:
         return (
@@ -105,6 +116,11 @@ class Facts:
 
     def divide(self, op: str, a: Scalar, b: Scalar) -> Scalar:
         """`a // b` or `a % b`."""
+        if op == "//" and a.op == "*" and b.op == "symbol" and self.proves(b > 0):
+            # With a block for each piece of work, `count * block // blocks` is the block.
+            for factor, other in (a.args, a.args[::-1]):
+                if self.guards.answer(symbolic.equal(factor, b)):
+                    return other
         terms, offset = linear(a)
         if b.op == "const" and b.data > 0 and all(n % b.data == 0 for n in terms.values()):
             whole, rest = divmod(offset, b.data)

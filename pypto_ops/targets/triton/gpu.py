@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +17,7 @@ from pypto_ops.targets.triton.codegen import Generated
 
 # What launches the chosen binary, by all that Triton specializes on apart from integers.
 Binaries = dict[tuple[Any, ...], Any]
+_MOST_WARPS_WITH_ALL_REGISTERS = 8
 
 
 class Options(NamedTuple):
@@ -40,47 +44,68 @@ def launch(
 ) -> None:
     """On the current stream of `device`, which must be the current device."""
     aligned = (x.data_ptr() % 16 == 0 for x in args[: len(code.pointers)])
-    key, grid = (block_dim, device, args[-1], *aligned), (block_dim, 1, 1)
+    key, grid = (device, args[-1], *aligned), (block_dim, 1, 1)
     if run := binaries.get(key):
         return run(*args)
-    build = _Builder(code, function, args, device)
+    builder = _Builder(code.name, function, args, device)
     candidates = options_for(code)
+    candidates = list(dict.fromkeys([builder.sparing_registers(candidates[0]), *candidates]))
     if not code.is_repeatable or block_dim < tuning.MIN_TUNED_BLOCKS:
         candidates = candidates[:1]
     work = (code.source, args[-1], block_dim.bit_length(), triton.__version__)
     for options, is_final in tuning.trials(work, candidates, device):
-        run = build(options)[grid]
+        run = builder.fitting(options)[grid]
         run(*args)
         if is_final:
             binaries[key] = run
 
 
+@dataclass
 class _Builder:
-    def __init__(self, code: Generated, function: Any, args: list[Any], device: torch.device):
-        self._name, self._function, self._args = code.name, function, args
-        properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
-        self._limit = properties["max_shared_mem"]
+    name: str
+    function: Any
+    args: list[Any]
+    device: torch.device
 
-    def __call__(self, options: Options) -> Any:
+    def sparing_registers(self, options: Options) -> Options:
+        """`options`, or if that spills, one with fewer stages or more warps that spills least."""
+        warps = (options.num_warps, max(options.num_warps, _MOST_WARPS_WITH_ALL_REGISTERS))
+        spills = {}
+        for trial in itertools.product(warps, (options.num_stages, min(options.num_stages, 2))):
+            binary = self.fitting(Options(*trial))
+            binary[1, 1, 1]  # loads it
+            spills[trial] = binary.n_spills
+            if not binary.n_spills:
+                break
+        return Options(*min(spills, key=spills.__getitem__))
+
+    def fitting(self, options: Options) -> Any:
         """A binary with as many of these stages as fit shared memory. Triton caches each."""
+        limit = _shared_bytes(triton.runtime.driver.active, self.device)
         for stages in range(options.num_stages, 0, -1):
             binary = self._compile(options.num_warps, stages)
-            if binary.metadata.shared <= self._limit:
+            if binary.metadata.shared <= limit:
                 return binary
         raise CompileError(
-            f"{self._name} needs {binary.metadata.shared} bytes of shared memory, and this GPU "
-            f"has {self._limit}",
+            f"{self.name} needs {binary.metadata.shared} bytes of shared memory, and this GPU "
+            f"has {limit}",
             fix="use smaller tiles",
         )
 
     def _compile(self, warps: int, stages: int) -> Any:
         try:
             # With no fusion each op rounds its result, as on every other target.
-            return self._function.warmup(
-                *self._args, grid=(1,), num_warps=warps, num_stages=stages, enable_fp_fusion=False
+            return self.function.warmup(
+                *self.args, grid=(1,), num_warps=warps, num_stages=stages, enable_fp_fusion=False
             )
         except triton.TritonError as error:
-            raise CompileError(f"Triton could not compile {self._name}: {error}") from error
+            raise CompileError(f"Triton could not compile {self.name}: {error}") from error
+
+
+@functools.cache
+def _shared_bytes(driver: Any, device: torch.device) -> int:
+    """The query is slow, and would be timed with the kernel."""
+    return driver.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
 def made_current(device: torch.device, stream: Any) -> contextlib.ExitStack:

@@ -21,7 +21,7 @@ from pypto_ops.targets.triton.code import (
     live_parts,
     parts_of,
 )
-from pypto_ops.targets.triton.cores import BLOCK_IDX, BLOCK_NUM
+from pypto_ops.targets.triton.cores import BLOCK_IDX
 from pypto_ops.targets.triton.steps import Range
 from pypto_ops.targets.triton.symbolic import BOOL, INT64, Scalar, linear
 
@@ -50,11 +50,11 @@ def typed(value: Scalar) -> Text | Scalar:
 
 
 class Printer:
-    def __init__(self, hints: dict[Scalar, str]):
+    def __init__(self, hints: dict[Scalar, str], multiples_of_8: set[Scalar]):
         self.names = Names()
         self.inputs: dict[Scalar, str] = {}  # the launch values in use, and their parameters
         self.largest_value = 1
-        self._hints = hints
+        self._hints, self._multiples_of_8 = hints, multiples_of_8
         self._lines: list[str] = []
         self._visible: ChainMap[Any, str] = ChainMap()
         self._live: set[Any] = set()
@@ -66,10 +66,10 @@ class Printer:
         symbols = [x for x in self._live if isinstance(x, Scalar) and x.op == "symbol"]
         for symbol in sorted((x for x in symbols if x.newest == 0), key=_place_in_launch):
             self.inputs[symbol] = self._visible[symbol] = name = self.names.fresh(symbol.data[0])
-            self._line(f"{name} = tl.cast({name}, {TYPES[symbol.dtype]})")
-        for symbol, query in ((BLOCK_IDX, "program_id"), (BLOCK_NUM, "num_programs")):
-            if symbol in self._live:
-                self._line(f"{self._declare(symbol)} = tl.{query}(0).to(tl.int64)")
+            hint = " // 8 * 8" if symbol in self._multiples_of_8 else ""
+            self._line(f"{name} = tl.cast({name}, {TYPES[symbol.dtype]}){hint}")
+        if BLOCK_IDX in self._live:
+            self._line(f"{self._declare(BLOCK_IDX)} = tl.program_id(0).to(tl.int64)")
         self._block(block)
         return self._lines or ["    pass"]
 

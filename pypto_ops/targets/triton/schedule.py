@@ -20,7 +20,7 @@ from pypto_ops.ir import scalars
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.targets.triton import symbolic
 from pypto_ops.targets.triton.cores import (
-    BLOCK_NUM,
+    BLOCK_IDX,
     Core,
     Cores,
     Key,
@@ -89,7 +89,7 @@ class _Scheduler:
     def __init__(self, cores: Cores):
         self.cores = cores
         self.steps: list[Step] = []
-        self.symbols = BLOCK_NUM.newest
+        self.symbols = BLOCK_IDX.newest
         # For each loop, what its iterations change. Keys with one label change alike.
         self.labels: dict[Any, dict[Key, int]] = {}
         self.peeled: set[Any] = set()
@@ -254,6 +254,8 @@ class _Scheduler:
             self.repeat(members, (start, stop, step), facts.proves(start > stop), tag)
             return
         span = ceiling(stop - start) or stop - start
+        if not span.is_known_at_launch and facts.proves(start >= 0):
+            span = stop
         is_short = facts.ask(span <= step) or facts.proves(stop - start <= step)
         if not is_short and tag not in self.peeled:
             if (is_entered := facts.ask(start < stop)) is False:

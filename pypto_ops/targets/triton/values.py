@@ -52,7 +52,7 @@ def within(shape: Shape, facts: Facts, stops: Any, starts: Any = (ZERO, ZERO)) -
     tests = []
     for axis, (start, stop) in enumerate(zip(starts, stops, strict=True)):
         for sign, edge, is_idle in ((">=", start, start <= 0), ("<", stop, stop >= shape[axis])):
-            if not facts.proves(is_idle):
+            if not facts.ask(is_idle):
                 operands = (indices(shape, axis), sign, narrow_index(edge))
                 tests.append(Text("{} {} {}", *operands, name="inside"))
     return tests

@@ -38,15 +38,16 @@ class Launch:
     def options(self):
         return self.binary.metadata.num_warps, self.binary.metadata.num_stages
 
-    @functools.cached_property
-    def usage(self):
-        """For each thread: its registers as REG, and the bytes that it spills as STACK."""
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-            cubin.write(self.binary.asm["cubin"])
-            cubin.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-            report = subprocess.check_output(command, text=True)
-        return {name: int(count) for name, count in re.findall(r"(\w+):(\d+)", report)}
+
+@functools.cache
+def resources(cubin):
+    """For each thread: its registers, and the words that it spills."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    return int(usage["REG"]), (int(usage["STACK"]) + int(usage["LOCAL"])) // 4
 
 
 class Stream:
@@ -113,7 +114,7 @@ class MockGpu:
         return {"max_shared_mem": self.shared_bytes}
 
     def load_binary(self, name, cubin, shared, device):
-        return SimpleNamespace(), None, 0, 0, 1024
+        return SimpleNamespace(), None, *resources(cubin), 1024
 
     def unload_module(self, module):
         pass
