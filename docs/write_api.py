@@ -38,7 +38,7 @@ SECTIONS = {
     "Tiles and tensors": "tile_type tiles pointers",
     "Transfers": "transfers ops.memory outputs",
     "Products": "cube",
-    "Elementwise ops": "vector",
+    "Elementwise ops": "vector fills",
     "Along an axis, and rearranging": "axes reduce",
     "Fused, partial and indexed ops": "composites fused indexed",
     "Synchronization and settings": "sync meeting settings",

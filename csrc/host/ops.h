@@ -9,6 +9,8 @@ class Core;
 
 void load(Core& core, TileRef dst, const Tensor& src, Indices offsets, Indices order);
 void load_merged(Core& core, TileRef dst, const Tensor& src, Indices offsets);
+void fill_l1(Core& core, TileRef out, Scalar value);
+void pad_l1(Core& core, TileRef tile);
 void store(Core& core, const Tensor& dst, TileRef src, Indices offsets, ReluPreMode relu,
            Operand scale, Indices order, AtomicType atomic, STPhase phase);
 void move(Core& core, TileRef dst, TileRef src, Indices offset, AccToVecMode mode, ReluPreMode relu,

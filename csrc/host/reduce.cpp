@@ -120,7 +120,7 @@ void reduce(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef
   if (source.empty()) return;
   const bool by_row = axis == op::row;
   const View target = core.write(*out, by_row ? source.rows : 1, by_row ? 1 : source.cols);
-  if (by_row && (function == op::mul || size_of(source.dtype) == 8))
+  if (by_row && (function == op::mul || size_of(source.dtype) == 1 || size_of(source.dtype) == 8))
     return reduce_slowly(target.transposed(), source.transposed(), function);
   if (function == op::mul) return reduce_slowly(target, source, function);
   with_type(source.dtype, [&](auto type) {

@@ -30,6 +30,14 @@ void fill_from(Core& core, const Tile& tile, Source& source, bool refills) {
   core.assign(tile, source, refills);
 }
 
+void fill_fractals(const View& target, Scalar value) {
+  const int64_t size = size_of(target.dtype);
+  std::vector<char> row(target.cols * size);
+  for (int64_t col = 0; col < target.cols; ++col)
+    write_element(&row[col * size], target.dtype, value);
+  copy(target, {row.data(), target.dtype, target.rows, target.cols, 0});
+}
+
 struct Corner {
   int64_t row = 0, col = 0;
 };
@@ -80,6 +88,16 @@ void load_merged(Core& core, TileRef dst, const Tensor& src, Indices offsets) {
     source.dtype = whole.type.dtype;
     copy(core.write(whole, source.rows, source.cols, row), source);
   }
+}
+
+void fill_l1(Core& core, TileRef out, Scalar value) {
+  fill_fractals(core.write(*out, out->type.rows, out->type.cols), value);
+}
+
+void pad_l1(Core& core, TileRef tile) {
+  const int64_t rows = tile->valid_rows, cols = tile->valid_cols;
+  fill_fractals(core.write(*tile, rows, tile->type.cols - cols, 0, cols), integer(0));
+  fill_fractals(core.write(*tile, tile->type.rows - rows, tile->type.cols, rows), integer(0));
 }
 
 void store(Core& core, const Tensor& dst, TileRef src, Indices offsets, ReluPreMode relu,

@@ -43,7 +43,6 @@ from pypto_ops.ir.ops.reduce import (
     col_prod,
     col_sum,
     fill_index,
-    fillpad,
     row_argmax,
     row_argmin,
     row_expand_add,
@@ -67,7 +66,6 @@ from pypto_ops.ir.ops.vector import (
     div,
     eq,
     exp,
-    expands,
     ge,
     gt,
     le,
@@ -130,6 +128,7 @@ from pypto_ops.language.control import (
 )
 from pypto_ops.language.debugging import dump_data, printf, pto_assert
 from pypto_ops.language.decorator import inline, jit
+from pypto_ops.language.fills import expands, fillpad
 from pypto_ops.language.outputs import init_output
 from pypto_ops.language.pointers import addptr, make_ptr, make_tensor, set_stride
 from pypto_ops.language.registers import *  # noqa: F403

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pypto_ops.errors import CompileError, CompileTypeError
-from pypto_ops.ir.dtypes import FLOATS, DataType, is_storage_only
+from pypto_ops.ir.dtypes import FLOATS, INTEGERS, DataType, is_storage_only
 from pypto_ops.ir.enums import (
     AccToVecMode,
     AtomicType,
@@ -15,6 +15,7 @@ from pypto_ops.ir.enums import (
     ReluPreMode,
     STPhase,
     TensorLayout,
+    TilePad,
 )
 from pypto_ops.ir.nodes import Const, Expr, Op, Tensor
 from pypto_ops.ir.ops.fixpipe import check_fixpipe, check_store_by_column
@@ -103,6 +104,27 @@ def load_merged(dst_tile: Dst, src_tensor: SrcTensor, offsets: Indices) -> None:
     is_fractal = tile.layout in (_L.NZ, _L.ZN) and tile.dtype.get_bit() >= 8
     if not is_fractal or src_tensor.layout is not _L.ND:
         raise CompileError(f"a load along three axes cannot fill {tile} from {src_tensor!r}")
+
+
+@op("transfer", PipeType.MTE2)
+def fill_l1(out: Dst, scalar: Scalar) -> None:
+    """`expands` of a Mat tile, which fills its whole shape."""
+    dtypes = [dtype for dtype in INTEGERS + FLOATS if dtype.get_bit() < 64]
+    require_dtype(out.type.dtype, "the dtype of a filled Mat tile", dtypes)
+    if out.type.compact:
+        raise CompileError("a compact Mat tile cannot be filled")
+
+
+@op("transfer", PipeType.MTE2)
+def pad_l1(tile: Dst) -> None:
+    """`fillpad` of a Mat tile, which puts zeros outside its valid shape."""
+    kind = tile.type
+    is_plain = kind.layout is _L.NZ and not kind.compact and 8 <= kind.dtype.get_bit() <= 32
+    if not is_plain or kind.pad not in (TilePad.zero, TilePad.null):
+        raise CompileError(
+            "in L1, fillpad writes only zeros, to an NZ tile that is not compact and has "
+            f"elements of 8 to 32 bits; got {kind}"
+        )
 
 
 @op("transfer", _store_pipe)

@@ -16,6 +16,7 @@ from pypto_ops.ir.ops.table import Dst, Index, Src, op, require_dtype, require_s
 from pypto_ops.ir.ops.vector import NUMBERS, REALS, V, elementwise, vec_tiles
 
 _ROW_DTYPES = (DataType.INT16, DataType.INT32, DataType.INT64, DataType.UINT64, *REALS)
+_BYTES = (DataType.INT8, DataType.UINT8)
 _NARROW = tuple(dtype for dtype in NUMBERS if dtype.get_bit() < 64)
 _NOUNS = {"row": "row", "col": "column"}
 
@@ -37,7 +38,8 @@ def check_line(line: Expr, matrix: Expr, axis: str, dtypes: Sequence[DataType] =
 
 def _reduction(axis: str, function: str) -> Callable[[Expr, Expr, Expr], None]:
     def check(out: Dst, src: Src, tmp: Dst) -> None:
-        elementwise(_ROW_DTYPES if axis == "row" else NUMBERS, src)
+        by_row = _ROW_DTYPES + _BYTES * (function in ("max", "min"))
+        elementwise(by_row if axis == "row" else NUMBERS, src)
         check_line(out, src, axis)
         require_space(tmp, "tmp", MemorySpace.Vec)
 
@@ -61,7 +63,7 @@ def _search(axis: str, function: str) -> Callable[[Expr, Expr, Expr], None]:
 
 def _expansion(axis: str, function: str) -> Callable[[Expr, Expr, Expr], None]:
     def check(out: Dst, src: Src, scalar: Src) -> None:
-        elementwise(REALS if function == "div" else NUMBERS, out, src)
+        elementwise(_NARROW if function == "div" else NUMBERS, out, src)
         check_line(scalar, src, axis)
 
     check.__name__ = check.__qualname__ = f"{axis}_expand_{function}"

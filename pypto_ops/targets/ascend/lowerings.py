@@ -12,6 +12,8 @@ from pypto_ops.targets.ascend.printer import OperandPrinter
 LOWERINGS: dict[str, Callable[[OperandPrinter, n.Op], Iterator[str]]] = {
     "load": transfers.load,
     "load_merged": transfers.load_merged,
+    "fill_l1": transfers.fill_l1,
+    "pad_l1": transfers.pad_l1,
     "store": transfers.store,
     "move": transfers.move,
     "insert": transfers.insert,

@@ -48,6 +48,15 @@ def load_merged(p: OperandPrinter, op: Op) -> Iterator[str]:
     yield p.unless_empty(call("load_merged", *map(p.bare, values)), tile)
 
 
+def fill_l1(p: OperandPrinter, op: Op) -> Iterator[str]:
+    out, value = op.args.values()
+    yield call("TEXPANDS", p.tile(out, *out.type.shape), p.element(value, out.type.dtype)) + ";"
+
+
+def pad_l1(p: OperandPrinter, op: Op) -> Iterator[str]:
+    yield call("TFILLPAD", p.tile(op.args["tile"]), p.tile(op.args["tile"])) + ";"
+
+
 def store(p: OperandPrinter, op: Op) -> Iterator[str]:
     tensor, tile = op.args["dst_tensor"], op.args["src_tile"]
     given = (op.args[name] for name in ("phase", "atomic", "relu_pre_mode"))

@@ -154,6 +154,22 @@ def check_through_l1():
     assert torch.equal(out, torch.stack([left @ right, again, again.T]))
 
 
+@pl.jit
+def filled(a: pl.Tensor[[20, 48], F16], out: pl.Tensor[[32, 32], F32]):
+    with pl.section_cube():
+        a_l1, b_l1 = one([32, 64], F16, 0, 0, Space.Mat), one([64, 32], F16, 0x1000, 1, Space.Mat)
+        pl.fillpad(loaded(a_l1, a, [20, 48], [0, 0]), a_l1)
+        pl.set_validshape(a_l1, [32, 64])
+        pl.expands(b_l1, 1.5)
+        pl.store(out, multiplied(a_l1, b_l1, F16, F16), [0, 0])
+
+
+def check_filled():
+    filled(a := small_integers(20, 48), out := poisoned(32, 32))
+    sums = torch.cat([a.float().sum(1, keepdim=True), torch.zeros(12, 1)])
+    assert torch.equal(out, 1.5 * sums.expand(32, 32))
+
+
 def random_codes(dtype, *shape):
     """Codes, and their values. These are few and small enough for sums to be exact."""
     if dtype in FP4_VALUES:
