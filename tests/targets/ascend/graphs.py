@@ -1,8 +1,12 @@
 """Models for which the torch.compile backend writes kernels."""
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 from support import randn
+
+from pypto_ops.inductor import backend
 
 
 def product(x, w, b):
@@ -34,13 +38,27 @@ def normed(x, w, b):
     return F.linear(F.layer_norm(x, b.shape, b, b), w).softmax(-1)
 
 
-GRAPHS = [product, residual, mlp, gated, masked, pointwise, normed]
+def functions(x, w, b):
+    """The primitives that the others lack, and a mask that is stored and then loaded."""
+    size = x.abs() + 1
+    hidden = ((x <= b) & (x != 0) | (x >= 1)).flip(0)
+    smooth = size.log1p() + size.log() / size.sqrt() + x.erf()
+    return smooth.masked_fill(hidden, 2) + x.half().to(x.dtype) + x.bfloat16().to(x.dtype)
+
+
+GRAPHS = [product, residual, mlp, gated, masked, pointwise, normed, functions]
 
 
 def inputs(dtype):
     return randn(45, 72, dtype=dtype), randn(72, 72, dtype=dtype) / 8, randn(72, dtype=dtype)
 
 
+def as_on_npu(module, example_inputs):
+    """On CPU tensors, Inductor would take the pointwise chains and the norms."""
+    with mock.patch.object(backend, "_suits_inductor", return_value=False):
+        return backend.compile_graph(module, example_inputs)
+
+
 def compiled(graph):
     torch.compiler.reset()
-    return torch.compile(graph, backend="pypto", dynamic=False)
+    return torch.compile(graph, backend=as_on_npu, dynamic=False)

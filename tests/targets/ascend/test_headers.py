@@ -67,5 +67,5 @@ def test_generated_kernels(a5, dtype):
         for graph in graphs.GRAPHS:
             args = [x.requires_grad_() for x in graphs.inputs(dtype)]
             graphs.compiled(graph)(*args).sum().backward()
-    assert any(variant.name.startswith("fused") for variant in variants)
+    assert {"fused_matmul", "fused_pointwise"} <= {variant.name for variant in variants}
     assert a5.errors(*sources_of(variants)) == ""
