@@ -227,6 +227,13 @@ void count(Dst& dst, T start, Scratch&) {
   pto::TCI<Dst, T, Descending>(dst, start);
 }
 
+// The device clears the destination first.
+template <class Dst, class Src, class Indices>
+void scatter(Dst& dst, Src& src, Indices& indices) {
+  std::fill_n(dst.data(), Dst::Numel, typename Dst::DType(0));
+  pto::TSCATTER(dst, src, indices);
+}
+
 // A core runs its ops in order, so phases have nothing to do.
 template <AccPhase = AccPhase::Unspecified, class... Tiles>
 void matmul_acc(Tiles&... tiles) {
@@ -249,8 +256,13 @@ void matmul_bias(Tiles&... tiles) {
 #define TSEL sim::select
 #define TROWSUM sim::row_sum
 #define TCI sim::count
+#define TSCATTER sim::scatter
 #define TMATMUL_ACC sim::matmul_acc
 #define TMATMUL_BIAS sim::matmul_bias
+
+// The simulator has no cache, and its instructions do not read the vector mask.
+enum { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE, CACHELINE_OUT, CACHELINE_UB };
+inline void set_mask_count() {}
 
 inline void get_buf(pipe_t pipe, int id, int) {
   sim::check(!(sim::held[pipe] >> id & 1), "one pipe took a mutex twice");
