@@ -89,8 +89,9 @@ def add_rms_norm(
                     # Added again: no mutex would make a load wait for the store of the total.
                     add_chunks(value, xs, x_dtype, residuals, residual_dtype, place, t0)
                     round_through(totals.ring, dtype, place, value)
-                pl.expand_mul(value, value, scale.column, dim=0)
                 if HasWeight:
                     line = line_at(weights, weight_dtype, col, index > first and not Streamed)
+                pl.expand_mul(value, value, scale.column, dim=0)
+                if HasWeight:
                     pl.expand_mul(value, value, line, dim=1)
                 write_chunk(result, dtype, place, value)

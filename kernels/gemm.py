@@ -70,13 +70,13 @@ def my_tiles(tiling):
     return count * block // pl.get_block_num(), count * (block + 1) // pl.get_block_num()
 
 
-def locate(tiling, index):
-    """Where a tile lies. Consecutive tiles share their rows of A."""
+def locate(tiling, index, trans_b):
+    """Where a tile lies. Consecutive tiles share the operand that a CPU has to rearrange."""
     across = ceil_div(tiling.n, tiling.tile_n)
     down = ceil_div(tiling.m, tiling.tile_m)
     batch = index // (across * down)
-    row = index // across % down * tiling.tile_m
-    col = index % across * tiling.tile_n
+    row = (index // across if trans_b else index) % down * tiling.tile_m
+    col = (index if trans_b else index // down) % across * tiling.tile_n
     return pl.make_tuple(
         outer=batch // tiling.inner,
         inner=batch % tiling.inner,

@@ -67,7 +67,7 @@ def linear(
 
     first, end = my_tiles(t)
     for index in pl.range(first, end):
-        at = locate(t, index)
+        at = locate(t, index, TransB)
         share = produce(product, cube, at, Split)
         with pl.section_vector():
             for row in pl.range(0, share.rows, chunk_rows):

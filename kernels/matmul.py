@@ -24,5 +24,5 @@ def matmul(
     with pl.section_cube():
         first, end = my_tiles(tiling)
         for index in pl.range(first, end):
-            at = locate(tiling, index)
+            at = locate(tiling, index, TransB)
             pl.store(result, multiply(cube, at), [at.outer, at.inner, at.row, at.col])

@@ -56,13 +56,16 @@ def norm(
         for index in pl.range(first, end):
             band = locate_band(tiling, Width, index)
             is_held = index > first and not Streamed
-            measure(value, xs, dtype, band, mean, scale, eps, Centered, Streamed, t0)
+            held = measure(value, xs, dtype, band, mean, scale, eps, Centered, Streamed, t0)
             for col in pl.range(0, tiling.cols, Width):
                 place = segment(band, col)
-                normalize(value, xs, dtype, place, mean, scale, Centered, Streamed)
                 if HasWeight:
-                    line = line_at(weights, weight_dtype, col, is_held)
-                    pl.expand_mul(value, value, line, dim=1)
+                    weight_line = line_at(weights, weight_dtype, col, is_held)
                 if HasBias:
-                    pl.col_expand_add(value, value, line_at(biases, bias_dtype, col, is_held))
+                    bias_line = line_at(biases, bias_dtype, col, is_held)
+                normalize(value, held, xs, dtype, place, mean, scale, Centered, Streamed)
+                if HasWeight:
+                    pl.expand_mul(value, value, weight_line, dim=1)
+                if HasBias:
+                    pl.col_expand_add(value, value, bias_line)
                 write_chunk(result, dtype, place, value)

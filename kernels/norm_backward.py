@@ -85,13 +85,13 @@ def norm_backward(
         for index in pl.range(first, end):
             band = locate_band(tiling, Width, index)
             is_held = index > first and not Streamed
-            measure(normed, xs, dtype, band, mean, scale, eps, Centered, Streamed, t0)
+            held = measure(normed, xs, dtype, band, mean, scale, eps, Centered, Streamed, t0)
 
             reset(mean_slope, band, 0.0)
             reset(mean_product, band, 0.0)
             for col in pl.range(0, tiling.cols, Width):
                 place = segment(band, col)
-                normalize(normed, xs, dtype, place, mean, scale, Centered, Streamed)
+                normalize(normed, held, xs, dtype, place, mean, scale, Centered, Streamed)
                 fetch_chunk(slope, grads, dtype, place)
                 pl.set_validshape(t0, place.shape)
                 if HasParts:
@@ -110,7 +110,7 @@ def norm_backward(
             for col in pl.range(0, tiling.cols, Width):
                 place = segment(band, col)
                 if Streamed:
-                    normalize(normed, xs, dtype, place, mean, scale, Centered, Streamed)
+                    normalize(normed, held, xs, dtype, place, mean, scale, Centered, Streamed)
                     fetch_chunk(slope, grads, dtype, place)
                     if HasWeight:
                         line = line_at(weights, weight_dtype, col, False)

@@ -2,7 +2,7 @@
 
 import pypto_ops.language as pl
 from pypto_ops.kernels.chunks import make_ring, make_scratch
-from pypto_ops.kernels.rowwise import fetch_chunk, line_address, segment
+from pypto_ops.kernels.rowwise import fetch_chunk, line_address, read_chunk, segment
 from pypto_ops.kernels.statistics import add_up, publish_inverse_root, publish_mean, reset
 
 
@@ -33,34 +33,51 @@ def add_squares(statistic, chunk, place, col, scratch):
     add_up(statistic, scratch, col)
 
 
+def center(value, chunk, mean):
+    """A pass of its own, because the mean of squares less the square of the mean would cancel."""
+    pl.expand_sub(value, chunk, mean.column, dim=0)
+    return value
+
+
+def reread(value, xs, dtype, place, mean, centered):
+    chunk = read_chunk(xs, dtype, place, value)
+    if centered:
+        return center(value, chunk, mean)
+    return chunk
+
+
 def measure(value, xs, dtype, band, mean, scale, eps, centered, streamed, scratch):
     """Finds each row's `mean`, and the `scale` that normalizes it.
 
-    Unless the band is streamed, it is left in `value` with its means taken off.
+    Returns the tile that holds the band with its means taken off, unless it is streamed.
     """
+    reset(scale, band, 0.0)
     if centered:
         reset(mean, band, 0.0)
-        for col in pl.range(0, band.cols, band.width):
-            fetch_chunk(value, xs, dtype, segment(band, col))
-            add_up(mean, value, col)
-        publish_mean(mean, band)
+    if not streamed:
+        whole = segment(band, 0)
+        held = read_chunk(xs, dtype, whole, value)
+        if centered:
+            add_up(mean, held, 0)
+            publish_mean(mean, band)
+            held = center(value, held, mean)
+        add_squares(scale, held, whole, 0, scratch)
+        publish_inverse_root(scale, band, eps)
+        return held
 
-    # A second pass, because the mean of squares less the square of the mean would cancel.
-    reset(scale, band, 0.0)
+    if centered:
+        for col in pl.range(0, band.cols, band.width):
+            add_up(mean, read_chunk(xs, dtype, segment(band, col), value), col)
+        publish_mean(mean, band)
     for col in pl.range(0, band.cols, band.width):
         place = segment(band, col)
-        if streamed or not centered:
-            fetch_chunk(value, xs, dtype, place)
-        if centered:
-            pl.expand_sub(value, value, mean.column, dim=0)
-        add_squares(scale, value, place, col, scratch)
+        add_squares(scale, reread(value, xs, dtype, place, mean, centered), place, col, scratch)
     publish_inverse_root(scale, band, eps)
+    return value
 
 
-def normalize(value, xs, dtype, place, mean, scale, centered, streamed):
-    """After `measure`: value = (x - mean) * scale."""
+def normalize(value, held, xs, dtype, place, mean, scale, centered, streamed):
+    """After `measure`, which gave `held`: value = (x - mean) * scale."""
     if streamed:
-        fetch_chunk(value, xs, dtype, place)
-        if centered:
-            pl.expand_sub(value, value, mean.column, dim=0)
-    pl.expand_mul(value, value, scale.column, dim=0)
+        held = reread(value, xs, dtype, place, mean, centered)
+    pl.expand_mul(value, held, scale.column, dim=0)

@@ -72,7 +72,7 @@ def quant_matmul(
 
     first, end = my_tiles(t)
     for index in pl.range(first, end):
-        at = locate(t, index)
+        at = locate(t, index, TransB)
         share = produce(product, cube, at, Split)
         with pl.section_vector():
             line = pl.make_tuple(offsets=[0, at.col], shape=[1, at.cols])

@@ -18,7 +18,7 @@ from pypto_ops.runtime.tilingkey import TilingKeyField
 WIDTHS = [32, 64, 128, 256, 512, 1024, 2048, 4096]
 MAX_HEIGHT = 64
 MAX_INPUTS = 3
-ROOM_BYTES = 238 * 1024  # for cells and lines
+ROOM_BYTES = 244 * 1024  # for cells and lines
 
 
 class RowKey:

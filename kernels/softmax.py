@@ -19,7 +19,7 @@ from pypto_ops.kernels.statistics import (
     add_up,
     keep_largest,
     make_statistic,
-    publish,
+    publish_largest,
     publish_sum,
     reset,
 )
@@ -51,7 +51,7 @@ def softmax_in_segments(xs, result, dtype, band, value, t0, peak, total):
     reset(peak, band, LOWEST)
     for col in pl.range(0, band.cols, band.width):
         keep_largest(peak, read_chunk(xs, dtype, segment(band, col), value), t0)
-    publish(peak)
+    publish_largest(peak)
 
     reset(total, band, 0.0)
     for col in pl.range(0, band.cols, band.width):

@@ -1,5 +1,7 @@
 #include "host/buffer.h"
 
+#include <utility>
+
 namespace pypto {
 namespace {
 
@@ -28,6 +30,25 @@ bool extend(Product& first, const Product& next) {
 Buffer::Buffer(const char* name, int64_t capacity)
     : name_(name), capacity_(capacity), data_(storage_.reserve(capacity)) {}
 
+void Buffer::prepare_update(const View& target) {
+  const Hull hull = checked_hull(target);
+  settle(hull);
+  skipped_.check_read(target, hull);
+}
+
+void Buffer::skip_write(const View& target, bool* is_needed) {
+  clear_the_way(target);
+  if (!target.empty()) skipped_.skip(target, is_needed);
+}
+
+// A product is usually read once, whole, and then it need not pass through the accumulator.
+bool Buffer::is_first_read_of_product(Write& write, const View& wanted) {
+  const Product& product = std::get<Product>(write.value);
+  return !std::exchange(write.was_read, true) && !product.accumulates &&
+         write.target.is_placed_like(wanted) && wanted.rows == product.left.rows &&
+         wanted.cols == product.right.cols;
+}
+
 template <class Value>
 void Buffer::defer(const View& target, Value&& value) {
   const Hull hull = checked_hull(target);
@@ -35,6 +56,7 @@ void Buffer::defer(const View& target, Value&& value) {
   // The usual case: a tile is filled again, as it was last time.
   if (Write* newest = newest_overlapping(hull); newest && newest->target == target) {
     newest->value = std::forward<Value>(value);
+    newest->was_read = false;
     return;
   }
   drop_covered(target, hull);
@@ -62,11 +84,8 @@ void Buffer::assign(const View& target, Product product) {
 }
 
 void Buffer::drop_covered(const View& target, Hull hull) {
-  const bool is_dense = hull.end - hull.begin == target.rows * target.cols * size_of(target.dtype);
   const auto is_covered = [&](const Write& old) {
-    if (old.hull.begin < hull.begin || old.hull.end > hull.end) return false;
-    return is_dense || (target.is_placed_like(old.target) && target.rows >= old.target.rows &&
-                        target.cols >= old.target.cols);
+    return old.hull.overlaps(hull) && target.contains(old.target);
   };
   pending_.erase(std::remove_if(pending_.begin(), pending_.end(), is_covered), pending_.end());
 }
@@ -85,6 +104,7 @@ void Buffer::settle(Hull hull) {
       multiply(write->target.part(0, 0, product->left.rows, product->right.cols), *product);
     } else {
       copy(write->target, std::get<View>(write->value));
+      skipped_.note_write(write->target, write->hull);
     }
   }
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "host/gemm.h"
+#include "host/skipped.h"
 #include "host/storage.h"
 #include "host/view.h"
 
@@ -31,47 +32,46 @@ class Buffer {
   PYPTO_INLINE Source read(const View& tile, int64_t row, int64_t col, int64_t rows, int64_t cols) {
     const View wanted = tile.part(row, col, rows, cols);
     const Hull hull = checked_hull(wanted);
-    if (const Write* write = newest_overlapping(hull)) {
+    if (Write* write = newest_overlapping(hull)) {
       const View* source = std::get_if<View>(&write->value);
       if (source && write->target.is_placed_like(tile) && row + rows <= source->rows &&
           col + cols <= source->cols) {
         return {source->part(row, col, rows, cols), true};
       }
+      if (!source && is_first_read_of_product(*write, wanted))
+        return {compute(std::get<Product>(write->value)), false};
       settle(hull);
     }
+    skipped_.check_read(wanted, hull);
     return {wanted, false};
   }
 
   // For a write of all of `target`, and for an access that needs what is there.
   PYPTO_INLINE void prepare_write(const View& target) {
-    const Hull hull = checked_hull(target);
-    if (!newest_overlapping(hull)) return;
-    drop_covered(target, hull);
-    settle(hull);
+    skipped_.note_write(target, clear_the_way(target));
   }
-  void prepare_update(const View& target) { settle(checked_hull(target)); }
+  void prepare_update(const View& target);
+  void skip_write(const View& target, bool* is_needed);
 
   void assign(const View& target, const Source& source);
   void assign(const View& target, Product product);
 
-  void discard_pending() { pending_.clear(); }
+  void discard_pending() {
+    pending_.clear();
+    skipped_.clear();
+  }
   void fill(char value) { std::memset(data_, value, capacity_); }
 
  private:
-  // From a view's first byte to its last, gaps included.
-  struct Hull {
-    const char *begin, *end;
-    bool overlaps(Hull other) const { return begin < other.end && other.begin < end; }
-  };
-
   struct Write {
     Hull hull;
     View target;
     std::variant<View, Product> value;
+    bool was_read = false;
   };
 
   PYPTO_INLINE Hull checked_hull(const View& view) const {
-    const Hull hull{view.begin(), view.end()};
+    const Hull hull = view.hull();
     if (hull.end - data_ > capacity_) {
       fail(FaultKind::OutOfBounds, kNoArgument,
            "this access ends at byte %ld of %s, which holds %ld", hull.end - data_, name_,
@@ -87,6 +87,16 @@ class Buffer {
     return nullptr;
   }
 
+  PYPTO_INLINE Hull clear_the_way(const View& target) {
+    const Hull hull = checked_hull(target);
+    if (newest_overlapping(hull)) {
+      drop_covered(target, hull);
+      settle(hull);
+    }
+    return hull;
+  }
+
+  static bool is_first_read_of_product(Write& write, const View& wanted);
   template <class Value>
   void defer(const View& target, Value&& value);
   void drop_covered(const View& target, Hull hull);
@@ -97,6 +107,7 @@ class Buffer {
   Storage storage_;
   char* data_;
   std::vector<Write> pending_;  // oldest first
+  SkippedStores skipped_;
 };
 
 }  // namespace pypto

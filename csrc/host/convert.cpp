@@ -25,14 +25,20 @@ void convert_vectors(Runs runs) {
   }
 }
 
+template <int Bytes>
+void copy_short_lines(Runs runs) {
+  for (int64_t line = 0; line < runs.lines; ++line) {
+    std::memcpy(runs.to + line * runs.to_stride, runs.from + line * runs.from_stride, Bytes);
+  }
+}
+
 template <int Size>
 void copy_bits(Runs runs) {
   runs.length *= Size;
-  if (runs.length != 32) return convert_vectors<std::uint8_t, std::uint8_t>(runs);
-  // The width of a fractal, which can be less than a vector.
-  for (int64_t line = 0; line < runs.lines; ++line) {
-    std::memcpy(runs.to + line * runs.to_stride, runs.from + line * runs.from_stride, 32);
-  }
+  // The widths of fractals.
+  if (runs.length == 32) return copy_short_lines<32>(runs);
+  if (runs.length == 64) return copy_short_lines<64>(runs);
+  convert_vectors<std::uint8_t, std::uint8_t>(runs);
 }
 
 void extend_int8(Runs runs) {

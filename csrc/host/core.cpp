@@ -65,6 +65,10 @@ View Core::write(const Tile& tile, int64_t rows, int64_t cols, int64_t row, int6
   return target;
 }
 
+void Core::skip_write(const Tile& tile, int64_t rows, int64_t cols, bool* is_needed) const {
+  buffer(tile).skip_write(view(tile, rows, cols), is_needed);
+}
+
 void Core::assign(const Tile& tile, const Source& source, bool refills) const {
   const View target = view(tile, source.view.rows, source.view.cols);
   if (launch.trace) {

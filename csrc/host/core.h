@@ -28,6 +28,7 @@ struct Launch {
   Trace* trace;                 // null unless this is a simulation
   Print print;                  // null if nothing is to be printed
   std::vector<bool> is_stable;  // per argument: nothing writes to its allocation
+  bool can_restart;             // a block can be run again, to the same effect
   std::vector<Block*> blocks;   // all of them, if the kernel synchronizes across blocks
 };
 
@@ -80,6 +81,7 @@ class Core {
 
   Source read(const Tile& tile, int64_t rows, int64_t cols, int64_t row = 0, int64_t col = 0) const;
   View write(const Tile& tile, int64_t rows, int64_t cols, int64_t row = 0, int64_t col = 0) const;
+  void skip_write(const Tile& tile, int64_t rows, int64_t cols, bool* is_needed) const;
   void assign(const Tile& tile, const Source& source, bool refills) const;
   void assign(const Tile& tile, Product product) const;
   char* element(Use use, const Tile& tile, int64_t offset) const;

@@ -8,11 +8,11 @@ namespace pypto {
 namespace {
 
 // The cube ignores what a tile declares: it takes every pitch from the product's own extents.
-Tile as_compact(Tile tile, int64_t rows, int64_t cols) {
-  tile.type.compact = 1;
-  tile.valid_rows = rows;
-  tile.valid_cols = cols;
-  return tile;
+PYPTO_INLINE Tile as_compact(const Tile& tile, int64_t rows, int64_t cols) {
+  Tile compact{tile.type, tile.address,    rows,         cols, tile.mutexes,
+               tile.id,   tile.shape_site, tile.is_slice};
+  compact.type.compact = 1;
+  return compact;
 }
 
 void run_product(Core& core, const Tile& dst, const Tile* acc, const Tile& left, const Tile& right,

@@ -1,6 +1,8 @@
 #include "host/few_rows.h"
 
 #include "host/elements.h"
+#include "host/microkernel.h"
+#include "host/storage.h"
 
 namespace pypto {
 namespace {
@@ -9,42 +11,99 @@ constexpr int kColumns = 4;
 constexpr int kScaledRows = 32;
 constexpr int kMaxRows = kVectorBytes == 64 ? 4 : 2;
 
-PYPTO_INLINE float sum_lanes(Floats value) {
-  auto quarter = load_bytes<Vector<float, 16>>(&value);
-  for (int i = 4; i < kLanes; i += 4)
-    quarter += load_bytes<Vector<float, 16>>(reinterpret_cast<float*>(&value) + i);
-  return (quarter[0] + quarter[2]) + (quarter[1] + quarter[3]);
+// How a dot product takes in elements of type T, `kStep` at a time.
+template <class T>
+struct Dot : FloatWords {
+  static constexpr int kStep = kLanes;
+  static PYPTO_INLINE Words load(const char* from, int64_t count) {
+    return Words(load_lanes<T>(from, count));
+  }
+};
+
+#if defined(__AVX512BF16__)
+template <>
+struct Dot<Bf16> : Bf16Pairs {
+  static constexpr int kStep = 2 * kLanes;
+  static PYPTO_INLINE Words load(const char* from, int64_t count) {
+    return load_bytes<Words>(from, 2 * count);
+  }
+};
+
+template <>
+struct Dot<std::int8_t> {
+  using Sum = Words;
+  static constexpr int kStep = 2 * kLanes;
+  static PYPTO_INLINE Words load(const char* from, int64_t count) {
+    return Words(_mm512_cvtepi8_epi16(load_bytes<__m256i>(from, count)));
+  }
+  static PYPTO_INLINE Sum step(Sum sum, Words a, Words b) {
+    return Sum(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+  }
+};
+#endif
+
+// The sum of each vector's lanes.
+template <class Sum>
+PYPTO_INLINE auto sum_lanes(const Sum (&vectors)[kColumns]) {
+  const auto merge = [](Sum a, Sum b) PYPTO_LAMBDA {
+    Words low, high;
+    zip(Words(a), Words(b), low, high);
+    return Sum(low) + Sum(high);
+  };
+  const Sum merged = merge(merge(vectors[0], vectors[2]), merge(vectors[1], vectors[3]));
+  Vector<std::decay_t<decltype(merged[0])>, 4 * kColumns> sums = {};
+  PYPTO_UNROLL
+  for (int i = 0; i < kLanes; i += kColumns)
+    sums += decltype(sums){merged[i], merged[i + 1], merged[i + 2], merged[i + 3]};
+  return sums;
 }
 
-// For a right operand stored as [N, K]: dot products with its `columns`.
+// For a right operand stored as [N, K]: a block of dot products, from `row` and `col` on.
 template <class T, int Rows>
-void dot_block(const View& accumulator, const View& left, const View& columns, bool accumulates) {
-  const char* a[Rows];
+void dot_block(const View& accumulator, const View& left, const View& columns, int64_t row,
+               int64_t col, bool accumulates) {
+  const int64_t count = std::min<int64_t>(kColumns, columns.cols - col);
+  const int64_t row_bytes = left.line_stride * sizeof(T);
+  const int64_t column_bytes = columns.line_stride * sizeof(T);
+  const char* const a = left.data + row * row_bytes;
   const char* b[kColumns];
-  for (int r = 0; r < Rows; ++r) a[r] = left.at(r, 0);
-  // Past the last column it is repeated, and its sums are not stored.
-  for (int c = 0; c < kColumns; ++c) b[c] = columns.at(std::min<int64_t>(c, columns.rows - 1), 0);
-  const int64_t ahead = kColumns * columns.line_bytes();
+  // Past the last column it is repeated, and its sums land in the fractal's spare part.
+  for (int c = 0; c < kColumns; ++c)
+    b[c] = columns.data + (col + std::min<int64_t>(c, count - 1)) * column_bytes;
+  const int64_t ahead = kColumns * column_bytes;
 
-  Floats sums[Rows][kColumns] = {};
-  for_each_vector<kLanes>(left.cols, [&](int64_t k, int64_t count) PYPTO_LAMBDA {
+  typename Dot<T>::Sum sums[Rows][kColumns] = {};
+  for_each_vector<Dot<T>::kStep>(left.cols, [&](int64_t k, int64_t length) PYPTO_LAMBDA {
+    Words rows[Rows];
+    PYPTO_UNROLL
+    for (int r = 0; r < Rows; ++r)
+      rows[r] = Dot<T>::load(a + r * row_bytes + k * sizeof(T), length);
     PYPTO_UNROLL
     for (int c = 0; c < kColumns; ++c) {
       __builtin_prefetch(b[c] + k * sizeof(T) + ahead);
-      const Floats column = load_lanes<T>(b[c] + k * sizeof(T), count);
+      const Words column = Dot<T>::load(b[c] + k * sizeof(T), length);
       PYPTO_UNROLL
-      for (int r = 0; r < Rows; ++r)
-        sums[r][c] += load_lanes<T>(a[r] + k * sizeof(T), count) * column;
+      for (int r = 0; r < Rows; ++r) sums[r][c] = Dot<T>::step(sums[r][c], rows[r], column);
     }
   });
 
+  char* out = accumulator.at(row, col);
   PYPTO_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    PYPTO_UNROLL
-    for (int c = 0; c < kColumns; ++c) {
-      if (c >= columns.rows) continue;
-      char* out = accumulator.at(r, c);
-      store_bytes(out, sum_lanes(sums[r][c]) + (accumulates ? load_bytes<float>(out) : 0));
+  for (int r = 0; r < Rows; ++r, out += 4 * accumulator.line_stride) {
+    const auto total = sum_lanes(sums[r]);
+    store_bytes(out, accumulates ? load_bytes<std::decay_t<decltype(total)>>(out) + total : total);
+  }
+}
+
+template <class T>
+void multiply_by_dots(const View& accumulator, const View& left, const View& right,
+                      bool accumulates) {
+  constexpr decltype(&dot_block<T, 1>) kBlocks[] = {dot_block<T, 1>, dot_block<T, 2>,
+                                                    dot_block<T, 3>, dot_block<T, 4>};
+  for (int64_t col = 0; col < right.cols; col += kColumns) {
+    for (int64_t row = 0; row < left.rows; row += kMaxRows) {
+      kBlocks[std::min<int64_t>(kMaxRows, left.rows - row) - 1](accumulator, left, right, row, col,
+                                                                accumulates);
     }
   }
 }
@@ -77,37 +136,48 @@ void scale_block(const View& accumulator, const View& left, const View& right, b
 }
 
 template <class T>
-void multiply_in_blocks(const View& accumulator, const View& left, const View& right,
-                        bool accumulates) {
-  using Block = void (*)(const View&, const View&, const View&, bool);
-  constexpr Block kDots[] = {dot_block<T, 1>, dot_block<T, 2>, dot_block<T, 3>, dot_block<T, 4>};
-  constexpr Block kScales[] = {scale_block<T, 1>, scale_block<T, 2>, scale_block<T, 3>,
-                               scale_block<T, 4>};
-  // The right operand is read once, a few of its lines at a time.
-  const int64_t step = right.by_columns ? kColumns : kScaledRows;
-  for (int64_t line = 0; line < right.lines(); line += step) {
-    const int64_t lines = std::min(step, right.lines() - line);
+void multiply_by_scaling(const View& accumulator, const View& left, const View& right,
+                         bool accumulates) {
+  constexpr decltype(&scale_block<T, 1>) kBlocks[] = {scale_block<T, 1>, scale_block<T, 2>,
+                                                      scale_block<T, 3>, scale_block<T, 4>};
+  // The right operand is read once, a few of its rows at a time.
+  for (int64_t k = 0; k < right.rows; k += kScaledRows) {
+    const int64_t depth = std::min<int64_t>(kScaledRows, right.rows - k);
     for (int64_t row = 0; row < left.rows; row += kMaxRows) {
       const int64_t rows = std::min<int64_t>(kMaxRows, left.rows - row);
-      if (right.by_columns) {
-        kDots[rows - 1](accumulator.part(row, line, rows, lines),
-                        left.part(row, 0, rows, left.cols),
-                        right.part(0, line, right.rows, lines).transposed(), accumulates);
-      } else {
-        kScales[rows - 1](accumulator.part(row, 0, rows, right.cols),
-                          left.part(row, line, rows, lines), right.part(line, 0, lines, right.cols),
-                          accumulates || line > 0);
-      }
+      kBlocks[rows - 1](accumulator.part(row, 0, rows, right.cols), left.part(row, k, rows, depth),
+                        right.part(k, 0, depth, right.cols), accumulates || k > 0);
     }
   }
 }
 
+thread_local Storage unbroken_left;
+
 }  // namespace
+
+bool has_few_rows(const View& left, const View& right) {
+  const bool has_dots = kHasDotProducts && left.dtype == DataType::INT8 && right.by_columns;
+  const int64_t most = has_dots ? 4 : 8;
+  return left.rows <= most && right.is_unbroken() &&
+         (has_dots || (is_float(left.dtype) && !is_minifloat(left.dtype)));
+}
 
 void multiply_few_rows(const View& accumulator, const View& left, const View& right,
                        bool accumulates) {
+  View rows = left;
+  if (!left.is_row_major()) {
+    rows = {unbroken_left.reserve(left.rows * left.cols * size_of(left.dtype)), left.dtype,
+            left.rows, left.cols, left.cols};
+    copy(rows, left);
+  }
+#if defined(__AVX512BF16__)
+  if (left.dtype == DataType::INT8)
+    return multiply_by_dots<std::int8_t>(accumulator, rows, right, accumulates);
+#endif
   with_float_type(left.dtype, [&](auto type) {
-    multiply_in_blocks<decltype(type)>(accumulator, left, right, accumulates);
+    using T = decltype(type);
+    (right.by_columns ? multiply_by_dots<T> : multiply_by_scaling<T>)(accumulator, rows, right,
+                                                                      accumulates);
   });
 }
 

@@ -5,9 +5,9 @@
 
 namespace pypto {
 
-constexpr int64_t kFewRows = 8;
+bool has_few_rows(const View& left, const View& right);
 
-// accumulator (+)= left * right, for unbroken float operands of which `left` is row-major.
+// accumulator (+)= left * right, for operands of which `has_few_rows` holds.
 void multiply_few_rows(const View& accumulator, const View& left, const View& right,
                        bool accumulates);
 

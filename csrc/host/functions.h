@@ -2,6 +2,7 @@
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
 #include "host/kernel.h"
 #include "host/simd.h"
@@ -17,11 +18,33 @@ PYPTO_INLINE Floats square_root(Floats x) {
 #endif
 }
 
+// `bound > x ? bound : x` and its mirror image, so that a NaN in `x` stays.
+template <class V>
+PYPTO_INLINE V at_least(V x, V bound) {
+#if defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Floats>) {
+    asm("vmaxps %1, %2, %0" : "=v"(x) : "v"(x), "v"(bound));
+    return x;
+  }
+#endif
+  return bound > x ? bound : x;
+}
+
+template <class V>
+PYPTO_INLINE V at_most(V x, V bound) {
+#if defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Floats>) {
+    asm("vminps %1, %2, %0" : "=v"(x) : "v"(x), "v"(bound));
+    return x;
+  }
+#endif
+  return bound < x ? bound : x;
+}
+
 // Within about one unit in the last place: e^x = 2^n e^r, with |r| at most ln(2) / 2.
 PYPTO_INLINE Floats exponential(Floats x) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  x = x < -104.0f ? splat(-104.0f) : x;
-  x = x > 89.0f ? splat(89.0f) : x;
+  x = at_most(at_least(x, splat(-104.0f)), splat(89.0f));
   const Floats shifted = multiply_add(x, splat(1.44269504f), splat(kRounder));
   const Floats n = shifted - kRounder;
   // The first part of ln(2) is short enough for its product with n to be exact.
@@ -52,7 +75,7 @@ PYPTO_INLINE V lanewise(V x) {
   } else if constexpr (Function == op::neg) {
     return -x;
   } else if constexpr (Function == op::relu) {
-    return x < V{} ? V{} : x;
+    return at_least(x, V{});
   } else if constexpr (Function == op::exp) {
     return exponential(x);
   } else if constexpr (Function == op::log) {
@@ -76,15 +99,69 @@ PYPTO_INLINE V lanewise(V a, V b) {
   } else if constexpr (Function == op::mul) {
     return a * b;
   } else if constexpr (Function == op::maximum) {
-    return b != b ? b : a < b ? b : a;
+    return b != b ? b : at_least(a, b);
   } else if constexpr (Function == op::minimum) {
-    return b != b ? b : b < a ? b : a;
+    return b != b ? b : at_most(a, b);
   } else if constexpr (std::is_integral_v<T>) {
     for (unsigned i = 0; i < sizeof(V) / sizeof(T); ++i)
       a[i] = b[i] ? quotient<T>(a[i], b[i]) : T(-1);
     return a;
   } else {
     return a / b;
+  }
+}
+
+template <class V>
+PYPTO_INLINE auto holds(op::Compare function, V a, V b) {
+  switch (function) {
+    case op::eq:
+      return a == b;
+    case op::ne:
+      return a != b;
+    case op::lt:
+      return a < b;
+    case op::le:
+      return a <= b;
+    case op::gt:
+      return a > b;
+    default:
+      return a >= b;
+  }
+}
+
+// Loops take this many vectors in step, whose independent chains of ops hide each op's latency.
+constexpr int kParts = kVectorBytes == 64 ? 4 : 2;
+
+// A tree shortens both the chain of latencies and that of roundings.
+template <class Part, class Function>
+PYPTO_INLINE auto tree(Part part, Function combine) {
+  const auto first = combine(part(0), part(1));
+  if constexpr (kParts == 2) return first;
+  if constexpr (kParts == 4) return combine(first, combine(part(2), part(3)));
+}
+
+template <class V>
+PYPTO_INLINE V first_lanes(V lanes, int64_t count, V otherwise) {
+  V numbers = {};
+  PYPTO_UNROLL
+  for (unsigned lane = 0; lane < sizeof(V) / sizeof(lanes[0]); ++lane) numbers[lane] = lane;
+  return numbers < V{} + std::decay_t<decltype(lanes[0])>(count) ? lanes : otherwise;
+}
+
+template <int Distance, class V, std::size_t... Lane>
+PYPTO_INLINE V swap_lanes(V lanes, std::index_sequence<Lane...>) {
+  return V{lanes[Lane ^ Distance]...};
+}
+
+// Leaves in the first lane the combination of the first Width lanes.
+template <int Width, class V, class Function>
+PYPTO_INLINE V fold(V lanes, Function combine) {
+  if constexpr (Width == 1) {
+    return lanes;
+  } else {
+    const V upper =
+        swap_lanes<Width / 2>(lanes, std::make_index_sequence<sizeof(V) / sizeof(lanes[0])>{});
+    return fold<Width / 2>(combine(lanes, upper), combine);
   }
 }
 

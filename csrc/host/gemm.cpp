@@ -9,27 +9,19 @@
 namespace pypto {
 namespace {
 
-// One pass of the microkernel. A 256-lane operand this deep fills 256 KiB of the L2 cache.
+// One call of the microkernel. A longer chain of sums would round worse than PyTorch does.
 constexpr int64_t kDepthWords = 256;
+// The packed operand is taken in passes along K that leave room to spare in the L2 cache.
+constexpr int64_t kPassBytes = 256 << 10;
 constexpr int64_t kMaxKeptBytes = 16 << 20;
 
-// The operand that this thread packed last. The next output tile usually shares it.
 struct Workspace {
-  Storage panels, scratch;
-  std::optional<View> packed;
+  Storage result, panels, scratch, excess;
+  // The stable operand that this thread packed last. The next output tile usually shares it.
+  Storage kept_panels;
+  std::optional<View> kept;
 };
 thread_local Workspace workspace;
-
-// Where sums go: fractals of 16 broadcast rows by 16 lanes. Strides are in bytes.
-struct Output {
-  char* data;
-  int64_t row_fractal_bytes, lane_fractal_bytes;
-
-  char* at(int64_t row, int64_t lane) const {
-    return data + row / kFractal * row_fractal_bytes + lane / kFractal * lane_fractal_bytes +
-           (row % kFractal * kFractal + lane % kFractal) * 4;
-  }
-};
 
 const Microkernels& microkernels_for(DataType dtype) {
   switch (compute_type(dtype)) {
@@ -37,110 +29,154 @@ const Microkernels& microkernels_for(DataType dtype) {
       return kMicrokernels<Bf16Pairs>;
     case DataType::FP32:
       return kMicrokernels<FloatWords>;
+    case DataType::INT8:
+      return kMicrokernels<Int8Quads>;
     default:
       return kMicrokernels<IntWords>;
   }
 }
 
-void multiply_block(const Output& out, const View& rows, const char* panels, int64_t lanes,
-                    const Microkernels& kernels, bool accumulates) {
+// Calls `visit(first, count)` for runs of at most kVectors that differ in length by at most one.
+template <class Visit>
+PYPTO_INLINE void for_each_run_of_vectors(int64_t vectors, Visit visit) {
+  const int runs = (vectors + kVectors - 1) / kVectors;
+  const int shortest = int(vectors) / runs, longer = int(vectors) % runs;
+  for (int run = 0, first = 0; run < runs; ++run) {
+    const int count = shortest + (run < longer);
+    visit(first, count);
+    first += count;
+  }
+}
+
+// What Int8Quads adds to each lane is what it makes of a row of zeros.
+const char* find_excess(const char* panels, int64_t vectors, int64_t depth) {
+  static constexpr char kZeros[kBlockBytes] = {};
+  char* const excess = workspace.excess.reserve(vectors * kVectorBytes);
+  for_each_run_of_vectors(vectors, [&](int64_t first, int64_t count) {
+    const int64_t panel_bytes = depth * kVectorBytes;
+    kMicrokernels<Int8Quads>[count - 1]({depth,
+                                         kZeros,
+                                         0,
+                                         0,
+                                         kZeros,
+                                         panels + first * panel_bytes,
+                                         panel_bytes,
+                                         {excess + first * kVectorBytes},
+                                         4 * kFractal,
+                                         nullptr,
+                                         false});
+  });
+  return excess;
+}
+
+void multiply_pass(const View& out, const View& rows, const char* panels, DataType dtype,
+                   bool accumulates) {
+  const Microkernels& kernels = microkernels_for(dtype);
+  const int64_t vectors = round_up(out.cols, kLanes) / kLanes;
+  const int64_t step = is_float(dtype) ? kDepthWords : rows.cols;
+  const char* const excess =
+      compute_type(dtype) == DataType::INT8 ? find_excess(panels, vectors, rows.cols) : nullptr;
   MicroTile tile{};
-  tile.depth = rows.cols;
   tile.row_bytes = rows.line_bytes();
-  tile.out_fractal_bytes = out.lane_fractal_bytes;
-  tile.accumulates = accumulates;
+  tile.group_bytes = rows.at(0, kGroupWords) - rows.at(0, 0);
+  tile.panel_bytes = rows.cols * kVectorBytes;
+  tile.out_fractal_bytes = out.at(0, kFractal) - out.at(0, 0);
+  // Narrow vectors must not straddle fractals differently from one call to the next.
+  const int64_t unit = kLanes == kFractal ? vectors : kVectors;
+
   for (int64_t row = 0; row < rows.rows; row += kRows) {
     const int64_t row_count = std::min<int64_t>(kRows, rows.rows - row);
-    tile.rows = rows.at(row, 0);
-    tile.upcoming = row + kRows < rows.rows ? rows.at(row + kRows, 0) : rows.at(0, rows.cols);
-    for (int64_t lane = 0; lane < lanes; lane += kPanelLanes) {
-      const int64_t vectors = round_up(std::min(kPanelLanes, lanes - lane), kLanes) / kLanes;
-      tile.panel = panels + lane * tile.depth * 4;
-      for (int64_t r = 0; r < row_count; ++r) tile.out[r] = out.at(row + r, lane);
-      kernels[(row_count - 1) * kVectors + vectors - 1](tile);
-    }
-  }
-}
-
-// out (+)= broadcast * vectors^T, where both have K as their columns.
-void multiply_packed(const Output& out, const View& broadcast, const View& vectors,
-                     const Product& product) {
-  Workspace& space = workspace;
-  const int64_t step = kDepthWords * elements_per_word(vectors.dtype);
-  const int64_t block_bytes = packed_bytes(vectors.part(0, 0, vectors.rows, step));
-  const int64_t whole_bytes = block_bytes * (round_up(vectors.cols, step) / step);
-  const bool keep = product.operands_are_stable && whole_bytes <= kMaxKeptBytes;
-  const bool is_packed = keep && space.packed == vectors;
-  space.packed.reset();
-  char* panels = space.panels.reserve(keep ? whole_bytes : block_bytes);
-
-  for (int64_t k = 0; k < vectors.cols; k += step) {
-    const int64_t depth = std::min(step, vectors.cols - k);
-    if (!is_packed) pack_panels(panels, vectors.part(0, k, vectors.rows, depth), space.scratch);
-    const View rows = as_word_rows(broadcast.part(0, k, broadcast.rows, depth), space.scratch);
-    multiply_block(out, rows, panels, vectors.rows, microkernels_for(vectors.dtype),
-                   product.accumulates || k > 0);
-    if (keep) panels += block_bytes;
-  }
-  if (keep) space.packed = vectors;
-}
-
-void transpose_fractals(const View& accumulator) {
-  constexpr int64_t kLineBytes = kFractal * 4;
-  for (int64_t col = 0; col < accumulator.cols; col += kFractal) {
-    for (int64_t row = 0; row < accumulator.rows; row += kFractal) {
-      char* fractal = accumulator.at(row, col);
-      for (int64_t i = 0; i < kFractal; i += kLanes) {
-        char* diagonal = fractal + i * kLineBytes + i * 4;
-        Square::load_transposed(diagonal, kLineBytes).store(diagonal, kLineBytes);
-        for (int64_t j = 0; j < i; j += kLanes) {
-          char* lower = fractal + i * kLineBytes + j * 4;
-          char* upper = fractal + j * kLineBytes + i * 4;
-          const Square saved = Square::load_transposed(lower, kLineBytes);
-          Square::load_transposed(upper, kLineBytes).store(lower, kLineBytes);
-          saved.store(upper, kLineBytes);
-        }
+    for (int64_t k = 0; k < rows.cols; k += step) {
+      tile.depth = std::min(step, rows.cols - k);
+      tile.accumulates = accumulates || k > 0;
+      tile.rows = rows.at(row, k);
+      tile.upcoming = row + kRows < rows.rows ? rows.at(row + kRows, k) : rows.at(0, rows.cols + k);
+      for (int64_t base = 0; base < vectors; base += unit) {
+        for_each_run_of_vectors(std::min(unit, vectors - base), [&](int64_t first, int64_t count) {
+          first += base;
+          tile.panels = panels + first * tile.panel_bytes + k * kVectorBytes;
+          tile.excess = excess ? excess + first * kVectorBytes : nullptr;
+          char* const corner = out.at(row, first * kLanes);
+          for (int r = 0; r < kRows; ++r) tile.out[r] = corner + r * 4 * out.line_stride;
+          kernels[(row_count - 1) * kVectors + count - 1](tile);
+        });
       }
     }
   }
 }
 
+// out (+)= broadcast * vectors^T, where both have K as their columns.
+void multiply_packed(const View& out, const View& broadcast, const View& vectors,
+                     const Product& product) {
+  Workspace& space = workspace;
+  const int64_t depth = kDepthWords * elements_per_word(vectors.dtype);
+  const int64_t depth_bytes = packed_bytes(vectors.part(0, 0, vectors.rows, depth));
+  const int64_t step = depth * std::max<int64_t>(1, kPassBytes / depth_bytes);
+  const bool keeps = product.operands_are_stable && packed_bytes(vectors) <= kMaxKeptBytes;
+  const bool is_packed = keeps && space.kept == vectors;
+  if (keeps) space.kept.reset();
+  char* panels = keeps ? space.kept_panels.reserve(packed_bytes(vectors))
+                       : space.panels.reserve(step / depth * depth_bytes);
+
+  for (int64_t k = 0; k < vectors.cols; k += step) {
+    const View part = vectors.part(0, k, vectors.rows, std::min(step, vectors.cols - k));
+    if (!is_packed) pack_panels(panels, part, space.scratch);
+    const View rows = as_word_rows(broadcast.part(0, k, broadcast.rows, part.cols), space.scratch);
+    multiply_pass(out, rows, panels, vectors.dtype, product.accumulates || k > 0);
+    if (keeps) panels += packed_bytes(part);
+  }
+  if (keeps) space.kept = vectors;
+}
+
 template <class Sum>
-void add_bias(const View& accumulator, const char* bias) {
-  for_each_vector<kLanes>(accumulator.cols, [&](int64_t col, int64_t count) {
-    const Sum values = load_bytes<Sum>(bias + 4 * col, 4 * count);
-    char* line = accumulator.at(0, col);
-    for (int64_t row = 0; row < accumulator.rows; ++row, line += kFractal * 4) {
-      store_bytes(line, load_bytes<Sum>(line) + values);
+void add_bias(const View& sums, const char* bias) {
+  for (int64_t line = 0; line < sums.lines(); ++line) {
+    for (int64_t i = 0; i < sums.length(); i += kLanes) {
+      const int64_t count = std::min<int64_t>(kLanes, sums.length() - i);
+      const Sum values = sums.by_columns ? Sum(splat(load_bytes<float>(bias + 4 * line)))
+                                         : load_bytes<Sum>(bias + 4 * i, 4 * count);
+      store_bytes(sums.at(line, i), load_bytes<Sum>(sums.at(line, i)) + values);
     }
-  });
+  }
+}
+
+// A weight stored as [N, K] is broadcast from where it lies, which gives the product by columns.
+bool comes_by_columns(const Product& product) {
+  const View &left = product.left, &right = product.right;
+  return right.by_columns && right.is_unbroken() && !product.accumulates &&
+         !has_few_rows(left, right) && right.cols >= std::min<int64_t>(left.rows, 64);
+}
+
+void multiply_into(const View& sums, const Product& product) {
+  const View &left = product.left, columns = product.right.transposed();
+  if (sums.by_columns) {
+    multiply_packed(sums.transposed(), columns, left, product);
+  } else if (has_few_rows(left, product.right)) {
+    multiply_few_rows(sums, left, product.right, product.accumulates);
+  } else {
+    multiply_packed(sums, left, columns, product);
+  }
+  if (product.bias.empty()) return;
+  (is_float(sums.dtype) ? add_bias<Floats> : add_bias<Words>)(sums, product.bias.data());
 }
 
 }  // namespace
 
-void multiply(const View& accumulator, const Product& product) {
-  const View &left = product.left, columns = product.right.transposed();
-  const int64_t fractal_bytes = kFractal * kFractal * 4, panel_bytes = accumulator.panel_stride * 4;
-  const bool has_whole_fractals = panel_bytes % fractal_bytes == 0;
-
-  if (left.rows <= kFewRows && is_float(left.dtype) && !is_minifloat(left.dtype) &&
-      left.is_row_major() && columns.is_unbroken()) {
-    multiply_few_rows(accumulator, left, product.right, product.accumulates);
-  } else if (columns.is_row_major() && columns.rows >= std::min(left.rows, kPanelLanes) &&
-             has_whole_fractals && !product.accumulates) {
-    // A weight stored as [N, K] is broadcast from where it lies, which gives the transposed
-    // product.
-    multiply_packed({accumulator.data, panel_bytes, fractal_bytes}, columns, left, product);
-    transpose_fractals(accumulator);
-  } else {
-    multiply_packed({accumulator.data, fractal_bytes, panel_bytes}, left, columns, product);
-  }
-
-  if (product.bias.empty()) return;
-  const auto add = is_float(accumulator.dtype) ? add_bias<Floats> : add_bias<Words>;
-  add(accumulator, product.bias.data());
+View compute(const Product& product) {
+  const DataType dtype = is_float(product.left.dtype) ? DataType::FP32 : DataType::INT32;
+  View sums{nullptr, dtype, product.left.rows, product.right.cols, 0, comes_by_columns(product)};
+  // An odd number of cache lines keeps the lines out of one another's cache sets.
+  sums.line_stride = round_up(sums.length(), kWordsPerCacheLine) | kWordsPerCacheLine;
+  sums.data = workspace.result.reserve(sums.lines() * sums.line_bytes());
+  multiply_into(sums, product);
+  return sums;
 }
 
-void forget_packed_operands() { workspace.packed.reset(); }
+void multiply(const View& accumulator, const Product& product) {
+  if (comes_by_columns(product)) return copy(accumulator, compute(product));
+  multiply_into(accumulator, product);
+}
+
+void forget_packed_operands() { workspace.kept.reset(); }
 
 }  // namespace pypto

@@ -17,6 +17,9 @@ struct Product {
 // Writes whole fractals: what lies between the product's edge and theirs is unspecified.
 void multiply(const View& accumulator, const Product& product);
 
+// A product that does not accumulate, in whichever layout is quickest. It lasts until the next one.
+View compute(const Product& product);
+
 // Called by each thread as it joins a launch.
 void forget_packed_operands();
 

@@ -33,8 +33,9 @@ Program* create(Core& core) {
 struct Kernel {
   ProgramFactory cube, vector;  // null for a kind of core that takes no part
   int pointer_count;
-  const bool* written;  // per pointer parameter
+  const bool *read, *written;  // per pointer parameter
   bool synchronizes_blocks;
+  bool is_repeatable;  // it neither prints nor adds to memory
 };
 
 // Launch values

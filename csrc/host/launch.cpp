@@ -17,6 +17,8 @@ namespace {
 // The largest Ascend 950 has this many cube cores, and twice as many vector cores.
 constexpr int64_t kMostCubeCores = 32;
 
+std::atomic<int64_t> restarts{0};
+
 struct Run {
   Launch launch;
   std::atomic<int64_t> next_block{0};
@@ -90,13 +92,23 @@ void run_to_end(Cores& cores) {
   }
 }
 
+// Returns false if the block must be run again.
+bool try_block(const Launch& launch, Block& block, int64_t index) {
+  Cores cores;
+  if (launch.trace) launch.trace->forget_chip();
+  start_block(launch, block, index, cores);
+  try {
+    run_to_end(cores);
+  } catch (const Restart&) {
+    return false;
+  }
+  return true;
+}
+
 void run_blocks_in_turn(Run& run) {
   thread_local Block block;
   for (int64_t index; (index = run.next_block++) < run.launch.block_count;) {
-    Cores cores;
-    if (run.launch.trace) run.launch.trace->forget_chip();
-    start_block(run.launch, block, index, cores);
-    run_to_end(cores);
+    while (!try_block(run.launch, block, index)) ++restarts;
   }
 }
 
@@ -143,6 +155,13 @@ std::vector<bool> find_stable(const Kernel& kernel, const Argument* arguments) {
   return is_stable;
 }
 
+bool can_restart(const Kernel& kernel, const std::vector<bool>& is_stable) {
+  for (int i = 0; i < kernel.pointer_count; ++i) {
+    if (kernel.read[i] && !is_stable[i]) return false;
+  }
+  return kernel.is_repeatable && !kernel.synchronizes_blocks;
+}
+
 }  // namespace
 
 void fail(FaultKind kind, int argument, const char* format, ...) {
@@ -160,8 +179,16 @@ extern "C" const Fault* pypto_launch(const Kernel* kernel, const int64_t* cells,
                                      ParallelFor parallel_for, Trace* trace, Print print) {
   const auto* arguments = reinterpret_cast<const Argument*>(cells + 1);
   const auto* scalars = reinterpret_cast<const int64_t*>(arguments + kernel->pointer_count);
-  Run run{
-      {*kernel, cells[0], arguments, scalars, trace, print, find_stable(*kernel, arguments), {}}};
+  Run run{{*kernel,
+           cells[0],
+           arguments,
+           scalars,
+           trace,
+           print,
+           find_stable(*kernel, arguments),
+           false,
+           {}}};
+  run.launch.can_restart = can_restart(*kernel, run.launch.is_stable);
   if (run.launch.block_count == 1 || trace || print || kernel->synchronizes_blocks) {
     work(0, 1, &run);
   } else {
@@ -172,5 +199,30 @@ extern "C" const Fault* pypto_launch(const Kernel* kernel, const int64_t* cells,
   thread_local Fault fault;
   return &(fault = run.fault);
 }
+
+// A launch whose pointers are yet to be given. Mirrored in pypto_ops/targets/host/executable.py.
+struct Prepared {
+  const Kernel* kernel;
+  ParallelFor parallel_for;
+  Print print;
+  int64_t cell_count;
+  // The cells follow. An Argument holds an index into `addresses`, nothing, and a size in bytes.
+};
+
+extern "C" const Fault* pypto_replay(const Prepared* prepared, const int64_t* addresses) {
+  const auto* const pattern = reinterpret_cast<const int64_t*>(prepared + 1);
+  thread_local std::vector<int64_t> cells;
+  cells.assign(pattern, pattern + prepared->cell_count);
+  for (int i = 0; i < prepared->kernel->pointer_count; ++i) {
+    int64_t* const argument = &cells[1 + 3 * i];
+    const int64_t address = argument[2] ? addresses[argument[0]] : 0;
+    argument[0] = argument[1] = address;
+    argument[2] = address ? address + argument[2] : 0;
+  }
+  return pypto_launch(prepared->kernel, cells.data(), prepared->parallel_for, nullptr,
+                      prepared->print);
+}
+
+extern "C" int64_t pypto_restarts() { return restarts; }
 
 }  // namespace pypto

@@ -4,40 +4,50 @@
 
 namespace pypto {
 
-bool open_loop(Core& core, LoopOperand* operands, int count) {
+bool open_loop(Core& core, LoopOperand* operands, int count, bool* is_needed) {
   const Tile& model =
-      *std::find_if(operands, operands + count, [](auto& x) { return x.writes; })->tile;
+      *std::find_if(operands, operands + count, [](auto& x) { return x.sets_extent; })->tile;
   const int64_t rows = model.valid_rows, cols = model.valid_cols;
+  if (rows == 0 || cols == 0) return false;
   const auto rows_of = [&](const LoopOperand& x) {
     return x.shape == LoopOperand::kPerColumn ? 1 : rows;
   };
   const auto cols_of = [&](const LoopOperand& x) {
-    return x.shape == LoopOperand::kPerRow ? 1 : cols;
+    return x.shape == LoopOperand::kPerRow ? 1
+           : x.shape == LoopOperand::kBits ? (cols + 7) / 8
+                                           : cols;
   };
-  const char *begins[kMostLoopOperands], *ends[kMostLoopOperands];
+  Hull hulls[kMostLoopOperands];
+  bool skips[kMostLoopOperands];
   for (int i = 0; i < count; ++i) {
     const LoopOperand& x = operands[i];
     const Tile& tile = *x.tile;
-    if (x.writes && (tile.valid_rows != rows || tile.valid_cols != cols)) return false;
+    if (x.sets_extent && (tile.valid_rows != rows || tile.valid_cols != cols)) return false;
     if (rows_of(x) > tile.type.rows || cols_of(x) > tile.type.cols) return false;
-    const View view = core.view(tile, rows_of(x), cols_of(x));
-    begins[i] = view.begin();
-    ends[i] = view.end();
+    skips[i] = core.launch.can_restart && x.shape != LoopOperand::kPerRow &&
+               !__atomic_load_n(is_needed + i, __ATOMIC_RELAXED);
+    if (x.shape == LoopOperand::kBits && !skips[i]) return false;
+    hulls[i] = core.view(tile, rows_of(x), cols_of(x)).hull();
     for (int j = 0; j < i; ++j) {
-      if ((x.writes || operands[j].writes) && begins[i] < ends[j] && begins[j] < ends[i])
-        return false;
+      if ((x.writes || operands[j].writes) && hulls[i].overlaps(hulls[j])) return false;
     }
   }
+  const auto step_of = [](const LoopOperand& x, const View& view) {
+    return x.shape == LoopOperand::kPerRow ? size_of(view.dtype) : view.line_bytes();
+  };
   for (LoopOperand* x = operands; x != operands + count; ++x) {
     if (!x->reads) continue;
     const View view = core.read(*x->tile, rows_of(*x), cols_of(*x)).view;
-    const int64_t step = x->shape == LoopOperand::kPerRow ? size_of(view.dtype) : view.line_bytes();
-    x->from = {view.data, x->shape == LoopOperand::kPerColumn ? 0 : step};
+    x->from = {view.data, x->shape == LoopOperand::kPerColumn ? 0 : step_of(*x, view)};
   }
-  for (LoopOperand* x = operands; x != operands + count; ++x) {
-    if (!x->writes) continue;
-    const View view = core.write(*x->tile, rows, cols);
-    x->to = {view.data, view.line_bytes()};
+  for (int i = 0; i < count; ++i) {
+    LoopOperand& x = operands[i];
+    if (x.writes && skips[i]) {
+      core.skip_write(*x.tile, rows, cols_of(x), is_needed + i);
+    } else if (x.writes) {
+      const View view = core.write(*x.tile, rows, cols_of(x));
+      x.to = {view.data, step_of(x, view)};
+    }
   }
   return true;
 }

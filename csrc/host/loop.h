@@ -16,23 +16,31 @@ struct Lines {
 };
 
 struct LoopOperand {
-  enum Shape { kWhole, kPerRow, kPerColumn };
+  enum Shape { kWhole, kPerRow, kPerColumn, kBits };
 
   TileRef tile;
   Shape shape;
   bool reads, writes;
+  bool sets_extent;  // an op works on this tile's valid shape
   Lines<const char> from = {};
-  Lines<char> to = {};
+  Lines<char> to = {};  // null if the store is skipped
 };
 
 // Fills in `from` and `to`. Returns false, having done nothing, if one loop would not give what the
-// ops give one by one: their valid shapes differ, or their tiles overlap.
-bool open_loop(Core& core, LoopOperand* operands, int count);
+// ops give one by one: their valid shapes differ, their tiles overlap, or a mask must be stored.
+// `is_needed` has a flag for each operand, as skipped.h describes.
+bool open_loop(Core& core, LoopOperand* operands, int count, bool* is_needed);
+
+#define PYPTO_OWN_FLAGS(count) \
+  [] {                         \
+    static bool flags[count];  \
+    return flags;              \
+  }()
 
 // Where in global memory a store that ends the run puts its rows.
 Lines<char> open_store(Core& core, const Tensor& dst, TileRef src, Indices offsets, Indices order);
 
-// Several vectors in step. Their chains of ops are independent, which hides each op's latency.
+// Several vectors in step.
 template <int N>
 struct Batch {
   Floats parts[N];
@@ -46,7 +54,6 @@ struct Stretch {
 
 template <class Body>
 PYPTO_INLINE void for_each_stretch(int64_t length, Body body) {
-  constexpr int kParts = kVectorBytes == 64 ? 4 : 2;
   int64_t start = 0;
   for (; start + kParts * kLanes <= length; start += kParts * kLanes)
     body(Stretch<kParts>{start, kLanes});
@@ -86,6 +93,50 @@ PYPTO_INLINE Batch<N> apply_op(Batch<N> first, Others... others) {
   return make_batch<N>(
       [&](int i) PYPTO_LAMBDA { return lanewise<Function>(first.parts[i], others.parts[i]...); });
 }
+
+// A comparison that is made when a `select` asks for it.
+template <op::Compare Function, int N>
+struct Test {
+  Batch<N> left, right;
+};
+
+template <op::Compare Function, int N>
+PYPTO_INLINE Test<Function, N> test(Batch<N> left, Batch<N> right) {
+  return {left, right};
+}
+
+template <op::Compare Function, int N>
+PYPTO_INLINE Batch<N> choose(Test<Function, N> test, Batch<N> if_set, Batch<N> if_clear) {
+  return make_batch<N>([&](int i) PYPTO_LAMBDA {
+    return holds(Function, test.left.parts[i], test.right.parts[i]) ? if_set.parts[i]
+                                                                    : if_clear.parts[i];
+  });
+}
+
+// The reduction of a row, in the order that reduce.cpp has.
+template <op::Binary Function>
+class Total {
+ public:
+  template <int N>
+  PYPTO_INLINE void take(Batch<N> values, Stretch<N> at) {
+    if constexpr (N == 1) {
+      total_ = combine(total_, first_lanes(values.parts[0], at.count, neutral()));
+    } else {
+      total_ = combine(total_, tree([&](int i) PYPTO_LAMBDA { return values.parts[i]; }, combine));
+    }
+  }
+
+  PYPTO_INLINE Floats end() const { return fold<kLanes>(total_, combine); }
+
+ private:
+  static constexpr auto combine = [](Floats a, Floats b)
+                                      PYPTO_LAMBDA { return lanewise<Function>(a, b); };
+  static PYPTO_INLINE Floats neutral() {
+    return splat(Function == op::add ? 0 : (Function == op::maximum ? -1 : 1) * __builtin_inff());
+  }
+
+  Floats total_ = neutral();
+};
 
 // A value as a later op would read it back from a tile of T.
 template <class T>

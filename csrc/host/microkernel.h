@@ -1,8 +1,8 @@
 // The register-blocked inner loop of a matrix product.
 //
-// Both operands are read as 32-bit *words* along K: one fp32, one int32, or a pair of bf16. One
-// operand is packed into panels, whose lines are loaded as vectors. The other is read where it
-// lies, as rows whose words are broadcast.
+// Both operands are read as 32-bit *words* along K: one fp32 or int32, a pair of bf16, or four
+// int8. One operand is packed into panels, whose lines are loaded as vectors. The other is read
+// where it lies, as rows whose words are broadcast.
 #pragma once
 
 #include <array>
@@ -15,8 +15,9 @@ namespace pypto {
 
 constexpr int kRows = 6;
 constexpr int kVectors = kVectorBytes == 64 ? 4 : 2;  // 24 of 32 registers, or 12 of 16
-constexpr int64_t kPanelLanes = kVectors * kLanes;
 constexpr int64_t kWordsPerCacheLine = 16;
+// This many words of a row are contiguous, in a fractal layout too.
+constexpr int64_t kGroupWords = kBlockBytes / 4;
 
 struct FloatWords {
   using Sum = Floats;
@@ -29,26 +30,38 @@ struct IntWords {
 };
 
 #if defined(__AVX512BF16__)
-constexpr bool kHasBf16Pairs = true;
+constexpr bool kHasDotProducts = true;
 struct Bf16Pairs {
   using Sum = Floats;
   static PYPTO_INLINE Sum step(Sum sum, Words a, Words b) {
     return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
   }
 };
+
+// The instruction wants one side unsigned, so 128 is added to `b`. `MicroTile::excess` undoes it.
+struct Int8Quads {
+  using Sum = Words;
+  static PYPTO_INLINE Sum step(Sum sum, Words a, Words b) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(b ^ 0x80808080), "v"(a));
+    return sum;
+  }
+};
 #else
-constexpr bool kHasBf16Pairs = false;
+constexpr bool kHasDotProducts = false;
 using Bf16Pairs = FloatWords;
+using Int8Quads = IntWords;
 #endif
 
 struct MicroTile {
   int64_t depth;  // in words
   const char* rows;
-  int64_t row_bytes;
+  int64_t row_bytes, group_bytes;
   const char* upcoming;  // the rows of a later call, to prefetch
-  const char* panel;
+  const char* panels;
+  int64_t panel_bytes;
   char* out[kRows];
   int64_t out_fractal_bytes;  // from one 16 lanes of a row to the next
+  const char* excess;         // a line to subtract from each row of sums, or null
   bool accumulates;
 };
 
@@ -57,31 +70,37 @@ template <class Kind, int Rows, int Vectors>
 void microkernel(const MicroTile& tile) {
   using Sum = typename Kind::Sum;
   // One vector per row gives too few sums to cover a multiply's latency, so two sets take turns.
-  constexpr bool kAlternates = Vectors == 1;
-  Sum sums[Rows][Vectors] = {}, resting[Rows] = {};
-  const int64_t row_bytes = tile.row_bytes;
-  const char* rows = tile.rows;
-  const char* panel = tile.panel;
-  const char* upcoming = tile.upcoming;
+  constexpr int kSets = Vectors == 1 ? 2 : 1;
+  Sum sums[kSets][Rows][Vectors] = {};
+  const int64_t row_bytes = tile.row_bytes, panel_bytes = tile.panel_bytes;
+  const int64_t gap = tile.group_bytes - kBlockBytes;
+  const char *rows = tile.rows, *panels = tile.panels, *upcoming = tile.upcoming;
+  // Each group prefetches a cache line of half of the rows.
+  int64_t hop = kRows / 2 * row_bytes;
 
-  for (int64_t left = tile.depth; left > 0; left -= kWordsPerCacheLine) {
+  const auto step = [&](int set) PYPTO_LAMBDA {
+    Words lanes[Vectors];
     PYPTO_UNROLL
-    for (int r = 0; r < kRows; ++r) __builtin_prefetch(upcoming + r * row_bytes);
-    upcoming += 4 * kWordsPerCacheLine;
-    const char* const end = rows + 4 * std::min(left, kWordsPerCacheLine);
+    for (int v = 0; v < Vectors; ++v) lanes[v] = load_bytes<Words>(panels + v * panel_bytes);
+    PYPTO_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Words word = Words(splat(load_bytes<float>(rows + r * row_bytes)));
+      PYPTO_UNROLL
+      for (int v = 0; v < Vectors; ++v)
+        sums[set][r][v] = Kind::step(sums[set][r][v], lanes[v], word);
+    }
+    panels += kVectorBytes;
+    rows += 4;
+  };
+  for (int64_t left = tile.depth; left > 0; left -= kGroupWords, rows += gap) {
+    PYPTO_UNROLL
+    for (int r = 0; r < kRows / 2; ++r) __builtin_prefetch(upcoming + r * row_bytes);
+    upcoming += hop + kBlockBytes;
+    hop = -hop;
+    const char* const end = rows + 4 * std::min(left, kGroupWords);
     do {
-      Words lanes[Vectors];
-      PYPTO_UNROLL
-      for (int v = 0; v < Vectors; ++v) lanes[v] = load_bytes<Words>(panel + v * kVectorBytes);
-      PYPTO_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const Words word = Words(splat(load_bytes<float>(rows + r * row_bytes)));
-        PYPTO_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[r][v] = Kind::step(sums[r][v], lanes[v], word);
-        if (kAlternates) std::swap(sums[r][0], resting[r]);
-      }
-      panel += 4 * kPanelLanes;
-      rows += 4;
+      step(0);
+      if (kSets == 2 && rows != end) step(kSets - 1);
     } while (rows != end);
   }
 
@@ -90,11 +109,13 @@ void microkernel(const MicroTile& tile) {
   PYPTO_UNROLL
   for (int r = 0; r < Rows; ++r) {
     char* const row = tile.out[r];
-    if (kAlternates) sums[r][0] += resting[r];
     PYPTO_UNROLL
     for (int v = 0; v < Vectors; ++v) {
+      Sum sum = kSets == 2 ? sums[0][r][v] + sums[kSets - 1][r][v] : sums[0][r][v];
+      if (std::is_same_v<Sum, Words> && tile.excess)
+        sum -= load_bytes<Sum>(tile.excess + v * kVectorBytes);
       char* out = row + v * kLanes / kFractal * fractal_bytes + v * kLanes % kFractal * 4;
-      store_bytes(out, accumulates ? load_bytes<Sum>(out) + sums[r][v] : sums[r][v]);
+      store_bytes(out, accumulates ? load_bytes<Sum>(out) + sum : sum);
     }
   }
 }

@@ -10,16 +10,27 @@ int64_t depth_in_words(const View& operand) {
   return round_up(operand.cols, per_word) / per_word;
 }
 
-// For a bf16 operand whose K runs across its lines: joins each two lines into one of pairs.
+// For an operand whose K runs across its lines: joins as many lines as a word has elements.
+template <class Element>
 void interleave_lines(const View& panels, const View& operand) {
+  constexpr int kJoined = 4 / sizeof(Element);
+  using Narrow = Vector<Element, kLanes * sizeof(Element)>;
+  const int64_t line_bytes = operand.line_bytes(), panel_bytes = 4 * panels.panel_stride;
   for (int64_t word = 0; word < panels.lines(); ++word) {
-    const char* even = operand.at(2 * word, 0);
-    const char* odd = even + operand.line_bytes();
-    const bool has_odd = 2 * word + 1 < operand.lines();
-    for_each_vector<kLanes>(operand.length(), [&](int64_t i, int64_t count) {
-      Words pairs = extend(load_bytes<HalfWords>(even + 2 * i, 2 * count));
-      if (has_odd) pairs |= extend(load_bytes<HalfWords>(odd + 2 * i, 2 * count)) << 16;
-      store_bytes(panels.at(word, i), pairs);
+    const char* const first = operand.at(kJoined * word, 0);
+    const int64_t present = operand.lines() - kJoined * word;
+    char* to = panels.at(word, 0);
+    for_each_vector<kLanes>(operand.length(), [&](int64_t i, int64_t count) PYPTO_LAMBDA {
+      Words joined = {};
+      PYPTO_UNROLL
+      for (int line = 0; line < kJoined; ++line) {
+        if (line >= present) continue;
+        const char* const from = first + line * line_bytes + i * sizeof(Element);
+        __builtin_prefetch(from + 16 * line_bytes);
+        joined |= extend(load_bytes<Narrow>(from, count * sizeof(Element))) << 32 / kJoined * line;
+      }
+      store_bytes(to, joined);
+      to += panel_bytes;
     });
   }
 }
@@ -27,7 +38,7 @@ void interleave_lines(const View& panels, const View& operand) {
 }  // namespace
 
 DataType compute_type(DataType dtype) {
-  if (dtype == DataType::BF16 && kHasBf16Pairs) return dtype;
+  if ((dtype == DataType::BF16 || dtype == DataType::INT8) && kHasDotProducts) return dtype;
   return is_float(dtype) ? DataType::FP32 : DataType::INT32;
 }
 
@@ -35,11 +46,16 @@ View as_word_rows(const View& operand, Storage& scratch) {
   const DataType dtype = compute_type(operand.dtype);
   const int64_t depth = depth_in_words(operand), per_word = elements_per_word(dtype);
   const bool has_whole_words = operand.cols % per_word == 0 && operand.line_stride % per_word == 0;
-  if (operand.is_row_major() && operand.dtype == dtype && has_whole_words) {
-    return {operand.data, DataType::UINT32, operand.rows, depth, operand.line_stride / per_word};
+  if (!operand.by_columns && operand.dtype == dtype && has_whole_words) {
+    if (operand.is_unbroken())
+      return {operand.data, DataType::UINT32, operand.rows, depth, operand.line_stride / per_word};
+    if (operand.skip == 0 && operand.line_bytes() == kBlockBytes) {
+      return View::paneled(operand.data, DataType::UINT32, operand.rows, depth, kGroupWords,
+                           operand.panel_stride / operand.line_stride);
+    }
   }
-  // The extra cache line keeps the rows out of one another's cache sets.
-  const int64_t stride = round_up(depth, kWordsPerCacheLine) + kWordsPerCacheLine;
+  // An odd number of cache lines keeps the rows out of one another's cache sets.
+  const int64_t stride = round_up(depth, kWordsPerCacheLine) | kWordsPerCacheLine;
   const View words{scratch.reserve(operand.rows * stride * 4), DataType::UINT32, operand.rows,
                    depth, stride};
   for (int64_t row = 0; row < words.rows; ++row) store_bytes(words.at(row, depth - 1), 0);
@@ -48,12 +64,12 @@ View as_word_rows(const View& operand, Storage& scratch) {
 }
 
 int64_t packed_bytes(const View& operand) {
-  return round_up(operand.rows, kPanelLanes) * depth_in_words(operand) * 4;
+  return round_up(operand.rows, kLanes) * depth_in_words(operand) * 4;
 }
 
 void pack_panels(char* panels, const View& operand, Storage& scratch) {
   const int64_t depth = depth_in_words(operand);
-  View to = View::paneled(panels, DataType::UINT32, depth, operand.rows, kPanelLanes, depth);
+  View to = View::paneled(panels, DataType::UINT32, depth, operand.rows, kLanes, depth);
   if (const int64_t used = operand.rows % kLanes) {
     // Leftovers in the unused lanes could be subnormal, which is slow on some CPUs.
     for (int64_t word = 0; word < depth; ++word)
@@ -63,7 +79,8 @@ void pack_panels(char* panels, const View& operand, Storage& scratch) {
     to.dtype = compute_type(operand.dtype);
     copy(to.transposed(), operand);
   } else if (operand.by_columns && operand.is_unbroken()) {
-    interleave_lines(to, operand);
+    const bool has_pairs = elements_per_word(operand.dtype) == 2;
+    (has_pairs ? interleave_lines<std::uint16_t> : interleave_lines<std::uint8_t>)(to, operand);
   } else {
     copy(to.transposed(), as_word_rows(operand, scratch));
   }

@@ -11,12 +11,12 @@ DataType compute_type(DataType dtype);
 
 inline int64_t elements_per_word(DataType dtype) { return 4 / size_of(compute_type(dtype)); }
 
-// The operand as row-major words: itself where possible, and otherwise a copy in `scratch`.
+// The operand as rows of words, ND or NZ: itself where possible, and otherwise a copy in `scratch`.
 View as_word_rows(const View& operand, Storage& scratch);
 
 int64_t packed_bytes(const View& operand);
 
-// Writes panels of kPanelLanes rows each, laid out [panel][word of K][row].
+// Writes panels of kLanes rows each, laid out [panel][word of K][row].
 void pack_panels(char* panels, const View& operand, Storage& scratch);
 
 }  // namespace pypto

@@ -17,38 +17,14 @@ template <class T, class Function>
 PYPTO_INLINE auto reduce_line(const T* line, int64_t length, typename Lanes<T>::Value neutral,
                               Function combine) {
   constexpr int64_t kStep = kCount<T>;
-  const auto at = [&](int64_t i) PYPTO_LAMBDA { return load_lanes<T>(line + i); };
   auto total = neutral;
   int64_t i = 0;
-  // A tree of four shortens both the chain of latencies and that of roundings.
-  for (; i + 4 * kStep <= length; i += 4 * kStep) {
-    total = combine(total, combine(combine(at(i), at(i + kStep)),
-                                   combine(at(i + 2 * kStep), at(i + 3 * kStep))));
-  }
-  for (; i + kStep <= length; i += kStep) total = combine(total, at(i));
+  const auto at = [&](int part) PYPTO_LAMBDA { return load_lanes<T>(line + i + part * kStep); };
+  for (; i + kParts * kStep <= length; i += kParts * kStep)
+    total = combine(total, tree(at, combine));
+  for (; i + kStep <= length; i += kStep) total = combine(total, at(0));
   if (i == length) return total;
-  decltype(total) numbers = {};
-  PYPTO_UNROLL
-  for (int lane = 0; lane < kStep; ++lane) numbers[lane] = lane;
-  const auto rest = decltype(total){} + std::decay_t<decltype(total[0])>(length - i);
-  return combine(total, numbers < rest ? load_lanes<T>(line + i, length - i) : neutral);
-}
-
-template <int Distance, class V, std::size_t... Lane>
-PYPTO_INLINE V swap_lanes(V lanes, std::index_sequence<Lane...>) {
-  return V{lanes[Lane ^ Distance]...};
-}
-
-// Leaves in the first lane the combination of the first Width lanes.
-template <int Width, class V, class Function>
-PYPTO_INLINE V fold(V lanes, Function combine) {
-  if constexpr (Width == 1) {
-    return lanes;
-  } else {
-    const V upper =
-        swap_lanes<Width / 2>(lanes, std::make_index_sequence<sizeof(V) / sizeof(lanes[0])>{});
-    return fold<Width / 2>(combine(lanes, upper), combine);
-  }
+  return combine(total, first_lanes(load_lanes<T>(line + i, length - i), length - i, neutral));
 }
 
 template <class T, class Function>

@@ -96,6 +96,14 @@ PYPTO_INLINE Words extend(HalfWords bits) {
 #endif
 }
 
+PYPTO_INLINE Words extend(Vector<std::uint8_t, kLanes> bits) {
+#if defined(__AVX512F__)
+  PYPTO_INSTRUCTION(Words, "vpmovzxbd %1, %0", bits);
+#else
+  return __builtin_convertvector(bits, Words);
+#endif
+}
+
 PYPTO_INLINE HalfWords shorten(Words words) {
 #if defined(__AVX512F__)
   PYPTO_INSTRUCTION(HalfWords, "vpmovdw %1, %0", words);
@@ -130,6 +138,17 @@ struct Lanes<Bf16> {
   using Stored = HalfWords;
   static PYPTO_INLINE Floats unpack(HalfWords bits) { return Floats(extend(bits) << 16); }
   static PYPTO_INLINE HalfWords pack(Floats value) {
+#if defined(__AVX512BF16__)
+    // The instruction takes subnormals for zero.
+    bool has_none;
+    std::uint16_t subnormals;
+    asm("vfpclassps $0x20, %2, %1; kortestw %1, %1"
+        : "=@ccz"(has_none), "=k"(subnormals)
+        : "v"(value));
+    if (__builtin_expect(has_none, true)) {
+      PYPTO_INSTRUCTION(HalfWords, "vcvtneps2bf16 %1, %0", value);
+    }
+#endif
     const Words bits = Words(value);
     const Words rounded = bits + 0x7fff + ((bits >> 16) & 1);
     return shorten((value == value ? rounded : bits | 0x400000) >> 16);

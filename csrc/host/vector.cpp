@@ -80,24 +80,6 @@ class SecondOperand {
 };
 
 template <class V>
-PYPTO_INLINE auto holds(op::Compare function, V a, V b) {
-  switch (function) {
-    case op::eq:
-      return a == b;
-    case op::ne:
-      return a != b;
-    case op::lt:
-      return a < b;
-    case op::le:
-      return a <= b;
-    case op::gt:
-      return a > b;
-    default:
-      return a >= b;
-  }
-}
-
-template <class V>
 PYPTO_INLINE std::uint64_t bits_of(V lanes) {
   if constexpr (sizeof(lanes[0]) == 4) return lane_bits(Ints(lanes));
   std::uint64_t bits = 0;

@@ -70,6 +70,16 @@ void copy_across(const View& to, const View& from, const Converter& convert) {
 
 }  // namespace
 
+bool View::contains(const View& other) const {
+  if (is_placed_like(other)) return other.rows <= rows && other.cols <= cols;
+  const Hull outer = hull(), inner = other.hull();
+  if (inner.begin < outer.begin || inner.end > outer.end) return false;
+  if (outer.end - outer.begin == rows * cols * size_of(dtype)) return true;
+  if (!is_unbroken() || !other.is_unbroken() || line_bytes() != other.line_bytes()) return false;
+  const int64_t indent = (inner.begin - outer.begin) % line_bytes();
+  return indent + other.length() * size_of(other.dtype) <= length() * size_of(dtype);
+}
+
 void copy(const View& to, const View& from, RoundMode mode) {
   const Converter convert(to.dtype, from.dtype, mode);
   if (to.by_columns == from.by_columns) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <new>
 
 #include "host/types.h"
 
@@ -10,6 +11,12 @@ namespace pypto {
 // A fractal has 16 lines, each of 32 bytes, or in an accumulator of 16 elements.
 constexpr int64_t kFractal = 16;
 constexpr int64_t kBlockBytes = 32;
+
+// From a view's first byte to its last, gaps included.
+struct Hull {
+  const char *begin, *end;
+  bool overlaps(Hull other) const { return begin < other.end && other.begin < end; }
+};
 
 // A matrix is made of lines: its rows, or its columns if `by_columns`. In ND and DN a line is
 // contiguous. In NZ and ZN it is cut into pieces one fractal wide, and each *panel* holds the same
@@ -21,10 +28,28 @@ struct View {
   DataType dtype;
   int64_t rows, cols;
   int64_t line_stride;
-  bool by_columns = false;
-  int panel_log2 = kUnbroken;
-  int64_t panel_stride = 0;
-  int64_t skip = 0;  // how far into its panel the first element lies
+  bool by_columns;
+  int64_t panel_log2, panel_stride;
+  int64_t skip;  // how far into its panel the first element lies
+
+  PYPTO_INLINE View(char* data = nullptr, DataType dtype = {}, int64_t rows = 0, int64_t cols = 0,
+                    int64_t line_stride = 0, bool by_columns = false,
+                    int64_t panel_log2 = kUnbroken, int64_t panel_stride = 0, int64_t skip = 0)
+      : data(data),
+        dtype(dtype),
+        rows(rows),
+        cols(cols),
+        line_stride(line_stride),
+        by_columns(by_columns),
+        panel_log2(panel_log2),
+        panel_stride(panel_stride),
+        skip(skip) {}
+
+  // Field by field. A block copy would load vectors from fields that were just stored, and stall.
+  PYPTO_INLINE View(const View& x)
+      : View(x.data, x.dtype, x.rows, x.cols, x.line_stride, x.by_columns, x.panel_log2,
+             x.panel_stride, x.skip) {}
+  PYPTO_INLINE View& operator=(const View& other) { return *new (this) View(other); }
 
   static View paneled(char* data, DataType dtype, int64_t rows, int64_t cols, int64_t width,
                       int64_t pitch) {
@@ -55,6 +80,8 @@ struct View {
     return empty() ? begin() : at(lines() - 1, length() - 1) + size_of(dtype);
   }
 
+  PYPTO_INLINE Hull hull() const { return {begin(), end()}; }
+
   PYPTO_INLINE View part(int64_t row, int64_t col, int64_t row_count, int64_t col_count) const {
     const int64_t position = by_columns ? row : col;
     View result = *this;
@@ -78,6 +105,9 @@ struct View {
            by_columns == other.by_columns && panel_log2 == other.panel_log2 &&
            panel_stride == other.panel_stride && skip == other.skip;
   }
+
+  // Whether all of the other's bytes are among this one's. It errs on the side of no.
+  bool contains(const View& other) const;
 
   bool operator==(const View& other) const {
     return is_placed_like(other) && rows == other.rows && cols == other.cols;

@@ -48,7 +48,7 @@ _BARE_PRODUCT = """\
 with pl.section_cube():
     first, end = my_tiles(tiling)
     for index in pl.range(first, end):
-        at = locate(tiling, index)
+        at = locate(tiling, index, TransB)
         pl.store(y0s, multiply(cube, at), [at.outer, at.inner, at.row, at.col])"""
 
 _PRODUCT_AND_EPILOGUE = """\
@@ -62,7 +62,7 @@ count = chunk_rows * TileN
 
 first, end = my_tiles(tiling)
 for index in pl.range(first, end):
-    at = locate(tiling, index)
+    at = locate(tiling, index, TransB)
     share = produce(product, cube, at, Split)
     with pl.section_vector():
         for row in pl.range(0, share.rows, chunk_rows):

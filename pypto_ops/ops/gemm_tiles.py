@@ -12,10 +12,11 @@ from pypto_ops.kernels.gemm import L0_SLOT_BYTES, L1_SLOT_BYTES, ceil_div
 from pypto_ops.kernels.linear import CHUNK_ROWS
 
 MAX_TILE = 256
-_CPU_SIZES = (256, 240, 224, 192, 160, 128, 96, 64, 48, 32, 16)
+_CPU_SIZES = (256, 240, 224, 208, 192, 176, 160, 144, 128, 96, 80, 64, 48, 32, 16)
 _ASCEND_SIZES = range(MAX_TILE, 0, -16)
-# On a CPU, bringing in one row or column of an operand costs about as much as this many outputs.
-_EDGE_COST = 24
+# On a CPU, in outputs' worth of sums: packing a line of an operand, and streaming one.
+_PACK_COST, _STREAM_COST = 12, 4
+_CPU_CACHE_BYTES = 512 * 1024  # of a core's L2 cache, for a packed operand
 
 
 class Problem(NamedTuple):
@@ -25,6 +26,7 @@ class Problem(NamedTuple):
     k: int
     element_bytes: int
     vector_ops: int  # that an epilogue applies to each chunk
+    trans_b: bool
 
     def tiles(self, rows: int, cols: int) -> int:
         return self.batch * ceil_div(self.m, rows) * ceil_div(self.n, cols)
@@ -42,7 +44,16 @@ def choose_tiles(problem: Problem, workers: int, is_cpu: bool) -> tuple[int, int
 
 
 def _cpu_cost(problem: Problem, rows: int, cols: int, workers: int) -> float:
-    return ceil_div(problem.tiles(rows, cols), workers) * (rows * cols + _EDGE_COST * (rows + cols))
+    """One operand is packed into vectors and kept from tile to tile, and the other streams by."""
+    lanes, lines, length = (rows, cols, problem.n) if problem.trans_b else (cols, rows, problem.m)
+    count = ceil_div(problem.tiles(rows, cols), workers)
+    packs = ceil_div(count, ceil_div(length, lines))
+    vectors = ceil_div(lanes, 16)
+    # The register block is 6 lines by 4 vectors, and smaller ones do less for each load.
+    sums = (lines + (lines % 6 > 0)) * (16 * vectors + 2 * ceil_div(vectors, 4))
+    spills = lanes * problem.k * problem.element_bytes > _CPU_CACHE_BYTES
+    each = sums * (1.04 if spills else 1) + _STREAM_COST * lines + 512
+    return count * each + packs * _PACK_COST * lanes
 
 
 def _ascend_cycles(problem: Problem, rows: int, cols: int, workers: int) -> float:

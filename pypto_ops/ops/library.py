@@ -6,15 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._library.autograd import Info, make_autograd_impl
 
 from pypto_ops.errors import LaunchError, LaunchTypeError
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ops import autocast as autocasting
 from pypto_ops.ops import batching
-from pypto_ops.runtime.replay import replayed
+from pypto_ops.runtime.replay import Replayed
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+_PLAIN_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU).add(
+    torch._C.DispatchKey.AutogradCPU
+)
 
 _library = torch.library.Library("pypto", "DEF")
 
@@ -31,10 +36,11 @@ def define(
 ) -> None:
     """`allocate` checks the arguments and makes the outputs, so it is also the fake.
 
-    `run` must keep to the terms of `replayed`.
+    `run` must keep to the terms of `Replayed`.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, replayed(run), "CompositeExplicitAutograd")
+    replayed = Replayed(run)
+    _library.impl(name, replayed, "CompositeExplicitAutograd")
     qualified = f"pypto::{name}"
 
     def differentiate(ctx: Any, *grads: Any) -> Any:
@@ -44,11 +50,25 @@ def define(
             return backward(ctx, *grads)
 
     torch.library.register_fake(qualified, allocate, lib=_library)
-    torch.library.register_autograd(qualified, differentiate, setup_context=save, lib=_library)
     op = getattr(torch.ops.pypto, name).default
+    with_autograd = make_autograd_impl(op, Info(differentiate, save))
+    _library.impl(name, _with_shortcut(with_autograd, replayed), "Autograd", with_keyset=True)
     batching.register(_library, op, vmap)
     if autocast:
         autocasting.register(_library, op, autocast)
+
+
+def _with_shortcut(with_autograd: Callable[..., Any], replayed: Replayed) -> Callable[..., Any]:
+    """Spares a plain call its second trip through the dispatcher, which is half of its cost."""
+    is_grad_enabled, any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
+
+    def call(keys: torch._C.DispatchKeySet, *args: Any) -> Any:
+        if keys == _PLAIN_CPU_KEYS and not (is_grad_enabled() and any_requires_grad(*args)):
+            if (result := replayed.replay(args)) is not None:
+                return result
+        return with_autograd(keys, *args)
+
+    return call
 
 
 def require_one_float_dtype(op: str, **tensors: torch.Tensor | None) -> None:

@@ -6,6 +6,7 @@ Only the plan is kept. No tensor is, so nothing here can go stale when data chan
 from __future__ import annotations
 
 import functools
+import struct
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,13 +14,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from pypto_ops.ir.enums import CoreKind
-from pypto_ops.runtime.selection import target_for
+from pypto_ops.runtime.selection import target_on
 from pypto_ops.runtime.tally import tally
 from pypto_ops.targets.base import Executable
+from pypto_ops.targets.host.executable import HostExecutable
 
 _MAX_PLANS = 4096
+_CUBE = CoreKind.CUBE
+_address = Tensor.data_ptr
 
 
 @dataclass(frozen=True)
@@ -27,25 +32,58 @@ class _Launch:
     executable: Executable
     values: list[Any]
     block_dim: int
-    sources: Sequence[tuple[int, int]] = ()  # (position in values, index among the op's tensors)
 
 
-@dataclass(frozen=True)
 class _Plan:
-    launches: list[_Launch]
-    outputs: list[Callable[[], Tensor]]
-    container: type | None  # of the outputs, unless there is just a tensor
+    """Its tensors are numbered: the op's inputs, and then its outputs."""
+
+    def __init__(self, tensors: list[Tensor], result: Any):
+        outputs = [result] if isinstance(result, Tensor) else result
+        self._container = None if isinstance(result, Tensor) else type(result)
+        self._allocators = [_allocator(x) for x in outputs]
+        self._pack = struct.Struct(f"{len(tensors)}Q").pack
+        self._steps: list[Callable[[list[Tensor]], None]] = []
+        # Where inputs shared their memory, it is not known which of them a kernel was given.
+        self._distances = [
+            (i, j, _address(tensors[j]) - _address(tensors[i]))
+            for j in range(len(tensors))
+            for i in range(j)
+            if _overlap(tensors[i], tensors[j])
+        ]
+
+    def add(self, launch: _Launch, sources: dict[int, int], tensors: list[Tensor]) -> None:
+        """`sources` gives the number of the tensor at each position in the launch's values."""
+        executable, block_dim, pack = launch.executable, launch.block_dim, self._pack
+        values = [None if at in sources else value for at, value in enumerate(launch.values)]
+        if isinstance(executable, HostExecutable):
+            extents = {
+                at: (number, max(_span(tensors[number]), _span(launch.values[at])))
+                for at, number in sources.items()
+            }
+            prepared = executable.prepare(values, block_dim, extents)
+            self._steps.append(lambda given: prepared(pack(*map(_address, given))))
+            return
+
+        def step(given: list[Tensor]) -> None:
+            filled = values.copy()
+            for at, number in sources.items():
+                filled[at] = given[number]
+            executable.launch(filled, block_dim, None)
+
+        self._steps.append(step)
 
     def run(self, tensors: list[Tensor]) -> Any:
-        outputs = [allocate() for allocate in self.outputs]
-        tensors += outputs
-        for launch in self.launches:
-            values = launch.values.copy()
-            for position, index in launch.sources:
-                values[position] = tensors[index]
+        """Returns None, having done nothing, if these inputs are not aliased as the first were."""
+        for i, j, distance in self._distances:
+            if _address(tensors[j]) - _address(tensors[i]) != distance:
+                return None
+        count = len(tensors)
+        for allocate in self._allocators:
+            tensors.append(allocate())
+        for step in self._steps:
             tally.launches += 1
-            launch.executable.launch(values, launch.block_dim, None)
-        return self.container(outputs) if self.container else outputs[0]
+            step(tensors)
+        return self._container(tensors[count:]) if self._container else tensors[count]
 
 
 # None among the launches marks a call that must not be replayed.
@@ -63,80 +101,93 @@ def do_not_replay() -> None:
         launches.append(None)
 
 
-def replayed(run: Callable[..., Any]) -> Callable[..., Any]:
+class Replayed:
     """Wraps an op whose outputs are new tensors that nothing but its kernels writes to.
 
     A call whose kernels see any other tensor, such as a layout copy, is planned afresh each time.
     """
-    plans: dict[tuple[Any, ...], _Plan] = {}
 
-    @functools.wraps(run)
-    def call(*args: Any) -> Any:
+    def __init__(self, run: Callable[..., Any]):
+        self._run = run
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+
+    def __call__(self, *args: Any) -> Any:
         if _recorded.get() is not None:
-            return run(*args)  # the op that called this one records for both
-        tensors: list[Tensor] = []
-        signature = _describe(args, tensors)
-        target = target_for(tensors[0].device.type)
-        key = (target, target.workers(CoreKind.CUBE), signature)
-        if plan := plans.get(key):
-            return plan.run(tensors)
-
+            return self._run(*args)  # the op that called this one records for both
+        if (result := self.replay(args)) is not None:
+            return result
         launches: list[_Launch | None] = []
         token = _recorded.set(launches)
         try:
-            result = run(*args)
+            result = self._run(*args)
         finally:
             _recorded.reset(token)
+        tensors: list[Tensor] = []
+        key = _key(args, tensors)
         if plan := _plan(launches, tensors, result):
-            if len(plans) >= _MAX_PLANS:
-                plans.clear()
-            plans[key] = plan
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan
         return result
 
-    return call
+    def replay(self, args: Sequence[Any]) -> Any:
+        """The result, or None if there is no plan for these arguments."""
+        tensors: list[Tensor] = []
+        plan = self._plans.get(_key(args, tensors))
+        return plan.run(tensors) if plan and _recorded.get() is None else None
 
 
-def _describe(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
+def _key(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
     parts: list[Any] = []
+    _describe(args, parts, tensors)
+    target = target_on(tensors[0].device)
+    return (target, target.workers(_CUBE), *parts)
+
+
+def _describe(args: Sequence[Any], parts: list[Any], tensors: list[Tensor]) -> None:
     for arg in args:
-        if isinstance(arg, Tensor):
+        if type(arg) is list:
+            parts.append(len(arg))
+            _describe(arg, parts, tensors)
+        elif type(arg) is Tensor or isinstance(arg, Tensor):  # the first test is much quicker
             tensors.append(arg)
-            parts += (arg.shape, arg.stride(), arg.dtype, arg.device)
+            parts += (arg.shape, arg.stride(), arg.dtype, arg.is_cpu or arg.device)
         else:
-            parts.append(_describe(arg, tensors) if type(arg) is list else arg)
-    return tuple(parts)
+            parts.append(arg)
 
 
 def _plan(launches: list[_Launch | None], inputs: list[Tensor], result: Any) -> _Plan | None:
     outputs = [result] if isinstance(result, Tensor) else list(result)
     tensors = inputs + outputs
-    steps, seen = [], set()
+    is_shared = any(_overlap(x, y) for i, x in enumerate(outputs) for y in inputs + outputs[:i])
+    if is_shared or any(x.numel() == 0 for x in tensors):
+        return None
+    plan, unwritten = _Plan(tensors, result), set(range(len(inputs), len(tensors)))
+    numbers = {_address(x): number for number, x in enumerate(tensors)}
     for launch in launches:
         if launch is None:
             return None
-        values, sources = list(launch.values), []
-        for position, value in enumerate(values):
-            if isinstance(value, Tensor):
-                index = _origin(value, tensors)
-                if index is None:
-                    return None
-                values[position] = None
-                sources.append((position, index))
-                seen.add(index)
-        steps.append(_Launch(launch.executable, values, launch.block_dim, sources))
-    if not seen.issuperset(range(len(inputs), len(tensors))):
-        return None
-    allocators: list[Callable[[], Tensor]] = [
-        functools.partial(torch.empty_strided, x.shape, x.stride(), dtype=x.dtype, device=x.device)
-        for x in outputs
-    ]
-    return _Plan(steps, allocators, None if isinstance(result, Tensor) else type(result))
+        given = {at: _address(x) for at, x in enumerate(launch.values) if isinstance(x, Tensor)}
+        if not numbers.keys() >= set(given.values()):
+            return None
+        sources = {at: numbers[address] for at, address in given.items()}
+        plan.add(launch, sources, tensors)
+        unwritten -= set(sources.values())
+    return None if unwritten else plan
 
 
-def _origin(view: Tensor, tensors: list[Tensor]) -> int | None:
-    """The one tensor that `view` must have come from, if the two start at one address."""
-    storage = view.untyped_storage().data_ptr()
-    found = [i for i, x in enumerate(tensors) if x.untyped_storage().data_ptr() == storage]
-    if len(found) > 1:
-        found = [i for i in found if tensors[i] is view]
-    return found[0] if len(found) == 1 and tensors[found[0]].data_ptr() == view.data_ptr() else None
+def _allocator(like: Tensor) -> Callable[[], Tensor]:
+    shape, strides, dtype = tuple(like.shape), like.stride(), like.dtype
+    if like.is_cpu:
+        return functools.partial(_empty_strided_cpu, shape, strides, dtype)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=like.device)
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    return -_span(b) < _address(b) - _address(a) < _span(a)
+
+
+def _span(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()

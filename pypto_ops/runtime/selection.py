@@ -9,6 +9,8 @@ import pkgutil
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+import torch
+
 from pypto_ops.errors import LaunchError
 from pypto_ops.targets.base import Target
 
@@ -40,6 +42,7 @@ def target(name: str) -> Iterator[None]:
 def adopt_host_device(device_type: str) -> None:
     """Declares that a stand-in device's tensors are host memory. They run on `sim` by default."""
     _BY_DEVICE[device_type] = "sim"
+    _remembered.cache_clear()
     for name in ("cpu", "sim"):
         target_named(name).device_types += (device_type,)
 
@@ -59,3 +62,14 @@ def target_for(device_type: str) -> Target:
     if device_type not in result.device_types:
         raise LaunchError(f"the {name} target cannot run on {device_type} tensors")
     return result
+
+
+def target_on(device: torch.device) -> Target:
+    """As `target_for`, at a fifth of the cost. A miss in `os.environ` raises and catches twice."""
+    setting = os.environ._data.get(b"PYPTO_TARGET")  # type: ignore[attr-defined]
+    return _remembered(device, _chosen.get(), setting)
+
+
+@functools.cache
+def _remembered(device: torch.device, chosen: str | None, setting: bytes | None) -> Target:
+    return target_for(device.type)

@@ -183,7 +183,7 @@ def fused_matmul(
 
     first, end = my_tiles(tiling)
     for index in pl.range(first, end):
-        at = locate(tiling, index)
+        at = locate(tiling, index, TransB)
         share = produce(product, cube, at, Split)
         with pl.section_vector():
             for row in pl.range(0, share.rows, chunk_rows):

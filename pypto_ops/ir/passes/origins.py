@@ -60,13 +60,21 @@ class Origins:
 
 def written_params(kernel: Kernel) -> set[Param]:
     """The pointer parameters that the kernel may write through."""
-    written: set[Param] = set()
+    return _accessed_params(kernel, Role.WRITE)
+
+
+def read_params(kernel: Kernel) -> set[Param]:
+    return _accessed_params(kernel, Role.READ)
+
+
+def _accessed_params(kernel: Kernel, use: Role) -> set[Param]:
+    found: set[Param] = set()
     for program in kernel.programs:
         origins = Origins(program)
         for call in walk(program.body):
             if not isinstance(call, Op):
                 continue
-            for _, value in operands(call, Role.WRITE):
+            for _, value in operands(call, use):
                 if isinstance(value, Tensor):
-                    written.update(p for p in origins.of(value.pointer) if isinstance(p, Param))
-    return written
+                    found.update(p for p in origins.of(value.pointer) if isinstance(p, Param))
+    return found

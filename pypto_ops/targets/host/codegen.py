@@ -14,11 +14,12 @@ from typing import Any
 from pypto_ops.errors import warn_at
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir.dtypes import DataType, size_of
-from pypto_ops.ir.enums import CoreKind
+from pypto_ops.ir.enums import AtomicType, CoreKind
+from pypto_ops.ir.ops.debug import prints
 from pypto_ops.ir.ops.memory import runs_in_thread
 from pypto_ops.ir.ops.sync import synchronizes_blocks
 from pypto_ops.ir.ops.table import Role
-from pypto_ops.ir.passes.origins import Origins, written_params
+from pypto_ops.ir.passes.origins import Origins, read_params, written_params
 from pypto_ops.ir.tile_type import TileType, initial_valid_shape
 from pypto_ops.ir.trace import Legend
 from pypto_ops.targets.c_family import (
@@ -29,8 +30,9 @@ from pypto_ops.targets.c_family import (
     scalar_type,
     variables_of,
 )
-from pypto_ops.targets.host.loops import FUNCTION_NAMES, LoopWriter, Run, group_runs
+from pypto_ops.targets.host.loops import FUNCTION_NAMES, LoopWriter
 from pypto_ops.targets.host.registers import CallWriter, address_expression
+from pypto_ops.targets.host.runs import Run, group_runs
 from pypto_ops.targets.host.threads import ThreadWriter, function_name
 
 _ENUM_FAMILIES = ("unary", "binary", "compare")
@@ -82,12 +84,13 @@ class _HostPrinter(CPrinter):
             yield f"struct {name} final : Program {{"
             yield from indent(self.program(program))
             yield from ("};", "")
-        written = written_params(self.kernel)
-        flags = [str(param in written).lower() for param in self.pointers] or ["false"]
-        yield f"constexpr bool kWritten[] = {{{', '.join(flags)}}};"
+        for table, find in (("kRead", read_params), ("kWritten", written_params)):
+            accessed = find(self.kernel)
+            flags = [str(param in accessed).lower() for param in self.pointers] or ["false"]
+            yield f"constexpr bool {table}[] = {{{', '.join(flags)}}};"
         yield from ("", "}  // namespace", "")
-        is_global = str(synchronizes_blocks(self.kernel)).lower()
-        fields = ", ".join([*factories.values(), str(len(self.pointers)), "kWritten", is_global])
+        facts = f"{synchronizes_blocks(self.kernel)}, {_is_repeatable(self.kernel)}".lower()
+        fields = ", ".join([*factories.values(), str(len(self.pointers)), "kRead, kWritten", facts])
         yield f'extern "C" const Kernel pypto_kernel = {{{fields}}};'
         yield from ("", "}  // namespace pypto")
 
@@ -275,6 +278,12 @@ class _HostPrinter(CPrinter):
             case n.Convert():
                 return self.expression(value.operand)  # host pointers have no element type
         raise NotImplementedError(type(value))
+
+
+def _is_repeatable(kernel: n.Kernel) -> bool:
+    calls = (s for program in kernel.programs for s in n.walk(program.body) if isinstance(s, n.Op))
+    adds = any(call.args.get("atomic") is AtomicType.AtomicAdd for call in calls)
+    return not adds and not prints(kernel)
 
 
 def _type(type: n.Type) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -42,11 +42,33 @@ class HostExecutable:
         self._launch.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_void_p] * 3)
         self._print = print_callback(legend) if prints(legend.kernel) else None
         self._launch.restype = ctypes.c_void_p
+        library.pypto_replay.argtypes = (ctypes.c_char_p, ctypes.c_char_p)
+        library.pypto_replay.restype = ctypes.c_void_p
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
         cells = self._cells(values, block_dim)
         if fault := self._launch(self._kernel, cells, _PARALLEL_FOR, None, self._print):
             raise LaunchError(self.legend.explain(_read_fault(fault)))
+
+    def prepare(
+        self, values: Sequence[Any], block_dim: int, sources: dict[int, tuple[int, int]]
+    ) -> Callable[[bytes], None]:
+        """A launch to be made with an array of addresses.
+
+        `sources` gives, for a pointer's position, its index in that array and the bytes behind it.
+        """
+        pointers = [sources.get(position, (0, 0)) for position in self._pointer_positions]
+        arguments = [cell for index, size in pointers for cell in (index, 0, size)]
+        cells = self._pack(block_dim, *arguments, *self._scalars(values))
+        printer = ctypes.cast(self._print, ctypes.c_void_p).value if self._print else 0
+        head = struct.pack("QQQq", self._kernel, _PARALLEL_FOR.value, printer, len(cells) // 8)
+        prepared, replay = head + cells, self._library.pypto_replay
+
+        def launch(addresses: bytes) -> None:
+            if fault := replay(prepared, addresses):
+                raise LaunchError(self.legend.explain(_read_fault(fault)))
+
+        return launch
 
     def _cells(self, values: Sequence[Any], block_dim: int) -> bytes:
         cells = [block_dim]
@@ -58,10 +80,13 @@ class HostExecutable:
                 storage = tensor.untyped_storage()
                 begin = storage.data_ptr()
                 cells += (data, begin, begin + storage.nbytes())
+        return self._pack(*cells, *self._scalars(values))
+
+    def _scalars(self, values: Sequence[Any]) -> list[Any]:
         scalars = [values[position] for position in self._scalar_positions]
         if self._has_arrays:
-            scalars = [x for item in scalars for x in (item if isinstance(item, list) else [item])]
-        return self._pack(*cells, *scalars)
+            return [x for item in scalars for x in (item if isinstance(item, list) else [item])]
+        return scalars
 
     def trace(self, values: Sequence[Any], block_dim: int, fill: int, fills_stale: bool) -> Trace:
         """Runs a kernel that was generated for tracing. On-chip memory starts as `fill` bytes."""

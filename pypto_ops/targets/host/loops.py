@@ -1,4 +1,4 @@
-"""Runs of elementwise ops as one SIMD loop, so that values stay in registers between ops.
+"""Writes a run of vector ops as one SIMD loop, so that values stay in registers between ops.
 
 Whether the tiles' shapes and addresses allow it is checked when the run starts. If they do not,
 the ops run one by one.
@@ -11,114 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from pypto_ops.ir import nodes as n
-from pypto_ops.ir.dtypes import DataType
-from pypto_ops.ir.enums import AtomicType, MemorySpace, RoundMode, TensorLayout
-from pypto_ops.ir.ops.memory import inserts
 from pypto_ops.ir.ops.table import Role, is_tile, operands
-from pypto_ops.ir.passes.origins import Origins
-from pypto_ops.ir.tile_type import reserved_bytes
 from pypto_ops.targets.c_family import indent
+from pypto_ops.targets.host.runs import ELEMENTS, Run, identity
 
 FUNCTION_NAMES = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
-_ELEMENTS = {DataType.FP32: "float", DataType.FP16: "Fp16", DataType.BF16: "Bf16"}
-_MOST_TILES = 32  # kMostLoopOperands
-
-
-@dataclass(eq=False)
-class Run(n.Stmt):
-    ops: list[n.Op]
-
-
-def group_runs(block: n.Block, origins: Origins) -> Iterator[n.Stmt]:
-    """The block, with runs of ops grouped. What a run does not depend on moves in front of it."""
-    run: list[n.Op] = []
-
-    def finish() -> Iterator[n.Stmt]:
-        yield from run if len(run) < 2 else [Run(run[0].location, list(run))]
-        run.clear()
-
-    for statement in block:
-        if isinstance(statement, n.Op) and _is_elementwise(statement):
-            if run and not _continues(run, statement):
-                yield from finish()
-            run.append(statement)
-            continue
-        if isinstance(statement, n.Op) and _stores_result(statement, run):
-            run.append(statement)
-            yield from finish()
-            continue
-        if not _can_overtake(statement, run, origins):
-            yield from finish()
-        yield statement
-    yield from finish()
-
-
-def _tiles(call: n.Op) -> list[Any]:
-    """The destination first."""
-    return [value for _, value in operands(call, Role.TILE) if is_tile(value)]
-
-
-def _is_elementwise(call: n.Op) -> bool:
-    family, name = call.definition.family, call.definition.name
-    if family not in ("unary", "binary", "fill", "cast", "expand") and name != "move":
-        return False
-    types = [tile.type for tile in _tiles(call)]
-    if any(t.target_memory is not MemorySpace.Vec or t.dtype not in _ELEMENTS for t in types):
-        return False
-    if any(t.layout is not TensorLayout.ND for t in (types[:2] if family == "expand" else types)):
-        return False
-    if name == "move":
-        # Without an offset, the source's valid shape has a say in the amount.
-        at_origin = [getattr(x, "value", None) for x in call.args["offset"] or ()] == [0, 0]
-        return at_origin and not inserts(*types)
-    if name == "cast":
-        to_nearest = call.args["mode"] in (RoundMode.CAST_NONE, RoundMode.CAST_RINT)
-        return types[0].dtype is not types[1].dtype and (
-            types[0].dtype is DataType.FP32 or to_nearest
-        )
-    return True
-
-
-def _stores_result(call: n.Op, run: list[n.Op]) -> bool:
-    if call.definition.name != "store" or call.args["atomic"] is not AtomicType.AtomicNone:
-        return False
-    results = {_identity(_tiles(op)[0]) for op in run}
-    return (
-        call.args["dst_tensor"].layout is TensorLayout.ND and _identity(_tiles(call)[0]) in results
-    )
-
-
-def _continues(run: list[n.Op], call: n.Op) -> bool:
-    """Tiles of unlike shapes are unlikely to share a valid shape."""
-    (rows, cols), (next_rows, next_cols) = (_tiles(op)[0].type.shape for op in (run[0], call))
-    has_room = (
-        len({_identity(tile) for op in (*run, call) for tile in _tiles(op)}) < _MOST_TILES // 2
-    )
-    return cols == next_cols and (rows == 1) == (next_rows == 1) and has_room
-
-
-def _can_overtake(statement: n.Stmt, run: list[n.Op], origins: Origins) -> bool:
-    if isinstance(statement, n.Assign):
-        return not any(statement.target is value for op in run for value in n.inputs_of(op))
-    if not isinstance(statement, n.Op) or statement.definition.name not in (
-        "load",
-        "set_validshape",
-    ):
-        return False
-    theirs = _extents(_tiles(statement)[0], origins)
-    ours = [extent for op in run for tile in _tiles(op) for extent in _extents(tile, origins)]
-    return not any(a.start < b.stop and b.start < a.stop for a in theirs for b in ours)
-
-
-def _extents(tile: n.Expr, origins: Origins) -> list[range]:
-    groups = [group for group in origins.of(tile) if isinstance(group, n.TileGroup)]
-    return [range(a, a + reserved_bytes(group.type)) for group in groups for a in group.addresses]
-
-
-def _identity(tile: n.Expr) -> Hashable:
-    if isinstance(tile, n.Slot) and isinstance(tile.index, n.Const):
-        return tile.group, tile.index.value
-    return tile
 
 
 @dataclass
@@ -128,11 +25,12 @@ class _Operand:
     number: int
     reads: bool = False
     writes: bool = False
+    sets_extent: bool = False
     value: str = ""  # what it holds at this point of the loop's body
 
     @property
     def element(self) -> str:
-        return _ELEMENTS[self.tile.type.dtype]
+        return ELEMENTS[self.tile.type.dtype]
 
 
 class LoopWriter:
@@ -140,15 +38,17 @@ class LoopWriter:
         self._expression = expression
         self._operands: dict[tuple[Hashable, str], _Operand] = {}
         self._constants: list[str] = []
-        self._per_row: list[str] = []
+        self._before_row: list[str] = []
         self._body: list[str] = []
-        self._store = run.ops[-1].args if run.ops[-1].definition.name == "store" else None
-        for call in run.ops[:-1] if self._store else run.ops:
-            self._add(call)
+        self._after_row: list[str] = []
+        writers = {"store": self._store, "reduce": self._reduce, "compare": self._compare}
+        for call in run.ops:
+            kind = "store" if call.definition.name == "store" else call.definition.family
+            writers.get(kind, self._compute)(call)
 
     def _operand(self, tile: n.Expr, shape: str = "kWhole") -> _Operand:
         new = _Operand(tile, shape, len(self._operands))
-        return self._operands.setdefault((_identity(tile), shape), new)
+        return self._operands.setdefault((identity(tile), shape), new)
 
     def _read(self, value: n.Expr, like: _Operand, shape: str = "kWhole") -> str:
         if not is_tile(value):
@@ -162,17 +62,26 @@ class LoopWriter:
             operand.reads, operand.value = True, f"x{number}"
             if shape == "kPerRow":
                 first_lane = f"load_lanes<{element}>(from{number}[row], 1)[0]"
-                self._per_row.append(f"const Floats x{number} = splat({first_lane});")
+                self._before_row.append(f"const Floats x{number} = splat({first_lane});")
                 operand.value = f"repeated(x{number}, at)"
             else:
                 loaded = f"load_batch<{element}>(from{number}[row], at)"
                 self._body.append(f"const auto x{number} = {loaded};")
         return f"rounded<{operand.element}>({operand.value})" if operand.writes else operand.value
 
-    def _add(self, call: n.Op) -> None:
+    def _write(self, out: _Operand, text: str) -> None:
+        out.writes, out.value = True, f"v{len(self._body)}"
+        self._body.append(f"const auto {out.value} = {text};")
+
+    def _compute(self, call: n.Op) -> None:
         family, name = call.definition.family, call.definition.name
         destination, *sources = (value for _, value in operands(call, Role.TILE | Role.SCALAR))
         out = self._operand(destination)
+        out.sets_extent = True
+        if name == "select":
+            choices = ", ".join(self._read(x, out) for x in sources[1:3])
+            self._write(out, f"choose({self._operand(sources[0], 'kBits').value}, {choices})")
+            return
         shapes = ["kWhole"] * len(sources)
         if family == "expand":
             axis, _, name = name.split("_")
@@ -182,41 +91,63 @@ class LoopWriter:
         )
         if family in ("unary", "binary", "expand"):
             text = f"apply_op<op::{FUNCTION_NAMES.get(name, name)}>({text})"
-        out.writes, out.value = True, f"v{len(self._body)}"
-        self._body.append(f"const auto {out.value} = {text};")
+        self._write(out, text)
+
+    def _compare(self, call: n.Op) -> None:
+        mask, left, right = (value for _, value in operands(call, Role.TILE | Role.SCALAR))
+        measure = self._operand(left)
+        measure.sets_extent = True
+        sides = f"{self._read(left, measure)}, {self._read(right, measure)}"
+        self._write(self._operand(mask, "kBits"), f"test<op::{call.definition.name}>({sides})")
+
+    def _reduce(self, call: n.Op) -> None:
+        values = self._read(call.args["src"], self._operand(call.args["src"]))
+        out = self._operand(call.args["out"], "kPerRow")
+        out.writes = True
+        function = FUNCTION_NAMES[call.definition.name.removeprefix("row_")]
+        self._before_row.append(f"Total<op::{function}> total;")
+        self._body.append(f"total.take({values}, at);")
+        self._after_row.append(f"store_lanes<{out.element}>(to{out.number}[row], total.end(), 1);")
+
+    def _store(self, call: n.Op) -> None:
+        names = ("dst_tensor", "src_tile", "offsets", "order")
+        args = ", ".join(self._expression(call.args[name]) for name in names)
+        self._constants.append(f"const auto stored = open_store(core, {args});")
+        source = self._operand(call.args["src_tile"])
+        self._body.append(f"store_batch<{source.element}>(stored[row], at, {source.value});")
 
     def lines(self, one_by_one: Iterator[str]) -> Iterator[str]:
         tiles = list(self._operands.values())
         yield f"if (LoopOperand tiles[{len(tiles)}] = {{"
         for x in tiles:
-            flags = f"{x.reads}, {x.writes}".lower()
+            flags = f"{x.reads}, {x.writes}, {x.sets_extent}".lower()
             yield f"      {{{self._expression(x.tile)}, LoopOperand::{x.shape}, {flags}}},"
-        yield f"    }}; open_loop(core, tiles, {len(tiles)})) {{"
+        yield f"    }}; open_loop(core, tiles, {len(tiles)}, PYPTO_OWN_FLAGS({len(tiles)}))) {{"
         yield from indent(self._loop(tiles))
         yield "} else {"
         yield from indent(one_by_one)
         yield "}"
 
     def _loop(self, tiles: list[_Operand]) -> Iterator[str]:
-        written = [x for x in tiles if x.writes]
+        measure = next(x.number for x in tiles if x.sets_extent)
+        written = [x for x in tiles if x.writes and x.shape != "kBits"]
         # Local copies, which the compiler can see that the stores leave alone.
-        yield f"const int64_t rows = tiles[{written[0].number}].tile->valid_rows;"
-        yield f"const int64_t cols = tiles[{written[0].number}].tile->valid_cols;"
+        yield f"const int64_t rows = tiles[{measure}].tile->valid_rows;"
+        yield f"const int64_t cols = tiles[{measure}].tile->valid_cols;"
         yield from (
             f"const auto from{x.number} = tiles[{x.number}].from;" for x in tiles if x.reads
         )
         yield from (f"const auto to{x.number} = tiles[{x.number}].to;" for x in written)
         yield from self._constants
-        targets = [(f"to{x.number}", x) for x in written]
-        if self._store:
-            names = ("dst_tensor", "src_tile", "offsets", "order")
-            args = ", ".join(self._expression(self._store[name]) for name in names)
-            yield f"const auto stored = open_store(core, {args});"
-            targets.append(("stored", self._operand(self._store["src_tile"])))
-        stores = [f"store_batch<{x.element}>({to}[row], at, {x.value});" for to, x in targets]
+        stores = [
+            f"if (to{x.number}.data) store_batch<{x.element}>(to{x.number}[row], at, {x.value});"
+            for x in written
+            if x.shape == "kWhole"
+        ]
         yield "for (int64_t row = 0; row < rows; ++row) {"
-        yield from indent(self._per_row)
+        yield from indent(self._before_row)
         yield "  for_each_stretch(cols, [&](auto at) PYPTO_LAMBDA {"
         yield from indent(indent([*self._body, *stores]))
         yield "  });"
+        yield from indent(self._after_row)
         yield "}"

@@ -1,0 +1,134 @@
+"""Finds runs of vector ops that may be able to share one SIMD loop."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pypto_ops.ir import nodes as n
+from pypto_ops.ir.dtypes import DataType
+from pypto_ops.ir.enums import AtomicType, MemorySpace, RoundMode, TensorLayout
+from pypto_ops.ir.ops.memory import inserts
+from pypto_ops.ir.ops.table import Role, is_tile, operands
+from pypto_ops.ir.passes.origins import Origins
+from pypto_ops.ir.tile_type import reserved_bytes
+
+ELEMENTS = {DataType.FP32: "float", DataType.FP16: "Fp16", DataType.BF16: "Bf16"}
+_FAMILIES = ("unary", "binary", "fill", "cast", "expand", "compare")
+_REDUCTIONS = ("row_sum", "row_max", "row_min")
+_MOST_TILES = 32  # kMostLoopOperands
+
+
+@dataclass(eq=False)
+class Run(n.Stmt):
+    ops: list[n.Op]
+
+
+def group_runs(block: n.Block, origins: Origins) -> Iterator[n.Stmt]:
+    """The block, with runs of ops grouped. What a run does not depend on moves in front of it."""
+    run: list[n.Op] = []
+
+    def finish() -> Iterator[n.Stmt]:
+        yield from run if len(run) < 2 else [Run(run[0].location, list(run))]
+        run.clear()
+
+    for statement in block:
+        if isinstance(statement, n.Op) and _is_elementwise(statement):
+            if run and not _continues(run, statement):
+                yield from finish()
+            if _has_its_mask(statement, run):
+                run.append(statement)
+                continue
+        if isinstance(statement, n.Op) and _consumes_result(statement, run):
+            run.append(statement)
+            yield from finish()
+            continue
+        if not _can_overtake(statement, run, origins):
+            yield from finish()
+        yield statement
+    yield from finish()
+
+
+def tiles_of(call: n.Op) -> list[Any]:
+    """The destination first."""
+    return [value for _, value in operands(call, Role.TILE) if is_tile(value)]
+
+
+def _values_of(call: n.Op) -> list[Any]:
+    """Without a mask, and without scratch that only the device needs."""
+    tiles = tiles_of(call)
+    if call.definition.name == "select":
+        return [tiles[0], *tiles[2:-1]]
+    return tiles[1:] if call.definition.family == "compare" else tiles
+
+
+def _has_its_mask(call: n.Op, run: list[n.Op]) -> bool:
+    """A loop keeps a mask in registers, so a `select` needs its comparison in the same run."""
+    masks = {identity(tiles_of(op)[0]) for op in run if op.definition.family == "compare"}
+    return call.definition.name != "select" or identity(tiles_of(call)[1]) in masks
+
+
+def _is_elementwise(call: n.Op) -> bool:
+    family, name = call.definition.family, call.definition.name
+    if family not in _FAMILIES and name not in ("move", "select"):
+        return False
+    types = [tile.type for tile in _values_of(call)]
+    if any(t.target_memory is not MemorySpace.Vec or t.dtype not in ELEMENTS for t in types):
+        return False
+    if any(t.layout is not TensorLayout.ND for t in (types[:2] if family == "expand" else types)):
+        return False
+    if name == "move":
+        # Without an offset, the source's valid shape has a say in the amount.
+        at_origin = [getattr(x, "value", None) for x in call.args["offset"] or ()] == [0, 0]
+        return at_origin and not inserts(*types)
+    if name == "cast":
+        to_nearest = call.args["mode"] in (RoundMode.CAST_NONE, RoundMode.CAST_RINT)
+        return types[0].dtype is not types[1].dtype and (
+            types[0].dtype is DataType.FP32 or to_nearest
+        )
+    return True
+
+
+def _consumes_result(call: n.Op, run: list[n.Op]) -> bool:
+    """Whether this is a store or a reduction that can end the run."""
+    results = {identity(tiles_of(op)[0]) for op in run if op.definition.family != "compare"}
+    if call.definition.name in _REDUCTIONS:
+        return identity(call.args["src"]) in results
+    if call.definition.name != "store" or call.args["atomic"] is not AtomicType.AtomicNone:
+        return False
+    is_plain = call.args["dst_tensor"].layout is TensorLayout.ND
+    return is_plain and identity(tiles_of(call)[0]) in results
+
+
+def _continues(run: list[n.Op], call: n.Op) -> bool:
+    """Tiles of unlike shapes are unlikely to share a valid shape."""
+    (rows, cols), (next_rows, next_cols) = (_values_of(op)[0].type.shape for op in (run[0], call))
+    has_room = (
+        len({identity(tile) for op in (*run, call) for tile in tiles_of(op)}) < _MOST_TILES // 2
+    )
+    return cols == next_cols and (rows == 1) == (next_rows == 1) and has_room
+
+
+def _can_overtake(statement: n.Stmt, run: list[n.Op], origins: Origins) -> bool:
+    if isinstance(statement, n.Assign):
+        return not any(statement.target is value for op in run for value in n.inputs_of(op))
+    if not isinstance(statement, n.Op) or statement.definition.name not in (
+        "load",
+        "set_validshape",
+    ):
+        return False
+    theirs = _extents(tiles_of(statement)[0], origins)
+    ours = [extent for op in run for tile in tiles_of(op) for extent in _extents(tile, origins)]
+    return not any(a.start < b.stop and b.start < a.stop for a in theirs for b in ours)
+
+
+def _extents(tile: n.Expr, origins: Origins) -> list[range]:
+    groups = [group for group in origins.of(tile) if isinstance(group, n.TileGroup)]
+    return [range(a, a + reserved_bytes(group.type)) for group in groups for a in group.addresses]
+
+
+def identity(tile: n.Expr) -> Hashable:
+    if isinstance(tile, n.Slot) and isinstance(tile.index, n.Const):
+        return tile.group, tile.index.value
+    return tile
