@@ -12,6 +12,7 @@ from pypto_ops.errors import (
 from pypto_ops.inductor import fuse
 from pypto_ops.inductor import fused_op as _fused_op  # noqa: F401
 from pypto_ops.inductor.report import explain
+from pypto_ops.ops.autotune import autotune
 from pypto_ops.ops.custom import custom_op
 from pypto_ops.runtime.emit import emit
 from pypto_ops.runtime.platform import get_platform_info
@@ -28,6 +29,7 @@ __all__ = [
     "PyptoError",
     "SanitizerError",
     "ToolchainError",
+    "autotune",
     "custom_op",
     "emit",
     "explain",

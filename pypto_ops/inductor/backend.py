@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from pypto_ops.errors import CompileError
 from pypto_ops.inductor.claims import claim_before_autograd
+from pypto_ops.inductor.freezing import compile_frozen
 from pypto_ops.inductor.nodes import graph_modules, value_of
 from pypto_ops.inductor.report import Explanation
 from pypto_ops.inductor.with_inductor import HOOK, compile_with_inductor
@@ -36,9 +38,12 @@ def compile_graph(
     for part in graph_modules(module):
         claim_before_autograd(part.graph, beside_inductor, report)
         part.recompile()
-    if beside_inductor:
-        return compile_with_inductor(module, example_inputs, settings, report)
-    return compile_without_inductor(module, example_inputs, report)
+    if not beside_inductor:
+        return compile_without_inductor(module, example_inputs, report)
+    # Inductor's own freezing would hand the products to oneDNN.
+    is_frozen = settings.pop("freezing", False)
+    compile = functools.partial(compile_with_inductor, module, settings=settings, report=report)
+    return compile_frozen(module, example_inputs, compile) if is_frozen else compile(example_inputs)
 
 
 def _suits_inductor(module: GraphModule) -> bool:

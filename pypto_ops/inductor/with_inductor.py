@@ -7,14 +7,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import SymFloat, SymInt, Tensor
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.fx import Graph, GraphModule
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Graph, GraphModule, map_arg
+from torch.utils._pytree import tree_leaves
 
 from pypto_ops.inductor.claims import claim_after_autograd
 from pypto_ops.inductor.fusion import fuse_graph
+from pypto_ops.inductor.nodes import value_of
 from pypto_ops.inductor.report import Explanation
+from pypto_ops.ops.library import IMPLEMENTATIONS
+from pypto_ops.runtime.kernel import building_ahead
 from pypto_ops.targets.cache import cache_key
 
 HOOK = "post_grad_custom_pre_pass"
@@ -48,6 +54,7 @@ class FusionPass(CustomGraphPass):
             other(graph)
         claim_after_autograd(graph, self._report)
         fuse_graph(graph, beside_inductor=True, report=self._report)
+        _start_building(graph)
 
     def uuid(self) -> str | None:
         """Inductor's cache key for this pass. None turns its cache off."""
@@ -55,6 +62,22 @@ class FusionPass(CustomGraphPass):
         if self._report is not None or None in others:
             return None
         return cache_key(_package_sources(), others)
+
+
+def _start_building(graph: Graph) -> None:
+    """Our kernels compile while Inductor does, if their sizes are known."""
+    with building_ahead(), unset_fake_temporarily():
+        for node in graph.nodes:
+            if (run := IMPLEMENTATIONS.get(node.target)) and not node.kwargs:
+                args: Any = map_arg(node.args, value_of)
+                if all(map(_is_fixed_on_cpu, tree_leaves(args))):
+                    run(*args)
+
+
+def _is_fixed_on_cpu(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_cpu and all(type(size) is int for size in (*value.shape, *value.stride()))
+    return not isinstance(value, SymInt | SymFloat)
 
 
 @functools.cache

@@ -22,6 +22,7 @@ _PLAIN_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU).add(
 )
 
 _library = torch.library.Library("pypto", "DEF")
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def define(
@@ -51,6 +52,7 @@ def define(
 
     torch.library.register_fake(qualified, allocate, lib=_library)
     op = getattr(torch.ops.pypto, name).default
+    IMPLEMENTATIONS[op] = run
     with_autograd = make_autograd_impl(op, Info(differentiate, save))
     _library.impl(name, _with_shortcut(with_autograd, replayed), "Autograd", with_keyset=True)
     batching.register(_library, op, vmap)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -27,6 +31,23 @@ from pypto_ops.runtime.tally import tally
 from pypto_ops.runtime.tilingkey import TilingKey
 from pypto_ops.runtime.torch_dtypes import TO_TORCH
 from pypto_ops.targets.base import MAX_BLOCK_DIM, Executable, Target
+
+_builder: ContextVar[Callable[..., Any] | None] = ContextVar("builder", default=None)
+
+
+@contextlib.contextmanager
+def building_ahead() -> Iterator[None]:
+    """Inside it, a launch on fake tensors starts to compile its kernel on another thread.
+
+    The first real launch waits for that. If it failed, that launch tries again and raises.
+    """
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    token = _builder.set(pool.submit)
+    try:
+        yield
+    finally:
+        _builder.reset(token)
+        pool.shutdown(wait=False)
 
 
 @dataclass(frozen=True)
@@ -162,6 +183,8 @@ class Launcher:
         binding = self._bind(args, kwargs)
         tensors = binding.tensors
         if any(t.is_meta or isinstance(t, FakeTensor) for t in tensors.values()):
+            if submit := _builder.get():
+                submit(self.kernel._variant, self._target(tensors), self.key, binding)
             return
         variant = self.kernel._variant(self._target(tensors), self.key, binding)
         tally.launches += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import shutil
@@ -14,6 +15,7 @@ from pypto_ops.errors import ToolchainError
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _KEY_DIGITS = 32
+_ANY_KEY = "[0-9a-f]" * _KEY_DIGITS
 _SCRATCH_PREFIX = "pypto-build-"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 
@@ -51,6 +53,20 @@ def cached_library(name: str, key: str, build: Callable[[Path], None]) -> Path:
     return path
 
 
+def stored_choice(key: str) -> int:
+    """What a tuner found to be the best of its options, or -1."""
+    try:
+        return int((cache_directory() / f"tuning-{key}.txt").read_text())
+    except (OSError, ValueError):
+        return -1
+
+
+def store_choice(key: str, index: int) -> None:
+    with contextlib.suppress(OSError):  # the next process will then tune again
+        cache_directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+        (cache_directory() / f"tuning-{key}.txt").write_text(f"{index}\n")
+
+
 def any_library(name: str) -> Path | None:
     """The newest intact library of this name, whatever its key."""
     newest_first = sorted(entries(name), key=lambda path: -path.stat().st_mtime_ns)
@@ -58,13 +74,13 @@ def any_library(name: str) -> Path | None:
 
 
 def entries(name: str = "*") -> list[Path]:
-    return sorted(cache_directory().glob(f"{name}-{'[0-9a-f]' * _KEY_DIGITS}.so"))
+    return sorted(cache_directory().glob(f"{name}-{_ANY_KEY}.so"))
 
 
 def clear() -> int:
     """Removes the entries and counts them. Others' files, and builds under way, stay."""
     found = [*entries(), *cache_directory().glob(f"tuning-{'[0-9a-f]' * _KEY_DIGITS}.txt")]
-    for path in found:
+    for path in (*found, *cache_directory().glob(f"tuning-{_ANY_KEY}.txt")):
         path.unlink(missing_ok=True)
     for scratch in cache_directory().glob(f"{_SCRATCH_PREFIX}*"):
         if time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER_SECONDS:

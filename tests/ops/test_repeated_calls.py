@@ -4,6 +4,7 @@ import pytest
 import torch
 from op_checks import LAYOUTS
 from support import randn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pypto_ops.ops import add as add_module
 
@@ -38,6 +39,28 @@ def test_aliases_in_one_call_are_not_assumed_in_the_next(op, reference):
     first = base[0]
     for a, b in [(first, first), (first, base[0]), (first, base[1]), (base[2], other)] * 2:
         assert torch.equal(op(a, b), reference(a, b))
+
+
+def test_one_tensor_given_twice_is_planned_once(monkeypatch):
+    x = randn(3, 17)
+    ops.add(x, x)
+    monkeypatch.delattr(add_module, "plan_elementwise")
+    assert torch.equal(ops.add(x, x), x + x)
+
+
+def test_modes_and_autograd_still_see_a_planned_call():
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args)
+
+    x, y, seen = randn(19), randn(19), []
+    ops.add(x, y)
+    with Watch():
+        ops.add(x, y)
+    assert seen == [ops.add.default]
+    assert torch.equal(ops.add(x, torch._neg_view(y)), x - y)
+    assert ops.add(x, y.requires_grad_()).grad_fn is not None
 
 
 def test_scalars_and_absent_operands_are_part_of_the_plan():

@@ -7,6 +7,7 @@ import functools
 import os
 import platform
 import shlex
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -37,6 +38,7 @@ _ENGINE_FLAGS = (
 # A kernel's arithmetic must round as it is written.
 _KERNEL_FLAGS = ("-O1", "-ffp-contract=off")
 _ENGINE_TIMEOUT = 1800
+_building_engine = threading.Lock()
 
 
 @functools.cache
@@ -95,7 +97,8 @@ def build_engine(compiler: Compiler) -> Path:
         compiler.run(["-shared", "-Wl,-Bsymbolic", *objects, "-o", output], _ENGINE_TIMEOUT)
 
     key = cache_key(_engine_sources(), compiler.identity, flags, platform.machine())
-    return cached_library(f"engine-{isa}", key, build)
+    with _building_engine:
+        return cached_library(f"engine-{isa}", key, build)
 
 
 @functools.cache

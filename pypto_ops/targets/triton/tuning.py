@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-from pypto_ops.targets.cache import cache_directory, cache_key
+from pypto_ops.targets.cache import cache_key, store_choice, stored_choice
 
 _Option = TypeVar("_Option")
 # A launch of fewer blocks than this takes too little time to be worth tuning.
@@ -32,7 +32,7 @@ def trials(
         yield options[0], True
         return
     key = cache_key(work, options, _gpu_name(device))
-    if key not in _chosen and (stored := _load(key)) in range(len(options)):
+    if key not in _chosen and (stored := stored_choice(key)) in range(len(options)):
         _chosen[key] = stored
     if key in _chosen:
         yield options[_chosen[key]], True
@@ -47,7 +47,7 @@ def trials(
             for _ in range(_REPEATS):
                 yield option, False
     _chosen[key] = times.index(min(times))
-    _store(key, _chosen[key])
+    store_choice(key, _chosen[key])
     yield options[_chosen[key]], True
 
 
@@ -71,16 +71,3 @@ def _timed(device: torch.device, times: list[float]) -> Iterator[None]:
         end.record()
     end.synchronize()
     times.append(start.elapsed_time(end))
-
-
-def _load(key: str) -> int:
-    try:
-        return int((cache_directory() / f"tuning-{key}.txt").read_text())
-    except (OSError, ValueError):
-        return -1
-
-
-def _store(key: str, index: int) -> None:
-    with contextlib.suppress(OSError):  # the next process will then tune again
-        cache_directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        (cache_directory() / f"tuning-{key}.txt").write_text(f"{index}\n")

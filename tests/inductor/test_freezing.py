@@ -1,0 +1,34 @@
+import torch
+from inductor.harness import assert_no_aten_products, profiled
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randint(-3, 4, (24, 40)).float())
+
+    def forward(self, x):
+        return (x @ self.weight).relu()
+
+
+def frozen(layer):
+    return torch.compile(layer, backend="pypto", options={"freezing": True})
+
+
+@torch.no_grad()
+def test_each_module_keeps_its_own_weight_as_it_was():
+    x = torch.randint(-3, 4, (20, 24)).float()
+    for layer in (Layer(), Layer()):
+        expected, compiled = layer(x), frozen(layer)
+        assert torch.equal(compiled(x), expected)
+        layer.weight.zero_()
+        result, calls = profiled(compiled, x)
+        assert torch.equal(result, expected)
+        assert_no_aten_products(calls)
+
+
+def test_nothing_is_frozen_while_training():
+    layer, x = Layer(), torch.ones(3, 24)
+    (expected,) = torch.autograd.grad(layer(x).sum(), layer.weight)
+    frozen(layer)(x).sum().backward()
+    assert torch.equal(layer.weight.grad, expected)
