@@ -15,6 +15,16 @@ PYPTO_INLINE auto selected(const Mask& mask, int at) {
   return (load_bytes<Flags<T>>(mask.bytes + at) & 1) != 0;
 }
 
+// Rounds once, even where the CPU has no instruction for it.
+PYPTO_INLINE Floats fused(Floats a, Floats b, Floats c) {
+#if defined(__AVX2__)
+  return multiply_add(a, b, c);
+#else
+  for (int i = 0; i < kLanes; ++i) a[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return a;
+#endif
+}
+
 template <F function, class V>
 PYPTO_INLINE V apply(V a, [[maybe_unused]] V b, [[maybe_unused]] V old) {
   constexpr bool kIsFloat = std::is_same_v<V, Floats>;
@@ -33,8 +43,8 @@ PYPTO_INLINE V apply(V a, [[maybe_unused]] V b, [[maybe_unused]] V old) {
     if constexpr (function == F::div) return a / b;
     if constexpr (function == F::abs_sub) return pypto::lanewise<op::abs>(a - b);
     if constexpr (function == F::prelu) return a < 0 ? a * b : a;
-    if constexpr (function == F::mul_add_dst) return multiply_add(a, b, old);
-    if constexpr (function == F::mul_dst_add) return multiply_add(old, a, b);
+    if constexpr (function == F::mul_add_dst) return fused(a, b, old);
+    if constexpr (function == F::mul_dst_add) return fused(old, a, b);
     if constexpr (function == F::exp_sub) return exponential(a - b);
     if constexpr (function == F::exp) return exponential(a);
     if constexpr (function == F::sqrt) return square_root(a);

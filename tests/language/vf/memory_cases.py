@@ -28,6 +28,11 @@ def stored_parts(v, parts):
     return result
 
 
+def stored_words(v):
+    """The device stores a 64-bit lane as two halves, each under its own bit."""
+    return np.where(BITS[0, ::4], v.ua.view(np.uint32), v.poison.view(np.uint32)[:64])
+
+
 def stored_bits(*masks):
     return np.packbits(np.concatenate(masks), bitorder="little")
 
@@ -117,7 +122,8 @@ LOADS = [
 ]
 
 STORES = [
-    Case("vf.store_align(out, a, m, N)", ALL, lambda v: v.written(v.n + v.lane[v.m], v.ua[v.m])),
+    Case("vf.store_align(out, a, m, N)", NARROW, lambda v: v.written(v.n + v.lane[v.m], v.ua[v.m])),
+    Case("vf.store_align(out, a, m)", of_size(8), stored_words),
     Case(
         "vf.store_align(out + 3, a, m, dist=StoreDist.FIRST_ELEMENT)",
         NARROW,

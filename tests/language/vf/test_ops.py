@@ -66,6 +66,12 @@ def test_each_op_in_each_dtype(host_target, tmp_path, dtype):
     check(tmp_path, dtype, cases_for(dtype))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [*QUICK, pl.DT_BF16, pl.DT_INT64], ids=str)
+def test_each_instruction_set(instruction_set, tmp_path, dtype):
+    check(tmp_path, dtype, cases_for(dtype))
+
+
 def test_every_op_has_a_quick_case():
     quick = (case for dtype in QUICK for case in cases_for(dtype, is_quick=True))
     used = {name for case in quick for name in re.findall(r"vf\.(\w+)", case.snippet)}
