@@ -18,8 +18,19 @@ struct Span {
   Wide first = 0, last = 0;
 };
 
+// Whether the rows are whole repeats of their axis, which continue along the axis before it, as the
+// heads of several tokens do. A missing valid shape still shows at the end of that axis.
+bool merges_axes(const Tensor& tensor, const int64_t* at, Axes axes, int64_t rows) {
+  if (axes.row < 1 || axes.row > axes.col || tensor.layout == TensorLayout::NZ) return false;
+  const int64_t *sizes = tensor.sizes.begin(), *strides = tensor.strides.begin();
+  const int64_t outer = axes.row - 1, size = sizes[axes.row];
+  return at[axes.row] == 0 && size > 0 && rows % size == 0 &&
+         strides[outer] == Wide(size) * strides[axes.row] &&
+         Wide(at[outer]) + rows / size <= sizes[outer];
+}
+
 // An NZ tensor's last two axes are left to `place_nz`.
-Span check_bounds(const Tensor& tensor, const int64_t* at, Axes axes, const View& view) {
+Span check_bounds(Use use, const Tensor& tensor, const int64_t* at, Axes axes, const View& view) {
   const int argument = tensor.pointer.argument;
   if (axes.row < 0 && view.rows > 1) {
     fail(FaultKind::OutOfBounds, argument, "a 1-D tensor has one row, and the tile has %ld",
@@ -33,7 +44,8 @@ Span check_bounds(const Tensor& tensor, const int64_t* at, Axes axes, const View
       fail(FaultKind::OutOfBounds, argument, "the offset on axis %ld is negative: %ld", axis,
            at[axis]);
     }
-    if (Wide(at[axis]) + extent > size) {
+    if (Wide(at[axis]) + extent > size &&
+        !(use == Use::Read && axis == axes.row && merges_axes(tensor, at, axes, extent))) {
       fail(FaultKind::OutOfBounds, argument,
            "%ld elements at offset %ld reach %ld past the end of axis %ld, whose size is %ld",
            extent, at[axis], at[axis] + extent - size, axis, size);
@@ -109,7 +121,7 @@ Source Core::window(Use use, const Tensor& tensor, Indices offsets, Indices orde
     count = (count + 1) / 2;
   }
   try {
-    Span span = check_bounds(tensor, offsets.begin(), axes, view);
+    Span span = check_bounds(use, tensor, offsets.begin(), axes, view);
     if (tensor.layout == TensorLayout::NZ) {
       place_nz(view, span, tensor, offsets.begin(), axes);
     } else if (holds_scales(tile)) {

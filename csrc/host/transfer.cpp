@@ -127,15 +127,15 @@ void move(Core& core, TileRef dst, TileRef src, Indices offset, AccToVecMode mod
   const bool inserts = has_offset && to.rows >= from.rows && to.cols >= from.cols &&
                        to.rows + to.cols > from.rows + from.cols;
   // What leaves L0C or the UB is measured by its source, and what enters L0 by its destination.
-  const Tile& measure = inserts || (!has_offset && from.space != MemorySpace::Mat) ? *src : *dst;
+  const bool is_dual = mode == AccToVecMode::DualModeSplitM || mode == AccToVecMode::DualModeSplitN;
+  const Tile& measure =
+      inserts || is_dual || (!has_offset && from.space != MemorySpace::Mat) ? *src : *dst;
   int64_t rows = measure.valid_rows, cols = measure.valid_cols;
 
   if (from.space == MemorySpace::Acc) {
     if (inserts)
       return leave_accumulator(core, *dst, {row, col}, core.read(*src, rows, cols).view, mode, relu,
                                scale);
-    if (has_offset && mode == AccToVecMode::DualModeSplitM) rows *= 2;
-    if (has_offset && mode == AccToVecMode::DualModeSplitN) cols *= 2;
     return leave_accumulator(core, *dst, {}, core.read(*src, rows, cols, row, col).view, mode, relu,
                              scale);
   }
@@ -171,7 +171,9 @@ void insert(Core& core, TileRef dst, TileRef src, Indices offset) {
 
 void set_validshape(Core& core, TileRef tile, Indices shape) {
   const int64_t rows = shape.begin()[0], cols = shape.begin()[1];
-  if (rows < 0 || cols < 0 || rows > tile->type.rows || cols > tile->type.cols) {
+  // The cube may give the shape of what it splits between both vector cores.
+  const int copies = core.is_cube && tile->type.space == MemorySpace::Vec ? kVectorCores : 1;
+  if (rows < 0 || cols < 0 || rows > copies * tile->type.rows || cols > copies * tile->type.cols) {
     fail(FaultKind::OutOfBounds, kNoArgument,
          "the valid shape [%ld, %ld] is outside the shape [%ld, %ld]", rows, cols, tile->type.rows,
          tile->type.cols);

@@ -100,6 +100,9 @@ def _spoils(trace: Trace, write: Access, victim: Access, victim_was_read: bool) 
     ):
         return False  # an update in place, through an alias
     (begin, end), (victim_begin, victim_end) = _extent(trace, write), _extent(trace, victim)
+    cores = {trace.events[access.event].core for access in (write, victim)}
+    if len(cores) == 2 and (begin, end) == (victim_begin, victim_end):
+        return False  # two cores' names for one tile
     if begin <= victim_begin and victim_end <= end:
         return not victim_was_read
     return begin < victim_begin or victim_end < end  # a tile inside another patches it

@@ -122,6 +122,7 @@ def move(
     With `offset`, it extracts the destination's valid shape from a larger source, or inserts the
     source's valid shape into a larger destination. Without one, shapes that are each other's
     reverse transpose. From Vec to Mat, between NZ and ZN, it is `insert`, which transposes too.
+    A dual mode always splits the source's valid shape, so narrow that before giving an `offset`.
 
     Values that leave an Acc tile are converted and scaled as by `store`. A move between cores
     signals nothing: follow it with `set_cross_core`.

@@ -139,6 +139,55 @@ def test_how_an_accumulator_is_shared_between_vector_cores(mode, shares):
     assert torch.equal(out, expected)
 
 
+@pl.jit()
+def right_halves(a: Any, b: Any, out: Any, rows: pl.DT_INT32):
+    received = tile([16, 16])
+    with pl.section_cube():
+        a_l1, b_l1 = tile([32, 16], 0, 1, S.Mat), tile([16, 32], 0x1000, 2, S.Mat)
+        left, right = tile([32, 16], 0, 3, S.Left), tile([16, 32], 0, 4, S.Right)
+        sums = tile([32, 32], 0, 5, S.Acc, compact=1)
+        pl.load(a_l1, a, [0, 0])
+        pl.load(b_l1, b, [0, 0])
+        pl.move(left, a_l1)
+        pl.move(right, b_l1)
+        pl.matmul(sums, left, right)
+        pl.set_validshape(sums, [32, 16])
+        pl.set_validshape(received, [rows, 16])  # for both vector cores together
+        pl.system.wait_cross_core(pipe=pl.PipeType.FIX, event_id=0)
+        pl.move(received, sums, [0, 16], acc_to_vec_mode=pl.AccToVecMode.DualModeSplitM)
+        pl.system.set_cross_core(pipe=pl.PipeType.FIX, event_id=1)
+    with pl.section_vector():
+        # What this leaves unread is not spoiled by the cube, whose tile is the same one.
+        pl.expands(received, 1)
+        pl.neg(received, received)
+        pl.system.set_cross_core(pipe=pl.PipeType.V, event_id=0)
+        pl.system.wait_cross_core(pipe=pl.PipeType.V, event_id=1)
+        pl.relu(received, received)
+        pl.store(out, received, [16 * pl.get_subblock_idx(), 0])
+
+
+def test_a_dual_move_from_an_offset_splits_the_valid_shape_of_its_source(host_target):
+    a, b, out = randn(32, 16).round(), randn(16, 32).round(), poisoned(32, 16)
+    right_halves(a, b, out, 32)
+    assert torch.equal(out, (a @ b)[:, 16:].relu())
+
+
+def test_a_load_can_repeat_an_axis_whole_but_not_leave_the_tensor(host_target):
+    @pl.jit()
+    def kernel(x: Any, out: Any, first: pl.DT_INT32):
+        with pl.section_vector():
+            t = tile([6, 8])
+            pl.load(t, x, [first, 0, 0])
+            pl.store(out, t, [0, 0])
+
+    x, out = randn(8, 3, 8)[:4], poisoned(6, 8)
+    kernel(x, out, 1)
+    assert torch.equal(out, x[1:3].flatten(0, 1))
+    for faulty, first in ((x, 3), (randn(4, 4, 8), 0)):
+        with pytest.raises(pypto_ops.PyptoError, match="past the end of axis 1"):
+            kernel(faulty, out, first)
+
+
 def test_a_group_cycles_from_its_last_slot_and_keeps_a_shape_per_slot():
     @pl.jit()
     def kernel(out: Any, pick: pl.DT_INT64):

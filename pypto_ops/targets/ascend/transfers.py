@@ -247,26 +247,19 @@ def _to_vector_cores(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any)
     scale = _scale(p, op)
     if mode in DUAL_MODES and (scale or dst.type.dtype is not src.type.dtype):
         raise refusal(op, f"{mode.name} cannot scale or convert")
+    if mode is AccToVecMode.DualModeSplitM:
+        rows = f"round_up({rows}, 2)"
+    elif mode is AccToVecMode.DualModeSplitN:
+        cols = f"round_up({cols}, 32)"
     if offset is None:
-        if mode is AccToVecMode.DualModeSplitM:
-            rows = f"round_up({rows}, 2)"
-        elif mode is AccToVecMode.DualModeSplitN:
-            cols = f"round_up({cols}, 32)"
         function = template("move_to_vector", phase, mode, relu)
         return p.unless_empty(call(function, p.tile(dst), p.tile(src, rows, cols), *scale), src)
 
     if phase is not STPhase.Unspecified or inserts(dst.type, src.type):
         raise refusal(op, "a move from Acc with an offset can only extract, and takes no phase")
-    if mode in DUAL_MODES:
-        # The source's valid shape gives the amount, but in a compact tile also the pitch.
-        if src.type.compact:
-            raise refusal(op, f"{mode.name} cannot extract from a compact Acc tile")
-        rows, cols = p.valid_shape(dst)
-        splits_rows = mode is AccToVecMode.DualModeSplitM
-        rows, cols = (f"2 * {rows}", cols) if splits_rows else (rows, f"2 * {cols}")
     function = template("extract_to_vector", mode, relu)
     text = call(function, p.tile(dst), p.tile(src, rows, cols), *map(p.bare, offset), *scale)
-    return p.unless_empty(text, dst)
+    return p.unless_empty(text, src if mode in DUAL_MODES else dst)
 
 
 def describe(p: OperandPrinter, op: Op) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pypto_ops.ir.dtypes import FLOATS, DataType, size_of
 from pypto_ops.ir.enums import AccToVecMode, AtomicType, MemorySpace, ReluPreMode, TensorLayout
+from pypto_ops.ir.ops.fixpipe import DUAL_MODES
 from pypto_ops.ir.ops.memory import inserts, mirrors
 from pypto_ops.ir.tile_type import elements_per_block
 from pypto_ops.targets.triton import symbolic, values
@@ -177,11 +178,11 @@ def move(
     to, source = dst_tile.type.target_memory, src_tile.type.target_memory
     places_inside = offset is not None and inserts(dst_tile.type, src_tile.type)
     # What leaves L0C or the UB is measured by its source, and what enters L0 by its destination.
-    measure = src_tile if places_inside or (offset is None and source is not _S.Mat) else dst_tile
+    is_whole = acc_to_vec_mode in DUAL_MODES or (offset is None and source is not _S.Mat)
+    measure = src_tile if places_inside or is_whole else dst_tile
     extent, at = (measure.rows, measure.cols), offset or (ZERO, ZERO)
     if (source, to) == (_S.Acc, _S.Vec):
-        is_doubled = offset is not None
-        for owner, start, part in _shares(site, extent, acc_to_vec_mode, is_doubled):
+        for owner, start, part in _shares(site, extent, acc_to_vec_mode):
             corner = (at[0] + start[0], at[1] + start[1])
             value = site.read(src_tile, part, site.shape(dst_tile, part), corner)
             value = _delivered(site, value, dst_tile.type.dtype, relu_pre_mode)
@@ -201,21 +202,19 @@ def move(
 
 
 def _shares(
-    site: Site, extent: Extent, mode: AccToVecMode | None, is_doubled: bool
+    site: Site, extent: Extent, mode: AccToVecMode | None
 ) -> list[tuple[int, Extent, Extent]]:
     """Each vector core that gets a part of an accumulator, with that part's start and extent."""
-    if mode not in (AccToVecMode.DualModeSplitM, AccToVecMode.DualModeSplitN):
+    if mode not in DUAL_MODES:
         owner = SECOND_VECTOR if mode is AccToVecMode.SingleModeVec1 else FIRST_VECTOR
         return [(owner, (ZERO, ZERO), extent)]
     facts, (rows, cols) = site.facts, extent
     if mode is AccToVecMode.DualModeSplitM:
-        rows *= 1 + is_doubled
         half = facts.divide("//", rows + 1, constant(2))
         return [
             (FIRST_VECTOR, (ZERO, ZERO), (half, cols)),
             (SECOND_VECTOR, (half, ZERO), (rows - half, cols)),
         ]
-    cols *= 1 + is_doubled
     half = facts.minimum(facts.divide("//", cols + 31, constant(32)) * 16, cols)
     return [
         (FIRST_VECTOR, (ZERO, ZERO), (rows, half)),
