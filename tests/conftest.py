@@ -1,3 +1,6 @@
+import contextlib
+import os
+
 import pytest
 import torch
 
@@ -8,6 +11,21 @@ from pypto_ops.targets.host.toolchain import available_instruction_sets
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def pytest_generate_tests(metafunc):
+    is_portable = not metafunc.definition.get_closest_marker("cpu_only")
+    if "each_device" in metafunc.fixturenames and is_portable and torch.cuda.is_available():
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic mode
+        metafunc.parametrize("each_device", ["cpu", "cuda"], indirect=True)
+
+
+@pytest.fixture
+def each_device(request):
+    """Where there is a GPU, the test runs again with that as the default device."""
+    device = getattr(request, "param", "cpu")
+    with contextlib.nullcontext() if device == "cpu" else torch.device(device):
+        yield
 
 
 @pytest.fixture
@@ -34,3 +52,9 @@ def instruction_set(request, monkeypatch):
 def host_target(request):
     with pypto_ops.target(request.param):
         yield
+
+
+@pytest.fixture
+def op_by_op(monkeypatch):
+    """Compiles CPU graphs as npu ones are, which saves the seconds that Inductor's C++ takes."""
+    monkeypatch.setattr("pypto_ops.inductor.backend._suits_inductor", lambda module: False)

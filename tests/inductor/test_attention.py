@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 import pypto_ops
 
+pytestmark = pytest.mark.usefixtures("each_device")
 B, H, S, D = 2, 4, 4, 24  # as many heads as positions, which Inductor's own rewrite gets wrong
 L = 50
 
@@ -173,6 +174,7 @@ def test_the_result_may_be_overwritten_in_training(op_by_op):
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_only
 def test_attention_inside_a_torch_module():
     module = nn.MultiheadAttention(H * D, H, batch_first=True).requires_grad_(False)
 
@@ -189,6 +191,7 @@ def test_attention_inside_a_torch_module():
 
 
 @pytest.mark.parametrize("function", [SDPA["causal"], WRITTEN_OUT["divided"]])
+@pytest.mark.cpu_only
 def test_autocast(function):
     def mixed(*args):
         with torch.autocast("cpu", torch.bfloat16):

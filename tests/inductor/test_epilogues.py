@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import pypto_ops
 
+pytestmark = pytest.mark.usefixtures("each_device")
 M, K, N = 37, 45, 70
 
 

@@ -12,6 +12,7 @@ import pypto_ops
 from pypto_ops.inductor.fusion import fuse_graph
 from pypto_ops.inductor.report import Explanation
 
+pytestmark = pytest.mark.usefixtures("each_device")
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.625, 1e-30, -1e-30, 100.0, -100.0, 3e38, -3e38]
 SPECIAL += [math.inf, -math.inf, math.nan]
 
@@ -108,6 +109,7 @@ STEPS = [
 @pytest.mark.parametrize(
     "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))]
 )
+@pytest.mark.cpu_only
 def test_random_graphs_on_sim(seed):
     def function(*inputs):
         rng, values = random.Random(seed), list(inputs)

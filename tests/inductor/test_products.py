@@ -6,6 +6,7 @@ from inductor.harness import assert_same_results, check
 from support import FLOATS, randn
 from torch.nn import functional as F
 
+pytestmark = pytest.mark.usefixtures("each_device")
 M, K, N = 37, 45, 70
 
 

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import pypto_ops
 from pypto_ops.ops import attention_plan
 
+pytestmark = pytest.mark.usefixtures("each_device")
 attention = torch.ops.pypto.attention
 forward = torch.ops.pypto._attention_forward
 backward = torch.ops.pypto._attention_backward
@@ -216,6 +217,7 @@ def test_one_tensor_as_every_operand():
         check_op(attention, sdpa, *operands(40, 40, batches=1))
 
 
+@pytest.mark.cpu_only
 def test_the_private_pair_mirrors_aten():
     q, k, v = operands(140, 300)
     mask = hidden_rows().float().log()
@@ -247,6 +249,7 @@ def test_empty_axes(axis):
 
 
 @pytest.mark.parametrize("mask_shape", [(600,), (600, 1)])
+@pytest.mark.cpu_only
 def test_memory_is_linear_in_the_sequence(mask_shape):
     args = (*operands(600, 600, heads=(1, 1), batches=1), randn(*mask_shape))
     seeds = [randn(1, 1, 600, 24)]
@@ -256,6 +259,7 @@ def test_memory_is_linear_in_the_sequence(mask_shape):
     assert 0 < largest <= 128 * 600 * 4
 
 
+@pytest.mark.cpu_only
 def test_results_do_not_depend_on_the_thread_count():
     args, seeds = (*operands(300, 300, heads=(3, 1)), randn(300)), [randn(2, 3, 300, 24)]
     threads, results = torch.get_num_threads(), []
@@ -268,6 +272,7 @@ def test_results_do_not_depend_on_the_thread_count():
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+@pytest.mark.cpu_only
 def test_one_vector_core_can_take_whole_blocks(monkeypatch):
     plan_attention = attention_plan.plan_attention
 
@@ -306,6 +311,7 @@ def test_one_compiled_graph_serves_every_length():
             check_gradients(compiled, sdpa, *args)
 
 
+@pytest.mark.cpu_only
 def test_autocast():
     args = (*operands(40, 50), randn(40, 50))
     seeds = [randn(2, 2, 40, 24, dtype=BF16)]
@@ -385,6 +391,7 @@ def test_bad_operands_of_the_backward_op():
 @pytest.mark.parametrize(
     "dtype, size, mask_shape", [(BF16, 24, (131, 131)), slow(FP32, 127, (1, 131))]
 )
+@pytest.mark.cpu_only
 def test_the_sanitizer_finds_nothing(dtype, size, mask_shape):
     """There are more jobs than the simulated chip has cores, so tiles and flags are used again."""
     q, k, v = operands(131, 131, dtype, heads=(8, 8), size=size)

@@ -6,6 +6,7 @@ from support import FLOATS, check_op, randn
 
 import pypto_ops
 
+pytestmark = pytest.mark.usefixtures("each_device")
 linear = torch.ops.pypto.linear
 
 ACTIVATIONS = {

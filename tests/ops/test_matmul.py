@@ -5,6 +5,7 @@ from support import FLOATS, check_op, randn
 
 import pypto_ops
 
+pytestmark = pytest.mark.usefixtures("each_device")
 matmul = torch.ops.pypto.matmul
 
 RANKS = [

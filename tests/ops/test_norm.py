@@ -6,6 +6,7 @@ from support import FLOATS, randn
 
 import pypto_ops
 
+pytestmark = pytest.mark.usefixtures("each_device")
 ops = torch.ops.pypto
 
 

@@ -5,6 +5,7 @@ from support import FLOATS, check_op, randn
 
 import pypto_ops
 
+pytestmark = pytest.mark.usefixtures("each_device")
 quant_matmul = torch.ops.pypto.quant_matmul
 
 
@@ -60,6 +61,7 @@ def test_fp8(dtype, m, k, n):
     check_op(quant_matmul, reference, randn(m, k, dtype=dtype), b, randn(m), randn(n), randn(n))
 
 
+@pytest.mark.cpu_only
 def test_fp8_is_free_of_hazards():
     a, b = (torch.randint(-4, 5, shape).to(torch.float8_e4m3fn) for shape in ((33, 300), (300, 17)))
     with pypto_ops.target("sim"):

@@ -3,6 +3,7 @@ import torch
 from op_checks import LAYOUTS, opcheck
 from support import FLOATS, check_op, randn
 
+pytestmark = pytest.mark.usefixtures("each_device")
 sum_rows = torch.ops.pypto._sum_rows
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from pypto_ops.errors import CompileError, LaunchTypeError
+from pypto_ops.errors import CompileError, LaunchError, LaunchTypeError
 from pypto_ops.targets.triton import tuning
 from pypto_ops.targets.triton.codegen import Generated
 
@@ -47,6 +47,10 @@ def launch(
     key, grid = (device, args[-1], *aligned), (block_dim, 1, 1)
     if run := binaries.get(key):
         return run(*args)
+    if triton.knobs.runtime.interpret:
+        raise LaunchError(
+            "TRITON_INTERPRET is set. Unset it; CPU tensors are interpreted without it"
+        )
     builder = _Builder(code.name, function, args, device)
     candidates = options_for(code)
     candidates = list(dict.fromkeys([builder.sparing_registers(candidates[0]), *candidates]))

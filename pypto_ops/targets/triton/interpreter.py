@@ -107,6 +107,4 @@ def interpret(function: Any, block_dim: int, args: Sequence[Any]) -> None:
         try:
             interpreter.InterpretedFunction(function.fn)[(block_dim,)](*args)
         except interpreter.InterpreterError as error:
-            if isinstance(error.__cause__, LaunchError):
-                raise LaunchError(f"{function.fn.__name__}: {error.__cause__}") from None
-            raise
+            raise LaunchError(f"{function.fn.__name__}: {error.__cause__}") from error

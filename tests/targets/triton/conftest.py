@@ -1,15 +1,12 @@
 import pytest
-import torch
 
 pytest.importorskip("triton")
 
 
-@pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available()])
-def on_triton(request, monkeypatch):
+@pytest.fixture
+def on_triton(each_device, monkeypatch):
     """CPU tensors go through the interpreter. Backward passes may run on other threads."""
     monkeypatch.setenv("PYPTO_TARGET", "triton")
-    with torch.device(request.param):
-        yield
 
 
 @pytest.fixture

@@ -35,8 +35,12 @@ class Launch:
         return self.binary.name.removesuffix("_kernel")
 
     @property
-    def options(self):
-        return self.binary.metadata.num_warps, self.binary.metadata.num_stages
+    def warps(self):
+        return self.binary.metadata.num_warps
+
+    @property
+    def stages(self):
+        return self.binary.metadata.num_stages
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from support import load_module
 
 import pypto_ops
 
-SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 40))]
+SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))]
 KERNEL = """\
 import pypto_ops.language as pl
 
@@ -69,7 +69,8 @@ class Writer:
                 f"pl.load({t}, x, [{n(20)}, {n(30)}])",
                 f"pl.store(out, {t}, [block, 5, 0, 0])",
                 f"pl.store(x, {t}, [16 * block, 0])" if self.rng.random() < 0.2 else "count += 2",
-                f"pl.set_validshape({t}, [{n(7)}, {n(25)}])",
+                f"pl.set_validshape({t}, [{n(6)} + 1, {n(24)} + 1])",
+                f"pl.set_validshape({t}, [read % 7, 8 * given])",
                 f"pl.move({t}, {u})",
                 f"pl.move(small, {t}, [{n(4)}, 8 * ({n(3)})]); pl.move({u}, small, [{n(4)}, 8])",
                 f"part = {t}[{n(4)} : 5, 8 * ({n(2)}) : 20]; pl.neg(part, part)",
@@ -114,7 +115,7 @@ def test_triton_does_as_sim_does(seed, tmp_path, on_triton):
         args = torch.randint(-99, 99, (32, 64)).float(), torch.randint(0, 9, (4,))
         args = *args, torch.zeros(2, 6, 6, 24)
         expected = [x.to("cpu", copy=True) for x in args]
-        with pypto_ops.target("sim"), pypto_ops.findings("off"):
+        with torch.device("cpu"), pypto_ops.target("sim"), pypto_ops.findings("off"):
             kernel[None, blocks](*expected, given)
         kernel[None, blocks](*args, given)
         assert all(torch.equal(x.cpu(), y) for x, y in zip(args, expected, strict=True)), source

@@ -1,0 +1,29 @@
+import pytest
+import torch
+from targets.ascend.test_benchmark import python
+
+pytestmark = pytest.mark.slow
+
+# Runs the script's logic on the cpu target, with no timer, and with eager in Inductor's place.
+DRY_RUN = """
+import functools, torch, gpu
+gpu.DEVICE, gpu.milliseconds = "cpu", lambda run: (run(), 1.0)[1]
+torch.cuda.get_device_name = lambda: "no GPU"
+torch.compile = functools.partial(torch.compile, backend="eager")
+with torch.no_grad():
+    gpu.main()
+"""
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_without_a_gpu_it_gives_no_figure():
+    result = python("gpu.py")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "Nothing was measured" in result.stderr
+
+
+def test_every_case_is_checked_and_tabled():
+    result = python("-c", DRY_RUN, "--tokens", 40, "--heads", 1, "--rounds", 1)
+    assert result.returncode == 0, result.stderr
+    rows = result.stdout.splitlines()[4:]
+    assert len(rows) == 11 and sum(row.count("1.00") == 3 for row in rows) == 6

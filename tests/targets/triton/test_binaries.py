@@ -1,0 +1,129 @@
+"""What the library's kernels become for sm_90a, at the sizes of real models."""
+
+import random
+import re
+
+import pytest
+import torch
+from targets.ascend import graphs
+from targets.triton.mock_gpu import H100_SHARED_BYTES
+
+from pypto_ops.cli.prebuild.samples import OPS, samples_of
+
+ops = torch.ops.pypto
+BF16, FP16 = torch.bfloat16, torch.float16
+pytestmark = pytest.mark.usefixtures("untuned")
+
+
+@pytest.fixture
+def untuned(gpu):
+    """Each kernel is launched once, in the form that is tried first."""
+    gpu.is_capturing = True
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, requires_grad=dtype.is_floating_point)
+
+
+def train(out):
+    out.backward(torch.empty_like(out))
+
+
+def assert_at_home_on_hopper(launches, names):
+    products = [x for x in launches if x.name in names]
+    assert {x.name for x in products} == set(names)
+    for launch in products:
+        ptx = launch.binary.asm["ptx"]
+        assert ".target sm_90a" in ptx
+        assert "wgmma.mma_async" in ptx and "cp.async" in ptx, launch.name
+        assert launch.binary.metadata.shared <= H100_SHARED_BYTES, launch.name
+    assert [(x.name, x.binary.n_spills) for x in launches if x.binary.n_spills] == []
+
+
+@pytest.mark.parametrize(
+    "dtype, m, n, k",
+    [(BF16, 4096, 4096, 4096), slow(FP16, 1001, 3080, 776), slow(BF16, 512, 768, 768)],
+)
+def test_linear_forward_and_backward(gpu, dtype, m, n, k):
+    shapes = (m, k), (n, k), (n,), (m, n)
+    x, weight, bias, residual = (empty(*shape, dtype=dtype) for shape in shapes)
+    ops.linear(x, weight)
+    train(ops.linear(x, weight, bias, "gelu", residual))
+    assert_at_home_on_hopper(gpu.launches, ["matmul", "linear"])
+
+
+@pytest.mark.parametrize(
+    "dtype, size, length, is_causal, has_mask",
+    [
+        (BF16, 128, 2048, True, False),
+        slow(FP16, 128, 1000, True, False),
+        slow(BF16, 128, 2048, False, False),
+        slow(BF16, 128, 1000, False, True),
+        slow(BF16, 256, 1000, True, False),
+    ],
+)
+def test_attention_forward(gpu, dtype, size, length, is_causal, has_mask):
+    q = empty(1, 8, length, size, dtype=dtype)
+    ops.attention(q, q, q, empty(length, length, dtype=dtype) if has_mask else None, is_causal)
+    assert_at_home_on_hopper(gpu.launches, ["attention"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "dtype, size, length", [(BF16, 128, 2048), (FP16, 64, 2048), (BF16, 64, 1000), (BF16, 40, 1000)]
+)
+def test_attention_forward_and_backward(gpu, dtype, size, length):
+    q = empty(1, 8, length, size, dtype=dtype)
+    train(ops.attention(q, q, q, None, True))
+    assert_at_home_on_hopper(gpu.launches, ["attention", "attention_dq", "attention_dk_dv"])
+
+
+@pytest.mark.parametrize("dtype", [slow(torch.int8), slow(torch.float8_e4m3fn)])
+def test_quant_matmul(gpu, dtype):
+    a, scale = torch.empty(4096, 4096, dtype=dtype), torch.empty(4096)
+    ops.quant_matmul(a, a.t(), scale, scale, None, BF16)
+    assert_at_home_on_hopper(gpu.launches, ["quant_matmul"])
+
+
+@pytest.mark.slow
+def test_a_generated_epilogue(gpu, op_by_op):
+    x = torch.empty(2048, 2048, dtype=BF16)
+    graphs.compiled(graphs.mlp)(x, x, x[0])
+    assert len(gpu.launches) == 2
+    assert_at_home_on_hopper(gpu.launches, [x.name for x in gpu.launches])
+
+
+def test_row_ops_move_16_bytes_at_a_time(gpu):
+    x, row = empty(512, 4096), empty(4096)
+    for out in (ops.add(x, x), ops.swiglu(x, x), ops.softmax(x), ops.layer_norm(x, row, row)):
+        assert out.shape == x.shape
+    assert len(gpu.launches) == 4
+    for launch in gpu.launches:
+        accesses = re.findall(r"(?:ld|st)\.global\S*", launch.binary.asm["ptx"])
+        assert set(accesses) == {"ld.global.v4.b32", "st.global.v4.b32"}, launch.name
+        assert launch.binary.n_spills == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", OPS)
+def test_every_op_and_its_gradient_compile(gpu, op):
+    for sample in random.Random(0).sample(samples_of(op), 3):
+        gpu.launches.clear()
+        sample.run()
+        assert gpu.launches, sample
+
+
+@pytest.mark.parametrize("precision, has_tf32", [("highest", False), ("high", True)])
+def test_fp32_follows_torchs_matmul_precision(gpu, precision, has_tf32):
+    x, before = torch.empty(64, 64), torch.get_float32_matmul_precision()
+    ops.matmul(x, x)
+    torch.set_float32_matmul_precision(precision)
+    try:
+        ops.matmul(x, x)
+    finally:
+        torch.set_float32_matmul_precision(before)
+    assert (".tf32" in gpu.launches[-1].binary.asm["ptx"]) == has_tf32
