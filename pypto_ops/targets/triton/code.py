@@ -124,6 +124,21 @@ def live_parts(block: Block) -> set[Any]:
     return live
 
 
+def branches_on_product(body: Block) -> bool:
+    """Whether a branch uses a product made before it. Triton 3.6 fails to pipeline such a loop."""
+    lines = (x for x in body if isinstance(x, Line))
+    products = {x.target for x in lines if x.text.template.startswith("tl.dot(")}
+    pending: list[Any] = [x for x in body if isinstance(x, If)]
+    while pending:
+        if (part := pending.pop()) in products:
+            return True
+        if isinstance(part, If):
+            pending += part.then + part.otherwise
+        elif isinstance(part, Line | Text):
+            pending += parts_of(part)
+    return False
+
+
 def parts_of(part: Any) -> Sequence[Any]:
     """What is written inside a statement or an expression."""
     match part:

@@ -255,4 +255,5 @@ class _Lowering:
         with self.code.inside(statement.body):
             self.body(loop.body)
         self.memory.close_loop(head)
+        statement.may_prefetch &= not code.branches_on_product(statement.body)
         self.code.block.append(statement)

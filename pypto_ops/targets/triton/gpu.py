@@ -102,7 +102,7 @@ class _Builder:
             return self.function.warmup(
                 *self.args, grid=(1,), num_warps=warps, num_stages=stages, enable_fp_fusion=False
             )
-        except triton.TritonError as error:
+        except (triton.TritonError, RuntimeError) as error:
             raise CompileError(f"Triton could not compile {self.name}: {error}") from error
 
 

@@ -4,12 +4,12 @@ from targets.ascend.test_benchmark import python
 
 pytestmark = pytest.mark.slow
 
-# Runs the script's logic on the cpu target, with no timer, and with eager in Inductor's place.
+# Runs the script's logic on the cpu target, with no timer and no torch.compile.
 DRY_RUN = """
-import functools, torch, gpu
+import torch, gpu
 gpu.DEVICE, gpu.milliseconds = "cpu", lambda run: (run(), 1.0)[1]
 torch.cuda.get_device_name = lambda: "no GPU"
-torch.compile = functools.partial(torch.compile, backend="eager")
+torch.compile = lambda function, **options: function
 with torch.no_grad():
     gpu.main()
 """

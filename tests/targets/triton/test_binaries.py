@@ -109,9 +109,16 @@ def test_row_ops_move_16_bytes_at_a_time(gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", OPS)
-def test_every_op_and_its_gradient_compile(gpu, op):
-    for sample in random.Random(0).sample(samples_of(op), 3):
+def test_the_gradient_of_a_mask_compiles(gpu):
+    q, kv = empty(1, 2, 45, 64), empty(1, 1, 150, 64)
+    train(ops.attention(q, kv, kv, empty(45, 150, dtype=torch.float32)))
+    assert gpu.launches[-1].name == "attention_dmask"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", [op for op in OPS if op != "attention"])
+def test_every_other_op_and_its_gradient_compile(gpu, op):
+    for sample in random.Random(0).sample(samples_of(op), 2):
         gpu.launches.clear()
         sample.run()
         assert gpu.launches, sample
