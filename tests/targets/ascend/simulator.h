@@ -104,15 +104,19 @@ T rebased(T tile, char* own, char* other) {
   return tile;
 }
 
-template <ReluPreMode Relu, class Dst, class Src>
-void send(int core, Dst& dst, Src& src, int row, int col, int rows, int cols) {
+template <ReluPreMode Relu, class Dst, class Src, class... Scale>
+void send(int core, Dst& dst, Src& src, int row, int col, int rows, int cols, Scale... scale) {
   Dst there = rebased(dst, NPUMemoryModel::Instance().GetUBBase(), block->ub[core]);
   there.SetValidShape(rows, cols);
-  pto::TEXTRACT<Dst, Src, Relu>(there, src, row, col);
+  if constexpr ((std::is_class_v<Scale> || ...)) {
+    pto::TEXTRACT_FP<Dst, Src, Scale..., Relu>(there, src, scale..., row, col);
+  } else {
+    pto::TEXTRACT<Dst, Src, Relu>(there, src, scale..., uint16_t(row), uint16_t(col));
+  }
 }
 
-template <AccToVecMode Mode, ReluPreMode Relu, class Dst, class Src>
-void share(Dst& dst, Src& src, int row, int col, int rows, int cols) {
+template <AccToVecMode Mode, ReluPreMode Relu, class Dst, class Src, class... Scale>
+void share(Dst& dst, Src& src, int row, int col, int rows, int cols, Scale... scale) {
   if constexpr (Mode == AccToVecMode::DualModeSplitM) {
     check(rows % 2 == 0, "DualModeSplitM needs an even number of rows");
     for (int i : {0, 1}) send<Relu>(i, dst, src, row + i * rows / 2, col, rows / 2, cols);
@@ -120,13 +124,18 @@ void share(Dst& dst, Src& src, int row, int col, int rows, int cols) {
     check(cols % 32 == 0, "DualModeSplitN needs a multiple of 32 columns");
     for (int i : {0, 1}) send<Relu>(i, dst, src, row, col + i * cols / 2, rows, cols / 2);
   } else {
-    send<Relu>(Mode == AccToVecMode::SingleModeVec1, dst, src, row, col, rows, cols);
+    send<Relu>(Mode == AccToVecMode::SingleModeVec1, dst, src, row, col, rows, cols, scale...);
   }
 }
 
-template <STPhase, class Dst, class Src, AccToVecMode Mode, ReluPreMode Relu>
-void move(Dst& dst, Src& src) {
-  share<Mode, Relu>(dst, src, 0, 0, src.GetValidRow(), src.GetValidCol());
+template <STPhase, class Dst, class Src, AccToVecMode Mode, ReluPreMode Relu, class... Word>
+void move(Dst& dst, Src& src, Word... scale) {
+  share<Mode, Relu>(dst, src, 0, 0, src.GetValidRow(), src.GetValidCol(), scale...);
+}
+
+template <STPhase, class Dst, class Src, class Scales, AccToVecMode Mode, ReluPreMode Relu>
+void move(Dst& dst, Src& src, Scales scales) {
+  share<Mode, Relu>(dst, src, 0, 0, src.GetValidRow(), src.GetValidCol(), scales);
 }
 
 // The simulator wants equal valid shapes, which the device does not.
@@ -145,6 +154,11 @@ void extract(Dst& dst, Src& src, int row, int col) {
   const bool splits = Mode == AccToVecMode::DualModeSplitM || Mode == AccToVecMode::DualModeSplitN;
   share<Mode, Relu>(dst, src, row, col, splits ? src.GetValidRow() : dst.GetValidRow(),
                     splits ? src.GetValidCol() : dst.GetValidCol());
+}
+
+template <class Dst, class Src, AccToVecMode Mode, ReluPreMode Relu>
+void extract(Dst& dst, Src& src, uint64_t scale, int row, int col) {
+  share<Mode, Relu>(dst, src, row, col, dst.GetValidRow(), dst.GetValidCol(), scale);
 }
 
 template <class T>
@@ -172,6 +186,23 @@ void insert(Dst& dst, Src& src, int row, int col) {
     Dst there = in_own_block(dst);
     pto::TINSERT(there, src, row, col);
   }
+}
+
+template <class Dst, class Src, ReluPreMode Relu>
+void insert(Dst& dst, Src& src, int row, int col) {
+  pto::TINSERT<Dst, Src, Relu>(dst, src, uint16_t(row), uint16_t(col));
+}
+
+// The simulator's store picks a scale by the row.
+template <class Src, class Window, class Scales, AtomicType, ReluPreMode Relu>
+void store_by_column(Window& dst, Src& src, Scales& scales) {
+  using T = typename Window::RawDType;
+  using Rows = Tile<TileType::Vec, T, Src::Rows, Src::Cols, BLayout::RowMajor, DYNAMIC, DYNAMIC>;
+  std::vector<T> storage(Rows::Numel);
+  Rows staged(src.GetValidRow(), src.GetValidCol());
+  staged.data() = storage.data();
+  pto::TEXTRACT_FP<Rows, Src, Scales, Relu>(staged, src, scales, 0, 0);
+  pto::TSTORE(dst, staged);
 }
 
 // The simulator clears the whole tile first, where the device leaves what is outside the valid
@@ -251,6 +282,7 @@ void matmul_bias(Tiles&... tiles) {
 #define TMOV sim::move
 #define TEXTRACT sim::extract
 #define TINSERT sim::insert
+#define TSTORE_FP sim::store_by_column
 #define TCMPS sim::compare
 #define SYNCALL sim::sync_all
 #define TSEL sim::select
@@ -263,6 +295,7 @@ void matmul_bias(Tiles&... tiles) {
 // The simulator has no cache, and its instructions do not read the vector mask.
 enum { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE, CACHELINE_OUT, CACHELINE_UB };
 inline void set_mask_count() {}
+#define set_ctrl(...)
 
 inline void get_buf(pipe_t pipe, int id, int) {
   sim::check(!(sim::held[pipe] >> id & 1), "one pipe took a mutex twice");

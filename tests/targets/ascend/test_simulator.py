@@ -69,9 +69,7 @@ REFERENCES = {
 BEYOND_THE_SIMULATOR = {
     "check_listed": "it lacks the form of TGATHER that lists the places of matches",
     "check_sorted_tail": "its TSORT32 does nothing when the rows share their indices",
-    "check_scaled": "simulator.h has no scaled move between cores",
-    "check_through_l1": "simulator.h has no insert from Acc into L1",
-    "check_dequantized": "its TSTORE takes the scale of each row, and not of each column",
+    "check_bytes_by_row": "its TROWEXPANDDIV takes no bytes",
     "check_small_floats": "its TMATMUL takes no fp8",
     "check_casts_of_4_bits": "its TCVT rounds fp4 values to whole numbers",
 }
