@@ -66,43 +66,24 @@ PYPTO_INLINE Floats exponential(Floats x) {
 #endif
 }
 
-template <op::Unary Function, class V>
-PYPTO_INLINE V lanewise(V x) {
-  if constexpr (Function == op::abs && std::is_same_v<V, Floats>) {
+PYPTO_INLINE Floats logarithm(Floats x) {
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_logf(x[i]);
+  return x;
+}
+
+template <class V>
+PYPTO_INLINE V magnitude(V x) {
+  if constexpr (std::is_same_v<V, Floats>) {
     return Floats(Words(x) & 0x7fffffff);
-  } else if constexpr (Function == op::abs) {
-    return x < V{} ? -x : x;
-  } else if constexpr (Function == op::neg) {
-    return -x;
-  } else if constexpr (Function == op::relu) {
-    return at_least(x, V{});
-  } else if constexpr (Function == op::exp) {
-    return exponential(x);
-  } else if constexpr (Function == op::log) {
-    for (int i = 0; i < kLanes; ++i) x[i] = __builtin_logf(x[i]);
-    return x;
-  } else if constexpr (Function == op::sqrt) {
-    return square_root(x);
   } else {
-    return 1 / (Function == op::rsqrt ? square_root(x) : x);
+    return x < V{} ? -x : x;
   }
 }
 
-// In maximum and minimum, a NaN on either side wins.
-template <op::Binary Function, class V>
-PYPTO_INLINE V lanewise(V a, V b) {
+template <class V>
+PYPTO_INLINE V divided(V a, V b) {
   using T = std::decay_t<decltype(a[0])>;
-  if constexpr (Function == op::add) {
-    return a + b;
-  } else if constexpr (Function == op::sub) {
-    return a - b;
-  } else if constexpr (Function == op::mul) {
-    return a * b;
-  } else if constexpr (Function == op::maximum) {
-    return b != b ? b : at_least(a, b);
-  } else if constexpr (Function == op::minimum) {
-    return b != b ? b : at_most(a, b);
-  } else if constexpr (std::is_integral_v<T>) {
+  if constexpr (std::is_integral_v<T>) {
     for (unsigned i = 0; i < sizeof(V) / sizeof(T); ++i)
       a[i] = b[i] ? quotient<T>(a[i], b[i]) : T(-1);
     return a;
@@ -110,6 +91,21 @@ PYPTO_INLINE V lanewise(V a, V b) {
     return a / b;
   }
 }
+
+#define PYPTO_CASE(name, value) \
+  if constexpr (Function == op::name) return value;
+
+template <op::Unary Function, class V>
+PYPTO_INLINE V lanewise(V x) {
+  PYPTO_UNARY_OPS(PYPTO_CASE)
+}
+
+template <op::Binary Function, class V>
+PYPTO_INLINE V lanewise(V a, V b) {
+  PYPTO_BINARY_OPS(PYPTO_CASE)
+}
+
+#undef PYPTO_CASE
 
 template <class V>
 PYPTO_INLINE auto holds(op::Compare function, V a, V b) {

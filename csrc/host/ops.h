@@ -30,10 +30,33 @@ void matmul_mx(Core& core, TileRef dst, TileRef left, TileRef right, TileRef lef
 void matmul_mx_acc(Core& core, TileRef dst, TileRef acc, TileRef left, TileRef right,
                    TileRef left_scales, TileRef right_scales, AccPhase phase);
 
+// The elementwise ops, as functions of vectors of lanes. functions.h has the helpers.
+// Those after `relu` are for floats only.
+#define PYPTO_UNARY_OPS(OP)     \
+  OP(abs, magnitude(x))         \
+  OP(neg, -x)                   \
+  OP(relu, at_least(x, V{}))    \
+  OP(exp, exponential(x))       \
+  OP(log, logarithm(x))         \
+  OP(sqrt, square_root(x))      \
+  OP(rsqrt, 1 / square_root(x)) \
+  OP(recip, 1 / x)
+
+// In maximum and minimum, a NaN on either side wins.
+#define PYPTO_BINARY_OPS(OP)               \
+  OP(add, a + b)                           \
+  OP(sub, a - b)                           \
+  OP(mul, (a * b))                         \
+  OP(div, divided(a, b))                   \
+  OP(maximum, b != b ? b : at_least(a, b)) \
+  OP(minimum, b != b ? b : at_most(a, b))
+
 namespace op {
-enum Unary { abs, neg, relu, exp, log, sqrt, rsqrt, recip };
+#define PYPTO_NAME(name, value) name,
+enum Unary { PYPTO_UNARY_OPS(PYPTO_NAME) kUnaryCount };
 // From and_ on, these are for integers only.
-enum Binary { add, sub, mul, div, maximum, minimum, and_, or_, xor_, shl, shr };
+enum Binary { PYPTO_BINARY_OPS(PYPTO_NAME) and_, or_, xor_, shl, shr };
+#undef PYPTO_NAME
 enum Search { argmax, argmin };
 enum Compare { eq, ne, lt, le, gt, ge };
 enum Axis { row, col };

@@ -121,7 +121,7 @@ void fill(const View& out, Scalar value) {
 
 void apply(op::Unary function, const View& out, Input src) {
   with_type(out.dtype, [&](auto type) {
-    with_constant<op::Unary, op::recip>(function, [&](auto chosen) {
+    with_constant<op::Unary, op::Unary(op::kUnaryCount - 1)>(function, [&](auto chosen) {
       using V = typename Lanes<decltype(type)>::Value;
       if constexpr (chosen <= op::relu || std::is_same_v<V, Floats>) {
         map<decltype(type)>(out, [](V x) { return lanewise<decltype(chosen)::value>(x); }, src);
@@ -133,7 +133,7 @@ void apply(op::Unary function, const View& out, Input src) {
 void apply(op::Binary function, const View& out, Input left, Input right) {
   with_type(out.dtype, [&](auto type) {
     if (function >= op::and_) return map_integers<decltype(type)>(out, function, left, right);
-    with_constant<op::Binary, op::minimum>(function, [&](auto chosen) {
+    with_constant<op::Binary, op::Binary(op::and_ - 1)>(function, [&](auto chosen) {
       const auto combine = [](auto a, auto b) { return lanewise<decltype(chosen)::value>(a, b); };
       map<decltype(type)>(out, combine, left, right);
     });
