@@ -18,7 +18,12 @@ CORES = {CoreKind.CUBE: 28, CoreKind.VECTOR: 56}
 HBM_BYTES_PER_CYCLE = 1.4e6 / CYCLES_PER_MICROSECOND  # 1.4 TB/s, shared by all cores
 L2_BYTES_PER_CYCLE = 100  # for each core
 L2_CAPACITY = 128 << 20
-ON_CHIP_BYTES_PER_CYCLE = {PipeType.MTE1: 256, PipeType.FIX: 128, PipeType.MTE3: 128}
+ON_CHIP_BYTES_PER_CYCLE = {
+    PipeType.MTE1: 256,
+    PipeType.MTE2: 256,
+    PipeType.FIX: 128,
+    PipeType.MTE3: 128,
+}
 TRANSFER_START = 100
 MOVE_START = 20
 
@@ -82,7 +87,7 @@ class Costs:
             return VECTOR_START + _vector_cycles(call, operands)
         if windows := [x for x in operands if x.argument >= 0]:
             return TRANSFER_START + sum(x.size * self._cycles_per_byte[x.argument] for x in windows)
-        size = sum(x.size for x in operands if x.use == READ)
+        size = sum(x.size for x in operands if x.use == READ or call.pipe is PipeType.MTE2)
         return MOVE_START + size / ON_CHIP_BYTES_PER_CYCLE[call.pipe]
 
 
