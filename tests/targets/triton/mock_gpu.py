@@ -90,6 +90,7 @@ class MockGpu:
         # Nothing that holds one of its binaries may outlive it, or come from before it.
         target = type(selection.target_named("triton"))()
         monkeypatch.setattr(selection, "target_named", lambda name: target)
+        monkeypatch.setattr(selection, "_remembered", lambda *key: target)
         monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", self._note_binary)
         monkeypatch.setenv("PYPTO_TARGET", "triton")
 
