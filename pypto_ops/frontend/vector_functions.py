@@ -18,7 +18,7 @@ from pypto_ops.frontend.frame import Frame
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir.enums import MemorySpace
 from pypto_ops.ir.ops.table import is_tile, require_space
-from pypto_ops.ir.vf.calls import make_call
+from pypto_ops.ir.vf.calls import TEMPORARY, make_call
 from pypto_ops.ir.vf.table import Step, VfOp
 
 _ACCUMULATORS = ("mul_add_dst", "mul_dst_add", "histograms")
@@ -118,7 +118,7 @@ def _register(frame: Frame, name: str, type: n.RegisterType) -> n.Var:
 
 def _emit(frame: Frame, step: Step, names: Sequence[str]) -> Any:
     inputs = tuple(_emit(frame, x, []) if isinstance(x, Step) else x for x in step.inputs)
-    outputs = [n.Var(type, "t") for type in step.results]
+    outputs = [n.Var(type, TEMPORARY) for type in step.results]
     kept = range(len(outputs)) if step.keeps is None else [step.keeps]
     for position, name in zip(kept, names, strict=False):
         outputs[position] = _register(frame, name, step.results[position])

@@ -83,6 +83,24 @@ def neither_register_has_a_name(source, result, faulty):
     vf.store_align(result, vf.load_align(result, 64), every)  # <-
 
 
+@pl.vector_function
+def copy_first_register(source, result, every):
+    x = vf.load_align(source, 0)
+    vf.store_align(result, x, every)
+
+
+@case("race", r"overtake.*VST_VLD", lambda x: -x[:64])
+def load_after_a_helper(source, result, faulty):
+    every = vf.create_mask()
+    copy_first_register(source, result, every)
+    if faulty:
+        other = vf.load_align(result, 0)  # <-
+        x = other
+    else:
+        x = vf.load_align(result, 0)
+    vf.store_align(result, vf.neg(x, every), every)
+
+
 @case("out-of-bounds", r"byte 0x190 of UB.*multiple of 32", lambda x: x[100:164])
 def misaligned_row(source, result, faulty):
     row = vf.load(source + 100)

@@ -14,6 +14,7 @@ from pypto_ops.ir.ops.table import Indices, OpDef, Role
 from pypto_ops.ir.passes.dead_code import remove_dead_code
 from pypto_ops.ir.vf.work import is_load
 
+TEMPORARY = "t"  # the name of a register that a nested call makes
 _NAMED = (n.Var, n.Param, n.Array)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir import scalars
 from pypto_ops.ir.dtypes import DataType, size_of
-from pypto_ops.ir.vf.calls import own_variables
+from pypto_ops.ir.vf.calls import TEMPORARY, own_variables
 from pypto_ops.ir.vf.enums import MemBarMode, VFRoundMode
 from pypto_ops.ir.vf.masks import pattern_lanes
 from pypto_ops.ir.vf.work import KINDS, kind_of_work
@@ -35,7 +35,7 @@ class CallWriter:
         self._call = call
         self._printer = printer
         self._traced = traced
-        self._register_names: dict[n.Expr, int] = {}
+        self._register_names: dict[object, int] = {}
 
     def lines(self) -> Iterator[str]:
         yield "{"
@@ -108,8 +108,10 @@ class CallWriter:
         pointer = self._printer.expression(place.address)
         is_register = isinstance(place.offset.type, n.RegisterType)
         address = f"{pointer} + {self._bytes(place.offset, 1 if is_register else place.unit)}"
-        through = (*op.outputs, *op.inputs)[0]
-        name = self._register_names.setdefault(through, len(self._register_names))
+        through: Any = (*op.outputs, *op.inputs)[0]
+        # Huawei's tests rely on one name in several helpers being one register.
+        key = through if through.name == TEMPORARY else through.name
+        name = self._register_names.setdefault(key, len(self._register_names))
         where = f"{{{self._call.tiles.index(place.tile)}, {address}, {name}}}"
         match op.name:
             case "prime":
