@@ -1,77 +1,110 @@
-"""`torch.ops.pypto.linear` against eager and oneDNN, on the shapes of transformer layers."""
+"""`linear` against eager, oneDNN and the CPU's peak, and int8 `quant_matmul` against `_int_mm`."""
 
 from __future__ import annotations
 
-import argparse
+import ctypes
+import functools
 import itertools
-import statistics
+import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
-from timing import describe_machine, median_seconds
-from tqdm import tqdm
+from report import DTYPES, Report, options, progress, require_match
+from timing import median_seconds
 
-import pypto_ops  # noqa: F401
+from pypto_ops.targets.compiler import CSRC
+from pypto_ops.targets.host import toolchain
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+ops = torch.ops.pypto
 # (K, N): BERT-base's three layers, SmolLM2-135M's two, and a 1024-wide model's first.
 LAYERS = [(768, 768), (768, 3072), (3072, 768), (576, 1536), (1536, 576), (1024, 4096)]
-ROWS = [128, 197, 512, 2048]
+ROWS = [1, 7, 32, 128, 197, 512, 2048]
+CUBE = 2048
+Peers = dict[str, Callable[[], torch.Tensor]]
 
 
-def peers_for(
-    x: torch.Tensor, w: torch.Tensor, b: torch.Tensor
-) -> dict[str, Callable[[], torch.Tensor]]:
-    peers = {
-        "pypto": lambda: torch.ops.pypto.linear(x, w, b),
+def linear_peers(dtype: torch.dtype, m: int, k: int, n: int) -> Peers:
+    x, w, b = (torch.randn(shape).to(dtype) for shape in ((m, k), (n, k), (n,)))
+    peers: Peers = {
+        "pypto": lambda: ops.linear(x, w, b),
         "eager": lambda: torch.nn.functional.linear(x, w, b),
     }
-    has_onednn = {
-        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
-        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
-    }
-    if has_onednn.get(x.dtype, True):
+    exact = x.double() @ w.double().T + b.double()
+    require_match(f"linear at {m, k, n}", peers["pypto"](), peers["eager"](), exact)
+    if has_onednn(dtype):
         peers["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(x, w, b, "none", [], "")
     return peers
 
 
-def measure(dtype: torch.dtype, m: int, k: int, n: int, budget: float) -> dict[str, float]:
-    """GFLOP/s by peer."""
-    x, w, b = (torch.randn(shape).to(dtype) for shape in ((m, k), (n, k), (n,)))
-    peers = peers_for(x, w, b)
-    exact = x.double() @ w.double().T + b.double()
-    errors = {name: (run() - exact).norm() for name, run in peers.items()}
-    if not errors["pypto"] <= 2 * errors["eager"]:
-        raise SystemExit(f"wrong result at M={m}, K={k}, N={n}: {errors}")
-    return {name: 2e-9 * m * n * k / t for name, t in median_seconds(peers, budget).items()}
+def has_onednn(dtype: torch.dtype) -> bool:
+    return {
+        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+    }.get(dtype, True)
+
+
+def int8_peers(m: int, k: int, n: int) -> Peers:
+    a, w = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in ((m, k), (n, k)))
+    b, rows, columns = w.T, torch.rand(m, 1), torch.rand(n)
+    peers: Peers = {
+        "pypto": lambda: ops.quant_matmul(a, b, rows, columns, None, torch.float32),
+        "_int_mm": lambda: torch._int_mm(a, b) * rows * columns,
+    }
+    exact = a.double() @ b.double() * rows * columns
+    require_match(f"quant_matmul at {m, k, n}", peers["pypto"](), peers["_int_mm"](), exact)
+    return peers
+
+
+@functools.cache
+def peak_function() -> Callable[[int, bool], int]:
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("peak.cpp"), Path(folder) / "peak.so"
+        flags = ["-std=c++17", "-O2", "-ffp-contract=fast", "-shared", "-fPIC", "-I", CSRC]
+        flags += toolchain.feature_flags(toolchain.instruction_set())
+        toolchain.host_compiler().run([*flags, source, "-o", library], timeout=120)
+        function = ctypes.CDLL(str(library)).peak
+    function.argtypes, function.restype = (ctypes.c_int64, ctypes.c_bool), ctypes.c_int64
+    return function
+
+
+def against_peak(name: str, budget: float) -> str:
+    threads, rounds, dtype = torch.get_num_threads(), 20_000_000, DTYPES[name]
+    in_bf16 = dtype is torch.bfloat16
+    with ThreadPoolExecutor(threads) as pool:
+
+        def peak() -> int:
+            return sum(pool.map(peak_function(), [rounds] * threads, [in_bf16] * threads))
+
+        ours = linear_peers(dtype, CUBE, CUBE, CUBE)["pypto"]
+        seconds = median_seconds({"pypto": ours, "peak": peak}, budget)
+        rate, most = 2e-9 * CUBE**3 / seconds["pypto"], 1e-9 * peak() / seconds["peak"]
+    return f"{name}, {CUBE} cubed: {rate:.0f} GFLOP/s, {rate / most:.0%} of a peak of {most:.0f}"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["fp32", "bf16"])
+    parser = options(__doc__, seconds=0.4)
     parser.add_argument("--rows", nargs="+", type=int, default=ROWS, metavar="M")
-    parser.add_argument("--seconds", type=float, default=1.0, help="per shape")
     args = parser.parse_args()
     torch.manual_seed(0)
-    print(describe_machine())
-
-    for name in args.dtypes:
-        print(f"\n| {name}: M | K | N | pypto GFLOP/s | eager | oneDNN | ratio to the faster |")
-        print("|---:" * 7 + "|")
-        ratios = []
-        for m, (k, n) in tqdm(
-            list(itertools.product(args.rows, LAYERS)), leave=False, disable=None
-        ):
-            rates = measure(DTYPES[name], m, k, n, args.seconds)
-            ours = rates.pop("pypto")
-            ratios.append(ours / max(rates.values()))
-            onednn = f"{rates['oneDNN']:.0f}" if "oneDNN" in rates else "unsupported"
-            cells = (m, k, n, round(ours), round(rates["eager"]), onednn, f"{ratios[-1]:.2f}")
-            tqdm.write(f"| {' | '.join(map(str, cells))} |")
-        mean = statistics.geometric_mean(ratios)
-        print(f"\n{name}: geometric mean {mean:.2f}x, lowest {min(ratios):.2f}x")
+    shapes = [(m, k, n) for m, (k, n) in itertools.product(args.rows, LAYERS)]
+    report = Report()
+    for name in [*args.dtypes, "int8"]:
+        if name == "int8":
+            peers, titles = int8_peers, ["_int_mm and scaling"]
+        else:
+            peers = functools.partial(linear_peers, DTYPES[name])
+            titles = ["eager", "oneDNN"][: 1 + has_onednn(DTYPES[name])]
+        report.begin(name, titles)
+        for shape in progress(shapes):
+            report.add(" x ".join(map(str, shape)), median_seconds(peers(*shape), args.seconds))
+        report.end()
+        if name in ("fp32", "bf16"):
+            report.say(against_peak(name, 10 * args.seconds))
+    report.save(args.out)
 
 
 if __name__ == "__main__":
-    with torch.inference_mode():
+    with torch.no_grad():
         main()

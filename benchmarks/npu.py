@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from npu_cases import Case, cases
+from report import plot
 
 import pypto_ops
 from pypto_ops.targets.ascend.device import require_ascend_950
@@ -55,18 +56,6 @@ def measure(case: Case, rounds: int) -> dict[str, float]:
     return dict(zip(runs, map(statistics.median, zip(*times, strict=True)), strict=True))
 
 
-def plot(ratios: dict[str, float], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 1.5 + 0.35 * len(ratios)), layout="constrained")
-    axes = figure.subplots()
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.2f")
-    axes.axvline(1, color="black", linewidth=1)
-    axes.invert_yaxis()
-    axes.set(title=title, xlabel="speed relative to the fastest torch_npu baseline")
-    figure.savefig(path)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
@@ -94,7 +83,7 @@ def main() -> None:
         ratios[case.name] = ratio = seconds[best] / ours
         row = f"{case.name} | {ours * 1e6:.1f} | {best} | {seconds[best] * 1e6:.1f} | {ratio:.2f}"
         print(f"| {row} |", flush=True)
-    plot(ratios, title, args.plot)
+    plot(ratios, title, "speed relative to the fastest torch_npu baseline", args.plot)
 
 
 if __name__ == "__main__":

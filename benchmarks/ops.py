@@ -1,72 +1,84 @@
-"""Attention and the vector ops against eager, on the shapes of transformer layers."""
+"""The vector ops against eager and Inductor, on the shapes of transformer layers."""
 
 from __future__ import annotations
 
-import argparse
+import functools
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from timing import describe_machine, median_seconds
-from tqdm import tqdm
+from report import DTYPES, Report, options, progress, require_match
+from timing import median_seconds
+from torch import Tensor
 
 import pypto_ops  # noqa: F401
 
 ops = torch.ops.pypto
-Function = Callable[..., torch.Tensor]
+Function = Callable[..., Tensor]
 Case = tuple[Function, Function, list[tuple[int, ...]]]  # ours, eager's, and the inputs' shapes
+CALLS = 1000
 
 
-def attention(length: int, causal: bool) -> Case:
-    return (
-        lambda q, k, v: ops.attention(q, k, v, None, causal),
-        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=causal),
-        [(1, 12, length, 64)] * 3,
-    )
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = x.chunk(2, -1)
+    return x * cos + torch.cat([-high, low], -1) * sin
 
 
-CASES: dict[str, Case] = {
-    "attention, 12 heads of 64, S = 128": attention(128, causal=False),
-    "attention, S = 1024": attention(1024, causal=False),
-    "attention, S = 1024, causal": attention(1024, causal=True),
-    "add, 16 elements": (ops.add, torch.add, [(16,)] * 2),
-    "add, 2048 x 768": (ops.add, torch.add, [(2048, 768)] * 2),
-    "softmax, 2048 x 1024": (ops.softmax, lambda x: x.softmax(-1), [(2048, 1024)]),
-    "layer_norm, 2048 x 768": (
-        ops.layer_norm,
-        lambda x, w, b: F.layer_norm(x, w.shape, w, b),
-        [(2048, 768), (768,), (768,)],
-    ),
-    "rms_norm, 2048 x 768": (
-        ops.rms_norm,
-        lambda x, w: F.rms_norm(x, w.shape, w, 1e-6),
-        [(2048, 768), (768,)],
-    ),
-    "swiglu, 512 x 3072": (ops.swiglu, lambda gate, up: F.silu(gate) * up, [(512, 3072)] * 2),
-}
+def cases(tokens: int, width: int) -> dict[str, Case]:
+    rows, line, wide = (tokens, width), (width,), (tokens, 4 * width)
+    return {
+        "add": (ops.add, lambda x, y: x + y, [rows, rows]),
+        "softmax": (ops.softmax, lambda x: x.softmax(-1), [rows]),
+        "layer_norm": (
+            ops.layer_norm,
+            lambda x, w, b: F.layer_norm(x, line, w, b),
+            [rows, line, line],
+        ),
+        "rms_norm": (ops.rms_norm, lambda x, w: F.rms_norm(x, line, w, 1e-6), [rows, line]),
+        "swiglu": (ops.swiglu, lambda gate, up: F.silu(gate) * up, [wide, wide]),
+        "rope": (ops.rope, rope, [(1, width // 64, tokens, 64), (tokens, 64), (tokens, 64)]),
+    }
 
 
-def speed_up(case: Case, dtype: torch.dtype, budget: float) -> float:
+def measure(name: str, case: Case, dtype: torch.dtype, budget: float) -> dict[str, float]:
     ours, eager, shapes = case
     inputs = [torch.randn(shape).to(dtype) for shape in shapes]
-    exact = eager(*(x.double() for x in inputs))
-    errors = [(function(*inputs) - exact).norm() for function in (ours, eager)]
-    if not errors[0] <= 2 * errors[1]:
-        raise SystemExit(f"wrong result on {shapes}: errors {errors}")
-    peers = {"pypto": lambda: ours(*inputs), "eager": lambda: eager(*inputs)}
-    seconds = median_seconds(peers, budget)
-    return seconds["eager"] / seconds["pypto"]
+    require_match(name, ours(*inputs), eager(*inputs), eager(*(x.double() for x in inputs)))
+    torch.compiler.reset()
+    functions = {"pypto": ours, "eager": eager, "Inductor": torch.compile(eager, dynamic=False)}
+    peers = {peer: functools.partial(run, *inputs) for peer, run in functions.items()}
+    peers["Inductor"]()
+    return median_seconds(peers, budget)
+
+
+def call_overhead(budget: float) -> str:
+    x, y = torch.randn(16), torch.randn(16)
+
+    def repeat(add: Function) -> None:
+        for _ in range(CALLS):
+            add(x, y)
+
+    peers = {"pypto": lambda: repeat(ops.add), "eager": lambda: repeat(torch.add)}
+    ours, eager = (1e6 * time / CALLS for time in median_seconds(peers, budget).values())
+    return f"\nA 16-element add: {ours:.1f} µs, {ours / eager:.1f}x the time of torch.add"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=1.0, help="per case")
-    args = parser.parse_args()
+    args = options(__doc__, seconds=0.4).parse_args()
     torch.manual_seed(0)
-    print(f"{describe_machine()}\n\n| Speed-up over eager | fp32 | bf16 |\n|---|---:|---:|")
-    for name, case in tqdm(CASES.items(), leave=False, disable=None):
-        ratios = [speed_up(case, dtype, args.seconds) for dtype in (torch.float32, torch.bfloat16)]
-        tqdm.write(f"| {name} | {ratios[0]:.2f} | {ratios[1]:.2f} |")
+    report = Report()
+    listed = {
+        f"{name}, {tokens} tokens of {width}": case
+        for tokens, width in ((128, 576), (197, 768), (2048, 1024))
+        for name, case in cases(tokens, width).items()
+    }
+    for dtype in args.dtypes:
+        report.begin(dtype, ["eager", "Inductor"])
+        for name, case in progress(listed.items()):
+            report.add(name, measure(name, case, DTYPES[dtype], args.seconds))
+        report.end()
+    report.say(call_overhead(args.seconds))
+    report.save(args.out)
 
 
 if __name__ == "__main__":
