@@ -82,6 +82,11 @@ class SecondOperand {
 template <class V>
 PYPTO_INLINE std::uint64_t bits_of(V lanes) {
   if constexpr (sizeof(lanes[0]) == 4) return lane_bits(Ints(lanes));
+#if defined(__AVX512F__)
+  if constexpr (sizeof(lanes[0]) == 1) return _mm512_movepi8_mask(__m512i(lanes));
+#elif defined(__AVX2__)
+  if constexpr (sizeof(lanes[0]) == 1) return std::uint32_t(_mm256_movemask_epi8(__m256i(lanes)));
+#endif
   std::uint64_t bits = 0;
   for (unsigned i = 0; i < sizeof(V) / sizeof(lanes[0]); ++i)
     bits |= std::uint64_t(lanes[i] & 1) << i;

@@ -47,22 +47,38 @@ void transpose_staged(char* to, int64_t stride, char* staged, int64_t lines, int
   }
 }
 
+// Transposes 2 * kLanes lines of kLanes 16-bit elements, as a square of pairs.
+void transpose_halves(char* to, int64_t to_stride, const char* from, int64_t from_stride) {
+  Words pairs[kLanes];
+  PYPTO_UNROLL
+  for (int i = 0; i < kLanes; ++i, from += 2 * from_stride) {
+    pairs[i] = extend(load_bytes<HalfWords>(from)) | extend(load_bytes<HalfWords>(from + from_stride)) << 16;
+  }
+  Square::load_transposed(reinterpret_cast<char*>(pairs), sizeof(Words)).store(to, to_stride);
+}
+
 // Line `i` of `from` becomes position `i` of each line of `to`.
 void copy_across(const View& to, const View& from, const Converter& convert) {
   const int64_t size = size_of(to.dtype);
-  const bool moves_words = to.dtype == from.dtype && size == 4;
+  const bool keeps_dtype = to.dtype == from.dtype;
   alignas(kVectorBytes) char staged[kLanes * kLanes * 8] = {};
   for (int64_t line = 0, lines = 0; line < from.lines(); line += lines) {
-    lines = std::min<int64_t>(kLanes, to.run(line));
+    const bool takes_pairs = keeps_dtype && size == 2 && to.run(line) >= 2 * kLanes;
+    lines = takes_pairs ? 2 * kLanes : std::min<int64_t>(kLanes, to.run(line));
     for (int64_t position = 0, length = 0; position < from.length(); position += length) {
       length = std::min<int64_t>(kLanes, from.run(position));
       const char* source = from.at(line, position);
       char* target = to.at(position, line);
-      if (moves_words && lines == kLanes && length == kLanes) {
+      if (keeps_dtype && size == 4 && lines == kLanes && length == kLanes) {
         Square::load_transposed(source, from.line_bytes()).store(target, to.line_bytes());
+      } else if (takes_pairs && length == kLanes) {
+        transpose_halves(target, to.line_bytes(), source, from.line_bytes());
       } else {
-        convert({staged, kLanes * size, source, from.line_bytes(), lines, length});
-        transpose_staged(target, to.line_bytes(), staged, lines, length, size);
+        for (int64_t done = 0; done < lines; done += kLanes) {
+          const int64_t count = std::min<int64_t>(kLanes, lines - done);
+          convert({staged, kLanes * size, source + done * from.line_bytes(), from.line_bytes(), count, length});
+          transpose_staged(target + done * size, to.line_bytes(), staged, count, length, size);
+        }
       }
     }
   }
