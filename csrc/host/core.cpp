@@ -131,7 +131,8 @@ int64_t address_of(const Core& core, Pointer pointer) {
 }
 
 void print_values(Core& core, std::initializer_list<Scalar> values) {
-  if (core.launch.print) core.launch.print(core.program->site, values.begin());
+  if (core.launch.print && !core.launch.print(core.program->site, values.begin()))
+    fail(FaultKind::Invalid, kNoArgument, "printing failed");
 }
 
 Scalar get_ctrl(Core& core) { return integer(core.control); }

@@ -17,8 +17,10 @@ struct Argument {
 };
 
 struct Block;
+struct Run;
 
-using Print = void (*)(int site, const Scalar* values);
+// Returns false if Python raised an exception.
+using Print = bool (*)(int site, const Scalar* values);
 
 struct Launch {
   const Kernel& kernel;
@@ -30,6 +32,7 @@ struct Launch {
   std::vector<bool> is_stable;  // per argument: nothing writes to its allocation
   bool can_restart;             // a block can be run again, to the same effect
   std::vector<Block*> blocks;   // all of them, if the kernel synchronizes across blocks
+  Run* run;
 };
 
 constexpr int kVectorCores = 2;
@@ -107,6 +110,7 @@ struct Fault {
   int shape_site;  // where the valid shape of the tile involved was set
   int64_t block;
   char message[256];
+  void* error[3] = {};  // a Python exception's type, value and traceback
 };
 
 }  // namespace pypto

@@ -5,6 +5,8 @@
 
 namespace pypto {
 
+void stop_if_asked(Core& core);
+
 // One core's run of a kernel. Its variables are members, so that it can stop at a cross-core wait.
 class Program {
  public:
@@ -21,6 +23,14 @@ class Program {
   int stage = 0;
 
   int64_t thread = 0;  // tells the simulator's events apart: see run_threads
+
+  // Each iteration of a loop starts with this, so that an endless one can be stopped.
+  PYPTO_INLINE void tick() {
+    if (++ticks_ % 1024 == 0) stop_if_asked(core);
+  }
+
+ private:
+  unsigned ticks_ = 0;
 };
 
 using ProgramFactory = Program* (*)(Core&);

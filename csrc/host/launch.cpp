@@ -6,11 +6,26 @@
 #include <mutex>
 
 #include "host/core.h"
+#include "host/interrupts.h"
 
 namespace pypto {
 
-using Task = void (*)(int64_t begin, int64_t end, void* context);
-using ParallelFor = int (*)(int64_t begin, int64_t end, int64_t grain, Task task, void* context);
+struct Run {
+  Launch launch;
+  Interrupts interrupts;
+  std::atomic<int64_t> next_block{0}, working_threads{0};
+  std::atomic<int64_t> failed_block{INT64_MAX};  // the first
+  std::mutex mutex{};
+  Fault fault{};
+
+  void report(const Fault& found) {
+    const std::lock_guard<std::mutex> lock(mutex);
+    next_block = launch.block_count;
+    if (found.block >= failed_block) return;
+    fault = found;
+    failed_block = found.block;
+  }
+};
 
 namespace {
 
@@ -18,21 +33,7 @@ namespace {
 constexpr int64_t kMostCubeCores = 32;
 
 std::atomic<int64_t> restarts{0};
-
-struct Run {
-  Launch launch;
-  std::atomic<int64_t> next_block{0};
-  std::mutex mutex{};
-  bool has_failed = false;
-  Fault fault{};
-
-  void report(const Fault& found) {
-    const std::lock_guard<std::mutex> lock(mutex);
-    next_block = launch.block_count;
-    if (!has_failed || found.block < fault.block) fault = found;
-    has_failed = true;
-  }
-};
+thread_local bool is_launching = false;
 
 struct RunningCore {
   RunningCore(const Core& identity, ProgramFactory create) : core(identity), program(create(core)) {
@@ -109,6 +110,7 @@ void run_blocks_in_turn(Run& run) {
   thread_local Block block;
   for (int64_t index; (index = run.next_block++) < run.launch.block_count;) {
     while (!try_block(run.launch, block, index)) ++restarts;
+    if (index % 16 == 15 && run.interrupts.poll()) return;
   }
 }
 
@@ -130,6 +132,7 @@ void run_blocks_together(Launch& launch) {
 
 void work(int64_t, int64_t, void* context) {
   Run& run = *static_cast<Run*>(context);
+  ++run.working_threads;
   try {
     forget_packed_operands();
     run.launch.kernel.synchronizes_blocks ? run_blocks_together(run.launch)
@@ -138,6 +141,14 @@ void work(int64_t, int64_t, void* context) {
     run.report(fault);
   } catch (const std::bad_alloc&) {
     run.report({int(FaultKind::Invalid), kNoArgument, -1, -1, 0, "out of memory"});
+  }
+  --run.working_threads;
+  // No other thread can run Python's handlers, so this one stays until they are done.
+  for (int64_t spins = 0; run.working_threads && run.interrupts.is_launching_thread(); ++spins) {
+    if (spins % 1024 == 1023) std::this_thread::yield();
+    if (spins < 1 << 22) continue;
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+    run.interrupts.poll();
   }
 }
 
@@ -164,6 +175,12 @@ bool can_restart(const Kernel& kernel, const std::vector<bool>& is_stable) {
 
 }  // namespace
 
+void stop_if_asked(Core& core) {
+  Run& run = *core.launch.run;
+  if (run.interrupts.poll() || core.block.index > run.failed_block)
+    fail(FaultKind::Invalid, kNoArgument, "the launch was stopped");
+}
+
 void fail(FaultKind kind, int argument, const char* format, ...) {
   Fault fault{int(kind), argument, -1, -1, 0, {}};
   va_list values;
@@ -175,35 +192,45 @@ void fail(FaultKind kind, int argument, const char* format, ...) {
 
 // `cells` holds the block count, then an Argument per pointer, then the scalars.
 // Returns null, or a fault that is valid until this thread's next launch.
-extern "C" const Fault* pypto_launch(const Kernel* kernel, const int64_t* cells,
-                                     ParallelFor parallel_for, Trace* trace, Print print) {
+extern "C" const Fault* pypto_launch(const Kernel* kernel, const int64_t* cells, const Host* host,
+                                     Trace* trace, Print print) {
+  thread_local Fault fault;
+  if (is_launching) {
+    return &(fault = {int(FaultKind::Invalid), kNoArgument, -1, -1, 0,
+                      "a signal handler cannot launch a kernel while another is running"});
+  }
   const auto* arguments = reinterpret_cast<const Argument*>(cells + 1);
   const auto* scalars = reinterpret_cast<const int64_t*>(arguments + kernel->pointer_count);
+  std::vector<bool> is_stable = find_stable(*kernel, arguments);
+  const bool is_restartable = can_restart(*kernel, is_stable);
   Run run{{*kernel,
            cells[0],
            arguments,
            scalars,
            trace,
            print,
-           find_stable(*kernel, arguments),
-           false,
-           {}}};
-  run.launch.can_restart = can_restart(*kernel, run.launch.is_stable);
-  if (run.launch.block_count == 1 || trace || print || kernel->synchronizes_blocks) {
+           std::move(is_stable),
+           is_restartable,
+           {},
+           &run},
+          Interrupts(*host)};
+  is_launching = true;
+  if (cells[0] == 1 || trace || print || kernel->synchronizes_blocks || !host->parallel_for) {
     work(0, 1, &run);
   } else {
     // Threads ignore their ranges and draw blocks, so that a slow one holds up no other.
-    parallel_for(0, run.launch.block_count, 1, work, &run);
+    host->parallel_for(0, run.launch.block_count, 1, work, &run);
   }
-  if (!run.has_failed) return nullptr;
-  thread_local Fault fault;
+  is_launching = false;
+  if (run.failed_block == INT64_MAX && !run.interrupts.has_raised()) return nullptr;
+  std::copy_n(run.interrupts.error, 3, run.fault.error);
   return &(fault = run.fault);
 }
 
 // A launch whose pointers are yet to be given. Mirrored in pypto_ops/targets/host/executable.py.
 struct Prepared {
   const Kernel* kernel;
-  ParallelFor parallel_for;
+  const Host* host;
   Print print;
   int64_t cell_count;
   // The cells follow. An Argument holds an index into `addresses`, nothing, and a size in bytes.
@@ -211,16 +238,14 @@ struct Prepared {
 
 extern "C" const Fault* pypto_replay(const Prepared* prepared, const int64_t* addresses) {
   const auto* const pattern = reinterpret_cast<const int64_t*>(prepared + 1);
-  thread_local std::vector<int64_t> cells;
-  cells.assign(pattern, pattern + prepared->cell_count);
+  std::vector<int64_t> cells(pattern, pattern + prepared->cell_count);
   for (int i = 0; i < prepared->kernel->pointer_count; ++i) {
     int64_t* const argument = &cells[1 + 3 * i];
     const int64_t address = argument[2] ? addresses[argument[0]] : 0;
     argument[0] = argument[1] = address;
     argument[2] = address ? address + argument[2] : 0;
   }
-  return pypto_launch(prepared->kernel, cells.data(), prepared->parallel_for, nullptr,
-                      prepared->print);
+  return pypto_launch(prepared->kernel, cells.data(), prepared->host, nullptr, prepared->print);
 }
 
 extern "C" int64_t pypto_restarts() { return restarts; }

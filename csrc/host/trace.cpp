@@ -39,6 +39,12 @@ void for_each_run(const RunsIn& runs, Visit visit) {
 }  // namespace
 
 void Trace::begin_op(Event event, int64_t pipe) {
+  constexpr std::size_t kMostEvents = 1 << 26;  // their analysis would take tens of gigabytes
+  if (events.size() == kMostEvents) {
+    fail(FaultKind::Invalid, kNoArgument,
+         "sim follows at most %zu ops in a launch: use smaller inputs, or the cpu target",
+         kMostEvents);
+  }
   finish_store();
   events.push_back(event);
   agents_.push_back(event.core * 8 + pipe);

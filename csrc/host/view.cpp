@@ -52,7 +52,8 @@ void transpose_halves(char* to, int64_t to_stride, const char* from, int64_t fro
   Words pairs[kLanes];
   PYPTO_UNROLL
   for (int i = 0; i < kLanes; ++i, from += 2 * from_stride) {
-    pairs[i] = extend(load_bytes<HalfWords>(from)) | extend(load_bytes<HalfWords>(from + from_stride)) << 16;
+    pairs[i] = extend(load_bytes<HalfWords>(from)) |
+               extend(load_bytes<HalfWords>(from + from_stride)) << 16;
   }
   Square::load_transposed(reinterpret_cast<char*>(pairs), sizeof(Words)).store(to, to_stride);
 }
@@ -76,7 +77,8 @@ void copy_across(const View& to, const View& from, const Converter& convert) {
       } else {
         for (int64_t done = 0; done < lines; done += kLanes) {
           const int64_t count = std::min<int64_t>(kLanes, lines - done);
-          convert({staged, kLanes * size, source + done * from.line_bytes(), from.line_bytes(), count, length});
+          convert({staged, kLanes * size, source + done * from.line_bytes(), from.line_bytes(),
+                   count, length});
           transpose_staged(target + done * size, to.line_bytes(), staged, count, length, size);
         }
       }

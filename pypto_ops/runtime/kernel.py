@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -31,6 +30,7 @@ from pypto_ops.runtime.tally import tally
 from pypto_ops.runtime.tilingkey import TilingKey
 from pypto_ops.runtime.torch_dtypes import TO_TORCH
 from pypto_ops.targets.base import MAX_BLOCK_DIM, Executable, Target
+from pypto_ops.targets.locks import new_lock
 
 _builder: ContextVar[Callable[..., Any] | None] = ContextVar("builder", default=None)
 
@@ -79,7 +79,7 @@ class Kernel:
         self._source = Source(function)
         self._signature = Signature(self._source, enclosing)
         self._variants: dict[Hashable, _Variant] = {}
-        self._compiling = threading.Lock()
+        self._compiling = new_lock()
         self._check_datatype_names()
 
     def __repr__(self) -> str:

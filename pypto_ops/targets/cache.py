@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+import stat
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,6 +19,8 @@ _KEY_DIGITS = 32
 _ANY_KEY = "[0-9a-f]" * _KEY_DIGITS
 _SCRATCH_PREFIX = "pypto-build-"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
+_DEFAULT_MEBIBYTES = 4096
+_in_use: set[Path] = set()  # by this process, which never trims them
 
 
 def cache_directory() -> Path:
@@ -37,7 +40,9 @@ def cached_library(name: str, key: str, build: Callable[[Path], None]) -> Path:
     need no lock: two that race build the same bytes, and the second replaces the first.
     """
     path = cache_directory() / f"{name}-{key}.so"
+    _in_use.add(path)
     try:
+        _require_private(path.parent)
         if not _is_intact(path):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=path.parent) as scratch:
@@ -45,6 +50,7 @@ def cached_library(name: str, key: str, build: Callable[[Path], None]) -> Path:
                 build(built)
                 _seal(built)
                 built.replace(path)
+            _trim()
     except OSError as error:
         raise ToolchainError(
             f"cannot use the kernel cache in {path.parent}: {error}. "
@@ -69,6 +75,7 @@ def store_choice(key: str, index: int) -> None:
 
 def any_library(name: str) -> Path | None:
     """The newest intact library of this name, whatever its key."""
+    _require_private(cache_directory())
     newest_first = sorted(entries(name), key=lambda path: -path.stat().st_mtime_ns)
     return next(filter(_is_intact, newest_first), None)
 
@@ -82,10 +89,48 @@ def clear() -> int:
     found = [*entries(), *cache_directory().glob(f"tuning-{'[0-9a-f]' * _KEY_DIGITS}.txt")]
     for path in (*found, *cache_directory().glob(f"tuning-{_ANY_KEY}.txt")):
         path.unlink(missing_ok=True)
-    for scratch in cache_directory().glob(f"{_SCRATCH_PREFIX}*"):
-        if time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
-            shutil.rmtree(scratch, ignore_errors=True)
+    _remove_abandoned_builds()
     return len(found)
+
+
+def _require_private(directory: Path) -> None:
+    """Whoever can write there can run code in this process."""
+    if not directory.is_dir():
+        return
+    status = directory.stat()
+    if status.st_uid not in (0, os.geteuid()) or status.st_mode & stat.S_IWOTH:
+        raise ToolchainError(
+            f"the kernel cache in {directory} belongs to another user, or anyone can write to it. "
+            "Set PYPTO_CACHE_DIR to a directory of your own."
+        )
+
+
+def _size_limit() -> int:
+    text = os.environ.get("PYPTO_CACHE_MIB") or str(_DEFAULT_MEBIBYTES)
+    if not text.isdecimal():
+        raise ToolchainError(f"PYPTO_CACHE_MIB must be a whole number, got {text!r}")
+    return int(text) << 20
+
+
+def _trim() -> None:
+    """Removes the entries that were used longest ago, until the rest fit the limit."""
+    statuses = {}
+    for path in entries():
+        with contextlib.suppress(FileNotFoundError):  # another process is trimming too
+            statuses[path] = path.stat()
+    excess = sum(status.st_size for status in statuses.values()) - _size_limit()
+    for path in sorted(statuses, key=lambda path: statuses[path].st_atime):
+        if excess > 0 and path not in _in_use:
+            path.unlink(missing_ok=True)
+            excess -= statuses[path].st_size
+    _remove_abandoned_builds()
+
+
+def _remove_abandoned_builds() -> None:
+    for scratch in cache_directory().glob(f"{_SCRATCH_PREFIX}*"):
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                shutil.rmtree(scratch, ignore_errors=True)
 
 
 # Loading a truncated library kills the process, so each ends in a digest. Loaders ignore it.

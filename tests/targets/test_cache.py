@@ -1,5 +1,7 @@
+import errno
 import multiprocessing
 import os
+import signal
 
 import pytest
 
@@ -126,3 +128,52 @@ def test_clear_removes_only_entries_and_abandoned_builds(directory):
     assert cache.clear() == 1
     kept = {path.name for path in directory.iterdir()}
     assert kept == {"pypto-build-running", "build-release", "lib-mine.so"}
+
+
+def test_the_directory_is_private(directory):
+    cache.cached_library("kernel", KEY, Builder())
+    assert directory.stat().st_mode & 0o777 == 0o700
+    directory.chmod(0o777)
+    for use in (
+        lambda: cache.cached_library("kernel", KEY, Builder()),
+        lambda: cache.any_library("kernel"),
+    ):
+        with pytest.raises(ToolchainError, match="anyone can write to it"):
+            use()
+
+
+def test_past_the_limit_the_entries_used_longest_ago_go(monkeypatch):
+    build = Builder(bytes(400 << 10))
+    stale, recent = (cache.cached_library(name, KEY, build) for name in ("stale", "recent"))
+    os.utime(stale, (0, 0))
+    monkeypatch.setattr(cache, "_in_use", set())  # as in a new process
+    monkeypatch.setenv("PYPTO_CACHE_MIB", "1")
+    new = cache.cached_library("new", KEY, build)
+    assert cache.entries() == [new, recent]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_disk_spoils_only_new_entries(code, monkeypatch, directory):
+    def refuse(*args, **kwargs):
+        raise OSError(code, os.strerror(code))
+
+    old = cache.cached_library("old", KEY, Builder())
+    monkeypatch.setattr(*((cache, "_seal") if code == errno.ENOSPC else (os, "mkdir")), refuse)
+    assert cache.cached_library("old", KEY, refuse) == old
+    with pytest.raises(ToolchainError, match=f"{os.strerror(code)}.*Set PYPTO_CACHE_DIR"):
+        cache.cached_library("new", KEY, Builder())
+    assert list(directory.iterdir()) == [old]
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+def test_a_process_killed_while_it_builds_leaves_no_entry():
+    def die_half_way(output):
+        output.write_bytes(b"half")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    context = multiprocessing.get_context("fork")
+    process = context.Process(target=cache.cached_library, args=("kernel", KEY, die_half_way))
+    process.start()
+    process.join()
+    assert (process.exitcode, cache.entries()) == (-signal.SIGKILL, [])
+    assert cache.cached_library("kernel", KEY, Builder(b"whole")).read_bytes().startswith(b"whole")

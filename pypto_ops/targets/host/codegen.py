@@ -165,6 +165,9 @@ class _HostPrinter(CPrinter):
             self.threads = ThreadWriter(statement, self, self.operand)
             yield from self.threads.lines()
             self.threads = None
+        elif isinstance(statement, n.For | n.Loop):
+            header, *body = super().statement(statement)
+            yield from (header, "  tick();", *body)
         else:
             yield from super().statement(statement)
 

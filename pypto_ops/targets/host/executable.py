@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,11 +15,17 @@ from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.nodes import Param
 from pypto_ops.ir.ops.debug import prints
 from pypto_ops.ir.trace import Fault, Legend, Tables, Trace
-from pypto_ops.targets.host.printing import print_callback
+from pypto_ops.targets.host.printing import print_callback, raise_print_failure
 
+_PYTHON_FUNCTIONS = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch")
 # Part of torch's stable C interface. It runs on torch's own threads, so needs no OpenMP of ours.
-_PARALLEL_FOR = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
-_FAULT = struct.Struct("iiiiq256s")
+_PARALLEL_FOR = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+_FUNCTIONS = [_PARALLEL_FOR, *(getattr(ctypes.pythonapi, name) for name in _PYTHON_FUNCTIONS)]
+_HOST = (ctypes.c_void_p * len(_FUNCTIONS))(*(ctypes.cast(f, ctypes.c_void_p) for f in _FUNCTIONS))
+# OpenMP's threads do not survive a fork, and it would wait for them for ever.
+os.register_at_fork(after_in_child=lambda: _HOST.__setitem__(0, None))
+
+_FAULT = struct.Struct("iiiiq256s3P")
 _FAULT_KINDS = ("invalid", "out-of-bounds", "deadlock")
 
 
@@ -47,7 +54,7 @@ class HostExecutable:
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
         cells = self._cells(values, block_dim)
-        if fault := self._launch(self._kernel, cells, _PARALLEL_FOR, None, self._print):
+        if fault := self._launch(self._kernel, cells, _HOST, None, self._print):
             raise LaunchError(self.legend.explain(_read_fault(fault)))
 
     def prepare(
@@ -61,7 +68,7 @@ class HostExecutable:
         arguments = [cell for index, size in pointers for cell in (index, 0, size)]
         cells = self._pack(block_dim, *arguments, *self._scalars(values))
         printer = ctypes.cast(self._print, ctypes.c_void_p).value if self._print else 0
-        head = struct.pack("QQQq", self._kernel, _PARALLEL_FOR.value, printer, len(cells) // 8)
+        head = struct.pack("QQQq", self._kernel, ctypes.addressof(_HOST), printer, len(cells) // 8)
         prepared, replay = head + cells, self._library.pypto_replay
 
         def launch(addresses: bytes) -> None:
@@ -102,17 +109,22 @@ class HostExecutable:
         try:
             cells = self._cells(values, block_dim)
             printer = None if fills_stale else self._print  # a second run has nothing new to say
-            fault = self._launch(self._kernel, cells, _PARALLEL_FOR, handle, printer)
+            address = self._launch(self._kernel, cells, _HOST, handle, printer)
+            fault = _read_fault(address) if address else None
             tables = Tables._make(map(copy_of, range(len(Tables._fields))))
-            return Trace(self.legend, block_dim, tables, _read_fault(fault) if fault else None)
+            return Trace(self.legend, block_dim, tables, fault)
         finally:
             library.pypto_delete_trace(handle)
 
 
 def _read_fault(address: int) -> Fault:
-    kind, argument, site, shape_site, block, text = _FAULT.unpack(
+    """If it was Python that stopped the launch, this raises Python's exception."""
+    kind, argument, site, shape_site, block, text, *error = _FAULT.unpack(
         ctypes.string_at(address, _FAULT.size)
     )
+    if any(error):
+        ctypes.pythonapi.PyErr_Restore(*map(ctypes.c_void_p, error))  # and so raises it
+    raise_print_failure()
     message = text.partition(b"\0")[0].decode()
     return Fault(_FAULT_KINDS[kind], argument, site, shape_site, block, message)
 

@@ -7,7 +7,6 @@ import functools
 import os
 import platform
 import shlex
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from pypto_ops.errors import ToolchainError
 from pypto_ops.ir.names import identifier
 from pypto_ops.targets.cache import cache_key, cached_library
 from pypto_ops.targets.compiler import CSRC, Compiler
+from pypto_ops.targets.locks import new_lock
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
@@ -38,7 +38,7 @@ _ENGINE_FLAGS = (
 # A kernel's arithmetic must round as it is written.
 _KERNEL_FLAGS = ("-O1", "-ffp-contract=off")
 _ENGINE_TIMEOUT = 1800
-_building_engine = threading.Lock()
+_building_engine = new_lock()
 
 
 @functools.cache
