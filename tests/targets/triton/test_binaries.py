@@ -127,7 +127,7 @@ def test_every_other_op_and_its_gradient_compile(gpu, op):
 @pytest.mark.parametrize("precision, has_tf32", [("highest", False), ("high", True)])
 def test_fp32_follows_torchs_matmul_precision(gpu, precision, has_tf32):
     x, before = torch.empty(64, 64), torch.get_float32_matmul_precision()
-    ops.matmul(x, x)
+    ops.matmul(x, x)  # a binary of the other precision must not be reused
     torch.set_float32_matmul_precision(precision)
     try:
         ops.matmul(x, x)

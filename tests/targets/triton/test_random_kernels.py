@@ -8,7 +8,7 @@ from support import load_module
 
 import pypto_ops
 
-SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 30))]
 KERNEL = """\
 import pypto_ops.language as pl
 
