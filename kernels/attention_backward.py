@@ -25,6 +25,7 @@ from pypto_ops.kernels.attention_blocks import (
     per_row,
     set_up_vector,
     share_of,
+    view_inputs,
 )
 from pypto_ops.kernels.attention_cube import (
     THIRD_CHANNEL,
@@ -125,6 +126,8 @@ def attention_dq(
     """A job is a tile of queries. It also settles their `factors` and `deltas`."""
     t = tiling
     gm = view_operands(q, k, v, grad, logsumexp, deltas, factors, dtype, t)
+    # Huawei's compiler gives a tensor one order for all its loads, and `gm.k` is read transposed.
+    untransposed = view_inputs(q, k, v, dtype, t)
     query_grads = view_result(dq, dtype, t.batches, t.heads, t.queries, t.head_size)
     l1 = set_up_operands(dtype, Tile, Width, False)
     key_ring = make_operands([Tile, Width], dtype, pl.NZ, l1.end, [14])
@@ -165,7 +168,9 @@ def attention_dq(
                     col = (step - lag) * Tile
                     cols = pl.min(Tile, t.keys - col)
                     head = job.head // t.group
-                    keys = load_rows(key_ring, gm.k, job.batch, head, col, cols, t.head_size)
+                    keys = load_rows(
+                        key_ring, untransposed.k, job.batch, head, col, cols, t.head_size
+                    )
                     block = slope_ring.next()
                     receive_weights()
                     multiply(feed, sums, block, keys, job.size, cols, t.head_size, step > lag)
