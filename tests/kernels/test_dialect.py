@@ -24,3 +24,16 @@ def test_a_move_has_mutexes_on_both_tiles_or_neither(op):
     one_of_each = {(v.name, *v.launcher.dtypes.values()): v for v in variants}
     for variant in one_of_each.values():
         assert half_locked_moves(variant.translate()) == [], variant
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", ["matmul", "attention"])
+def test_a_tensor_is_loaded_in_one_order(op):
+    """That compiler would use the transposing order for all of them."""
+    for variant in {v.name: v for v in library_variants([op])}.values():
+        for program in variant.translate().programs:
+            orders = {}
+            for load in walk(program.body):
+                if isinstance(load, Op) and load.definition.name == "load":
+                    order = load.args["order"]
+                    assert orders.setdefault(load.args["src_tensor"], order) == order, load.location
