@@ -74,7 +74,10 @@ def build_kernel(name: str, source: str, timeout: float) -> ctypes.CDLL:
         file = output.with_name("kernel.cpp")
         file.write_text(source)
         flags = (*_FLAGS, *_KERNEL_FLAGS, *feature_flags(instruction_set()), "-shared")
-        compiler.run([*flags, "-I", CSRC, file, engine, "-o", output], timeout)
+        # The entry points are the engine's, so even a kernel that calls none of it is linked to it.
+        compiler.run(
+            [*flags, "-I", CSRC, file, "-Wl,--no-as-needed", engine, "-o", output], timeout
+        )
 
     # The library refers to the engine by its path, which covers the compiler, csrc and the CPU.
     key = cache_key(source, str(engine), _KERNEL_FLAGS)

@@ -13,9 +13,9 @@ from language import (
 import pypto_ops.language as pl
 
 
-def kernels():
+def launches():
     pipelined = pl.jit(pipeline=pl.pipeline.PipelineConfig())(test_pipeline.two_layers)
-    launches = [
+    return [
         (test_debugging.talk, None, 0, False),
         (pipelined, None, None, None),
         (test_simt.transposes, None, None),
@@ -26,4 +26,7 @@ def kernels():
         (test_structs.records, None, 0),
         (test_structs.send, None, False),
     ]
-    return [kernel[None, 1].translate(*args) for kernel, *args in launches]
+
+
+def kernels():
+    return [kernel[None, 1].translate(*args) for kernel, *args in launches()]

@@ -35,6 +35,15 @@ def test_a_warm_cache_runs_no_compiler_and_an_edit_is_a_miss(monkeypatch):
         result_of(make_kernel(int.from_bytes(os.urandom(7), "little")))
 
 
+def test_a_kernel_that_does_nothing(host_target):
+    @pl.jit()
+    def kernel(out: pl.Tensor[[1], pl.DT_FP32]):
+        pass
+
+    kernel(out := torch.ones(1))
+    assert out.item() == 1
+
+
 def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-c++ -O1")
     with pytest.raises(pypto_ops.ToolchainError, match=r"'no-such-c\+\+' was not found.*CXX"):
