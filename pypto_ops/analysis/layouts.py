@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pypto_ops.analysis.findings import Finding, finding, tile_name
 from pypto_ops.ir.enums import MemorySpace
 from pypto_ops.ir.nodes import VectorCall
-from pypto_ops.ir.tile_type import reserved_bytes
+from pypto_ops.ir.tile_type import pitch_mode, reserved_bytes
 from pypto_ops.ir.trace import READ, WRITE, Access, Trace
 
 
@@ -80,7 +80,7 @@ def _wrong_pitch(trace: Trace, write: Access, read: Access) -> Finding:
     name = tile_name(trace, declared)
     if any(by_matmul) and not trace.group_of(declared).type.compact:
         fix = f"matmul always uses the compact pitch, so declare {name} with compact=1"
-    elif trace.group_of(declared).type.compact:
+    elif pitch_mode(trace.group_of(declared).type):
         fix = (
             f"with compact, {name} takes its pitch from its valid shape: keep that shape the same "
             "from the write to the read, or remove compact"

@@ -39,7 +39,7 @@ class TileType:
         fractal: Bytes per fractal: 1024 in Acc and 512 elsewhere.
         pad: A `TilePad`, or its number.
         compact: 1 takes the pitch of a fractal layout from the valid shape, rounded up to 16, in
-            place of `shape`. 2 adds one row to that pitch.
+            place of `shape`. 2 adds one row to that pitch. Neither changes the pitch in Mat.
     """
 
     shape: tuple[int, int]
@@ -85,6 +85,11 @@ class TileType:
 
     def __str__(self) -> str:
         return f"{self.target_memory.name} {list(self.shape)} {self.dtype} {self.layout.name}"
+
+
+def pitch_mode(tile: TileType) -> int:
+    """The `compact` that takes effect. Transfers into and out of L1 take its pitch from `shape`."""
+    return 0 if tile.target_memory is MemorySpace.Mat else tile.compact
 
 
 def reserved_bytes(tile: TileType) -> int:

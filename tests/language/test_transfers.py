@@ -96,6 +96,29 @@ def test_compact_sets_the_pitch_of_the_fractal_columns(compact, pitch):
     assert torch.equal(out, expected.flatten())
 
 
+@pytest.mark.parametrize("name", ["sim", "cpu", "triton"])
+def test_a_compact_l1_tile_keeps_its_pitch_when_it_is_narrowed(name):
+    @pl.jit()
+    def kernel(a: Any, b: Any, out: Any):
+        with pl.section_cube():
+            a_l1, b_l1 = tile([48, 16], 0, 0, S.Mat, compact=1), tile([16, 16], 0x1000, 1, S.Mat)
+            left = tile([48, 16], 0, 2, S.Left, valid_shape=[9, 16], compact=1)
+            right = tile([16, 16], 0, 3, S.Right)
+            sums = tile([48, 16], 0, 4, S.Acc, valid_shape=[9, 16], compact=1)
+            pl.load(a_l1, a, [0, 0])
+            pl.load(b_l1, b, [0, 0])
+            pl.set_validshape(a_l1, [9, 16])
+            pl.move(left, a_l1)
+            pl.move(right, b_l1)
+            pl.matmul(sums, left, right)
+            pl.store(out, sums, [0, 0])
+
+    a, b, out = randn(48, 16).round(), randn(16, 16).round(), poisoned(9, 16)
+    with pypto_ops.target(name):
+        kernel(a, b, out)
+    assert torch.equal(out, a[:9] @ b)
+
+
 @pytest.mark.parametrize(
     ("mode", "shares"),
     [

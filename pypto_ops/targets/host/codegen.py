@@ -20,7 +20,7 @@ from pypto_ops.ir.ops.memory import runs_in_thread
 from pypto_ops.ir.ops.sync import synchronizes_blocks
 from pypto_ops.ir.ops.table import Role
 from pypto_ops.ir.passes.origins import Origins, read_params, written_params
-from pypto_ops.ir.tile_type import TileType, initial_valid_shape
+from pypto_ops.ir.tile_type import TileType, initial_valid_shape, pitch_mode
 from pypto_ops.ir.trace import Legend
 from pypto_ops.targets.c_family import (
     CPrinter,
@@ -118,7 +118,7 @@ class _HostPrinter(CPrinter):
     def declare_slots(self, group: n.TileGroup) -> Iterator[str]:
         tile = group.type
         kinds = ", ".join(map(_enum, (tile.target_memory, tile.dtype, tile.layout, tile.pad)))
-        declared = f"{{{kinds}, {tile.compact}, {tile.shape[0]}, {tile.shape[1]}}}"
+        declared = f"{{{kinds}, {pitch_mode(tile)}, {tile.shape[0]}, {tile.shape[1]}}}"
         rows, cols = initial_valid_shape(tile)
         for slot, address in enumerate(group.addresses or (0,)):
             mutexes = sum(1 << i for i in group.mutex_ids[slot]) if group.addresses else 0

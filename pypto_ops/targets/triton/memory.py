@@ -14,7 +14,7 @@ from typing import Any
 from pypto_ops.errors import Location
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import MemorySpace, TensorLayout
-from pypto_ops.ir.tile_type import FRACTAL_ROWS, reserved_bytes
+from pypto_ops.ir.tile_type import FRACTAL_ROWS, pitch_mode, reserved_bytes
 from pypto_ops.targets.triton import code, steps, values
 from pypto_ops.targets.triton.code import Builder, Shape, Value
 from pypto_ops.targets.triton.facts import Facts
@@ -50,14 +50,14 @@ class Place:
         kind = tile.type
         is_by_columns = kind.layout in (TensorLayout.DN, TensorLayout.ZN)
         lines, length = kind.shape[::-1] if is_by_columns else kind.shape
-        pitch = ZERO
+        pitch, mode = ZERO, pitch_mode(kind)
         if kind.layout not in (TensorLayout.ND, TensorLayout.DN):
-            pitch = (tile.cols if is_by_columns else tile.rows) if kind.compact else constant(lines)
+            pitch = (tile.cols if is_by_columns else tile.rows) if mode else constant(lines)
             if pitch.op == "const" or lines <= FRACTAL_ROWS:
                 valid = max(pitch.data, 1) if pitch.op == "const" else lines
                 pitch = constant(min(-(-valid // FRACTAL_ROWS) * FRACTAL_ROWS, lines))
         dtype = DataType.BOOL if as_bits else kind.dtype
-        format = (dtype, length, pitch is ZERO, kind.compact == 2)
+        format = (dtype, length, pitch is ZERO, mode == 2)
         return Place(tile.name, tile.address, spans_of(tile), dtype, format, pitch, is_by_columns)
 
 
