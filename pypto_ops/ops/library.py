@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch._library.autograd import Info, make_autograd_impl
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 from pypto_ops.errors import LaunchError, LaunchTypeError
 from pypto_ops.ir.dtypes import DataType
@@ -65,12 +67,18 @@ def _with_shortcut(with_autograd: Callable[..., Any], replayed: Replayed) -> Cal
     is_grad_enabled, any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
 
     def call(keys: torch._C.DispatchKeySet, *args: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, tree_leaves(args))):
+            raise LaunchError("pypto's ops have no forward-mode derivative: use reverse mode")
         if keys == _PLAIN_CPU_KEYS and not (is_grad_enabled() and any_requires_grad(*args)):
             if (result := replayed.replay(args)) is not None:
                 return result
         return with_autograd(keys, *args)
 
     return call
+
+
+def _has_tangent(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
 def require_one_float_dtype(op: str, **tensors: torch.Tensor | None) -> None:

@@ -97,3 +97,9 @@ def test_bad_input():
         add(torch.arange(2), torch.arange(2))
     with pytest.raises(TypeError, match="alpha"):
         add(randn(2), randn(2), 1j)
+
+
+def test_forward_mode_is_refused():
+    x = torch.ones(3)
+    with pytest.raises(pypto_ops.LaunchError, match="forward-mode"):
+        torch.func.jvp(lambda x: add(x, x), (x,), (x,))
