@@ -182,7 +182,3 @@ def require_space(tile: Expr, name: str, *spaces: MemorySpace) -> TileType:
 def require_dtype(dtype: DataType, name: str, allowed: Sequence[DataType]) -> None:
     if dtype not in allowed:
         raise CompileError(f"{name} must be one of {', '.join(map(str, allowed))}; got {dtype}")
-
-
-def not_supported(feature: str) -> CompileError:
-    return CompileError(f"{feature} is not supported yet")
