@@ -1,6 +1,7 @@
 """Takes each piece of synchronization out of each library kernel, and expects a finding."""
 
 import re
+import warnings
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,7 @@ def int8(*shape):
 def attend():
     q, k, v, mask = half(1, 2, 260, 16), half(1, 1, 390, 16), half(1, 1, 390, 16), half(260, 390)
     and_backward(ops.attention(q, k, v, mask))
+    and_backward(ops.attention(q, k, v, half(1, 390)))  # whose gradient sums over the queries
 
 
 # Large enough for one core to go round each ring more than once.
@@ -54,8 +56,25 @@ SLOW_WORKLOADS = {
     "attention": attend,
 }
 
-# (kernel, what is removed) -> why the kernel is still right without it.
-JUSTIFIED = {}
+# Mutex ids that a kernel is right without, as patterns of "kernel core: group, ids". No flag or
+# barrier is among them.
+JUSTIFIED = [
+    # Cross-core flags order these tiles. They have ids because Huawei's compiler locks the other
+    # tile of a `move` only if both have one.
+    r"(linear|quant_matmul) cube: product, ids \[9\]",
+    r"attention\w* \w+: \w+, ids \[(24|26|28|30, 31)\]",
+    # Only the vector pipe touches these, and they have ids for the same reason.
+    r"attention\w* vector: \w+, ids \[(2|20|21)\]",
+    r"attention vector: (lines|columns|ring), ids \[(3|4|5|6, 7|9)\]",
+    r"attention_dq vector: (lines|columns), ids \[(5|8)\]",
+    r"attention_dmask vector: ring, ids \[(7|8)\]",
+    # A column has the id of its line, and the vector pipe has waited for that id already.
+    r"attention vector: columns, ids \[8\]",
+    r"attention_dq vector: columns, ids \[7\]",
+    # Other loads on the same pipe come just after these, and their ids order both.
+    r"quant_matmul vector: scale_ring, ids \[2, 3\]",
+    r"attention_dq cube: grads, ids \[11\]",
+]
 
 
 def record_launches(workload, monkeypatch):
@@ -88,24 +107,31 @@ def mutations(kernel):
         for group in program.groups:
             if any(ids := group.mutex_ids):
                 group.mutex_ids = ((),) * len(ids)
-                yield f"{program.core.value}: the ids of {group.name}"
+                yield f"{program.core.value}: {group.name}, ids {sorted({*sum(ids, ())})}"
                 group.mutex_ids = ids
 
 
+def is_reported(kernel, values, block_dim):
+    with pypto_ops.findings("raise"), warnings.catch_warnings():
+        warnings.simplefilter("error", pypto_ops.KernelWarning)
+        try:
+            SimTarget().build(kernel, 600).launch(values, block_dim, None)
+        except (pypto_ops.SanitizerError, pypto_ops.KernelWarning):
+            return True
+    return False
+
+
 def survivors_of(workload, monkeypatch):
-    survivors, count = set(), 0
-    launches = record_launches(workload, monkeypatch)
-    for kernel, (values, block_dim) in launches.items():
+    """The statements whose removal goes unreported, and the ids that no variant misses."""
+    survivors, reported = set(), set()
+    for kernel, launch in record_launches(workload, monkeypatch).items():
+        assert not is_reported(kernel, *launch)
         for removed in mutations(kernel):
-            count += 1
-            try:
-                with pypto_ops.findings("raise"):
-                    SimTarget().build(kernel, 600).launch(values, block_dim, None)
-                survivors.add((kernel.name, removed))
-            except pypto_ops.SanitizerError:
-                pass
-    assert count >= 2 * len(launches) > 0
-    return survivors
+            (reported if is_reported(kernel, *launch) else survivors).add(
+                f"{kernel.name} {removed}"
+            )
+    assert len(reported) >= 2
+    return {removal for removal in survivors if ", ids " not in removal or removal not in reported}
 
 
 @pytest.mark.parametrize(
@@ -113,7 +139,7 @@ def survivors_of(workload, monkeypatch):
 )
 def test_every_removal_is_reported(name, monkeypatch):
     survivors = survivors_of((WORKLOADS | SLOW_WORKLOADS)[name], monkeypatch)
-    assert sorted(survivors - JUSTIFIED.keys()) == []
+    assert sorted(x for x in survivors if not re.fullmatch("|".join(JUSTIFIED), x)) == []
 
 
 def test_the_workloads_launch_every_kernel():
