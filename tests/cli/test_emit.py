@@ -92,7 +92,7 @@ def test_a_generated_kernel_is_written_as_plain_pypto_pro(tmp_path):
     )
     (file,) = directory.glob("generated_*.py")
     assert "pypto_ops" not in file.read_text()
-    assert exported(directory, file.stem).gemm.__name__ == "generated_copy.gemm"
+    assert exported(directory, file.stem).my_tiles.__module__ == "generated_copy.gemm"
 
 
 def test_a_file_with_other_content_is_never_replaced(tmp_path, capsys):
