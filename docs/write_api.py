@@ -43,7 +43,7 @@ SECTIONS = {
     "Fused, partial and indexed ops": "composites fused indexed",
     "Synchronization and settings": "sync meeting settings",
     "Structs and debugging": "structs debugging debug",
-    "SIMT": "launches threads atomics warps numbers",
+    "SIMT": "launches threads atomics warps numbers c_math",
     "Vector functions": "language.registers arithmetic casts lanes masks vf.memory",
     "Enumerations": "dtypes enums",
 }

@@ -17,7 +17,8 @@ _DEFAULT_COMPILE_TIMEOUT = 600
 
 
 @overload
-def jit(function: Callable[..., None], /) -> Kernel: ...
+def jit(function: Callable[..., None], /) -> Kernel:
+    """Makes a function a kernel, which is compiled when it is first launched."""
 
 
 @overload

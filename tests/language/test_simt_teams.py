@@ -267,7 +267,9 @@ def test_math(host_target):
 
 def test_every_function_on_scalars_has_a_case():
     others = {"bitcast", "cast", "mul_hi", "popcount"}
-    assert set(simt.numbers.__all__) == REFERENCES.keys() | others
+    modules = (simt.numbers.__name__, simt.c_math.__name__)
+    names = {name for name, x in vars(simt).items() if getattr(x, "__module__", "") in modules}
+    assert names == REFERENCES.keys() | others
 
 
 def test_mistakes_are_refused():

@@ -6,7 +6,7 @@ A `row_` op has one value per row, in a DN `[R, 1]` tile. A `col_` op has one pe
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from pypto_ops.errors import CompileError
 from pypto_ops.ir.dtypes import DataType, is_storage_only
@@ -18,7 +18,7 @@ from pypto_ops.ir.ops.vector import NUMBERS, REALS, V, elementwise, vec_tiles
 _ROW_DTYPES = (DataType.INT16, DataType.INT32, DataType.INT64, DataType.UINT64, *REALS)
 _BYTES = (DataType.INT8, DataType.UINT8)
 _NARROW = tuple(dtype for dtype in NUMBERS if dtype.get_bit() < 64)
-_NOUNS = {"row": "row", "col": "column"}
+_POSITIONS = (DataType.INT32, DataType.UINT32)
 
 
 def check_line(line: Expr, matrix: Expr, axis: str, dtypes: Sequence[DataType] = ()) -> None:
@@ -36,69 +36,168 @@ def check_line(line: Expr, matrix: Expr, axis: str, dtypes: Sequence[DataType] =
         raise CompileError(f"one value per column (dim=1) needs an ND tile of [1, C], got {values}")
 
 
-def _reduction(axis: str, function: str) -> Callable[[Expr, Expr, Expr], None]:
-    def check(out: Dst, src: Src, tmp: Dst) -> None:
-        by_row = _ROW_DTYPES + _BYTES * (function in ("max", "min"))
-        elementwise(by_row if axis == "row" else NUMBERS, src)
-        check_line(out, src, axis)
-        require_space(tmp, "tmp", MemorySpace.Vec)
-
-    check.__name__ = check.__qualname__ = f"{axis}_{function}"
-    check.__doc__ = (
-        f"The {function} of each {_NOUNS[axis]} of `src`'s valid shape. `tmp` is scratch."
-    )
-    return op("reduce", V)(check)
-
-
-def _search(axis: str, function: str) -> Callable[[Expr, Expr, Expr], None]:
-    def check(out: Dst, src: Src, tmp: Dst) -> None:
-        elementwise(REALS if axis == "row" else _NARROW, src)
-        check_line(out, src, axis, (DataType.INT32, DataType.UINT32))
-        require_space(tmp, "tmp", MemorySpace.Vec)
-
-    check.__name__ = check.__qualname__ = f"{axis}_arg{function}"
-    check.__doc__ = f"Where in each {_NOUNS[axis]} its {function} first occurs. `tmp` is scratch."
-    return op("reduce", V)(check)
+def _check_reduction(
+    axis: str,
+    dtypes: Sequence[DataType],
+    out: Expr,
+    src: Expr,
+    tmp: Expr,
+    results: Sequence[DataType] = (),
+) -> None:
+    elementwise(dtypes, src)
+    check_line(out, src, axis, results)
+    require_space(tmp, "tmp", MemorySpace.Vec)
 
 
-def _expansion(axis: str, function: str) -> Callable[[Expr, Expr, Expr], None]:
-    def check(out: Dst, src: Src, scalar: Src) -> None:
-        elementwise(_NARROW if function == "div" else NUMBERS, out, src)
-        check_line(scalar, src, axis)
-
-    check.__name__ = check.__qualname__ = f"{axis}_expand_{function}"
-    check.__doc__ = (
-        f"`out = {function}(src, scalar)`, where `scalar` has one value per {_NOUNS[axis]}."
-    )
-    return op("expand", V)(check)
+def _check_expansion(
+    axis: str, dtypes: Sequence[DataType], out: Expr, src: Expr, line: Expr
+) -> None:
+    elementwise(dtypes, out, src)
+    check_line(line, src, axis)
 
 
-row_sum = _reduction("row", "sum")
-row_max = _reduction("row", "max")
-row_min = _reduction("row", "min")
-row_prod = _reduction("row", "prod")
-col_sum = _reduction("col", "sum")
-col_max = _reduction("col", "max")
-col_min = _reduction("col", "min")
-col_prod = _reduction("col", "prod")
+@op("reduce", V)
+def row_sum(out: Dst, src: Src, tmp: Dst) -> None:
+    """The sum of each row of `src`'s valid shape. `tmp` is scratch."""
+    _check_reduction("row", _ROW_DTYPES, out, src, tmp)
 
-row_argmax = _search("row", "max")
-row_argmin = _search("row", "min")
-col_argmax = _search("col", "max")
-col_argmin = _search("col", "min")
 
-row_expand_add = _expansion("row", "add")
-row_expand_sub = _expansion("row", "sub")
-row_expand_mul = _expansion("row", "mul")
-row_expand_div = _expansion("row", "div")
-row_expand_max = _expansion("row", "max")
-row_expand_min = _expansion("row", "min")
-col_expand_add = _expansion("col", "add")
-col_expand_sub = _expansion("col", "sub")
-col_expand_mul = _expansion("col", "mul")
-col_expand_div = _expansion("col", "div")
-col_expand_max = _expansion("col", "max")
-col_expand_min = _expansion("col", "min")
+@op("reduce", V)
+def row_max(out: Dst, src: Src, tmp: Dst) -> None:
+    """The max of each row of `src`'s valid shape. `tmp` is scratch."""
+    _check_reduction("row", _ROW_DTYPES + _BYTES, out, src, tmp)
+
+
+@op("reduce", V)
+def row_min(out: Dst, src: Src, tmp: Dst) -> None:
+    """The min of each row of `src`'s valid shape. `tmp` is scratch."""
+    _check_reduction("row", _ROW_DTYPES + _BYTES, out, src, tmp)
+
+
+@op("reduce", V)
+def row_prod(out: Dst, src: Src, tmp: Dst) -> None:
+    """The prod of each row of `src`'s valid shape. `tmp` is scratch."""
+    _check_reduction("row", _ROW_DTYPES, out, src, tmp)
+
+
+@op("reduce", V)
+def col_sum(out: Dst, src: Src, tmp: Dst) -> None:
+    """The sum of each column of `src`'s valid shape. `tmp` is scratch."""
+    _check_reduction("col", NUMBERS, out, src, tmp)
+
+
+@op("reduce", V)
+def col_max(out: Dst, src: Src, tmp: Dst) -> None:
+    """The max of each column of `src`'s valid shape. `tmp` is scratch."""
+    _check_reduction("col", NUMBERS, out, src, tmp)
+
+
+@op("reduce", V)
+def col_min(out: Dst, src: Src, tmp: Dst) -> None:
+    """The min of each column of `src`'s valid shape. `tmp` is scratch."""
+    _check_reduction("col", NUMBERS, out, src, tmp)
+
+
+@op("reduce", V)
+def col_prod(out: Dst, src: Src, tmp: Dst) -> None:
+    """The prod of each column of `src`'s valid shape. `tmp` is scratch."""
+    _check_reduction("col", NUMBERS, out, src, tmp)
+
+
+@op("reduce", V)
+def row_argmax(out: Dst, src: Src, tmp: Dst) -> None:
+    """Where in each row its max first occurs. `tmp` is scratch."""
+    _check_reduction("row", REALS, out, src, tmp, _POSITIONS)
+
+
+@op("reduce", V)
+def row_argmin(out: Dst, src: Src, tmp: Dst) -> None:
+    """Where in each row its min first occurs. `tmp` is scratch."""
+    _check_reduction("row", REALS, out, src, tmp, _POSITIONS)
+
+
+@op("reduce", V)
+def col_argmax(out: Dst, src: Src, tmp: Dst) -> None:
+    """Where in each column its max first occurs. `tmp` is scratch."""
+    _check_reduction("col", _NARROW, out, src, tmp, _POSITIONS)
+
+
+@op("reduce", V)
+def col_argmin(out: Dst, src: Src, tmp: Dst) -> None:
+    """Where in each column its min first occurs. `tmp` is scratch."""
+    _check_reduction("col", _NARROW, out, src, tmp, _POSITIONS)
+
+
+@op("expand", V)
+def row_expand_add(out: Dst, src: Src, scalar: Src) -> None:
+    """`out = add(src, scalar)`, where `scalar` has one value per row."""
+    _check_expansion("row", NUMBERS, out, src, scalar)
+
+
+@op("expand", V)
+def row_expand_sub(out: Dst, src: Src, scalar: Src) -> None:
+    """`out = sub(src, scalar)`, where `scalar` has one value per row."""
+    _check_expansion("row", NUMBERS, out, src, scalar)
+
+
+@op("expand", V)
+def row_expand_mul(out: Dst, src: Src, scalar: Src) -> None:
+    """`out = mul(src, scalar)`, where `scalar` has one value per row."""
+    _check_expansion("row", NUMBERS, out, src, scalar)
+
+
+@op("expand", V)
+def row_expand_div(out: Dst, src: Src, scalar: Src) -> None:
+    """`out = div(src, scalar)`, where `scalar` has one value per row."""
+    _check_expansion("row", _NARROW, out, src, scalar)
+
+
+@op("expand", V)
+def row_expand_max(out: Dst, src: Src, scalar: Src) -> None:
+    """`out = max(src, scalar)`, where `scalar` has one value per row."""
+    _check_expansion("row", NUMBERS, out, src, scalar)
+
+
+@op("expand", V)
+def row_expand_min(out: Dst, src: Src, scalar: Src) -> None:
+    """`out = min(src, scalar)`, where `scalar` has one value per row."""
+    _check_expansion("row", NUMBERS, out, src, scalar)
+
+
+@op("expand", V)
+def col_expand_add(out: Dst, src: Src, scalar: Src) -> None:
+    """`out = add(src, scalar)`, where `scalar` has one value per column."""
+    _check_expansion("col", NUMBERS, out, src, scalar)
+
+
+@op("expand", V)
+def col_expand_sub(out: Dst, src: Src, scalar: Src) -> None:
+    """`out = sub(src, scalar)`, where `scalar` has one value per column."""
+    _check_expansion("col", NUMBERS, out, src, scalar)
+
+
+@op("expand", V)
+def col_expand_mul(out: Dst, src: Src, scalar: Src) -> None:
+    """`out = mul(src, scalar)`, where `scalar` has one value per column."""
+    _check_expansion("col", NUMBERS, out, src, scalar)
+
+
+@op("expand", V)
+def col_expand_div(out: Dst, src: Src, scalar: Src) -> None:
+    """`out = div(src, scalar)`, where `scalar` has one value per column."""
+    _check_expansion("col", _NARROW, out, src, scalar)
+
+
+@op("expand", V)
+def col_expand_max(out: Dst, src: Src, scalar: Src) -> None:
+    """`out = max(src, scalar)`, where `scalar` has one value per column."""
+    _check_expansion("col", NUMBERS, out, src, scalar)
+
+
+@op("expand", V)
+def col_expand_min(out: Dst, src: Src, scalar: Src) -> None:
+    """`out = min(src, scalar)`, where `scalar` has one value per column."""
+    _check_expansion("col", NUMBERS, out, src, scalar)
 
 
 @op("rearrange", V)

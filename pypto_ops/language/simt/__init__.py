@@ -14,6 +14,36 @@ from pypto_ops.language.simt.atomics import (
     atomic_sub,
     atomic_xor,
 )
+from pypto_ops.language.simt.c_math import (
+    acos,
+    asin,
+    atan,
+    atan2,
+    cbrt,
+    ceil,
+    copysign,
+    cos,
+    cosh,
+    erf,
+    exp,
+    exp2,
+    expm1,
+    floor,
+    fmod,
+    log,
+    log1p,
+    log2,
+    log10,
+    pow,
+    rint,
+    round,
+    sin,
+    sinh,
+    sqrt,
+    tan,
+    tanh,
+    trunc,
+)
 from pypto_ops.language.simt.launches import (
     block_dim,
     block_idx,
@@ -24,7 +54,20 @@ from pypto_ops.language.simt.launches import (
     thread_idx,
     warp_size,
 )
-from pypto_ops.language.simt.numbers import *  # noqa: F403
+from pypto_ops.language.simt.numbers import (
+    abs,
+    bitcast,
+    cast,
+    fma,
+    isfinite,
+    isinf,
+    isnan,
+    max,
+    min,
+    mul_hi,
+    popcount,
+    rsqrt,
+)
 from pypto_ops.language.simt.warps import (
     lane_id,
     lanemask_eq,

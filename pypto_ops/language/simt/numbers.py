@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from pypto_ops.errors import CompileError, CompileTypeError
@@ -29,45 +28,20 @@ def _operand(value: Any) -> Expr:
     return scalars.scalar(value)
 
 
-def _of_floats(name: str, *values: Any) -> Expr:
+def of_floats(name: str, *values: Any) -> Expr:
     return Call(_D.FP32, name, tuple(scalars.convert(_operand(x), _D.FP32) for x in values))
-
-
-def _as_in_c(name: str, function: Callable[..., Expr]) -> Callable[..., Expr]:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"As C's `{name}f`."
-    return intrinsic(function)
-
-
-def _unary(name: str) -> Callable[..., Expr]:
-    return _as_in_c(name, lambda value: _of_floats(name, value))
-
-
-def _binary(name: str) -> Callable[..., Expr]:
-    return _as_in_c(name, lambda lhs, rhs: _of_floats(name, lhs, rhs))
-
-
-_UNARY = ["sqrt", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf"]
-_UNARY += ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"]
-_UNARY += ["rint", "round", "floor", "ceil", "trunc"]
-_BINARY = ("atan2", "copysign", "fmod", "pow")
-globals().update({name: _unary(name) for name in _UNARY})
-globals().update({name: _binary(name) for name in _BINARY})
-
-__all__ = ["abs", "bitcast", "cast", "fma", "isfinite", "isinf", "isnan", "max", "min", "mul_hi"]
-__all__ += ["popcount", "rsqrt", *_UNARY, *_BINARY]
 
 
 @intrinsic
 def rsqrt(value: Any) -> Any:
     """`1 / sqrt(value)`"""
-    return scalars.binary("/", 1, _of_floats("sqrt", value))
+    return scalars.binary("/", 1, of_floats("sqrt", value))
 
 
 @intrinsic
 def fma(lhs: Any, rhs: Any, addend: Any) -> Any:
     """`lhs * rhs + addend`, rounded once."""
-    return _of_floats("fma", lhs, rhs, addend)
+    return of_floats("fma", lhs, rhs, addend)
 
 
 @intrinsic
@@ -75,7 +49,7 @@ def abs(value: Any) -> Any:
     """`|value|`, of an integer or a float."""
     x = _operand(value)
     if x.type is _D.FP32:
-        return _of_floats("fabs", x)
+        return of_floats("fabs", x)
     negated = scalars.unary("-", x)
     kept = scalars.convert(x, scalars.dtype_of(negated))
     return Select(negated.type, scalars.binary("<", x, 0), negated, kept)
@@ -83,7 +57,7 @@ def abs(value: Any) -> Any:
 
 def _extreme(name: str, lhs: Any, rhs: Any) -> Expr:
     result = scalars.binary(name, _operand(lhs), rhs)
-    return _of_floats(f"f{name}", lhs, rhs) if result.type is _D.FP32 else result
+    return of_floats(f"f{name}", lhs, rhs) if result.type is _D.FP32 else result
 
 
 @intrinsic
@@ -149,9 +123,9 @@ def cast(value: Any, dtype: DataType, *, mode: RoundMode = RoundMode.CAST_NONE) 
     if mode is RoundMode.CAST_ODD or (dtype.is_float() and not is_to_even):
         raise CompileError(f"a scalar cannot be cast to {dtype} in mode {mode.name}")
     if dtype in (_D.FP16, _D.BF16):
-        return _of_floats(f"round_to_{dtype.to_string()}", x)
+        return of_floats(f"round_to_{dtype.to_string()}", x)
     if dtype.is_int() and x.type is _D.FP32 and mode in _ROUNDINGS:
-        x = _of_floats(_ROUNDINGS[mode], x)
+        x = of_floats(_ROUNDINGS[mode], x)
     return scalars.convert(x, dtype)
 
 
