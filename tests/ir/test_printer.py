@@ -66,6 +66,7 @@ struct VectorProgram final : Program {
   bool resume() override {
     ring_cursor_1 = 1;
     for (row_1 = 0; row_1 < x_shape_0_1; row_1 += 8) {
+      tick();
       ring_cursor_1 = (ring_cursor_1 + 1) % 2;
       site = 0;
       tile_1 = slot(ring_1, ring_cursor_1);
@@ -82,11 +83,12 @@ struct VectorProgram final : Program {
   }
 };
 
+constexpr bool kRead[] = {true};
 constexpr bool kWritten[] = {true};
 
 }  // namespace
 
-extern "C" const Kernel pypto_kernel = {nullptr, create<VectorProgram>, 1, kWritten, false};
+extern "C" const Kernel pypto_kernel = {nullptr, create<VectorProgram>, 1, kRead, kWritten, false, true};
 
 }  // namespace pypto
 """,
