@@ -40,8 +40,8 @@ PYPTO_INLINE View Core::whole_view(const Tile& tile) const {
     const int64_t valid = by_columns ? tile.valid_cols : tile.valid_rows;
     pitch = std::min(round_up(std::max<int64_t>(valid, 1), kFractal), pitch) + (type.compact - 1);
   }
-  const int64_t width =
-      type.space == MemorySpace::Acc ? kFractal : kBlockBytes / size_of(type.dtype);
+  const int64_t per_block = kBlockBytes >> __builtin_ctzll(size_of(type.dtype));
+  const int64_t width = type.space == MemorySpace::Acc ? kFractal : per_block;
   view = View::paneled(view.data, type.dtype, view.lines(), view.length(), width, pitch);
   return by_columns ? view.transposed() : view;
 }

@@ -30,14 +30,10 @@ struct Dot<Bf16> : Bf16Pairs {
 };
 
 template <>
-struct Dot<std::int8_t> {
-  using Sum = Words;
-  static constexpr int kStep = 2 * kLanes;
+struct Dot<std::int8_t> : Int8Quads {
+  static constexpr int kStep = 4 * kLanes;
   static PYPTO_INLINE Words load(const char* from, int64_t count) {
-    return Words(_mm512_cvtepi8_epi16(load_bytes<__m256i>(from, count)));
-  }
-  static PYPTO_INLINE Sum step(Sum sum, Words a, Words b) {
-    return Sum(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+    return load_bytes<Words>(from, count);
   }
 };
 #endif
@@ -72,12 +68,15 @@ void dot_block(const View& accumulator, const View& left, const View& columns, i
     b[c] = columns.data + (col + std::min<int64_t>(c, count - 1)) * column_bytes;
   const int64_t ahead = kColumns * column_bytes;
 
-  typename Dot<T>::Sum sums[Rows][kColumns] = {};
+  typename Dot<T>::Sum sums[Rows][kColumns] = {}, excess[Rows] = {};
+  constexpr bool kHasExcess = std::is_same_v<T, std::int8_t>;  // what a column of zeros would give
   for_each_vector<Dot<T>::kStep>(left.cols, [&](int64_t k, int64_t length) PYPTO_LAMBDA {
     Words rows[Rows];
     PYPTO_UNROLL
-    for (int r = 0; r < Rows; ++r)
+    for (int r = 0; r < Rows; ++r) {
       rows[r] = Dot<T>::load(a + r * row_bytes + k * sizeof(T), length);
+      if (kHasExcess) excess[r] = Dot<T>::step(excess[r], rows[r], Words{});
+    }
     PYPTO_UNROLL
     for (int c = 0; c < kColumns; ++c) {
       __builtin_prefetch(b[c] + k * sizeof(T) + ahead);
@@ -90,6 +89,8 @@ void dot_block(const View& accumulator, const View& left, const View& columns, i
   char* out = accumulator.at(row, col);
   PYPTO_UNROLL
   for (int r = 0; r < Rows; ++r, out += 4 * accumulator.line_stride) {
+    PYPTO_UNROLL
+    for (int c = 0; kHasExcess && c < kColumns; ++c) sums[r][c] -= excess[r];
     const auto total = sum_lanes(sums[r]);
     store_bytes(out, accumulates ? load_bytes<std::decay_t<decltype(total)>>(out) + total : total);
   }
@@ -157,8 +158,7 @@ thread_local Storage unbroken_left;
 
 bool has_few_rows(const View& left, const View& right) {
   const bool has_dots = kHasDotProducts && left.dtype == DataType::INT8 && right.by_columns;
-  const int64_t most = has_dots ? 4 : 8;
-  return left.rows <= most && right.is_unbroken() &&
+  return left.rows <= 8 && right.is_unbroken() &&
          (has_dots || (is_float(left.dtype) && !is_minifloat(left.dtype)));
 }
 

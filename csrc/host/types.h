@@ -58,10 +58,9 @@ enum class DcciDst { AUTO, CACHELINE_OUT, CACHELINE_UB, CACHELINE_ALL, CACHELINE
 enum class TilePad { null, zero, max, min };
 
 // A 4-bit type gives the size of a pair, which is the unit that memory is addressed in.
-constexpr int64_t size_of(DataType dtype) {
-  constexpr int64_t kSizes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 1, 2, 2, 4, 1, 1, 1, 1, 1, 1};
-  return kSizes[static_cast<int>(dtype)];
-}
+// Inside the function, this would be built on the stack at every call.
+constexpr int64_t kDtypeSizes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 1, 2, 2, 4, 1, 1, 1, 1, 1, 1};
+constexpr int64_t size_of(DataType dtype) { return kDtypeSizes[static_cast<int>(dtype)]; }
 
 constexpr bool is_float(DataType dtype) { return dtype >= DataType::FP16; }
 constexpr bool is_minifloat(DataType dtype) { return dtype >= DataType::FP8E4M3FN; }
