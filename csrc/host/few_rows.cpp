@@ -96,6 +96,26 @@ void dot_block(const View& accumulator, const View& left, const View& columns, i
   }
 }
 
+// A lone column leaves the other columns' sums free. They take turns along K, which rounds less.
+template <class T>
+void multiply_by_column(const View& accumulator, const View& left, const View& column,
+                        bool accumulates) {
+  for (int64_t row = 0; row < left.rows; ++row) {
+    const char* const a = left.at(row, 0);
+    Floats sums[kColumns] = {};
+    for_each_vector<Dot<T>::kStep>(left.cols, [&](int64_t k, int64_t length) PYPTO_LAMBDA {
+      const Floats sum = Dot<T>::step(sums[0], Dot<T>::load(a + k * sizeof(T), length),
+                                      Dot<T>::load(column.data + k * sizeof(T), length));
+      PYPTO_UNROLL
+      for (int c = 0; c < kColumns; ++c) sums[c] = c + 1 < kColumns ? sums[c + 1] : sum;
+    });
+    const auto parts = sum_lanes(sums);
+    const float total = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+    char* const out = accumulator.at(row, 0);
+    store_bytes(out, accumulates ? load_bytes<float>(out) + total : total);
+  }
+}
+
 template <class T>
 void multiply_by_dots(const View& accumulator, const View& left, const View& right,
                       bool accumulates) {
@@ -176,8 +196,8 @@ void multiply_few_rows(const View& accumulator, const View& left, const View& ri
 #endif
   with_float_type(left.dtype, [&](auto type) {
     using T = decltype(type);
-    (right.by_columns ? multiply_by_dots<T> : multiply_by_scaling<T>)(accumulator, rows, right,
-                                                                      accumulates);
+    const auto by_columns = right.cols == 1 ? multiply_by_column<T> : multiply_by_dots<T>;
+    (right.by_columns ? by_columns : multiply_by_scaling<T>)(accumulator, rows, right, accumulates);
   });
 }
 

@@ -11,6 +11,7 @@ S = pl.MemorySpace
 # M, K, N: dot products, edges of the register block, odd and long K.
 SHAPES = [
     (1, 70, 5),
+    (3, 530, 1),
     (8, 33, 17),
     (9, 1, 1),
     (16, 64, 96),
