@@ -35,6 +35,8 @@ def compile_with_inductor(
     # Inductor's own attention rewrite gives wrong results when K is permuted straight to
     # [B, H, D, S], so its patterns are off unless the user asks for them.
     patches = {"pattern_matcher": False, **settings}
+    # Its C++ wrapper crashes on an op that returns a list of one tensor, as `pypto::fused` does.
+    patches["cpp_wrapper"] = False
     theirs = patches.get(HOOK, getattr(config, HOOK)) or []
     patches[HOOK] = FusionPass(
         list(theirs) if isinstance(theirs, list | tuple) else [theirs], report

@@ -56,11 +56,22 @@ def test_training():
     [
         {"mode": "max-autotune"},
         {"options": {"pattern-matcher": True}},
-        pytest.param({"options": {"cpp_wrapper": True}}, marks=pytest.mark.slow),
+        {"options": {"cpp_wrapper": True}},
     ],
 )
 def test_modes_and_options(settings):
     check(layer, *layer_args(), **settings)
+
+
+def test_a_global_cpp_wrapper_setting_is_harmless_in_both_directions():
+    args = [x.requires_grad_() for x in layer_args()]
+
+    def gradients(function):
+        return lambda *args: torch.autograd.grad(function(*args).square().sum(), args)
+
+    with torch._inductor.config.patch(cpp_wrapper=True):
+        grads = gradients(torch.compile(layer, backend="pypto"))(*args)
+    assert_same_results(grads, gradients(layer), *args)
 
 
 @torch.no_grad()
