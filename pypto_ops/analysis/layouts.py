@@ -99,6 +99,8 @@ def _spoils(trace: Trace, write: Access, victim: Access, victim_was_read: bool) 
         x.use == READ and x.tile in (write.tile, victim.tile) for x in trace.operands[write.event]
     ):
         return False  # an update in place, through an alias
+    if _are_one_tile(trace, write, victim):
+        return False
     (begin, end), (victim_begin, victim_end) = _extent(trace, write), _extent(trace, victim)
     cores = {trace.events[access.event].core for access in (write, victim)}
     if len(cores) == 2 and (begin, end) == (victim_begin, victim_end):
@@ -106,6 +108,14 @@ def _spoils(trace: Trace, write: Access, victim: Access, victim_was_read: bool) 
     if begin <= victim_begin and victim_end <= end:
         return not victim_was_read
     return begin < victim_begin or victim_end < end  # a tile inside another patches it
+
+
+def _are_one_tile(trace: Trace, first: Access, second: Access) -> bool:
+    """Tiles that meet by accident have mutex ids of their own."""
+    (a, i), (b, j) = (trace.legend.slots[access.tile] for access in (first, second))
+    if a.type != b.type or a.addresses[i] != b.addresses[j]:
+        return False
+    return bool(a.mutex_ids[i]) and a.mutex_ids[i] == b.mutex_ids[j]
 
 
 def _extent(trace: Trace, access: Access) -> tuple[int, int]:

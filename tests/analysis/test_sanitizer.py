@@ -179,6 +179,30 @@ def test_deliberate_aliases():
     torch.testing.assert_close(out, -torch.cat([x[:8], torch.ones(8, 64)]).sum(1, keepdim=True))
 
 
+@pytest.mark.parametrize(
+    ("ids", "other_ids", "is_one_tile"), [([0], [0], True), ([0], [1], False), ([], [], False)]
+)
+def test_a_common_mutex_id_tells_a_second_name_from_an_accident(ids, other_ids, is_one_tile):
+    @pl.jit()
+    def kernel(x: Matrix, out: Matrix):
+        tile, other = vec(0, ids).current(), vec(0, other_ids).current()
+        source, result = vec(0x1000, [2]).current(), vec(0x2000, [3]).current()
+        with pl.section_vector():
+            pl.load(source, x, [0, 0])
+            pl.exp(tile, source)
+            pl.neg(other, source)
+            pl.abs(result, tile)
+            pl.store(out, result, [0, 0])
+
+    x, out = randn(16, 64), poisoned(16, 64)
+    if is_one_tile:
+        kernel(x, out)
+        assert torch.equal(out, x.abs())
+    else:
+        with pytest.raises(pypto_ops.SanitizerError, match="overwritten through"):
+            kernel(x, out)
+
+
 @pytest.mark.parametrize("atomic", list(pl.AtomicType))
 def test_cores_that_add_atomically_or_store_the_same_values(atomic):
     @pl.jit()
