@@ -24,7 +24,7 @@ int64_t spin(int64_t rounds) {
 
 // Returns the number of floating-point operations that it did.
 extern "C" int64_t peak(int64_t rounds, bool in_bf16) {
-  return in_bf16 && kHasDotProducts ? 2 * spin<Bf16Pairs>(rounds) : spin<FloatWords>(rounds);
+  return in_bf16 && kHasBf16Dots ? 2 * spin<Bf16Pairs>(rounds) : spin<FloatWords>(rounds);
 }
 
 }  // namespace pypto

@@ -28,7 +28,9 @@ struct Dot<Bf16> : Bf16Pairs {
     return load_bytes<Words>(from, 2 * count);
   }
 };
+#endif
 
+#if defined(__AVX512VNNI__)
 template <>
 struct Dot<std::int8_t> : Int8Quads {
   static constexpr int kStep = 4 * kLanes;
@@ -177,7 +179,7 @@ thread_local Storage unbroken_left;
 }  // namespace
 
 bool has_few_rows(const View& left, const View& right) {
-  const bool has_dots = kHasDotProducts && left.dtype == DataType::INT8 && right.by_columns;
+  const bool has_dots = kHasInt8Dots && left.dtype == DataType::INT8 && right.by_columns;
   return left.rows <= 8 && right.is_unbroken() &&
          (has_dots || (is_float(left.dtype) && !is_minifloat(left.dtype)));
 }
@@ -190,7 +192,7 @@ void multiply_few_rows(const View& accumulator, const View& left, const View& ri
             left.rows, left.cols, left.cols};
     copy(rows, left);
   }
-#if defined(__AVX512BF16__)
+#if defined(__AVX512VNNI__)
   if (left.dtype == DataType::INT8)
     return multiply_by_dots<std::int8_t>(accumulator, rows, right, accumulates);
 #endif

@@ -30,14 +30,20 @@ struct IntWords {
 };
 
 #if defined(__AVX512BF16__)
-constexpr bool kHasDotProducts = true;
+constexpr bool kHasBf16Dots = true;
 struct Bf16Pairs {
   using Sum = Floats;
   static PYPTO_INLINE Sum step(Sum sum, Words a, Words b) {
     return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
   }
 };
+#else
+constexpr bool kHasBf16Dots = false;
+using Bf16Pairs = FloatWords;
+#endif
 
+#if defined(__AVX512VNNI__)
+constexpr bool kHasInt8Dots = true;
 // The instruction wants one side unsigned, so 128 is added to `b`. `MicroTile::excess` undoes it.
 struct Int8Quads {
   using Sum = Words;
@@ -47,8 +53,7 @@ struct Int8Quads {
   }
 };
 #else
-constexpr bool kHasDotProducts = false;
-using Bf16Pairs = FloatWords;
+constexpr bool kHasInt8Dots = false;
 using Int8Quads = IntWords;
 #endif
 

@@ -38,7 +38,8 @@ void interleave_lines(const View& panels, const View& operand) {
 }  // namespace
 
 DataType compute_type(DataType dtype) {
-  if ((dtype == DataType::BF16 || dtype == DataType::INT8) && kHasDotProducts) return dtype;
+  if (dtype == DataType::BF16 && kHasBf16Dots) return dtype;
+  if (dtype == DataType::INT8 && kHasInt8Dots) return dtype;
   return is_float(dtype) ? DataType::FP32 : DataType::INT32;
 }
 
