@@ -29,38 +29,43 @@ def endless(flags: Flags, block: pl.DT_INT64):
 
 
 @contextlib.contextmanager
-def signal_once_started(flags, number):
+def signal_once_started(flags, number, handler):
+    """Even SIGINT needs `handler`: a shell's background jobs start with it ignored."""
+
     def send():
         while not flags[0]:
             pass
         os.kill(os.getpid(), number)
 
     sender = threading.Thread(target=send, daemon=True)
-    sender.start()
-    yield
-    sender.join()
+    before = signal.signal(number, handler)
+    try:
+        sender.start()
+        yield
+        sender.join()
+    finally:
+        signal.signal(number, before)
 
 
 @pytest.mark.usefixtures("host_target")
 @pytest.mark.parametrize(("blocks", "block"), [(1, 0), (2, 0), (2, 1), (100, 99)])
 def test_ctrl_c_stops_an_endless_kernel(blocks, block):
     flags = torch.zeros(2, dtype=torch.int32)
-    with signal_once_started(flags, signal.SIGINT), pytest.raises(KeyboardInterrupt):
+    with (
+        signal_once_started(flags, signal.SIGINT, signal.default_int_handler),
+        pytest.raises(KeyboardInterrupt),
+    ):
         endless[None, blocks](flags, block)
     endless[None, blocks](flags, -1)
 
 
 def test_a_signal_handler_cannot_launch_in_the_midst_of_a_launch():
     flags = torch.zeros(2, dtype=torch.int32)
-    before = signal.signal(signal.SIGUSR1, lambda *_: endless(flags, -1))
-    try:
-        with (
-            signal_once_started(flags, signal.SIGUSR1),
-            pytest.raises(pypto_ops.LaunchError, match="a signal handler cannot launch"),
-        ):
-            endless(flags, 0)
-    finally:
-        signal.signal(signal.SIGUSR1, before)
+    with (
+        signal_once_started(flags, signal.SIGUSR1, lambda *_: endless(flags, -1)),
+        pytest.raises(pypto_ops.LaunchError, match="a signal handler cannot launch"),
+    ):
+        endless(flags, 0)
 
 
 def test_a_failing_print_stops_an_endless_kernel(monkeypatch):
