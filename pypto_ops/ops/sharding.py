@@ -44,7 +44,7 @@ def _strategy(rule: Callable[..., Division], schema: Any) -> Any:
     # Every rank must choose alike, so the order of the choices cannot be a set's.
     cuts = dict.fromkeys([None, *(label for labels in inputs for label in labels)])
 
-    def is_even(specs: list[Any], outputs: Any) -> bool:
+    def is_even(specs: Any) -> bool:
         return division.evenly is None or all(
             size % shares == 0
             for spec, given, labels in zip(specs, schema.args_strategy, inputs, strict=True)
@@ -52,13 +52,13 @@ def _strategy(rule: Callable[..., Division], schema: Any) -> Any:
             if label == division.evenly
         )
 
-    return expand_to_full_mesh_op_strategy(
+    expanded = expand_to_full_mesh_op_strategy(
         schema.get_mesh_from_args(),
         schema,
         [_placements(division, cut) for cut in cuts],
         input_index=len(division.outputs),
-        is_valid_strategy_cb=is_even,
     )
+    return OpStrategy([choice for choice in expanded.strategies if is_even(choice.input_specs)])
 
 
 def _shares(spec: Any, labels: Labels) -> list[int]:
