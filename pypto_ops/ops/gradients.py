@@ -17,8 +17,7 @@ def sum_to_shape(grad: Tensor, shape: Sequence[int], dtype: torch.dtype | None =
     if not summed:
         return grad.reshape(shape)
     kept = [axis for axis in range(grad.dim()) if axis not in summed]
-    count = math.prod(grad.size(axis) for axis in summed)
-    terms = grad.permute(*summed, *kept).reshape(count, math.prod(shape))
+    terms = _flatten(grad.permute(*summed, *kept), len(summed))
     return torch.ops.pypto._sum_rows(terms, dtype).reshape(shape)
 
 
@@ -33,4 +32,18 @@ def scaled(tensor: Tensor, factor: float) -> Tensor:
 
 def as_matrix(tensor: Tensor) -> Tensor:
     """All axes but the last as rows."""
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.size(-1))
+    return _flatten(tensor, tensor.dim() - 1)
+
+
+def _flatten(tensor: Any, cut: int) -> Tensor:
+    """The axes before `cut` as rows, and the others as columns."""
+    if hasattr(tensor, "placements") and torch.__version__ < "2.13":
+        # Such a DTensor cannot merge a sharded axis into an outer one.
+        from torch.distributed.tensor import Replicate
+
+        places = [
+            Replicate() if place.is_shard() and place.dim not in (0, cut) else place
+            for place in tensor.placements
+        ]
+        tensor = tensor.redistribute(placements=places)
+    return tensor.reshape(math.prod(tensor.shape[:cut]), math.prod(tensor.shape[cut:]))

@@ -72,8 +72,9 @@ def test_16_bit_products_are_computed_in_fp32(dtype, batch):
     a, b = randn(*batch, 37, 300, dtype=dtype), randn(*batch, 300, 41, dtype=dtype)
     with torch.profiler.profile(activities=[CPU], record_shapes=True) as profiler:
         result = a.npu() @ b.npu()
-    products = [e for e in profiler.events() if e.name in ("aten::mm", "aten::bmm")]
-    assert products[-1].input_dtypes == ["float", "float"]
+    events = profiler.profiler.kineto_results.events()
+    products = [e for e in events if e.name() in ("aten::mm", "aten::bmm")]
+    assert products[-1].dtypes() == ["float", "float"]
     assert_matches_eager(result, a @ b, a.double() @ b.double())
 
 
