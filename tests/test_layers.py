@@ -16,7 +16,7 @@ LAYERS = [
     ["runtime"],
     ["frontend", "targets", "analysis"],
     ["ir"],
-    ["errors"],
+    ["errors", "locks"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 
@@ -34,7 +34,7 @@ def imports_under(folder):
                         yield file, path
 
 
-@pytest.mark.parametrize("part", [part for part in DEPTH if part not in ("cli", "errors")])
+@pytest.mark.parametrize("part", [part for part in DEPTH if part not in ("cli", *LAYERS[-1])])
 def test_a_part_imports_only_those_below_it(part):
     for file, path in imports_under(PACKAGE / part):
         assert path and (path[0] == part or DEPTH[path[0]] > DEPTH[part]), (file, path)

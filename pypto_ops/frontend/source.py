@@ -12,6 +12,15 @@ from typing import Any
 
 from pypto_ops.errors import CompileError, Location
 from pypto_ops.ir.vf import vf
+from pypto_ops.locks import new_lock
+
+_parsing = new_lock()
+
+
+def parse(text: str) -> ast.Module:
+    """In Python 3.11, `ast.parse` raises a SystemError if another thread's call interrupts it."""
+    with _parsing:
+        return ast.parse(text)
 
 
 class Source:
@@ -37,7 +46,7 @@ class Source:
         header = "if True:\n" if indented else "\n"
         node = None
         with contextlib.suppress(SyntaxError):  # the lines around a lambda need not parse
-            node = ast.parse(header + "".join(self._lines)).body[0]
+            node = parse(header + "".join(self._lines)).body[0]
         if isinstance(node, ast.If):
             node = node.body[0]
         code = self.function.__code__

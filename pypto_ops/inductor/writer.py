@@ -11,6 +11,7 @@ import inspect
 import textwrap
 
 from pypto_ops.errors import LaunchError
+from pypto_ops.frontend.source import parse
 from pypto_ops.inductor.allocation import LARGEST_TILE, Allocation
 from pypto_ops.inductor.spec import PRODUCT, Spec
 from pypto_ops.kernels import chunks, elementwise, functions, gemm
@@ -117,7 +118,7 @@ def write_module(spec: Spec) -> str:
 
 def _imports(spec: Spec, code: str) -> str:
     """Huawei's compiler takes only a bare name for a helper, and not `module.helper`."""
-    names = {x.id for x in ast.walk(ast.parse(code)) if isinstance(x, ast.Name)}
+    names = {x.id for x in ast.walk(parse(code)) if isinstance(x, ast.Name)}
     lines = []
     for module in (chunks, functions, gemm if spec.product else elementwise):
         used = sorted(x for x in names if inspect.getmodule(vars(module).get(x)) is module)

@@ -22,6 +22,7 @@ from pypto_ops.ir import nodes
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.passes.origins import written_params
 from pypto_ops.ir.tile_type import is_int
+from pypto_ops.locks import new_lock
 from pypto_ops.runtime.parameters import Binding, Declarations
 from pypto_ops.runtime.replay import note_launch
 from pypto_ops.runtime.selection import target_for
@@ -30,7 +31,6 @@ from pypto_ops.runtime.tally import tally
 from pypto_ops.runtime.tilingkey import TilingKey
 from pypto_ops.runtime.torch_dtypes import TO_TORCH
 from pypto_ops.targets.base import MAX_BLOCK_DIM, Executable, Target
-from pypto_ops.targets.locks import new_lock
 
 _builder: ContextVar[Callable[..., Any] | None] = ContextVar("builder", default=None)
 
@@ -79,6 +79,7 @@ class Kernel:
         self._source = Source(function)
         self._signature = Signature(self._source, enclosing)
         self._variants: dict[Hashable, _Variant] = {}
+        self._started: set[Hashable] = set()
         self._compiling = new_lock()
         self._check_datatype_names()
 
@@ -157,16 +158,36 @@ class Kernel:
             checks_capacity=getattr(target, "has_ascend_buffers", True),
         )
 
-    def _variant(self, target: Target, key: dict[str, int], binding: Binding) -> _Variant:
-        identity = (target, *key.values(), *binding.dtypes.values(), *binding.shapes)
+    def _start_variant(
+        self, submit: Callable[..., Any], target: Target, key: dict[str, int], binding: Binding
+    ) -> None:
+        identity = _identity(target, key, binding)
+        if identity not in self._variants and identity not in self._started:
+            self._started.add(identity)
+            # Translation stays on this thread: in Python 3.11, two parses at once can both fail.
+            with contextlib.suppress(CompileError):
+                submit(self._variant, target, key, binding, self._translate(key, binding, target))
+
+    def _variant(
+        self,
+        target: Target,
+        key: dict[str, int],
+        binding: Binding,
+        translated: nodes.Kernel | None = None,
+    ) -> _Variant:
+        identity = _identity(target, key, binding)
         if identity not in self._variants:
             with self._compiling:
                 if identity not in self._variants:
-                    kernel = self._translate(key, binding, target)
+                    kernel = translated or self._translate(key, binding, target)
                     executable = target.build(kernel, self._options.compile_timeout)
                     outputs = tuple(param.name for param in written_params(kernel))
                     self._variants[identity] = _Variant(executable, outputs)
         return self._variants[identity]
+
+
+def _identity(target: Target, key: dict[str, int], binding: Binding) -> Hashable:
+    return (target, *key.values(), *binding.dtypes.values(), *binding.shapes)
 
 
 @dataclass(frozen=True)
@@ -184,7 +205,7 @@ class Launcher:
         tensors = binding.tensors
         if any(t.is_meta or isinstance(t, FakeTensor) for t in tensors.values()):
             if submit := _builder.get():
-                submit(self.kernel._variant, self._target(tensors), self.key, binding)
+                self.kernel._start_variant(submit, self._target(tensors), self.key, binding)
             return
         variant = self.kernel._variant(self._target(tensors), self.key, binding)
         tally.launches += 1

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from pypto_ops.errors import ToolchainError
 from pypto_ops.ir.names import identifier
+from pypto_ops.locks import new_lock
 from pypto_ops.targets.cache import cache_key, cached_library
 from pypto_ops.targets.compiler import CSRC, Compiler
-from pypto_ops.targets.locks import new_lock
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")

@@ -1,11 +1,13 @@
 """What a process can do to a launch: signals, threads, forks and awkward paths."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +16,7 @@ from support import poisoned
 
 import pypto_ops
 import pypto_ops.language as pl
+from pypto_ops.frontend.source import parse
 
 ops = torch.ops.pypto
 Flags = pl.Tensor[[2], pl.DT_INT32]
@@ -103,6 +106,20 @@ def multiplies_rightly(seed):
 def test_launches_from_several_threads():
     with ThreadPoolExecutor(6) as pool:
         assert all(pool.map(multiplies_rightly, range(24)))
+
+
+def test_sources_can_be_parsed_by_several_threads_at_once():
+    def switch_threads(*_):
+        time.sleep(1e-3)
+
+    # A collection in the midst of a parse is what lets another thread in.
+    gc.callbacks.append(switch_threads)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            trees = list(pool.map(parse, ["x = f(1)\n" * 500] * 16))
+    finally:
+        gc.callbacks.remove(switch_threads)
+    assert {len(tree.body) for tree in trees} == {500}
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
