@@ -17,6 +17,8 @@ from pypto_ops.kernels.attention_blocks import (
     AttentionKey,
     AttentionTiling,
     block_at,
+    has_later_keys,
+    hide_later_keys,
     insert_weights,
     key_blocks,
     lag_of,
@@ -24,7 +26,7 @@ from pypto_ops.kernels.attention_blocks import (
     make_per_row,
     my_share,
     per_row,
-    receive_scores,
+    scale_scores,
     set_up_vector,
     view_inputs,
     view_like_output,
@@ -106,6 +108,20 @@ def set_up_rows(ub, dtype, width, split):
     )
 
 
+def receive_scores(ub, state, t, at):
+    """Fills `ub.scores`, and `state.latest` with each row's largest."""
+    receive(ub.inbox)
+    if at.my_rows > 0:
+        latest = per_row(state.latest, 0, at.my_rows)
+        scale_scores(ub, t, at)
+        # With no branch before it, a CPU finds this in the same loop.
+        pl.maximum(latest.column, ub.scores, ub.scratch, dim=0)
+        if has_later_keys(t, at):
+            hide_later_keys(ub, t, at)
+            pl.maximum(latest.column, ub.scores, ub.scratch, dim=0)
+    release(ub.inbox)
+
+
 def soften(ub, state, t, rows, step):
     """Turns `ub.scores` into weights, and brings each row's peak and total weight up to date."""
     peak = per_row(state.peaks, 0, rows)
@@ -116,7 +132,6 @@ def soften(ub, state, t, rows, step):
         # A finite peak gives a hidden key the weight 0 even if the row has no other.
         pl.expands(peak.line, t.lowest)
         pl.expands(total.line, 0.0)
-    pl.maximum(latest.column, ub.scores, ub.scratch, dim=0)
     pl.maximum(latest.line, latest.line, peak.line)
     pl.sub(decay.line, peak.line, latest.line)
     pl.exp(decay.line, decay.line)
@@ -153,7 +168,8 @@ def finish(state, dtype, t, at, output, logsumexp):
     pl.mul(logarithm.line, logarithm.line, seen.line)
     pl.store(logsumexp, logarithm.line, [at.batch, at.head, at.row + at.skipped])
 
-    pl.expand_div(state.result, state.result, total.column)
+    pl.recip(total.line, total.line)
+    pl.expand_mul(state.result, state.result, total.column)
     if dtype != pl.DT_FP32:
         pl.set_validshape(state.output, [at.my_rows, t.value_size])
         pl.cast(state.output, state.result, mode=pl.RoundMode.CAST_RINT)
@@ -172,7 +188,7 @@ def weigh_block(inputs, l1, ub, state, t, at, step):
         multiply(l1.score_feed, scores, queries, keys, at.rows, t.head_size, at.cols, False)
         send(ub.inbox, scores)
     with pl.section_vector():
-        receive_scores(ub, t, at)
+        receive_scores(ub, state, t, at)
         if at.my_rows > 0:
             soften(ub, state, t, at.my_rows, step)
         claim_weights()

@@ -8,13 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.attention_cube import (
-    FIRST_CHANNEL,
-    make_buffer,
-    open_inbox,
-    receive,
-    release,
-)
+from pypto_ops.kernels.attention_cube import FIRST_CHANNEL, make_buffer, open_inbox
 from pypto_ops.kernels.chunks import make_scratch
 from pypto_ops.kernels.gemm import ceil_div, product_rows
 from pypto_ops.runtime.tilingkey import TilingKeyField
@@ -214,21 +208,19 @@ def set_up_vector(mask, dtype, t, tile, mask_kind, split):
     )
 
 
-def receive_scores(ub, t, at):
-    """Turns the cube core's `q @ k^T` into `ub.scores`, scaled and masked."""
-    receive(ub.inbox)
-    if at.my_rows > 0:
-        pl.set_validshape(ub.inbox.tile, [at.my_rows, at.cols])
-        pl.set_validshape(ub.scores, [at.my_rows, at.cols])
-        pl.set_validshape(ub.scratch, [at.my_rows, at.cols])
-        pl.set_validshape(ub.bits, [at.my_rows, ceil_div(at.cols, 8)])
-        pl.mul(ub.scores, ub.inbox.tile, t.scale)
-    release(ub.inbox)
-    if at.my_rows > 0:
-        if ub.mask_kind != NO_MASK:
-            apply_mask(ub, t, at)
-        if t.causal == 1 and at.col + at.cols - 1 > at.row + at.skipped:
-            hide_later_keys(ub, t, at)
+def scale_scores(ub, t, at):
+    """Turns the inbox's `q @ k^T` into `ub.scores`: scaled, and masked but not causally."""
+    pl.set_validshape(ub.inbox.tile, [at.my_rows, at.cols])
+    pl.set_validshape(ub.scores, [at.my_rows, at.cols])
+    pl.set_validshape(ub.scratch, [at.my_rows, at.cols])
+    pl.set_validshape(ub.bits, [at.my_rows, ceil_div(at.cols, 8)])
+    pl.mul(ub.scores, ub.inbox.tile, t.scale)
+    if ub.mask_kind != NO_MASK:
+        apply_mask(ub, t, at)
+
+
+def has_later_keys(t, at):
+    return t.causal == 1 and at.col + at.cols - 1 > at.row + at.skipped
 
 
 def apply_mask(ub, t, at):

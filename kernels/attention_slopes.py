@@ -17,11 +17,13 @@ from pypto_ops.kernels.attention_blocks import (
     OUT_STRIDES,
     AttentionKey,
     AttentionTiling,
+    has_later_keys,
+    hide_later_keys,
     locate,
     make_per_row,
     my_share,
     per_row,
-    receive_scores,
+    scale_scores,
     view_inputs,
     view_like_output,
     view_per_query,
@@ -137,8 +139,13 @@ def load_per_row(ring, tensor, at):
 
 def recompute_weights(gm, ub, state, t, at, knows_factors):
     """Leaves the block's weights in `ub.scores`."""
-    receive_scores(ub, t, at)
+    receive(ub.inbox)
     if at.my_rows > 0:
+        scale_scores(ub, t, at)
+    release(ub.inbox)
+    if at.my_rows > 0:
+        if has_later_keys(t, at):
+            hide_later_keys(ub, t, at)
         logs = load_per_row(state.logs, gm.logsumexp, at)
         pl.expand_sub(ub.scores, ub.scores, logs)
         pl.exp(ub.scores, ub.scores)

@@ -32,13 +32,14 @@ LOWEST = -3.4028234663852886e38  # of fp32
 def softmax_in_one_chunk(xs, result, dtype, band, value, t0, statistic):
     place = segment(band, 0)
     column = statistic.column
-    pl.set_validshape(column, [band.rows, 1])
+    reset(statistic, band, 0.0)
     chunk = read_chunk(xs, dtype, place, value)
     pl.maximum(column, chunk, t0, dim=0)
     pl.expand_sub(value, chunk, column, dim=0)
     pl.exp(value, value)
     pl.sum(column, value, t0, dim=0)
-    pl.expand_div(value, value, column, dim=0)
+    pl.recip(statistic.line, statistic.line)
+    pl.expand_mul(value, value, column, dim=0)
     write_chunk(result, dtype, place, value)
 
 
@@ -58,11 +59,12 @@ def softmax_in_segments(xs, result, dtype, band, value, t0, peak, total):
         exponentiate(value, xs, dtype, segment(band, col), peak)
         add_up(total, value, col)
     publish_sum(total)
+    pl.recip(total.line, total.line)
 
     for col in pl.range(0, band.cols, band.width):
         place = segment(band, col)
         exponentiate(value, xs, dtype, place, peak)
-        pl.expand_div(value, value, total.column, dim=0)
+        pl.expand_mul(value, value, total.column, dim=0)
         write_chunk(result, dtype, place, value)
 
 

@@ -32,6 +32,7 @@ Buffer::Buffer(const char* name, int64_t capacity)
 
 void Buffer::prepare_update(const View& target) {
   const Hull hull = checked_hull(target);
+  ++changes_;
   settle(hull);
   skipped_.check_read(target, hull);
 }
@@ -39,6 +40,24 @@ void Buffer::prepare_update(const View& target) {
 void Buffer::skip_write(const View& target, bool* is_needed) {
   clear_the_way(target);
   if (!target.empty()) skipped_.skip(target, is_needed);
+}
+
+void Buffer::borrow(const View& target, const View& source, const Buffer& lender, bool* is_needed) {
+  skip_write(target, is_needed);
+  loan_ = {target, source, &lender, changes_, lender.changes_};
+}
+
+bool Buffer::lengthen_product(const Tile& tile, const Product& next) {
+  Write* const write = named(tile);
+  Product* const first = write ? std::get_if<Product>(&write->value) : nullptr;
+  return first && next.accumulates && next.operands_are_stable && extend(*first, next);
+}
+
+const Product* Buffer::take_shallow_product(const Tile& tile) {
+  Write* const write = named(tile);
+  const Product* const product = write ? std::get_if<Product>(&write->value) : nullptr;
+  return product && is_shallow(*product) && !std::exchange(write->was_read, true) ? product
+                                                                                  : nullptr;
 }
 
 // A product is usually read once, whole, and then it need not pass through the accumulator.
@@ -50,35 +69,34 @@ bool Buffer::is_first_read_of_product(Write& write, const View& wanted) {
 }
 
 template <class Value>
-void Buffer::defer(const View& target, Value&& value) {
+void Buffer::defer(const Tile& name, const View& target, Value&& value) {
   const Hull hull = checked_hull(target);
+  ++changes_;
   if (target.empty()) return;
   // The usual case: a tile is filled again, as it was last time.
   if (Write* newest = newest_overlapping(hull); newest && newest->target == target) {
+    newest->name = name;
     newest->value = std::forward<Value>(value);
-    newest->was_read = false;
+    newest->was_read = newest->is_overlaid = false;
     return;
   }
   drop_covered(target, hull);
   if (pending_.size() == kMaxPending) settle(pending_.front().hull);
-  pending_.push_back({hull, target, std::forward<Value>(value)});
+  for (Write& old : pending_) old.is_overlaid |= old.hull.overlaps(hull);
+  pending_.push_back({name, hull, target, std::forward<Value>(value)});
 }
 
-void Buffer::assign(const View& target, const Source& source) {
-  if (source.is_stable && source.view.dtype == target.dtype) return defer(target, source.view);
+void Buffer::assign(const Tile& tile, const View& target, const Source& source) {
+  if (source.is_stable && source.view.dtype == target.dtype)
+    return defer(tile, target, source.view);
   prepare_write(target);
   copy(target, source.view);
 }
 
-void Buffer::assign(const View& target, Product product) {
+void Buffer::assign(const Tile& tile, const View& target, Product product) {
   const View footprint = whole_fractals(target);
-  if (product.accumulates && product.operands_are_stable) {
-    Write* write = newest_overlapping(checked_hull(footprint));
-    Product* first = write ? std::get_if<Product>(&write->value) : nullptr;
-    if (first && write->target == footprint && extend(*first, product)) return;
-  }
   if (product.accumulates) prepare_update(footprint);
-  if (product.operands_are_stable) return defer(footprint, std::move(product));
+  if (product.operands_are_stable) return defer(tile, footprint, std::move(product));
   prepare_write(footprint);
   multiply(target, product);
 }
@@ -99,7 +117,7 @@ void Buffer::settle(Hull hull) {
     due.push_back(std::move(*write));
     write = pending_.erase(write);
   }
-  for (auto write = due.rbegin(); write != due.rend(); ++write) {
+  for (auto write = due.rbegin(); write != due.rend(); ++write, ++changes_) {
     if (const Product* product = std::get_if<Product>(&write->value)) {
       multiply(write->target.part(0, 0, product->left.rows, product->right.cols), *product);
     } else {

@@ -46,6 +46,23 @@ class Buffer {
     return {wanted, false};
   }
 
+  // The usual case, without the geometry: the source of a tile that was noted as it now stands.
+  PYPTO_INLINE View* noted_source(const Tile& tile) {
+    Write* const write = named(tile);
+    return write ? std::get_if<View>(&write->value) : nullptr;
+  }
+  // Returns whether `next` merely lengthened, along K, the product noted for this tile.
+  bool lengthen_product(const Tile& tile, const Product& next);
+  // The product noted for this tile, if it `is_shallow` and this is its first read.
+  const Product* take_shallow_product(const Tile& tile);
+
+  // Skips a write that copies on-chip bytes. Until either memory changes, they stand in for it.
+  void borrow(const View& target, const View& source, const Buffer& lender, bool* is_needed);
+  PYPTO_INLINE const View* borrowed_source(const View& tile) const {
+    const bool holds = loan_.changes == changes_ && loan_.lender_changes == loan_.lender->changes_;
+    return holds && loan_.target.is_placed_like(tile) ? &loan_.source : nullptr;
+  }
+
   // For a write of all of `target`, and for an access that needs what is there.
   PYPTO_INLINE void prepare_write(const View& target) {
     skipped_.note_write(target, clear_the_way(target));
@@ -53,10 +70,11 @@ class Buffer {
   void prepare_update(const View& target);
   void skip_write(const View& target, bool* is_needed);
 
-  void assign(const View& target, const Source& source);
-  void assign(const View& target, Product product);
+  void assign(const Tile& tile, const View& target, const Source& source);
+  void assign(const Tile& tile, const View& target, Product product);
 
   void discard_pending() {
+    ++changes_;
     pending_.clear();
     skipped_.clear();
   }
@@ -64,11 +82,33 @@ class Buffer {
 
  private:
   struct Write {
+    Tile name;
     Hull hull;
     View target;
     std::variant<View, Product> value;
     bool was_read = false;
+    bool is_overlaid = false;  // by a later write
   };
+
+  struct Loan {
+    View target, source;
+    const Buffer* lender = nullptr;
+    int64_t changes = -1, lender_changes = -1;
+  };
+
+  PYPTO_INLINE Write* named(const Tile& tile) {
+    for (Write& write : pending_) {
+      const Tile& name = write.name;
+      if (name.address == tile.address && name.valid_rows == tile.valid_rows &&
+          name.valid_cols == tile.valid_cols && name.type.rows == tile.type.rows &&
+          name.type.cols == tile.type.cols && name.type.dtype == tile.type.dtype &&
+          name.type.layout == tile.type.layout && name.type.compact == tile.type.compact &&
+          !write.is_overlaid) {
+        return &write;
+      }
+    }
+    return nullptr;
+  }
 
   PYPTO_INLINE Hull checked_hull(const View& view) const {
     const Hull hull = view.hull();
@@ -88,6 +128,7 @@ class Buffer {
   }
 
   PYPTO_INLINE Hull clear_the_way(const View& target) {
+    ++changes_;
     const Hull hull = checked_hull(target);
     if (newest_overlapping(hull)) {
       drop_covered(target, hull);
@@ -98,7 +139,7 @@ class Buffer {
 
   static bool is_first_read_of_product(Write& write, const View& wanted);
   template <class Value>
-  void defer(const View& target, Value&& value);
+  void defer(const Tile& name, const View& target, Value&& value);
   void drop_covered(const View& target, Hull hull);
   void settle(Hull hull);
 
@@ -108,6 +149,8 @@ class Buffer {
   char* data_;
   std::vector<Write> pending_;  // oldest first
   SkippedStores skipped_;
+  Loan loan_;
+  int64_t changes_ = 0;  // counts whatever could end a loan
 };
 
 }  // namespace pypto

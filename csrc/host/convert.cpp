@@ -10,7 +10,8 @@ namespace pypto {
 namespace {
 
 template <class To, class From, bool TiesAway = false>
-void convert_vectors(Runs runs) {
+void convert_vectors(const Runs& given) {
+  const Runs runs = given.local_copy();
   for (int64_t line = 0; line < runs.lines; ++line) {
     char* to = runs.to + line * runs.to_stride;
     const char* from = runs.from + line * runs.from_stride;
@@ -26,14 +27,16 @@ void convert_vectors(Runs runs) {
 }
 
 template <int Bytes>
-void copy_short_lines(Runs runs) {
+PYPTO_INLINE void copy_short_lines(const Runs& given) {
+  const Runs runs = given.local_copy();
   for (int64_t line = 0; line < runs.lines; ++line) {
     std::memcpy(runs.to + line * runs.to_stride, runs.from + line * runs.from_stride, Bytes);
   }
 }
 
 template <int Size>
-void copy_bits(Runs runs) {
+void copy_bits(const Runs& given) {
+  Runs runs = given.local_copy();
   runs.length *= Size;
   // The widths of fractals.
   if (runs.length == 32) return copy_short_lines<32>(runs);
@@ -41,7 +44,8 @@ void copy_bits(Runs runs) {
   convert_vectors<std::uint8_t, std::uint8_t>(runs);
 }
 
-void extend_int8(Runs runs) {
+void extend_int8(const Runs& given) {
+  const Runs runs = given.local_copy();
   for (int64_t line = 0; line < runs.lines; ++line) {
     const auto* from = reinterpret_cast<const std::int8_t*>(runs.from + line * runs.from_stride);
     std::copy_n(from, runs.length,
@@ -49,7 +53,8 @@ void extend_int8(Runs runs) {
   }
 }
 
-void int32_to_float(Runs runs) {
+void int32_to_float(const Runs& given) {
+  const Runs runs = given.local_copy();
   for (int64_t line = 0; line < runs.lines; ++line) {
     for_each_vector<kLanes>(runs.length, [&](int64_t i, int64_t count) {
       const Ints whole =
@@ -61,7 +66,8 @@ void int32_to_float(Runs runs) {
 }
 
 template <DataType From>
-void minifloat_to_float(Runs runs) {
+void minifloat_to_float(const Runs& given) {
+  const Runs runs = given.local_copy();
   const float* values = minifloat_values(From);
   for (int64_t line = 0; line < runs.lines; ++line) {
     const auto* from = reinterpret_cast<const std::uint8_t*>(runs.from + line * runs.from_stride);

@@ -12,6 +12,9 @@ struct Runs {
   const char* from;
   int64_t from_stride;
   int64_t lines, length;
+
+  // Field by field, for the reason that View gives.
+  PYPTO_INLINE Runs local_copy() const { return {to, to_stride, from, from_stride, lines, length}; }
 };
 
 // Wide enough to hold every element type exactly.
@@ -29,7 +32,7 @@ class Converter {
 
   DataType to_, from_;
   RoundMode mode_;
-  void (*fast_)(Runs) = nullptr;
+  void (*fast_)(const Runs&) = nullptr;
 };
 
 }  // namespace pypto

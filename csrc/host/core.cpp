@@ -52,9 +52,36 @@ int64_t Core::address_of(const Tile& tile, const View& part) const {
 
 Source Core::read(const Tile& tile, int64_t rows, int64_t cols, int64_t row, int64_t col) const {
   check_extent(tile, row, col, rows, cols);
+  const View* const noted = buffer(tile).noted_source(tile);
+  if (noted && row + rows <= noted->rows && col + cols <= noted->cols)
+    return {noted->part(row, col, rows, cols), true};
   const Source source = buffer(tile).read(whole_view(tile), row, col, rows, cols);
   note(Use::Read, tile, source.view);
   return source;
+}
+
+Source Core::read_borrowed(const Tile& tile, int64_t rows, int64_t cols) const {
+  const View* const noted = buffer(tile).noted_source(tile);
+  const View* const source = noted ? noted : buffer(tile).borrowed_source(whole_view(tile));
+  if (!source || rows > source->rows || cols > source->cols) return read(tile, rows, cols);
+  Source result{*source, noted != nullptr};
+  result.view.rows = rows;
+  result.view.cols = cols;
+  return result;
+}
+
+const Product* Core::take_shallow_product(const Tile& tile) const {
+  return buffer(tile).take_shallow_product(tile);
+}
+
+bool Core::borrow(const Tile& tile, const View& source, const Tile& lender) const {
+  bool* const is_needed = launch.kernel.is_needed + program->site;
+  if (!launch.can_restart || launch.trace || source.dtype != tile.type.dtype ||
+      __atomic_load_n(is_needed, __ATOMIC_RELAXED)) {
+    return false;
+  }
+  buffer(tile).borrow(view(tile, source.rows, source.cols), source, buffer(lender), is_needed);
+  return true;
 }
 
 View Core::write(const Tile& tile, int64_t rows, int64_t cols, int64_t row, int64_t col) const {
@@ -70,18 +97,25 @@ void Core::skip_write(const Tile& tile, int64_t rows, int64_t cols, bool* is_nee
 }
 
 void Core::assign(const Tile& tile, const Source& source, bool refills) const {
+  View* const noted = source.is_stable ? buffer(tile).noted_source(tile) : nullptr;
+  if (noted && noted->rows == source.view.rows && noted->cols == source.view.cols &&
+      noted->dtype == source.view.dtype) {
+    *noted = source.view;
+    return;
+  }
   const View target = view(tile, source.view.rows, source.view.cols);
   if (launch.trace) {
     buffer(tile).prepare_write(target);
     note(Use::Write, tile, target, refills);  // while the old bytes are there
   }
-  buffer(tile).assign(target, source);
+  buffer(tile).assign(tile, target, source);
 }
 
-void Core::assign(const Tile& tile, Product product) const {
+void Core::assign(const Tile& tile, Product&& product) const {
+  if (buffer(tile).lengthen_product(tile, product)) return;
   const View target = whole_view(tile);
   if (product.accumulates) note(Use::Read, tile, target);
-  buffer(tile).assign(target, std::move(product));
+  buffer(tile).assign(tile, target, std::move(product));
   note(Use::Write, tile, target);
 }
 

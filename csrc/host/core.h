@@ -83,10 +83,15 @@ class Core {
   // Every access to memory goes through these, which check it and trace it.
 
   Source read(const Tile& tile, int64_t rows, int64_t cols, int64_t row = 0, int64_t col = 0) const;
+  // Also sees through `borrow`, so the caller must not write to the memory that lent the bytes.
+  Source read_borrowed(const Tile& tile, int64_t rows, int64_t cols) const;
+  const Product* take_shallow_product(const Tile& tile) const;
   View write(const Tile& tile, int64_t rows, int64_t cols, int64_t row = 0, int64_t col = 0) const;
   void skip_write(const Tile& tile, int64_t rows, int64_t cols, bool* is_needed) const;
   void assign(const Tile& tile, const Source& source, bool refills) const;
-  void assign(const Tile& tile, Product product) const;
+  void assign(const Tile& tile, Product&& product) const;
+  // Returns false, having done nothing, if `source`, a part of `lender`, has to be copied.
+  bool borrow(const Tile& tile, const View& source, const Tile& lender) const;
   char* element(Use use, const Tile& tile, int64_t offset) const;
 
   // The part of a tensor that the valid shape of a tile covers.

@@ -19,8 +19,8 @@ void run_product(Core& core, const Tile& dst, const Tile* acc, const Tile& left,
                  const Tile* bias) {
   const int64_t m = left.valid_rows, k = left.valid_cols, n = right.valid_cols;
   if (m == 0 || k == 0 || n == 0) return;
-  const Source a = core.read(as_compact(left, m, k), m, k);
-  const Source b = core.read(as_compact(right, k, n), k, n);
+  const Source a = core.read_borrowed(as_compact(left, m, k), m, k);
+  const Source b = core.read_borrowed(as_compact(right, k, n), k, n);
   Product product{a.view, b.view, acc != nullptr, a.is_stable && b.is_stable, {}};
   if (bias) {
     const View row = core.read(*bias, 1, n).view;

@@ -41,30 +41,66 @@ PYPTO_INLINE V at_most(V x, V bound) {
   return bound < x ? bound : x;
 }
 
-// Within about one unit in the last place: e^x = 2^n e^r, with |r| at most ln(2) / 2.
-PYPTO_INLINE Floats exponential(Floats x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  x = at_most(at_least(x, splat(-104.0f)), splat(89.0f));
-  const Floats shifted = multiply_add(x, splat(1.44269504f), splat(kRounder));
-  const Floats n = shifted - kRounder;
-  // The first part of ln(2) is short enough for its product with n to be exact.
-  const Floats r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
-  Floats series = multiply_add(splat(1.0f / 5040), r, splat(1.0f / 720));
-  series = multiply_add(series, r, splat(1.0f / 120));
-  series = multiply_add(series, r, splat(1.0f / 24));
-  series = multiply_add(series, r, splat(1.0f / 6));
-  series = multiply_add(series, r, splat(0.5f));
-  series = multiply_add(series, r, splat(1.0f));
-  series = multiply_add(series, r, splat(1.0f));
+// Several vectors in step.
+template <int N>
+struct Batch {
+  Floats parts[N];
+};
+
+template <int N, class Function>
+PYPTO_INLINE Batch<N> make_batch(Function part) {
+  if constexpr (N == 1) return {{part(0)}};
+  if constexpr (N == 2) return {{part(0), part(1)}};
+  if constexpr (N == 4) return {{part(0), part(1), part(2), part(3)}};
+}
+
+// value * 2^n, for a whole number n = x / ln(2), roughly.
+PYPTO_INLINE Floats times_power_of_two(Floats value, Floats n, Floats x) {
 #if defined(__AVX512F__)
-  asm("vscalefps %1, %0, %0" : "+v"(series) : "v"(n));
-  return series;
+  // Lanes that come to zero are masked off, because an underflow stalls Intel's cores.
+  std::uint16_t is_large_enough;
+  asm("vcmpnltps %2, %1, %0" : "=Yk"(is_large_enough) : "v"(x), "vm"(splat(-104.0f)));
+  asm("vscalefps %1, %0, %0%{%2%}%{z%}" : "+v"(value) : "v"(n), "Yk"(is_large_enough));
+  return value;
 #else
   // Two factors, because 2^n itself can be out of range when the result is not.
-  const Ints exponent = Ints(shifted) - Ints(splat(kRounder)), half = exponent >> 1;
-  return series * Floats(Words(half + 127) << 23) * Floats(Words(exponent - half + 127) << 23);
+  const Ints is_zero = x < -104.0f;
+  const Ints exponent = __builtin_convertvector(n, Ints) & ~is_zero, half = exponent >> 1;
+  return Floats(Ints(value) & ~is_zero) * Floats(Words(half + 127) << 23) *
+         Floats(Words(exponent - half + 127) << 23);
 #endif
 }
+
+// Within about one unit in the last place: e^x = 2^n e^r, with |r| at most ln(2) / 2.
+// Each step is taken for the whole batch, since one vector's chain of latencies is long.
+template <int N>
+PYPTO_INLINE Batch<N> exponentials(Batch<N> x) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it rounds to a whole number
+  const auto all = [](float value) PYPTO_LAMBDA {
+    return make_batch<N>([&](int) PYPTO_LAMBDA { return splat(value); });
+  };
+  const auto fused = [](Batch<N> a, Batch<N> b, Batch<N> c) PYPTO_LAMBDA {
+    return make_batch<N>(
+        [&](int i) PYPTO_LAMBDA { return multiply_add(a.parts[i], b.parts[i], c.parts[i]); });
+  };
+  x = make_batch<N>([&](int i) PYPTO_LAMBDA { return at_most(x.parts[i], splat(89.0f)); });
+  Batch<N> n = fused(x, all(1.44269504f), all(kRounder));
+  n = make_batch<N>([&](int i) PYPTO_LAMBDA { return n.parts[i] - kRounder; });
+  // The first part of ln(2) is short enough for its product with n to be exact.
+  Batch<N> r = fused(n, all(2.12194440e-4f), fused(n, all(-0.693359375f), x));
+  // A minimax fit, within 4e-9.
+  Batch<N> series = fused(all(1.38145592e-3f), r, all(8.36873520e-3f));
+  series = fused(series, r, all(4.16683890e-2f));
+  series = fused(series, r, all(0.166665211f));
+  series = fused(series, r, all(0.499999940f));
+  series = fused(series, r, all(1.0f));
+  series = fused(series, r, all(1.0f));
+  return make_batch<N>([&](int i) PYPTO_LAMBDA {
+    return times_power_of_two(series.parts[i], n.parts[i], x.parts[i]);
+  });
+}
+
+PYPTO_INLINE Floats exponential(Floats x) { return exponentials<1>({x}).parts[0]; }
 
 PYPTO_INLINE Floats logarithm(Floats x) {
   for (int i = 0; i < kLanes; ++i) x[i] = __builtin_logf(x[i]);

@@ -36,70 +36,54 @@ const Microkernels& microkernels_for(DataType dtype) {
   }
 }
 
-// Calls `visit(first, count)` for runs of at most kVectors that differ in length by at most one.
-template <class Visit>
-PYPTO_INLINE void for_each_run_of_vectors(int64_t vectors, Visit visit) {
-  const int runs = (vectors + kVectors - 1) / kVectors;
-  const int shortest = int(vectors) / runs, longer = int(vectors) % runs;
-  for (int run = 0, first = 0; run < runs; ++run) {
-    const int count = shortest + (run < longer);
-    visit(first, count);
-    first += count;
-  }
-}
+int64_t vectors_in_panel(int64_t lanes) { return (next_panel_lanes(lanes) + kLanes - 1) / kLanes; }
 
 // What Int8Quads adds to each lane is what it makes of a row of zeros.
-const char* find_excess(const char* panels, int64_t vectors, int64_t depth) {
+const char* find_excess(const char* panels, int64_t lanes, int64_t depth) {
   static constexpr char kZeros[kBlockBytes] = {};
-  char* const excess = workspace.excess.reserve(vectors * kVectorBytes);
-  for_each_run_of_vectors(vectors, [&](int64_t first, int64_t count) {
-    const int64_t panel_bytes = depth * kVectorBytes;
-    kMicrokernels<Int8Quads>[count - 1]({depth,
-                                         kZeros,
-                                         0,
-                                         0,
-                                         kZeros,
-                                         panels + first * panel_bytes,
-                                         panel_bytes,
-                                         {excess + first * kVectorBytes},
-                                         4 * kFractal,
-                                         nullptr,
-                                         false});
-  });
+  char* const excess = workspace.excess.reserve(4 * round_up(lanes, kLanes));
+  MicroTile tile{};
+  tile.depth = depth;
+  tile.rows = tile.upcoming = tile.later_panels = kZeros;
+  tile.out_fractal_bytes = 4 * kFractal;
+  for (int64_t lane = 0; lane < lanes; lane += next_panel_lanes(lanes - lane)) {
+    tile.panel = panels + 4 * lane * depth;
+    tile.out = excess + 4 * lane;
+    kMicrokernels<Int8Quads>[vectors_in_panel(lanes - lane) - 1](tile);
+  }
   return excess;
 }
 
-void multiply_pass(const View& out, const View& rows, const char* panels, DataType dtype,
-                   bool accumulates) {
+void multiply_pass(const View& out, const View& rows, const char* panels, Hull later_panels,
+                   DataType dtype, bool accumulates) {
   const Microkernels& kernels = microkernels_for(dtype);
-  const int64_t vectors = round_up(out.cols, kLanes) / kLanes;
-  const int64_t step = is_float(dtype) ? kDepthWords : rows.cols;
+  const int64_t depth = rows.cols, lanes = out.cols;
+  const int64_t step = is_float(dtype) ? kDepthWords : depth;
   const char* const excess =
-      compute_type(dtype) == DataType::INT8 ? find_excess(panels, vectors, rows.cols) : nullptr;
+      compute_type(dtype) == DataType::INT8 ? find_excess(panels, lanes, depth) : nullptr;
   MicroTile tile{};
   tile.row_bytes = rows.line_bytes();
   tile.group_bytes = rows.at(0, kGroupWords) - rows.at(0, 0);
-  tile.panel_bytes = rows.cols * kVectorBytes;
+  tile.out_row_bytes = out.line_bytes();
   tile.out_fractal_bytes = out.at(0, kFractal) - out.at(0, 0);
-  // Narrow vectors must not straddle fractals differently from one call to the next.
-  const int64_t unit = kLanes == kFractal ? vectors : kVectors;
 
   for (int64_t row = 0; row < rows.rows; row += kRows) {
-    const int64_t row_count = std::min<int64_t>(kRows, rows.rows - row);
-    for (int64_t k = 0; k < rows.cols; k += step) {
-      tile.depth = std::min(step, rows.cols - k);
+    const Microkernel* const by_width =
+        &kernels[(std::min<int64_t>(kRows, rows.rows - row) - 1) * kVectors];
+    for (int64_t k = 0; k < depth; k += step) {
+      tile.depth = std::min(step, depth - k);
       tile.accumulates = accumulates || k > 0;
       tile.rows = rows.at(row, k);
-      tile.upcoming = row + kRows < rows.rows ? rows.at(row + kRows, k) : rows.at(0, rows.cols + k);
-      for (int64_t base = 0; base < vectors; base += unit) {
-        for_each_run_of_vectors(std::min(unit, vectors - base), [&](int64_t first, int64_t count) {
-          first += base;
-          tile.panels = panels + first * tile.panel_bytes + k * kVectorBytes;
-          tile.excess = excess ? excess + first * kVectorBytes : nullptr;
-          char* const corner = out.at(row, first * kLanes);
-          for (int r = 0; r < kRows; ++r) tile.out[r] = corner + r * 4 * out.line_stride;
-          kernels[(row_count - 1) * kVectors + count - 1](tile);
-        });
+      char* const out_row = out.at(row, 0);
+      tile.upcoming = row + kRows < rows.rows ? rows.at(row + kRows, k) : rows.at(0, depth + k);
+      for (int64_t lane = 0; lane < lanes; lane += next_panel_lanes(lanes - lane)) {
+        const int64_t vectors = vectors_in_panel(lanes - lane);
+        tile.panel = panels + 4 * lane * depth + k * vectors * kVectorBytes;
+        tile.excess = excess ? excess + 4 * lane : nullptr;
+        tile.out = out_row + lane / kFractal * tile.out_fractal_bytes;
+        tile.later_panels = later_panels.begin < later_panels.end ? later_panels.begin : tile.panel;
+        later_panels.begin += tile.depth / kGroupWords * 4 * kWordsPerCacheLine;
+        by_width[vectors - 1](tile);
       }
     }
   }
@@ -115,14 +99,18 @@ void multiply_packed(const View& out, const View& broadcast, const View& vectors
   const bool keeps = product.operands_are_stable && packed_bytes(vectors) <= kMaxKeptBytes;
   const bool is_packed = keeps && space.kept == vectors;
   if (keeps) space.kept.reset();
-  char* panels = keeps ? space.kept_panels.reserve(packed_bytes(vectors))
+  char* panels = keeps ? space.kept_panels.reserve_unfragmented(packed_bytes(vectors))
                        : space.panels.reserve(step / depth * depth_bytes);
+  const char* const start = panels;
+  const bool spills = keeps && packed_bytes(vectors) > 2 * kPassBytes;
 
   for (int64_t k = 0; k < vectors.cols; k += step) {
     const View part = vectors.part(0, k, vectors.rows, std::min(step, vectors.cols - k));
     if (!is_packed) pack_panels(panels, part, space.scratch);
     const View rows = as_word_rows(broadcast.part(0, k, broadcast.rows, part.cols), space.scratch);
-    multiply_pass(out, rows, panels, vectors.dtype, product.accumulates || k > 0);
+    const char* const later = k + step < vectors.cols ? panels + packed_bytes(part) : start;
+    const Hull later_panels = {later, later + (spills ? packed_bytes(part) : 0)};
+    multiply_pass(out, rows, panels, later_panels, vectors.dtype, product.accumulates || k > 0);
     if (keeps) panels += packed_bytes(part);
   }
   if (keeps) space.kept = vectors;
@@ -141,10 +129,12 @@ void add_bias(const View& sums, const char* bias) {
 }
 
 // A weight stored as [N, K] is broadcast from where it lies, which gives the product by columns.
+// That pays if the product, which must then be transposed, is smaller than the weight.
 bool comes_by_columns(const Product& product) {
   const View &left = product.left, &right = product.right;
   return right.by_columns && right.is_unbroken() && !product.accumulates &&
-         !has_few_rows(left, right) && right.cols >= std::min<int64_t>(left.rows, 64);
+         !has_few_rows(left, right) && right.cols >= std::min<int64_t>(left.rows, 64) &&
+         left.cols > left.rows;
 }
 
 void multiply_into(const View& sums, const Product& product) {
@@ -175,6 +165,17 @@ View compute(const Product& product) {
 void multiply(const View& accumulator, const Product& product) {
   if (comes_by_columns(product)) return copy(accumulator, compute(product));
   multiply_into(accumulator, product);
+}
+
+bool is_shallow(const Product& product) {
+  return !product.accumulates && product.left.cols <= kDepthWords &&
+         product.right.cols % kFractal == 0 && !comes_by_columns(product);
+}
+
+void compute_rows(const View& rows, const Product& product, int64_t first) {
+  Product part = product;
+  part.left = product.left.part(first, 0, rows.rows, product.left.cols);
+  if (!rows.empty()) multiply_into(rows, part);
 }
 
 void forget_packed_operands() { workspace.kept.reset(); }

@@ -20,6 +20,10 @@ void multiply(const View& accumulator, const Product& product);
 // A product that does not accumulate, in whichever layout is quickest. It lasts until the next one.
 View compute(const Product& product);
 
+// Whether `compute_rows` suits a product. It writes the rows from `first` on, and nothing else.
+bool is_shallow(const Product& product);
+void compute_rows(const View& rows, const Product& product, int64_t first);
+
 // Called by each thread as it joins a launch.
 void forget_packed_operands();
 

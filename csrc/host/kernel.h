@@ -46,6 +46,7 @@ struct Kernel {
   const bool *read, *written;  // per pointer parameter
   bool synchronizes_blocks;
   bool is_repeatable;  // it neither prints nor adds to memory
+  bool* is_needed;     // per site: a move there has to be carried out, as skipped.h describes
 };
 
 // Launch values

@@ -13,14 +13,14 @@ namespace pypto {
 struct Run {
   Launch launch;
   Interrupts interrupts;
-  std::atomic<int64_t> next_block{0}, working_threads{0};
+  std::vector<std::atomic<bool>> is_taken;  // per block
+  std::atomic<int64_t> working_threads{0};
   std::atomic<int64_t> failed_block{INT64_MAX};  // the first
   std::mutex mutex{};
   Fault fault{};
 
   void report(const Fault& found) {
     const std::lock_guard<std::mutex> lock(mutex);
-    next_block = launch.block_count;
     if (found.block >= failed_block) return;
     fault = found;
     failed_block = found.block;
@@ -106,11 +106,17 @@ bool try_block(const Launch& launch, Block& block, int64_t index) {
   return true;
 }
 
-void run_blocks_in_turn(Run& run) {
+// A thread starts with its own range, whose data its cache may still hold from the last launch.
+// Then it takes what the others have left, from the ends of their ranges.
+void run_blocks_in_turn(Run& run, int64_t begin, int64_t end) {
   thread_local Block block;
-  for (int64_t index; (index = run.next_block++) < run.launch.block_count;) {
+  const int64_t count = run.launch.block_count;
+  for (int64_t turn = 0; turn < count; ++turn) {
+    const int64_t index = begin + turn < end ? begin + turn : (end - 1 - turn + count) % count;
+    if (index > run.failed_block || run.is_taken[index] || run.is_taken[index].exchange(true))
+      continue;
     while (!try_block(run.launch, block, index)) ++restarts;
-    if (index % 16 == 15 && run.interrupts.poll()) return;
+    if (turn % 16 == 15 && run.interrupts.poll()) return;
   }
 }
 
@@ -130,13 +136,13 @@ void run_blocks_together(Launch& launch) {
   run_to_end(cores);
 }
 
-void work(int64_t, int64_t, void* context) {
+void work(int64_t begin, int64_t end, void* context) {
   Run& run = *static_cast<Run*>(context);
   ++run.working_threads;
   try {
     forget_packed_operands();
     run.launch.kernel.synchronizes_blocks ? run_blocks_together(run.launch)
-                                          : run_blocks_in_turn(run);
+                                          : run_blocks_in_turn(run, begin, end);
   } catch (const Fault& fault) {
     run.report(fault);
   } catch (const std::bad_alloc&) {
@@ -144,9 +150,10 @@ void work(int64_t, int64_t, void* context) {
   }
   --run.working_threads;
   // No other thread can run Python's handlers, so this one stays until they are done.
-  for (int64_t spins = 0; run.working_threads && run.interrupts.is_launching_thread(); ++spins) {
+  if (!run.interrupts.is_launching_thread()) return;
+  for (int64_t spins = 0; run.working_threads; ++spins) {
     if (spins % 1024 == 1023) std::this_thread::yield();
-    if (spins < 1 << 22) continue;
+    if (spins < 1 << 24) continue;
     std::this_thread::sleep_for(std::chrono::microseconds(50));
     run.interrupts.poll();
   }
@@ -213,12 +220,12 @@ extern "C" const Fault* pypto_launch(const Kernel* kernel, const int64_t* cells,
            is_restartable,
            {},
            &run},
-          Interrupts(*host)};
+          Interrupts(*host),
+          std::vector<std::atomic<bool>>(cells[0])};
   is_launching = true;
   if (cells[0] == 1 || trace || print || kernel->synchronizes_blocks || !host->parallel_for) {
-    work(0, 1, &run);
+    work(0, cells[0], &run);
   } else {
-    // Threads ignore their ranges and draw blocks, so that a slow one holds up no other.
     host->parallel_for(0, run.launch.block_count, 1, work, &run);
   }
   is_launching = false;

@@ -40,12 +40,6 @@ bool open_loop(Core& core, LoopOperand* operands, int count, bool* is_needed);
 // Where in global memory a store that ends the run puts its rows.
 Lines<char> open_store(Core& core, const Tensor& dst, TileRef src, Indices offsets, Indices order);
 
-// Several vectors in step.
-template <int N>
-struct Batch {
-  Floats parts[N];
-};
-
 // N vectors of a row, from element `start` on, each with `count` elements.
 template <int N>
 struct Stretch {
@@ -61,16 +55,21 @@ PYPTO_INLINE void for_each_stretch(int64_t length, Body body) {
     body(Stretch<1>{start, smaller<int64_t>(kLanes, length - start)});
 }
 
-template <int N, class Function>
-PYPTO_INLINE Batch<N> make_batch(Function part) {
-  if constexpr (N == 1) return {{part(0)}};
-  if constexpr (N == 2) return {{part(0), part(1)}};
-  if constexpr (N == 4) return {{part(0), part(1), part(2), part(3)}};
-}
-
 template <int N>
 PYPTO_INLINE Batch<N> repeated(Floats value, Stretch<N>) {
   return make_batch<N>([&](int) PYPTO_LAMBDA { return value; });
+}
+
+// Single elements. A masked vector access would stall on its neighbours' stores.
+template <class T>
+PYPTO_INLINE Floats load_repeated(const char* from) {
+  using Stored = typename Lanes<T>::Stored;
+  return Lanes<T>::unpack(load_bytes<std::decay_t<decltype(Stored{}[0])>>(from) - Stored{});
+}
+
+template <class T>
+PYPTO_INLINE void store_first(char* to, Floats values) {
+  store_bytes(to, Lanes<T>::pack(values)[0]);
 }
 
 template <class T, int N>
@@ -90,6 +89,9 @@ PYPTO_INLINE void store_batch(char* row, Stretch<N> at, Batch<N> values) {
 
 template <auto Function, int N, class... Others>
 PYPTO_INLINE Batch<N> apply_op(Batch<N> first, Others... others) {
+  if constexpr (std::is_same_v<decltype(Function), op::Unary>) {
+    if constexpr (Function == op::exp) return exponentials(first);
+  }
   return make_batch<N>(
       [&](int i) PYPTO_LAMBDA { return lanewise<Function>(first.parts[i], others.parts[i]...); });
 }

@@ -15,13 +15,29 @@ namespace pypto {
 
 constexpr int kRows = 6;
 constexpr int kVectors = kVectorBytes == 64 ? 4 : 2;  // 24 of 32 registers, or 12 of 16
+constexpr int64_t kPanelLanes = kVectors * kLanes;
 constexpr int64_t kWordsPerCacheLine = 16;
 // This many words of a row are contiguous, in a fractal layout too.
 constexpr int64_t kGroupWords = kBlockBytes / 4;
 
+// The width of the next panel, with `lanes` to go. A lone vector would do little for each load, so
+// the panel before it gives up one. Narrow vectors cannot, as panels must start at a fractal.
+constexpr int64_t next_panel_lanes(int64_t lanes) {
+  const bool leaves_one = lanes > kPanelLanes && lanes <= kPanelLanes + kLanes;
+  return leaves_one && kLanes == kFractal ? kPanelLanes - kLanes : std::min(lanes, kPanelLanes);
+}
+
 struct FloatWords {
   using Sum = Floats;
-  static PYPTO_INLINE Sum step(Sum sum, Words a, Words b) { return sum + Floats(a) * Floats(b); }
+  static PYPTO_INLINE Sum step(Sum sum, Words a, Words b) {
+#if defined(__AVX2__)
+    // Left to choose the form, GCC moves sums from register to register, and spills some.
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + Floats(a) * Floats(b);
+#endif
+  }
 };
 
 struct IntWords {
@@ -61,10 +77,11 @@ struct MicroTile {
   int64_t depth;  // in words
   const char* rows;
   int64_t row_bytes, group_bytes;
-  const char* upcoming;  // the rows of a later call, to prefetch
-  const char* panels;
-  int64_t panel_bytes;
-  char* out[kRows];
+  const char* upcoming;      // the rows of a later call, to prefetch
+  const char* panel;         // a line of vectors for each word
+  const char* later_panels;  // to bring into the L2 cache, a cache line for each group of words
+  char* out;
+  int64_t out_row_bytes;
   int64_t out_fractal_bytes;  // from one 16 lanes of a row to the next
   const char* excess;         // a line to subtract from each row of sums, or null
   bool accumulates;
@@ -77,16 +94,17 @@ void microkernel(const MicroTile& tile) {
   // One vector per row gives too few sums to cover a multiply's latency, so two sets take turns.
   constexpr int kSets = Vectors == 1 ? 2 : 1;
   Sum sums[kSets][Rows][Vectors] = {};
-  const int64_t row_bytes = tile.row_bytes, panel_bytes = tile.panel_bytes;
+  const int64_t row_bytes = tile.row_bytes;
   const int64_t gap = tile.group_bytes - kBlockBytes;
-  const char *rows = tile.rows, *panels = tile.panels, *upcoming = tile.upcoming;
+  const char *rows = tile.rows, *panel = tile.panel, *upcoming = tile.upcoming;
+  const char* later_panels = tile.later_panels;
   // Each group prefetches a cache line of half of the rows.
   int64_t hop = kRows / 2 * row_bytes;
 
   const auto step = [&](int set) PYPTO_LAMBDA {
     Words lanes[Vectors];
     PYPTO_UNROLL
-    for (int v = 0; v < Vectors; ++v) lanes[v] = load_bytes<Words>(panels + v * panel_bytes);
+    for (int v = 0; v < Vectors; ++v) lanes[v] = load_bytes<Words>(panel + v * kVectorBytes);
     PYPTO_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Words word = Words(splat(load_bytes<float>(rows + r * row_bytes)));
@@ -94,14 +112,26 @@ void microkernel(const MicroTile& tile) {
       for (int v = 0; v < Vectors; ++v)
         sums[set][r][v] = Kind::step(sums[set][r][v], lanes[v], word);
     }
-    panels += kVectorBytes;
+    panel += Vectors * kVectorBytes;
     rows += 4;
   };
-  for (int64_t left = tile.depth; left > 0; left -= kGroupWords, rows += gap) {
+  const auto prefetch = [&]() PYPTO_LAMBDA {
     PYPTO_UNROLL
     for (int r = 0; r < kRows / 2; ++r) __builtin_prefetch(upcoming + r * row_bytes);
     upcoming += hop + kBlockBytes;
     hop = -hop;
+    __builtin_prefetch(later_panels, 0, 2);
+    later_panels += 4 * kWordsPerCacheLine;
+  };
+  int64_t left = tile.depth;
+  // Unrolling every shape would only lengthen the build.
+  for (; Rows == kRows && left >= kGroupWords; left -= kGroupWords, rows += gap) {
+    prefetch();
+    PYPTO_UNROLL
+    for (int word = 0; word < kGroupWords; ++word) step(word % kSets);
+  }
+  for (; left > 0; left -= kGroupWords, rows += gap) {
+    prefetch();
     const char* const end = rows + 4 * std::min(left, kGroupWords);
     do {
       step(0);
@@ -111,9 +141,9 @@ void microkernel(const MicroTile& tile) {
 
   const bool accumulates = tile.accumulates;
   const int64_t fractal_bytes = tile.out_fractal_bytes;
+  char* row = tile.out;
   PYPTO_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    char* const row = tile.out[r];
+  for (int r = 0; r < Rows; ++r, row += tile.out_row_bytes) {
     PYPTO_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       Sum sum = kSets == 2 ? sums[0][r][v] + sums[kSets - 1][r][v] : sums[0][r][v];

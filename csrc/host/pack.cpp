@@ -15,11 +15,12 @@ template <class Element>
 void interleave_lines(const View& panels, const View& operand) {
   constexpr int kJoined = 4 / sizeof(Element);
   using Narrow = Vector<Element, kLanes * sizeof(Element)>;
-  const int64_t line_bytes = operand.line_bytes(), panel_bytes = 4 * panels.panel_stride;
+  const int64_t line_bytes = operand.line_bytes(), panel_stride = panels.panel_stride;
+  const int64_t panel_log2 = panels.panel_log2, within = panels.panel_width() - 1;
   for (int64_t word = 0; word < panels.lines(); ++word) {
     const char* const first = operand.at(kJoined * word, 0);
     const int64_t present = operand.lines() - kJoined * word;
-    char* to = panels.at(word, 0);
+    char* const to = panels.at(word, 0);
     for_each_vector<kLanes>(operand.length(), [&](int64_t i, int64_t count) PYPTO_LAMBDA {
       Words joined = {};
       PYPTO_UNROLL
@@ -29,9 +30,20 @@ void interleave_lines(const View& panels, const View& operand) {
         __builtin_prefetch(from + 16 * line_bytes);
         joined |= extend(load_bytes<Narrow>(from, count * sizeof(Element))) << 32 / kJoined * line;
       }
-      store_bytes(to, joined);
-      to += panel_bytes;
+      store_bytes(to + 4 * ((i >> panel_log2) * panel_stride + (i & within)), joined);
     });
+  }
+}
+
+void pack_into(View to, const View& operand, Storage& scratch) {
+  if (elements_per_word(operand.dtype) == 1) {
+    to.dtype = compute_type(operand.dtype);
+    copy(to.transposed(), operand);
+  } else if (operand.by_columns && operand.is_unbroken()) {
+    const bool has_pairs = elements_per_word(operand.dtype) == 2;
+    (has_pairs ? interleave_lines<std::uint16_t> : interleave_lines<std::uint8_t>)(to, operand);
+  } else {
+    copy(to.transposed(), as_word_rows(operand, scratch));
   }
 }
 
@@ -70,20 +82,20 @@ int64_t packed_bytes(const View& operand) {
 
 void pack_panels(char* panels, const View& operand, Storage& scratch) {
   const int64_t depth = depth_in_words(operand);
-  View to = View::paneled(panels, DataType::UINT32, depth, operand.rows, kLanes, depth);
-  if (const int64_t used = operand.rows % kLanes) {
-    // Leftovers in the unused lanes could be subnormal, which is slow on some CPUs.
-    for (int64_t word = 0; word < depth; ++word)
-      store_bytes(to.at(word, operand.rows - used), Words{});
+  int64_t first = 0;
+  while (next_panel_lanes(operand.rows - first) == kPanelLanes) first += kPanelLanes;
+  if (first) {
+    pack_into(View::paneled(panels, DataType::UINT32, depth, first, kPanelLanes, depth),
+              operand.part(0, 0, first, operand.cols), scratch);
   }
-  if (elements_per_word(operand.dtype) == 1) {
-    to.dtype = compute_type(operand.dtype);
-    copy(to.transposed(), operand);
-  } else if (operand.by_columns && operand.is_unbroken()) {
-    const bool has_pairs = elements_per_word(operand.dtype) == 2;
-    (has_pairs ? interleave_lines<std::uint16_t> : interleave_lines<std::uint8_t>)(to, operand);
-  } else {
-    copy(to.transposed(), as_word_rows(operand, scratch));
+  while (const int64_t lanes = next_panel_lanes(operand.rows - first)) {
+    const View panel{panels + 4 * first * depth, DataType::UINT32, depth, lanes,
+                     round_up(lanes, kLanes)};
+    // Leftovers in the unused lanes could be subnormal, which is slow on some CPUs.
+    for (int64_t word = 0; lanes % kLanes && word < depth; ++word)
+      store_bytes(panel.at(word, panel.line_stride - kLanes), Words{});
+    pack_into(panel, operand.part(first, 0, lanes, operand.cols), scratch);
+    first += lanes;
   }
 }
 

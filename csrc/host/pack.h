@@ -16,7 +16,7 @@ View as_word_rows(const View& operand, Storage& scratch);
 
 int64_t packed_bytes(const View& operand);
 
-// Writes panels of kLanes rows each, laid out [panel][word of K][row].
+// Writes panels as wide as `next_panel_lanes` says, laid out [panel][word of K][row].
 void pack_panels(char* panels, const View& operand, Storage& scratch);
 
 }  // namespace pypto

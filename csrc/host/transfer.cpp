@@ -63,6 +63,20 @@ void leave_accumulator(Core& core, const Tile& dst, Corner at, const View& sourc
   }
 }
 
+// A product with little depth costs as much to copy as to compute, so it is computed into the UBs.
+bool compute_into_vector_cores(Core& core, const Tile& dst, const Tile& src, AccToVecMode mode) {
+  if (dst.type.space != MemorySpace::Vec || dst.type.layout != TensorLayout::ND ||
+      dst.type.dtype != src.type.dtype || mode != AccToVecMode::DualModeSplitM) {
+    return false;
+  }
+  const Product* const product = core.take_shallow_product(src);
+  if (!product) return false;
+  const int64_t rows = src.valid_rows, half = round_up(rows, 2) / 2;
+  compute_rows(core.vector(0).write(dst, half, src.valid_cols), *product, 0);
+  compute_rows(core.vector(1).write(dst, rows - half, src.valid_cols), *product, half);
+  return true;
+}
+
 }  // namespace
 
 void load(Core& core, TileRef dst, const Tensor& src, Indices offsets, Indices order) {
@@ -133,6 +147,8 @@ void move(Core& core, TileRef dst, TileRef src, Indices offset, AccToVecMode mod
   int64_t rows = measure.valid_rows, cols = measure.valid_cols;
 
   if (from.space == MemorySpace::Acc) {
+    const bool is_plain = !has_offset && relu == ReluPreMode::NoRelu && !scale.is_given;
+    if (is_plain && compute_into_vector_cores(core, *dst, *src, mode)) return;
     if (inserts)
       return leave_accumulator(core, *dst, {row, col}, core.read(*src, rows, cols).view, mode, relu,
                                scale);
@@ -149,6 +165,10 @@ void move(Core& core, TileRef dst, TileRef src, Indices offset, AccToVecMode mod
     return copy_pairs(write_pairs(core, *dst, rows, cols), source, rows, cols);
   }
   Source source = core.read(*src, rows, cols, row, col);
+  // Fractals in these memories are on their way to a product, or to an `insert`.
+  const bool is_passing = to.space == MemorySpace::Left || to.space == MemorySpace::Right ||
+                          (to.space == MemorySpace::Vec && to.layout == TensorLayout::NZ);
+  if (!source.is_stable && is_passing && core.borrow(*dst, source.view, *src)) return;
   fill_from(core, *dst, source, false);
 }
 
@@ -165,7 +185,9 @@ void insert(Core& core, TileRef dst, TileRef src, Indices offset) {
     const Pairs source = read_pairs(core, *src, rows, cols);
     return copy_pairs(write_pairs(core, outer, rows, cols, row, col), source, rows, cols);
   }
-  const View source = core.read(*src, rows, cols).view;
+  const bool stays = to.space == from.space;
+  const View source =
+      (stays ? core.read(*src, rows, cols) : core.read_borrowed(*src, rows, cols)).view;
   copy(core.write(outer, rows, cols, row, col), source);
 }
 

@@ -8,6 +8,7 @@ namespace {
 
 // Few enough that a strip of a paneled matrix stays in the L1 cache.
 constexpr int64_t kStripLines = 32;
+constexpr int64_t kFarBytes = 1200;
 
 void copy_lines(const View& to, const View& from, const Converter& convert) {
   const int64_t strip = to.is_unbroken() == from.is_unbroken() ? to.lines() : kStripLines;
@@ -30,12 +31,12 @@ void transpose_staged(char* to, int64_t stride, char* staged, int64_t lines, int
     Words wide[kLanes];
     for (int i = 0; i < kLanes; ++i)
       wide[i] = extend(load_bytes<HalfWords>(staged + i * staged_stride));
-    const Square square = Square::load_transposed(reinterpret_cast<char*>(wide), sizeof(Words));
+    Square square = Square::load_transposed(reinterpret_cast<char*>(wide), sizeof(Words));
     for (int64_t i = 0; i < length; ++i) {
       store_bytes(to + i * stride, shorten(square.lines[i]), lines * 2);
     }
   } else if (size == 4) {
-    const Square square = Square::load_transposed(staged, staged_stride);
+    Square square = Square::load_transposed(staged, staged_stride);
     if (lines == kLanes && length == kLanes) return square.store(to, stride);
     for (int64_t i = 0; i < length; ++i) store_bytes(to + i * stride, square.lines[i], lines * 4);
   } else {
@@ -70,6 +71,9 @@ void copy_across(const View& to, const View& from, const Converter& convert) {
       length = std::min<int64_t>(kLanes, from.run(position));
       const char* source = from.at(line, position);
       char* target = to.at(position, line);
+      // Hardware does not foresee the next strip, whose lines may each be on a page of their own.
+      for (int64_t next = lines; from.line_bytes() >= kFarBytes && next < 2 * lines; ++next)
+        __builtin_prefetch(source + next * from.line_bytes(), 0, 2);
       if (keeps_dtype && size == 4 && lines == kLanes && length == kLanes) {
         Square::load_transposed(source, from.line_bytes()).store(target, to.line_bytes());
       } else if (takes_pairs && length == kLanes) {

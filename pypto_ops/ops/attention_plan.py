@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError, LaunchTypeError
-from pypto_ops.ir.enums import CoreKind
 from pypto_ops.kernels import attention_blocks as blocks
 from pypto_ops.ops import gpu_tiles, library, strides
+from pypto_ops.ops.blocks import cube_blocks
 from pypto_ops.runtime.selection import target_for
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
@@ -81,7 +81,7 @@ class Plan:
 
     def launch(self, kernel: Any, jobs: int, *args: Any) -> None:
         q = self.inputs[0]
-        block_dim = min(jobs, target_for(q.device.type).workers(CoreKind.CUBE))
+        block_dim = cube_blocks(target_for(q.device.type), jobs)
         kernel[None, block_dim, self.key, {"q": FROM_TORCH[q.dtype]}](
             *self.inputs, *args, self.tiling
         )

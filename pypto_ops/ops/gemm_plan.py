@@ -11,6 +11,7 @@ import torch
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.kernels.gemm import GemmTiling
 from pypto_ops.ops import gpu_tiles, strides
+from pypto_ops.ops.blocks import cube_blocks
 from pypto_ops.ops.gemm_tiles import MAX_TILE, Problem, choose_tiles
 from pypto_ops.runtime.selection import target_for
 
@@ -99,5 +100,5 @@ def _launches(
         choices = [(*choose_tiles(problem, workers, target.name == "cpu")[:2], k)]
     for tiles in choices:
         tiling = [outer.size, inner.size, m, n, k, *tiles, *steps]
-        block_dim = min(problem.tiles(*tiles[:2]), workers)
+        block_dim = cube_blocks(target, problem.tiles(*tiles[:2]))
         yield GemmLaunch(block_dim, key, inputs, outputs, tiling, split=int(not is_gpu))

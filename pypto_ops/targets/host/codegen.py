@@ -88,9 +88,11 @@ class _HostPrinter(CPrinter):
             accessed = find(self.kernel)
             flags = [str(param in accessed).lower() for param in self.pointers] or ["false"]
             yield f"constexpr bool {table}[] = {{{', '.join(flags)}}};"
+        yield f"bool is_needed[{len(self.sites) + 1}];"
         yield from ("", "}  // namespace", "")
         facts = f"{synchronizes_blocks(self.kernel)}, {_is_repeatable(self.kernel)}".lower()
-        fields = ", ".join([*factories.values(), str(len(self.pointers)), "kRead, kWritten", facts])
+        pointers = f"{len(self.pointers)}, kRead, kWritten"
+        fields = ", ".join([*factories.values(), pointers, facts, "is_needed"])
         yield f'extern "C" const Kernel pypto_kernel = {{{fields}}};'
         yield from ("", "}  // namespace pypto")
 

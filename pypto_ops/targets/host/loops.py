@@ -61,17 +61,18 @@ class LoopWriter:
             number, element = operand.number, operand.element
             operand.reads, operand.value = True, f"x{number}"
             if shape == "kPerRow":
-                first_lane = f"load_lanes<{element}>(from{number}[row], 1)[0]"
-                self._before_row.append(f"const Floats x{number} = splat({first_lane});")
+                loaded = f"load_repeated<{element}>(from{number}[row])"
+                self._before_row.append(f"const Floats x{number} = {loaded};")
                 operand.value = f"repeated(x{number}, at)"
             else:
                 loaded = f"load_batch<{element}>(from{number}[row], at)"
-                self._body.append(f"const auto x{number} = {loaded};")
+                self._body.append(f"auto x{number} = {loaded};")
         return f"rounded<{operand.element}>({operand.value})" if operand.writes else operand.value
 
     def _write(self, out: _Operand, text: str) -> None:
         out.writes, out.value = True, f"v{len(self._body)}"
-        self._body.append(f"const auto {out.value} = {text};")
+        # GCC would store a const batch on the stack as well.
+        self._body.append(f"auto {out.value} = {text};")
 
     def _compute(self, call: n.Op) -> None:
         family, name = call.definition.family, call.definition.name
@@ -107,7 +108,7 @@ class LoopWriter:
         function = FUNCTION_NAMES[call.definition.name.removeprefix("row_")]
         self._before_row.append(f"Total<op::{function}> total;")
         self._body.append(f"total.take({values}, at);")
-        self._after_row.append(f"store_lanes<{out.element}>(to{out.number}[row], total.end(), 1);")
+        self._after_row.append(f"store_first<{out.element}>(to{out.number}[row], total.end());")
 
     def _store(self, call: n.Op) -> None:
         names = ("dst_tensor", "src_tile", "offsets", "order")
