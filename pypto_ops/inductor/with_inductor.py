@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, map_arg
 from torch.utils._pytree import tree_leaves
 
+from pypto_ops.inductor import direct_calls
 from pypto_ops.inductor.claims import claim_after_autograd
 from pypto_ops.inductor.fusion import fuse_graph
 from pypto_ops.inductor.nodes import value_of
@@ -64,6 +65,9 @@ class FusionPass(CustomGraphPass):
         if self._report is not None or None in others:
             return None
         return cache_key(_package_sources(), others)
+
+
+direct_calls.register(lambda: isinstance(getattr(config, HOOK), FusionPass))
 
 
 def _start_building(graph: Graph) -> None:

@@ -25,6 +25,7 @@ _PLAIN_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU).add(
 
 _library = torch.library.Library("pypto", "DEF")
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+REPLAYED: dict[str, Replayed] = {}  # by the op's name
 
 
 def define(
@@ -42,7 +43,7 @@ def define(
     `run` must keep to the terms of `Replayed`.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    replayed = Replayed(run)
+    replayed = REPLAYED[name] = Replayed(run)
     _library.impl(name, replayed, "CompositeExplicitAutograd")
     qualified = f"pypto::{name}"
 

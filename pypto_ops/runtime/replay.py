@@ -6,7 +6,6 @@ Only the plan is kept. No tensor is, so nothing here can go stale when data chan
 from __future__ import annotations
 
 import functools
-import struct
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from torch import Tensor
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from pypto_ops.ir.enums import CoreKind
-from pypto_ops.runtime.selection import target_on
+from pypto_ops.runtime.selection import choice_of_target, target_on
 from pypto_ops.runtime.tally import tally
 from pypto_ops.targets.base import Executable
 from pypto_ops.targets.host.executable import HostExecutable
@@ -25,6 +24,7 @@ from pypto_ops.targets.host.executable import HostExecutable
 _MAX_PLANS = 4096
 _CUBE = CoreKind.CUBE
 _address = Tensor.data_ptr
+_thread_count = torch.get_num_threads
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,6 @@ class _Plan:
         outputs = [result] if isinstance(result, Tensor) else result
         self._container = None if isinstance(result, Tensor) else type(result)
         self._allocators = [_allocator(x) for x in outputs]
-        self._pack = struct.Struct(f"{len(tensors)}Q").pack
         self._steps: list[Callable[[list[Tensor]], None]] = []
         # Where inputs shared their memory, it is not known which of them a kernel was given.
         self._distances = [
@@ -53,15 +52,14 @@ class _Plan:
 
     def add(self, launch: _Launch, sources: dict[int, int], tensors: list[Tensor]) -> None:
         """`sources` gives the number of the tensor at each position in the launch's values."""
-        executable, block_dim, pack = launch.executable, launch.block_dim, self._pack
+        executable, block_dim = launch.executable, launch.block_dim
         values = [None if at in sources else value for at, value in enumerate(launch.values)]
         if isinstance(executable, HostExecutable):
             extents = {
                 at: (number, max(_span(tensors[number]), _span(launch.values[at])))
                 for at, number in sources.items()
             }
-            prepared = executable.prepare(values, block_dim, extents)
-            self._steps.append(lambda given: prepared(pack(*map(_address, given))))
+            self._steps.append(executable.prepare(values, block_dim, extents, len(tensors)))
             return
 
         def step(given: list[Tensor]) -> None:
@@ -135,6 +133,27 @@ class Replayed:
         tensors: list[Tensor] = []
         plan = self._plans.get(_key(args, tensors))
         return plan.run(tensors) if plan and _recorded.get() is None else None
+
+    def for_one_layout(self) -> Callable[..., Any]:
+        """This op, for a caller whose CPU tensors differ from call to call in their data alone."""
+        known: dict[tuple[Any, ...], _Plan | None] = {}
+
+        def call(*args: Any) -> Any:
+            settings = choice_of_target(), _thread_count()
+            if plan := known.get(settings):
+                tensors: list[Tensor] = []
+                for arg in args:
+                    if isinstance(arg, Tensor):
+                        tensors.append(arg)
+                    elif type(arg) is list and arg and type(arg[0]) is not int:
+                        tensors += arg
+                if (result := plan.run(tensors)) is not None:
+                    return result
+            result = self(*args)
+            known[settings] = self._plans.get(_key(args, []))
+            return result
+
+        return call
 
 
 def _key(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:

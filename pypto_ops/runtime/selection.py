@@ -64,12 +64,16 @@ def target_for(device_type: str) -> Target:
     return result
 
 
+def choice_of_target() -> str | bytes | None:
+    """The name that overrides the device's target. A miss in `os.environ` itself is slow."""
+    return _chosen.get() or os.environ._data.get(b"PYPTO_TARGET")  # type: ignore[attr-defined]
+
+
 def target_on(device: torch.device) -> Target:
-    """As `target_for`, at a fifth of the cost. A miss in `os.environ` raises and catches twice."""
-    setting = os.environ._data.get(b"PYPTO_TARGET")  # type: ignore[attr-defined]
-    return _remembered(device, _chosen.get(), setting)
+    """As `target_for`, at a fifth of the cost."""
+    return _remembered(device, choice_of_target())
 
 
 @functools.cache
-def _remembered(device: torch.device, chosen: str | None, setting: bytes | None) -> Target:
+def _remembered(device: torch.device, choice: str | bytes | None) -> Target:
     return target_for(device.type)

@@ -49,7 +49,6 @@ class HostExecutable:
         self._launch.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_void_p] * 3)
         self._print = print_callback(legend) if prints(legend.kernel) else None
         self._launch.restype = ctypes.c_void_p
-        library.pypto_replay.argtypes = (ctypes.c_char_p, ctypes.c_char_p)
         library.pypto_replay.restype = ctypes.c_void_p
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
@@ -58,11 +57,11 @@ class HostExecutable:
             raise LaunchError(self.legend.explain(_read_fault(fault)))
 
     def prepare(
-        self, values: Sequence[Any], block_dim: int, sources: dict[int, tuple[int, int]]
-    ) -> Callable[[bytes], None]:
-        """A launch to be made with an array of addresses.
+        self, values: Sequence[Any], block_dim: int, sources: dict[int, tuple[int, int]], count: int
+    ) -> Callable[[list[torch.Tensor]], None]:
+        """A launch to be made with a list of `count` tensors.
 
-        `sources` gives, for a pointer's position, its index in that array and the bytes behind it.
+        `sources` gives, for a pointer's position, its index in that list and the bytes behind it.
         """
         pointers = [sources.get(position, (0, 0)) for position in self._pointer_positions]
         arguments = [cell for index, size in pointers for cell in (index, 0, size)]
@@ -70,9 +69,10 @@ class HostExecutable:
         printer = ctypes.cast(self._print, ctypes.c_void_p).value if self._print else 0
         head = struct.pack("QQQq", self._kernel, ctypes.addressof(_HOST), printer, len(cells) // 8)
         prepared, replay = head + cells, self._library.pypto_replay
+        pack, address = struct.Struct(f"{count}Q").pack, torch.Tensor.data_ptr
 
-        def launch(addresses: bytes) -> None:
-            if fault := replay(prepared, addresses):
+        def launch(tensors: list[torch.Tensor]) -> None:
+            if fault := replay(prepared, pack(*map(address, tensors))):
                 raise LaunchError(self.legend.explain(_read_fault(fault)))
 
         return launch

@@ -1,0 +1,52 @@
+"""Makes the Python that Inductor writes call our CPU ops without the dispatcher.
+
+Right after a product has emptied the caches, that trip costs as much as a small kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.codegen import wrapper
+from torch._inductor.codegen.custom_extern_kernel_codegen import (
+    CUSTOM_EXTERN_KERNEL_CODEGEN,
+    CustomCodegen,
+)
+from torch._inductor.virtualized import V
+from torch.autograd import profiler
+from torch.utils._pytree import tree_leaves
+
+from pypto_ops.ops.library import REPLAYED
+
+
+def call_site(name: str, has_fixed_layout: bool) -> Callable[..., Any]:
+    """Called by generated code as it is imported, once for each use of an op."""
+    op, replayed = getattr(torch.ops.pypto, name).default, REPLAYED[name]
+    direct = replayed.for_one_layout() if has_fixed_layout else replayed
+    # The profiler lists only the ops that pass through the dispatcher.
+    return lambda *args: op(*args) if profiler._is_profiler_enabled else direct(*args)
+
+
+def register(is_our_compile: Callable[[], bool]) -> None:
+    def write_call(node: Any, write_line: Callable[[Any], None]) -> None:
+        code = V.graph.wrapper_code
+        is_plain_python = type(code) is wrapper.PythonWrapperCodegen
+        on_cpu = all(x.get_device().type == "cpu" for x in node.inputs)
+        if is_our_compile() and is_plain_python and on_cpu:
+            name = node.op_overload._opname
+            node.python_kernel_name = site = f"pypto_{name.lstrip('_')}_{node.get_name()}"
+            code.add_import_once(f"from {__name__} import call_site")
+            code.header.writeline(f"{site} = call_site({name!r}, {_has_fixed_layout(node)})")
+        write_line(wrapper.ExternKernelAllocLine(code, node))
+
+    for name in REPLAYED:
+        CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.pypto.{name}.default"] = CustomCodegen(write_call)
+
+
+def _has_fixed_layout(node: Any) -> bool:
+    layouts = [[*x.get_size(), *x.get_stride()] for x in node.inputs]
+    values = tree_leaves([layouts, node.constant_args, node.kwargs])
+    return not any(isinstance(value, sympy.Basic) and value.free_symbols for value in values)
