@@ -46,11 +46,13 @@ struct Stretch {
   int64_t start, count;
 };
 
-template <class Body>
+// `length` is at most Width, the columns that the tiles declare.
+template <int64_t Width, class Body>
 PYPTO_INLINE void for_each_stretch(int64_t length, Body body) {
+  constexpr int kStep = Width >= kParts * kLanes ? kParts : 2;
   int64_t start = 0;
-  for (; start + kParts * kLanes <= length; start += kParts * kLanes)
-    body(Stretch<kParts>{start, kLanes});
+  for (; start + kStep * kLanes <= length; start += kStep * kLanes)
+    body(Stretch<kStep>{start, kLanes});
   for (; start < length; start += kLanes)
     body(Stretch<1>{start, smaller<int64_t>(kLanes, length - start)});
 }
@@ -121,8 +123,9 @@ class Total {
  public:
   template <int N>
   PYPTO_INLINE void take(Batch<N> values, Stretch<N> at) {
-    if constexpr (N == 1) {
-      total_ = combine(total_, first_lanes(values.parts[0], at.count, neutral()));
+    if constexpr (N < kParts) {
+      for (Floats part : values.parts)
+        total_ = combine(total_, first_lanes(part, at.count, neutral()));
     } else {
       total_ = combine(total_, tree([&](int i) PYPTO_LAMBDA { return values.parts[i]; }, combine));
     }

@@ -147,7 +147,7 @@ class LoopWriter:
         ]
         yield "for (int64_t row = 0; row < rows; ++row) {"
         yield from indent(self._before_row)
-        yield "  for_each_stretch(cols, [&](auto at) PYPTO_LAMBDA {"
+        yield f"  for_each_stretch<{tiles[measure].tile.type.shape[1]}>(cols, [&](auto at) PYPTO_LAMBDA {{"
         yield from indent(indent([*self._body, *stores]))
         yield "  });"
         yield from indent(self._after_row)
