@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "host/few_rows.h"
+#include "host/lookahead.h"
 #include "host/microkernel.h"
 #include "host/pack.h"
 
@@ -13,6 +14,8 @@ namespace {
 constexpr int64_t kDepthWords = 256;
 // The packed operand is taken in passes along K that leave room to spare in the L2 cache.
 constexpr int64_t kPassBytes = 256 << 10;
+// Rows that need converting are taken in bands: whole register blocks, and whole squares.
+constexpr int64_t kBandRows = 48;
 constexpr int64_t kMaxKeptBytes = 16 << 20;
 
 struct Workspace {
@@ -20,6 +23,7 @@ struct Workspace {
   // The stable operand that this thread packed last. The next output tile usually shares it.
   Storage kept_panels;
   std::optional<View> kept;
+  Lookahead lookahead;
 };
 thread_local Workspace workspace;
 
@@ -29,10 +33,8 @@ const Microkernels& microkernels_for(DataType dtype) {
       return kMicrokernels<Bf16Pairs>;
     case DataType::FP32:
       return kMicrokernels<FloatWords>;
-    case DataType::INT8:
-      return kMicrokernels<Int8Quads>;
     default:
-      return kMicrokernels<IntWords>;
+      return kMicrokernels<Int8Quads>;
   }
 }
 
@@ -44,19 +46,21 @@ const char* find_excess(const char* panels, int64_t lanes, int64_t depth) {
   char* const excess = workspace.excess.reserve(4 * round_up(lanes, kLanes));
   MicroTile tile{};
   tile.depth = depth;
-  tile.rows = tile.upcoming = tile.later_panels = kZeros;
+  tile.rows = tile.upcoming = kZeros;
   tile.out_fractal_bytes = 4 * kFractal;
   for (int64_t lane = 0; lane < lanes; lane += next_panel_lanes(lanes - lane)) {
     tile.panel = panels + 4 * lane * depth;
     tile.out = excess + 4 * lane;
+    tile.later = workspace.lookahead.take(later_count(depth));
     kMicrokernels<Int8Quads>[vectors_in_panel(lanes - lane) - 1](tile);
   }
   return excess;
 }
 
-void multiply_pass(const View& out, const View& rows, const char* panels, Hull later_panels,
-                   DataType dtype, bool accumulates) {
+void multiply_pass(const View& out, const View& rows, const char* panels, DataType dtype,
+                   bool accumulates) {
   const Microkernels& kernels = microkernels_for(dtype);
+  Lookahead& lookahead = workspace.lookahead;
   const int64_t depth = rows.cols, lanes = out.cols;
   const int64_t step = is_float(dtype) ? kDepthWords : depth;
   const char* const excess =
@@ -81,11 +85,47 @@ void multiply_pass(const View& out, const View& rows, const char* panels, Hull l
         tile.panel = panels + 4 * lane * depth + k * vectors * kVectorBytes;
         tile.excess = excess ? excess + 4 * lane : nullptr;
         tile.out = out_row + lane / kFractal * tile.out_fractal_bytes;
-        tile.later_panels = later_panels.begin < later_panels.end ? later_panels.begin : tile.panel;
-        later_panels.begin += tile.depth / kGroupWords * 4 * kWordsPerCacheLine;
+        tile.later = lookahead.take(later_count(tile.depth));
         by_width[vectors - 1](tile);
       }
     }
+  }
+}
+
+// The part of an operand that the pass after the one at `k` reads. After the last, the next product
+// is likely to take the lines that follow this one's.
+View next_pass(const View& operand, int64_t k, int64_t step) {
+  const int64_t rows = operand.rows, cols = operand.cols;
+  if (k + step < cols) return operand.part(0, k + step, rows, std::min(step, cols - k - step));
+  return operand.by_columns ? operand.part(0, cols, rows, std::min(step, cols))
+                            : operand.part(rows, 0, rows, std::min(step, cols));
+}
+
+View some_lines(const View& view, int64_t first, int64_t count) {
+  return view.by_columns ? view.part(0, first, view.rows, count)
+                         : view.part(first, 0, count, view.cols);
+}
+
+// One pass. `next_rows` and `next_vectors` are fetched meanwhile.
+void multiply_in_bands(const View& out, const View& rows, const char* panels, bool accumulates,
+                       const View& next_rows, const View& next_vectors) {
+  Workspace& space = workspace;
+  const bool converts = !has_word_rows(rows);
+  const int64_t band = converts ? kBandRows : rows.rows;
+  for (int64_t row = 0; row < rows.rows; row += band) {
+    const int64_t count = std::min(band, rows.rows - row), left = rows.rows - row - count;
+    space.lookahead.clear();
+    if (converts) {
+      space.lookahead.add(
+          left ? rows.part(row + count, 0, std::min(band, left), rows.cols)
+               : next_rows.part(0, 0, std::min(band, next_rows.rows), next_rows.cols));
+    }
+    const int64_t first = next_vectors.lines() * row / rows.rows;
+    const int64_t end = next_vectors.lines() * (row + count) / rows.rows;
+    space.lookahead.add(some_lines(next_vectors, first, end - first));
+    multiply_pass(out.part(row, 0, count, out.cols),
+                  as_word_rows(rows.part(row, 0, count, rows.cols), space.scratch), panels,
+                  rows.dtype, accumulates);
   }
 }
 
@@ -96,22 +136,26 @@ void multiply_packed(const View& out, const View& broadcast, const View& vectors
   const int64_t depth = kDepthWords * elements_per_word(vectors.dtype);
   const int64_t depth_bytes = packed_bytes(vectors.part(0, 0, vectors.rows, depth));
   const int64_t step = depth * std::max<int64_t>(1, kPassBytes / depth_bytes);
-  const bool keeps = product.operands_are_stable && packed_bytes(vectors) <= kMaxKeptBytes;
+  const int64_t bytes = packed_bytes(vectors), pass_bytes = step / depth * depth_bytes;
+  const bool keeps = product.operands_are_stable && bytes <= kMaxKeptBytes;
   const bool is_packed = keeps && space.kept == vectors;
   if (keeps) space.kept.reset();
-  char* panels = keeps ? space.kept_panels.reserve_unfragmented(packed_bytes(vectors))
-                       : space.panels.reserve(step / depth * depth_bytes);
-  const char* const start = panels;
-  const bool spills = keeps && packed_bytes(vectors) > 2 * kPassBytes;
+  char* const start =
+      keeps ? space.kept_panels.reserve_unfragmented(bytes) : space.panels.reserve(pass_bytes);
 
-  for (int64_t k = 0; k < vectors.cols; k += step) {
-    const View part = vectors.part(0, k, vectors.rows, std::min(step, vectors.cols - k));
-    if (!is_packed) pack_panels(panels, part, space.scratch);
-    const View rows = as_word_rows(broadcast.part(0, k, broadcast.rows, part.cols), space.scratch);
-    const char* const later = k + step < vectors.cols ? panels + packed_bytes(part) : start;
-    const Hull later_panels = {later, later + (spills ? packed_bytes(part) : 0)};
-    multiply_pass(out, rows, panels, later_panels, vectors.dtype, product.accumulates || k > 0);
-    if (keeps) panels += packed_bytes(part);
+  for (int64_t k = 0, offset = 0; k < vectors.cols; k += step, offset += keeps * pass_bytes) {
+    const int64_t count = std::min(step, vectors.cols - k);
+    View next_vectors;
+    if (!is_packed) {
+      pack_panels(start + offset, vectors.part(0, k, vectors.rows, count), space.scratch);
+      if (k + step < vectors.cols || bytes < kPassBytes) next_vectors = next_pass(vectors, k, step);
+    } else if (bytes > 2 * kPassBytes) {
+      const int64_t next = offset + pass_bytes < bytes ? offset + pass_bytes : 0;
+      next_vectors = {start + next, DataType::UINT8,
+                      std::min(pass_bytes, bytes - next) / kCacheLine, kCacheLine, kCacheLine};
+    }
+    multiply_in_bands(out, broadcast.part(0, k, broadcast.rows, count), start + offset,
+                      product.accumulates || k > 0, next_pass(broadcast, k, step), next_vectors);
   }
   if (keeps) space.kept = vectors;
 }

@@ -19,6 +19,11 @@ constexpr int64_t kPanelLanes = kVectors * kLanes;
 constexpr int64_t kWordsPerCacheLine = 16;
 // This many words of a row are contiguous, in a fractal layout too.
 constexpr int64_t kGroupWords = kBlockBytes / 4;
+constexpr int kLaterPerGroup = 2;
+
+constexpr int64_t later_count(int64_t depth) {
+  return round_up(depth, kGroupWords) / kGroupWords * kLaterPerGroup;
+}
 
 // The width of the next panel, with `lanes` to go. A lone vector would do little for each load, so
 // the panel before it gives up one. Narrow vectors cannot, as panels must start at a fractal.
@@ -79,7 +84,7 @@ struct MicroTile {
   int64_t row_bytes, group_bytes;
   const char* upcoming;      // the rows of a later call, to prefetch
   const char* panel;         // a line of vectors for each word
-  const char* later_panels;  // to bring into the L2 cache, a cache line for each group of words
+  const char* const* later;  // kLaterPerGroup addresses for each group, to bring into the L2 cache
   char* out;
   int64_t out_row_bytes;
   int64_t out_fractal_bytes;  // from one 16 lanes of a row to the next
@@ -97,7 +102,7 @@ void microkernel(const MicroTile& tile) {
   const int64_t row_bytes = tile.row_bytes;
   const int64_t gap = tile.group_bytes - kBlockBytes;
   const char *rows = tile.rows, *panel = tile.panel, *upcoming = tile.upcoming;
-  const char* later_panels = tile.later_panels;
+  const char* const* later = tile.later;
   // Each group prefetches a cache line of half of the rows.
   int64_t hop = kRows / 2 * row_bytes;
 
@@ -120,8 +125,8 @@ void microkernel(const MicroTile& tile) {
     for (int r = 0; r < kRows / 2; ++r) __builtin_prefetch(upcoming + r * row_bytes);
     upcoming += hop + kBlockBytes;
     hop = -hop;
-    __builtin_prefetch(later_panels, 0, 2);
-    later_panels += 4 * kWordsPerCacheLine;
+    PYPTO_UNROLL
+    for (int i = 0; i < kLaterPerGroup; ++i) __builtin_prefetch(*later++, 0, 2);
   };
   int64_t left = tile.depth;
   // Unrolling every shape would only lengthen the build.

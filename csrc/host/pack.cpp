@@ -55,17 +55,21 @@ DataType compute_type(DataType dtype) {
   return is_float(dtype) ? DataType::FP32 : DataType::INT32;
 }
 
+bool has_word_rows(const View& operand) {
+  const int64_t per_word = elements_per_word(operand.dtype);
+  return !operand.by_columns && operand.dtype == compute_type(operand.dtype) &&
+         operand.cols % per_word == 0 && operand.line_stride % per_word == 0 &&
+         (operand.is_unbroken() || (operand.skip == 0 && operand.line_bytes() == kBlockBytes));
+}
+
 View as_word_rows(const View& operand, Storage& scratch) {
   const DataType dtype = compute_type(operand.dtype);
   const int64_t depth = depth_in_words(operand), per_word = elements_per_word(dtype);
-  const bool has_whole_words = operand.cols % per_word == 0 && operand.line_stride % per_word == 0;
-  if (!operand.by_columns && operand.dtype == dtype && has_whole_words) {
+  if (has_word_rows(operand)) {
     if (operand.is_unbroken())
       return {operand.data, DataType::UINT32, operand.rows, depth, operand.line_stride / per_word};
-    if (operand.skip == 0 && operand.line_bytes() == kBlockBytes) {
-      return View::paneled(operand.data, DataType::UINT32, operand.rows, depth, kGroupWords,
-                           operand.panel_stride / operand.line_stride);
-    }
+    return View::paneled(operand.data, DataType::UINT32, operand.rows, depth, kGroupWords,
+                         operand.panel_stride / operand.line_stride);
   }
   // An odd number of cache lines keeps the rows out of one another's cache sets.
   const int64_t stride = round_up(depth, kWordsPerCacheLine) | kWordsPerCacheLine;

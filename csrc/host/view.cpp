@@ -8,7 +8,6 @@ namespace {
 
 // Few enough that a strip of a paneled matrix stays in the L1 cache.
 constexpr int64_t kStripLines = 32;
-constexpr int64_t kFarBytes = 1200;
 
 void copy_lines(const View& to, const View& from, const Converter& convert) {
   const int64_t strip = to.is_unbroken() == from.is_unbroken() ? to.lines() : kStripLines;
@@ -59,6 +58,12 @@ void transpose_halves(char* to, int64_t to_stride, const char* from, int64_t fro
   Square::load_transposed(reinterpret_cast<char*>(pairs), sizeof(Words)).store(to, to_stride);
 }
 
+PYPTO_INLINE void prefetch_square(const char* corner, const View& view) {
+  const int64_t stride = view.line_bytes();
+  PYPTO_UNROLL
+  for (int i = 0; i < kLanes; ++i) __builtin_prefetch(corner + i * stride);
+}
+
 // Line `i` of `from` becomes position `i` of each line of `to`.
 void copy_across(const View& to, const View& from, const Converter& convert) {
   const int64_t size = size_of(to.dtype);
@@ -71,9 +76,13 @@ void copy_across(const View& to, const View& from, const Converter& convert) {
       length = std::min<int64_t>(kLanes, from.run(position));
       const char* source = from.at(line, position);
       char* target = to.at(position, line);
-      // Hardware does not foresee the next strip, whose lines may each be on a page of their own.
-      for (int64_t next = lines; from.line_bytes() >= kFarBytes && next < 2 * lines; ++next)
-        __builtin_prefetch(source + next * from.line_bytes(), 0, 2);
+      // Hardware foresees neither side's walk across many lines.
+      const int64_t left = from.length() - position;
+      prefetch_square(left > kLanes ? target + kLanes * to.line_bytes() : to.at(0, line + lines),
+                      to);
+      prefetch_square(left > 2 * kLanes ? source + 2 * kLanes * size_of(from.dtype)
+                                        : from.at(line + lines, left > kLanes ? 0 : kLanes),
+                      from);
       if (keeps_dtype && size == 4 && lines == kLanes && length == kLanes) {
         Square::load_transposed(source, from.line_bytes()).store(target, to.line_bytes());
       } else if (takes_pairs && length == kLanes) {

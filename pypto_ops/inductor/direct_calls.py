@@ -26,8 +26,15 @@ def call_site(name: str, has_fixed_layout: bool) -> Callable[..., Any]:
     """Called by generated code as it is imported, once for each use of an op."""
     op, replayed = getattr(torch.ops.pypto, name).default, REPLAYED[name]
     direct = replayed.for_one_layout() if has_fixed_layout else replayed
-    # The profiler lists only the ops that pass through the dispatcher.
-    return lambda *args: op(*args) if profiler._is_profiler_enabled else direct(*args)
+    defaults = [(argument.name, argument.default_value) for argument in op._schema.arguments]
+
+    def call(*args: Any, **named: Any) -> Any:
+        if named:
+            args += tuple(named.get(*default) for default in defaults[len(args) :])
+        # The profiler lists only the ops that pass through the dispatcher.
+        return op(*args) if profiler._is_profiler_enabled else direct(*args)
+
+    return call
 
 
 def register(is_our_compile: Callable[[], bool]) -> None:
