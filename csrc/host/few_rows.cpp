@@ -34,6 +34,9 @@ struct Dot<Bf16> : Bf16Pairs {
 template <>
 struct Dot<std::int8_t> : Int8Quads {
   static constexpr int kStep = 4 * kLanes;
+  static PYPTO_INLINE Sum step(Sum sum, Words row, Words column) {
+    return Int8Quads::step(sum, column ^ kPlus128, row);
+  }
   static PYPTO_INLINE Words load(const char* from, int64_t count) {
     return load_bytes<Words>(from, count);
   }

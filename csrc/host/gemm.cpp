@@ -1,8 +1,10 @@
 #include "host/gemm.h"
 
+#include <functional>
 #include <optional>
 
 #include "host/few_rows.h"
+#include "host/functions.h"
 #include "host/lookahead.h"
 #include "host/microkernel.h"
 #include "host/pack.h"
@@ -19,7 +21,7 @@ constexpr int64_t kBandRows = 48;
 constexpr int64_t kMaxKeptBytes = 16 << 20;
 
 struct Workspace {
-  Storage result, panels, scratch, excess;
+  Storage result, panels, scratch;
   // The stable operand that this thread packed last. The next output tile usually shares it.
   Storage kept_panels;
   std::optional<View> kept;
@@ -40,21 +42,16 @@ const Microkernels& microkernels_for(DataType dtype) {
 
 int64_t vectors_in_panel(int64_t lanes) { return (next_panel_lanes(lanes) + kLanes - 1) / kLanes; }
 
-// What Int8Quads adds to each lane is what it makes of a row of zeros.
-const char* find_excess(const char* panels, int64_t lanes, int64_t depth) {
-  static constexpr char kZeros[kBlockBytes] = {};
-  char* const excess = workspace.excess.reserve(4 * round_up(lanes, kLanes));
-  MicroTile tile{};
-  tile.depth = depth;
-  tile.rows = tile.upcoming = kZeros;
-  tile.out_fractal_bytes = 4 * kFractal;
-  for (int64_t lane = 0; lane < lanes; lane += next_panel_lanes(lanes - lane)) {
-    tile.panel = panels + 4 * lane * depth;
-    tile.out = excess + 4 * lane;
-    tile.later = workspace.lookahead.take(later_count(depth));
-    kMicrokernels<Int8Quads>[vectors_in_panel(lanes - lane) - 1](tile);
+std::uint32_t find_excess(const View& rows, int64_t row) {
+  Words sums = {};
+  for (int64_t k = 0, run = 0; k < rows.cols; k += run) {
+    run = rows.run(k);
+    const char* const words = rows.at(row, k);
+    for_each_vector<kLanes>(run, [&](int64_t i, int64_t count) PYPTO_LAMBDA {
+      sums = Int8Quads::step(sums, Words{} + kPlus128, load_bytes<Words>(words + 4 * i, 4 * count));
+    });
   }
-  return excess;
+  return fold<kLanes>(sums, std::plus<Words>())[0];
 }
 
 void multiply_pass(const View& out, const View& rows, const char* panels, DataType dtype,
@@ -63,8 +60,7 @@ void multiply_pass(const View& out, const View& rows, const char* panels, DataTy
   Lookahead& lookahead = workspace.lookahead;
   const int64_t depth = rows.cols, lanes = out.cols;
   const int64_t step = is_float(dtype) ? kDepthWords : depth;
-  const char* const excess =
-      compute_type(dtype) == DataType::INT8 ? find_excess(panels, lanes, depth) : nullptr;
+  const bool has_excess = compute_type(dtype) == DataType::INT8;
   MicroTile tile{};
   tile.row_bytes = rows.line_bytes();
   tile.group_bytes = rows.at(0, kGroupWords) - rows.at(0, 0);
@@ -72,8 +68,9 @@ void multiply_pass(const View& out, const View& rows, const char* panels, DataTy
   tile.out_fractal_bytes = out.at(0, kFractal) - out.at(0, 0);
 
   for (int64_t row = 0; row < rows.rows; row += kRows) {
-    const Microkernel* const by_width =
-        &kernels[(std::min<int64_t>(kRows, rows.rows - row) - 1) * kVectors];
+    const int64_t count = std::min<int64_t>(kRows, rows.rows - row);
+    const Microkernel* const by_width = &kernels[(count - 1) * kVectors];
+    for (int r = 0; has_excess && r < count; ++r) tile.excess[r] = find_excess(rows, row + r);
     for (int64_t k = 0; k < depth; k += step) {
       tile.depth = std::min(step, depth - k);
       tile.accumulates = accumulates || k > 0;
@@ -83,7 +80,6 @@ void multiply_pass(const View& out, const View& rows, const char* panels, DataTy
       for (int64_t lane = 0; lane < lanes; lane += next_panel_lanes(lanes - lane)) {
         const int64_t vectors = vectors_in_panel(lanes - lane);
         tile.panel = panels + 4 * lane * depth + k * vectors * kVectorBytes;
-        tile.excess = excess ? excess + 4 * lane : nullptr;
         tile.out = out_row + lane / kFractal * tile.out_fractal_bytes;
         tile.later = lookahead.take(later_count(tile.depth));
         by_width[vectors - 1](tile);

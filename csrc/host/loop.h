@@ -40,6 +40,23 @@ bool open_loop(Core& core, LoopOperand* operands, int count, bool* is_needed);
 // Where in global memory a store that ends the run puts its rows.
 Lines<char> open_store(Core& core, const Tensor& dst, TileRef src, Indices offsets, Indices order);
 
+// Integers that a loop only reads, as the nearest floats.
+template <class T>
+struct Whole {
+  T bits;
+};
+
+template <class T>
+struct Lanes<Whole<T>> {
+  using Value = Floats;
+  using Stored = Vector<T, kLanes * sizeof(T)>;
+  static PYPTO_INLINE Floats unpack(Stored bits) {
+    if constexpr (sizeof(T) == 1) return __builtin_convertvector(Ints(extend(bits)), Floats);
+    return __builtin_convertvector(bits, Floats);
+  }
+  static PYPTO_INLINE Stored pack(Floats value) { return __builtin_convertvector(value, Stored); }
+};
+
 // N vectors of a row, from element `start` on, each with `count` elements.
 template <int N>
 struct Stretch {

@@ -63,13 +63,15 @@ constexpr bool kHasBf16Dots = false;
 using Bf16Pairs = FloatWords;
 #endif
 
+constexpr std::uint32_t kPlus128 = 0x80808080;  // by exclusive or
+
 #if defined(__AVX512VNNI__)
 constexpr bool kHasInt8Dots = true;
-// The instruction wants one side unsigned, so 128 is added to `b`. `MicroTile::excess` undoes it.
+// The instruction wants one side unsigned, so `a` comes with 128 added to each element.
 struct Int8Quads {
   using Sum = Words;
   static PYPTO_INLINE Sum step(Sum sum, Words a, Words b) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(b ^ 0x80808080), "v"(a));
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
 };
@@ -87,8 +89,8 @@ struct MicroTile {
   const char* const* later;  // kLaterPerGroup addresses for each group, to bring into the L2 cache
   char* out;
   int64_t out_row_bytes;
-  int64_t out_fractal_bytes;  // from one 16 lanes of a row to the next
-  const char* excess;         // a line to subtract from each row of sums, or null
+  int64_t out_fractal_bytes;    // from one 16 lanes of a row to the next
+  std::uint32_t excess[kRows];  // what the 128 in Int8Quads adds to each row
   bool accumulates;
 };
 
@@ -152,8 +154,7 @@ void microkernel(const MicroTile& tile) {
     PYPTO_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       Sum sum = kSets == 2 ? sums[0][r][v] + sums[kSets - 1][r][v] : sums[0][r][v];
-      if (std::is_same_v<Sum, Words> && tile.excess)
-        sum -= load_bytes<Sum>(tile.excess + v * kVectorBytes);
+      if constexpr (std::is_same_v<Sum, Words> && kHasInt8Dots) sum -= tile.excess[r];
       char* out = row + v * kLanes / kFractal * fractal_bytes + v * kLanes % kFractal * 4;
       store_bytes(out, accumulates ? load_bytes<Sum>(out) + sum : sum);
     }

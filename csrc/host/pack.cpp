@@ -101,6 +101,9 @@ void pack_panels(char* panels, const View& operand, Storage& scratch) {
     pack_into(panel, operand.part(first, 0, lanes, operand.cols), scratch);
     first += lanes;
   }
+  if (compute_type(operand.dtype) != DataType::INT8) return;
+  for (char *at = panels, *end = at + packed_bytes(operand); at != end; at += kVectorBytes)
+    store_bytes(at, load_bytes<Words>(at) ^ kPlus128);
 }
 
 }  // namespace pypto

@@ -59,6 +59,25 @@ struct Square {
     Square square;
     PYPTO_UNROLL
     for (int i = 0; i < kLanes; ++i) square.lines[i] = load_bytes<Words>(from + i * stride);
+    return square.transposed();
+  }
+
+#if defined(__AVX512F__)
+  // For lines whose second halves lie `gap` after their first, as in two fractals.
+  static PYPTO_INLINE Square load_transposed(const char* from, std::int64_t stride,
+                                             std::int64_t gap) {
+    Square square;
+    PYPTO_UNROLL
+    for (int i = 0; i < kLanes; ++i, from += stride) {
+      square.lines[i] = Words(_mm512_inserti64x4(_mm512_castsi256_si512(load_bytes<__m256i>(from)),
+                                                 load_bytes<__m256i>(from + gap), 1));
+    }
+    return square.transposed();
+  }
+#endif
+
+  PYPTO_INLINE Square transposed() const {
+    Square square = *this;
     PYPTO_UNROLL
     for (int round = 1; round < kLanes; round *= 2) {
       Square next;

@@ -42,7 +42,7 @@ PYPTO_INLINE V load_bytes(const void* from, std::size_t bytes = sizeof(V)) {
   if (bytes == sizeof(V)) {
     std::memcpy(&value, from, sizeof(V));
 #if defined(__AVX512F__)
-  } else if constexpr (sizeof(V) >= 32) {
+  } else if constexpr (sizeof(V) >= 16) {
     asm("vmovdqu8 (%1), %0%{%2%}%{z%}"
         : "=v"(value)
         : "r"(from), "Yk"((1ULL << bytes) - 1)

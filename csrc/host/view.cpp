@@ -83,7 +83,17 @@ void copy_across(const View& to, const View& from, const Converter& convert) {
       prefetch_square(left > 2 * kLanes ? source + 2 * kLanes * size_of(from.dtype)
                                         : from.at(line + lines, left > kLanes ? 0 : kLanes),
                       from);
-      if (keeps_dtype && size == 4 && lines == kLanes && length == kLanes) {
+      const bool has_whole_lines = keeps_dtype && size == 4 && lines == kLanes;
+#if defined(__AVX512F__)
+      if (has_whole_lines && left >= kLanes && 2 * length == kLanes &&
+          length == from.panel_width()) {
+        Square::load_transposed(source, from.line_bytes(), 4 * from.panel_stride)
+            .store(target, to.line_bytes());
+        length = kLanes;
+        continue;
+      }
+#endif
+      if (has_whole_lines && length == kLanes) {
         Square::load_transposed(source, from.line_bytes()).store(target, to.line_bytes());
       } else if (takes_pairs && length == kLanes) {
         transpose_halves(target, to.line_bytes(), source, from.line_bytes());

@@ -14,9 +14,11 @@ from pypto_ops.ir.ops.table import Role, is_tile, operands
 from pypto_ops.ir.passes.origins import Origins
 from pypto_ops.ir.tile_type import reserved_bytes
 
-ELEMENTS = {DataType.FP32: "float", DataType.FP16: "Fp16", DataType.BF16: "Bf16"}
+_FLOATS = {DataType.FP32: "float", DataType.FP16: "Fp16", DataType.BF16: "Bf16"}
+ELEMENTS = _FLOATS | {DataType.UINT8: "Whole<std::uint8_t>", DataType.INT32: "Whole<std::int32_t>"}
 _FAMILIES = ("unary", "binary", "fill", "cast", "expand", "compare")
 _REDUCTIONS = ("row_sum", "row_max", "row_min")
+_TO_NEAREST = (RoundMode.CAST_NONE, RoundMode.CAST_RINT)
 _MOST_TILES = 32  # kMostLoopOperands
 
 
@@ -74,7 +76,9 @@ def _is_elementwise(call: n.Op) -> bool:
     if family not in _FAMILIES and name not in ("move", "select"):
         return False
     types = [tile.type for tile in _values_of(call)]
-    if any(t.target_memory is not MemorySpace.Vec or t.dtype not in ELEMENTS for t in types):
+    if any(t.target_memory is not MemorySpace.Vec for t in types):
+        return False
+    if any(t.dtype not in _FLOATS for t in types) and not _reads_integers_as_floats(call):
         return False
     if any(t.layout is not TensorLayout.ND for t in (types[:2] if family == "expand" else types)):
         return False
@@ -83,11 +87,24 @@ def _is_elementwise(call: n.Op) -> bool:
         at_origin = [getattr(x, "value", None) for x in call.args["offset"] or ()] == [0, 0]
         return at_origin and not inserts(*types)
     if name == "cast":
-        to_nearest = call.args["mode"] in (RoundMode.CAST_NONE, RoundMode.CAST_RINT)
+        to_nearest = call.args["mode"] in _TO_NEAREST
         return types[0].dtype is not types[1].dtype and (
             types[0].dtype is DataType.FP32 or to_nearest
         )
     return True
+
+
+def _reads_integers_as_floats(call: n.Op) -> bool:
+    """Whether that gives the op's own result: for a test of a bool mask, and for widening sums."""
+    *_, last = (value for _, value in operands(call, Role.TILE | Role.SCALAR))
+    dtypes = [tile.type.dtype for tile in _values_of(call)]
+    if call.definition.family == "compare":
+        return dtypes == [DataType.UINT8] and isinstance(last, n.Const) and last.value in range(256)
+    return (
+        call.definition.name == "cast"
+        and dtypes == [DataType.FP32, DataType.INT32]
+        and call.args["mode"] in _TO_NEAREST
+    )
 
 
 def _consumes_result(call: n.Op, run: list[n.Op]) -> bool:
