@@ -59,45 +59,59 @@ PYPTO_INLINE auto sum_lanes(const Sum (&vectors)[kColumns]) {
   return sums;
 }
 
-// For a right operand stored as [N, K]: a block of dot products, from `row` and `col` on.
+// Memory is quickest when it is read in several long streams. So a block's columns are far apart.
+template <int Rows>
+constexpr int kStreams = Rows * 2 * kColumns <= kVectorBytes / 4 ? 2 * kColumns : kColumns;
+
+// For a right operand stored as [N, K]: the dot products of some rows with every column.
 template <class T, int Rows>
-void dot_block(const View& accumulator, const View& left, const View& columns, int64_t row,
-               int64_t col, bool accumulates) {
-  const int64_t count = std::min<int64_t>(kColumns, columns.cols - col);
-  const int64_t row_bytes = left.line_stride * sizeof(T);
-  const int64_t column_bytes = columns.line_stride * sizeof(T);
-  const char* const a = left.data + row * row_bytes;
-  const char* b[kColumns];
-  // Past the last column it is repeated, and its sums land in the fractal's spare part.
-  for (int c = 0; c < kColumns; ++c)
-    b[c] = columns.data + (col + std::min<int64_t>(c, count - 1)) * column_bytes;
-  const int64_t ahead = kColumns * column_bytes;
-
-  typename Dot<T>::Sum sums[Rows][kColumns] = {}, excess[Rows] = {};
+void dot_rows(const View& accumulator, const View& left, const View& columns, bool accumulates) {
+  constexpr int kCount = kStreams<Rows>;
   constexpr bool kHasExcess = std::is_same_v<T, std::int8_t>;  // what a column of zeros would give
-  for_each_vector<Dot<T>::kStep>(left.cols, [&](int64_t k, int64_t length) PYPTO_LAMBDA {
-    Words rows[Rows];
+  const int64_t spread = (columns.cols + kCount - 1) / kCount, last = columns.cols - 1;
+  const int64_t row_bytes = left.line_stride * sizeof(T), depth = left.cols;
+  const int64_t column_bytes = columns.line_stride * sizeof(T);
+  for (int64_t col = 0; col < spread; ++col) {
+    const char *const a = left.data, *b[kCount];
     PYPTO_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      rows[r] = Dot<T>::load(a + r * row_bytes + k * sizeof(T), length);
-      if (kHasExcess) excess[r] = Dot<T>::step(excess[r], rows[r], Words{});
-    }
-    PYPTO_UNROLL
-    for (int c = 0; c < kColumns; ++c) {
-      __builtin_prefetch(b[c] + k * sizeof(T) + ahead);
-      const Words column = Dot<T>::load(b[c] + k * sizeof(T), length);
-      PYPTO_UNROLL
-      for (int r = 0; r < Rows; ++r) sums[r][c] = Dot<T>::step(sums[r][c], rows[r], column);
-    }
-  });
+    for (int c = 0; c < kCount; ++c)
+      b[c] = columns.data + std::min(col + c * spread, last) * column_bytes;
 
-  char* out = accumulator.at(row, col);
-  PYPTO_UNROLL
-  for (int r = 0; r < Rows; ++r, out += 4 * accumulator.line_stride) {
+    typename Dot<T>::Sum sums[kCount / kColumns][Rows][kColumns] = {}, excess[Rows] = {};
+    for_each_vector<Dot<T>::kStep>(depth, [&](int64_t k, int64_t length) PYPTO_LAMBDA {
+      Words rows[Rows];
+      PYPTO_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        rows[r] = Dot<T>::load(a + r * row_bytes + k * sizeof(T), length);
+        if (kHasExcess) excess[r] = Dot<T>::step(excess[r], rows[r], Words{});
+      }
+      PYPTO_UNROLL
+      for (int c = 0; c < kCount; ++c) {
+        __builtin_prefetch(b[c] + k * sizeof(T) + 256);
+        const Words column = Dot<T>::load(b[c] + k * sizeof(T), length);
+        PYPTO_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          auto& sum = sums[c / kColumns][r][c % kColumns];
+          sum = Dot<T>::step(sum, rows[r], column);
+        }
+      }
+    });
+
     PYPTO_UNROLL
-    for (int c = 0; kHasExcess && c < kColumns; ++c) sums[r][c] -= excess[r];
-    const auto total = sum_lanes(sums[r]);
-    store_bytes(out, accumulates ? load_bytes<std::decay_t<decltype(total)>>(out) + total : total);
+    for (int i = 0; i < kCount / kColumns * Rows; ++i) {
+      const int group = i / Rows, r = i % Rows;
+      PYPTO_UNROLL
+      for (int c = 0; kHasExcess && c < kColumns; ++c) sums[group][r][c] -= excess[r];
+      const auto totals = sum_lanes(sums[group][r]);
+      PYPTO_UNROLL
+      for (int c = 0; c < kColumns; ++c) {
+        const int64_t position = col + (group * kColumns + c) * spread;
+        if (position > last) break;
+        char* const out = accumulator.at(r, position);
+        using Total = std::decay_t<decltype(totals[0])>;
+        store_bytes(out, accumulates ? load_bytes<Total>(out) + totals[c] : totals[c]);
+      }
+    }
   }
 }
 
@@ -124,12 +138,16 @@ void multiply_by_column(const View& accumulator, const View& left, const View& c
 template <class T>
 void multiply_by_dots(const View& accumulator, const View& left, const View& right,
                       bool accumulates) {
-  constexpr decltype(&dot_block<T, 1>) kBlocks[] = {dot_block<T, 1>, dot_block<T, 2>,
-                                                    dot_block<T, 3>, dot_block<T, 4>};
-  for (int64_t col = 0; col < right.cols; col += kColumns) {
+  constexpr decltype(&dot_rows<T, 1>) kByRows[] = {dot_rows<T, 1>, dot_rows<T, 2>, dot_rows<T, 3>,
+                                                   dot_rows<T, 4>};
+  // Further rows should find the columns still in the cache.
+  const int64_t band = left.rows <= kMaxRows ? right.cols : kFractal;
+  for (int64_t col = 0; col < right.cols; col += band) {
+    const int64_t cols = std::min(band, right.cols - col);
     for (int64_t row = 0; row < left.rows; row += kMaxRows) {
-      kBlocks[std::min<int64_t>(kMaxRows, left.rows - row) - 1](accumulator, left, right, row, col,
-                                                                accumulates);
+      const int64_t rows = std::min<int64_t>(kMaxRows, left.rows - row);
+      kByRows[rows - 1](accumulator.part(row, col, rows, cols), left.part(row, 0, rows, left.cols),
+                        right.part(0, col, right.rows, cols), accumulates);
     }
   }
 }
