@@ -103,6 +103,27 @@ def multiplies_rightly(seed):
     return ops.matmul(a, b).numpy().tobytes() == expected.numpy().tobytes()
 
 
+@pl.jit()
+def count_runs(runs: pl.Tensor[[pl.DYNAMIC], pl.DT_INT32]):
+    with pl.section_vector():
+        block = pl.get_block_idx()
+        # The first blocks are slow, so that other threads come to take their neighbours.
+        for _ in pl.range(20000 if block < 3 else 1):
+            runs[block] = runs[block] + 1
+
+
+@pytest.mark.parametrize(("threads", "blocks"), [(2, 3), (2, 101), (5, 4), (5, 1000)])
+def test_each_block_runs_once(threads, blocks):
+    runs, before = torch.zeros(blocks, dtype=torch.int32), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with pypto_ops.target("cpu"):
+            count_runs[None, blocks](runs)
+    finally:
+        torch.set_num_threads(before)
+    assert runs.tolist() == [20000] * 3 + [1] * (blocks - 3)
+
+
 def test_launches_from_several_threads():
     with ThreadPoolExecutor(6) as pool:
         assert all(pool.map(multiplies_rightly, range(24)))

@@ -66,3 +66,31 @@ def test_a_run_rounds_as_its_ops_do(dtype):
         before = (x * torch.tensor(1.1, dtype=dtype) + y - y[:, :1]).maximum(y[:1])
         torch.testing.assert_close(outs[0], (before.double() ** 2 + 0.3).rsqrt().to(dtype))
     assert pypto_ops.emit(kernel, x, y, out, 0, target="cpu").count("open_loop") == 1
+
+
+@pl.jit()
+def masked_sums(
+    sums: pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_INT32],
+    keep: pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_UINT8],
+    out: pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_FP32],
+):
+    whole, flags = tile(0, pl.DT_INT32, out.shape), tile(1, pl.DT_UINT8, out.shape)
+    value, bits = tile(2, pl.DT_FP32, out.shape), tile(3, pl.DT_UINT8, out.shape)
+    scratch = tile(4, pl.DT_FP32, out.shape)
+    with pl.section_vector():
+        pl.load(whole, sums, [0, 0])
+        pl.load(flags, keep, [0, 0])
+        pl.cast(value, whole, mode=pl.RoundMode.CAST_RINT)
+        pl.gt(bits, flags, 127)
+        pl.select(value, bits, value, 0.5, scratch)
+        pl.store(out, value, [0, 0])
+
+
+@pytest.mark.parametrize("shape", [(8, 160), (3, 149), (1, 1)])
+def test_a_run_reads_integers(shape):
+    sums = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+    keep, out = torch.randint(0, 256, shape, dtype=torch.uint8), poisoned(*shape)
+    with pypto_ops.target("cpu"):
+        masked_sums(sums, keep, out)
+    assert torch.equal(out, torch.where(keep > 127, sums.float(), 0.5))
+    assert pypto_ops.emit(masked_sums, sums, keep, out, target="cpu").count("Whole<") >= 2

@@ -1,0 +1,101 @@
+"""Moves that the `cpu` target leaves out, or computes in place. A kernel must not be able to tell."""
+
+import pytest
+import torch
+from support import poisoned
+
+import pypto_ops
+import pypto_ops.language as pl
+
+S = pl.MemorySpace
+Matrix = pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_FP32]
+
+
+def tile(space, slot, shape=(32, 32), **options):
+    kind = pl.TileType(shape, pl.DT_FP32, space, **options)
+    return pl.make_tile_group(type=kind, addrs=slot * 0x1000, mutex_ids=[slot]).current()
+
+
+def whole(*shape):
+    return torch.randint(-9, 9, shape).float()
+
+
+def make_relay(overwrites):
+    @pl.jit()
+    def kernel(x: Matrix, y: Matrix, out: Matrix):
+        staged = tile(S.Mat, 0)
+        with pl.section_vector():
+            rows, fractals = tile(S.Vec, 1), tile(S.Vec, 2, layout=pl.NZ)
+            if pl.get_subblock_idx() == 0:
+                pl.load(rows, x, [0, 0])
+                pl.add(rows, rows, 1.0)
+                pl.move(fractals, rows)
+                if overwrites == "the UB":
+                    pl.neg(rows, rows)
+                pl.insert(staged, fractals, [0, 0])
+            pl.system.set_cross_core(pipe=pl.PipeType.MTE3, event_id=0)
+        with pl.section_cube():
+            b, sums = tile(S.Mat, 1), tile(S.Acc, 4)
+            left, right = tile(S.Left, 2), tile(S.Right, 3)
+            pl.load(b, y, [0, 0])
+            pl.move(right, b)
+            pl.system.wait_cross_core(pipe=pl.PipeType.MTE1, event_id=0)
+            pl.move(left, staged)
+            if overwrites == "L1":
+                pl.expands(staged, 0.0)
+            if overwrites == "L0":
+                pl.move(left, b)
+            pl.matmul(sums, left, right)
+            pl.store(out, sums, [0, 0])
+
+    return kernel
+
+
+@pytest.mark.parametrize("overwrites", ["nothing", "the UB", "L1", "L0"])
+def test_a_move_keeps_what_its_source_held(overwrites):
+    kernel = make_relay(overwrites)
+    for _ in range(2):
+        x, y, out = whole(32, 32), whole(32, 32), poisoned(32, 32)
+        with pypto_ops.target("cpu"):
+            kernel(x, y, out)
+        assert torch.equal(out, (y if overwrites == "L0" else x + 1) @ y)
+
+
+@pl.jit()
+def split_twice(x: Matrix, y: Matrix, out: Matrix):
+    inboxes = tile(S.Vec, 5, (16, 32)), tile(S.Vec, 6, (16, 32))
+    with pl.section_vector():
+        pl.expands(inboxes[0], 7.0)
+        pl.expands(inboxes[1], 7.0)
+        pl.system.set_cross_core(pipe=pl.PipeType.V, event_id=0)
+    with pl.section_cube():
+        a, b, sums = tile(S.Mat, 0), tile(S.Mat, 1), tile(S.Acc, 4, compact=1)
+        left, right = tile(S.Left, 2, compact=1), tile(S.Right, 3, compact=1)
+        pl.set_validshape(a, x.shape)
+        pl.set_validshape(left, x.shape)
+        pl.set_validshape(b, y.shape)
+        pl.set_validshape(right, y.shape)
+        pl.set_validshape(sums, [x.shape[0], y.shape[1]])
+        pl.load(a, x, [0, 0])
+        pl.load(b, y, [0, 0])
+        pl.move(left, a)
+        pl.move(right, b)
+        pl.matmul(sums, left, right)
+        pl.system.wait_cross_core(pipe=pl.PipeType.FIX, event_id=0)
+        pl.move(inboxes[0], sums, acc_to_vec_mode=pl.AccToVecMode.DualModeSplitM)
+        pl.move(inboxes[1], sums, acc_to_vec_mode=pl.AccToVecMode.DualModeSplitM)
+        pl.system.set_cross_core(pipe=pl.PipeType.FIX, event_id=1)
+    with pl.section_vector():
+        pl.system.wait_cross_core(pipe=pl.PipeType.MTE3, event_id=1)
+        pl.store(out, inboxes[0], [16 * pl.get_subblock_idx(), 0])
+        pl.store(out, inboxes[1], [16 * pl.get_subblock_idx(), 32])
+
+
+@pytest.mark.parametrize(("m", "n"), [(32, 32), (1, 16), (7, 32), (27, 16), (27, 21)])
+def test_a_split_product_writes_its_valid_part_alone(m, n):
+    x, y, out = whole(m, 24), whole(24, n), poisoned(32, 64)
+    with pypto_ops.target("cpu"):
+        split_twice(x, y, out)
+    expected, half = torch.full((32, 32), 7.0), (m + 1) // 2
+    expected[:half, :n], expected[16 : 16 + m - half, :n] = x[:half] @ y, x[half:] @ y
+    assert torch.equal(out, expected.repeat(1, 2))
