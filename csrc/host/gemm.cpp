@@ -26,6 +26,7 @@ struct Workspace {
   Storage kept_panels;
   std::optional<View> kept;
   Lookahead lookahead;
+  FrozenWeights frozen;
 };
 thread_local Workspace workspace;
 
@@ -54,8 +55,9 @@ std::uint32_t find_excess(const View& rows, int64_t row) {
   return fold<kLanes>(sums, std::plus<Words>())[0];
 }
 
+// With `is_even`, `out` is within one panel, and its lines are whole however few lanes are used.
 void multiply_pass(const View& out, const View& rows, const char* panels, DataType dtype,
-                   bool accumulates) {
+                   bool accumulates, bool is_even = false) {
   const Microkernels& kernels = microkernels_for(dtype);
   Lookahead& lookahead = workspace.lookahead;
   const int64_t depth = rows.cols, lanes = out.cols;
@@ -66,21 +68,26 @@ void multiply_pass(const View& out, const View& rows, const char* panels, DataTy
   tile.group_bytes = rows.at(0, kGroupWords) - rows.at(0, 0);
   tile.out_row_bytes = out.line_bytes();
   tile.out_fractal_bytes = out.at(0, kFractal) - out.at(0, 0);
+  const char *const first = rows.at(0, 0), *const beyond = rows.at(0, depth);
+  const int64_t step_bytes = rows.at(0, step) - first;
+  char* const corner = out.at(0, 0);
 
   for (int64_t row = 0; row < rows.rows; row += kRows) {
     const int64_t count = std::min<int64_t>(kRows, rows.rows - row);
     const Microkernel* const by_width = &kernels[(count - 1) * kVectors];
     for (int r = 0; has_excess && r < count; ++r) tile.excess[r] = find_excess(rows, row + r);
-    for (int64_t k = 0; k < depth; k += step) {
+    char* const out_row = corner + row * tile.out_row_bytes;
+    tile.rows = first + row * tile.row_bytes;
+    tile.upcoming = row + kRows < rows.rows ? tile.rows + kRows * tile.row_bytes : beyond;
+    for (int64_t k = 0; k < depth;
+         k += step, tile.rows += step_bytes, tile.upcoming += step_bytes) {
       tile.depth = std::min(step, depth - k);
       tile.accumulates = accumulates || k > 0;
-      tile.rows = rows.at(row, k);
-      char* const out_row = out.at(row, 0);
-      tile.upcoming = row + kRows < rows.rows ? rows.at(row + kRows, k) : rows.at(0, depth + k);
       for (int64_t lane = 0; lane < lanes; lane += next_panel_lanes(lanes - lane)) {
         const int64_t vectors = vectors_in_panel(lanes - lane);
-        tile.panel = panels + 4 * lane * depth + k * vectors * kVectorBytes;
-        tile.out = out_row + lane / kFractal * tile.out_fractal_bytes;
+        tile.panel_line_bytes = (is_even ? kVectors : vectors) * kVectorBytes;
+        tile.panel = panels + 4 * lane * depth + k * tile.panel_line_bytes;
+        tile.out = out_row + lane / kFractal * tile.out_fractal_bytes + lane % kFractal * 4;
         tile.later = lookahead.take(later_count(tile.depth));
         by_width[vectors - 1](tile);
       }
@@ -156,6 +163,38 @@ void multiply_packed(const View& out, const View& broadcast, const View& vectors
   if (keeps) space.kept = vectors;
 }
 
+// The weight comes from memory once, a piece of a panel at a time, while the last is in use.
+void multiply_frozen(const View& out, const View& left, FrozenPart right, bool accumulates) {
+  Workspace& space = workspace;
+  constexpr int64_t kLineBytes = 4 * kPanelLanes;
+  const int64_t per_word = elements_per_word(left.dtype), step = kDepthWords * per_word;
+  const int64_t depth = round_up(left.cols, per_word) / per_word;
+  const int64_t first = right.first_column, end = first + out.cols;
+  const auto piece = [&](int64_t column, int64_t k) {
+    return right.panels + (column / kPanelLanes * depth + k / per_word) * kLineBytes;
+  };
+  for (int64_t k = 0; k < left.cols; k += step) {
+    const View rows =
+        as_word_rows(left.part(0, k, left.rows, std::min(step, left.cols - k)), space.scratch);
+    for (int64_t column = first, next = 0; column < end; column = next) {
+      next = std::min(end, round_up(column + 1, kPanelLanes));
+      const char* const later = next < end             ? piece(next, k)
+                                : k + step < left.cols ? piece(first, k + step)
+                                                       : piece(end, 0);
+      space.lookahead.clear();
+      space.lookahead.add({const_cast<char*>(later), DataType::UINT8, 1,
+                           std::min(kDepthWords, depth) * kLineBytes});
+      multiply_pass(out.part(0, column - first, out.rows, next - column), rows,
+                    piece(column, k) + column % kPanelLanes * 4, left.dtype, accumulates || k > 0,
+                    true);
+    }
+  }
+}
+
+std::optional<FrozenPart> frozen_operand(const Product& product) {
+  return find_frozen(workspace.frozen, product.right);
+}
+
 template <class Sum>
 void add_bias(const View& sums, const char* bias) {
   for (int64_t line = 0; line < sums.lines(); ++line) {
@@ -174,13 +213,15 @@ bool comes_by_columns(const Product& product) {
   const View &left = product.left, &right = product.right;
   return right.by_columns && right.is_unbroken() && !product.accumulates &&
          !has_few_rows(left, right) && right.cols >= std::min<int64_t>(left.rows, 64) &&
-         left.cols > left.rows;
+         left.cols > left.rows && !frozen_operand(product);
 }
 
 void multiply_into(const View& sums, const Product& product) {
   const View &left = product.left, columns = product.right.transposed();
   if (sums.by_columns) {
     multiply_packed(sums.transposed(), columns, left, product);
+  } else if (const auto frozen = frozen_operand(product)) {
+    multiply_frozen(sums, left, *frozen, product.accumulates);
   } else if (has_few_rows(left, product.right)) {
     multiply_few_rows(sums, left, product.right, product.accumulates);
   } else {
@@ -218,6 +259,9 @@ void compute_rows(const View& rows, const Product& product, int64_t first) {
   if (!rows.empty()) multiply_into(rows, part);
 }
 
-void forget_packed_operands() { workspace.kept.reset(); }
+void start_products(FrozenWeights frozen) {
+  workspace.kept.reset();
+  workspace.frozen = frozen;
+}
 
 }  // namespace pypto

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "host/frozen.h"
 #include "host/view.h"
 
 namespace pypto {
@@ -25,6 +26,6 @@ bool is_shallow(const Product& product);
 void compute_rows(const View& rows, const Product& product, int64_t first);
 
 // Called by each thread as it joins a launch.
-void forget_packed_operands();
+void start_products(FrozenWeights frozen);
 
 }  // namespace pypto

@@ -14,6 +14,7 @@ struct Run {
   Launch launch;
   Interrupts interrupts;
   std::vector<std::atomic<bool>> is_taken;  // per block
+  FrozenWeights frozen = frozen_weights();
   std::atomic<int64_t> working_threads{0};
   std::atomic<int64_t> failed_block{INT64_MAX};  // the first
   std::mutex mutex{};
@@ -140,7 +141,7 @@ void work(int64_t begin, int64_t end, void* context) {
   Run& run = *static_cast<Run*>(context);
   ++run.working_threads;
   try {
-    forget_packed_operands();
+    start_products(run.frozen);
     run.launch.kernel.synchronizes_blocks ? run_blocks_together(run.launch)
                                           : run_blocks_in_turn(run, begin, end);
   } catch (const Fault& fault) {

@@ -84,8 +84,9 @@ struct MicroTile {
   int64_t depth;  // in words
   const char* rows;
   int64_t row_bytes, group_bytes;
-  const char* upcoming;      // the rows of a later call, to prefetch
-  const char* panel;         // a line of vectors for each word
+  const char* upcoming;  // the rows of a later call, to prefetch
+  const char* panel;     // a line of vectors for each word
+  int64_t panel_line_bytes;
   const char* const* later;  // kLaterPerGroup addresses for each group, to bring into the L2 cache
   char* out;
   int64_t out_row_bytes;
@@ -105,6 +106,7 @@ void microkernel(const MicroTile& tile) {
   const int64_t gap = tile.group_bytes - kBlockBytes;
   const char *rows = tile.rows, *panel = tile.panel, *upcoming = tile.upcoming;
   const char* const* later = tile.later;
+  const int64_t line_bytes = Vectors == kVectors ? 4 * kPanelLanes : tile.panel_line_bytes;
   // Each group prefetches a cache line of half of the rows.
   int64_t hop = kRows / 2 * row_bytes;
 
@@ -119,7 +121,7 @@ void microkernel(const MicroTile& tile) {
       for (int v = 0; v < Vectors; ++v)
         sums[set][r][v] = Kind::step(sums[set][r][v], lanes[v], word);
     }
-    panel += Vectors * kVectorBytes;
+    panel += line_bytes;
     rows += 4;
   };
   const auto prefetch = [&]() PYPTO_LAMBDA {

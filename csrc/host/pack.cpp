@@ -106,4 +106,18 @@ void pack_panels(char* panels, const View& operand, Storage& scratch) {
     store_bytes(at, load_bytes<Words>(at) ^ kPlus128);
 }
 
+int64_t even_panel_bytes(const View& operand) {
+  return round_up(operand.rows, kPanelLanes) * depth_in_words(operand) * 4;
+}
+
+void pack_even_panels(char* panels, const View& operand) {
+  const int64_t depth = depth_in_words(operand);
+  Storage scratch;
+  for (int64_t first = 0; first < operand.rows; first += kPanelLanes) {
+    const int64_t lanes = std::min(kPanelLanes, operand.rows - first);
+    pack_into({panels + 4 * first * depth, DataType::UINT32, depth, lanes, kPanelLanes},
+              operand.part(first, 0, lanes, operand.cols), scratch);
+  }
+}
+
 }  // namespace pypto

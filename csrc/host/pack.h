@@ -20,4 +20,8 @@ int64_t packed_bytes(const View& operand);
 // Writes panels as wide as `next_panel_lanes` says, laid out [panel][word of K][row].
 void pack_panels(char* panels, const View& operand, Storage& scratch);
 
+// The same for a float operand, but every panel is kPanelLanes wide. `panels` must hold zeros.
+int64_t even_panel_bytes(const View& operand);
+void pack_even_panels(char* panels, const View& operand);
+
 }  // namespace pypto

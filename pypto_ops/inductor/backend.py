@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from pypto_ops.errors import CompileError
 from pypto_ops.inductor.claims import claim_before_autograd
-from pypto_ops.inductor.freezing import compile_frozen
+from pypto_ops.inductor.freezing import find_weights, with_frozen_weights
 from pypto_ops.inductor.nodes import graph_modules, value_of
 from pypto_ops.inductor.report import Explanation
 from pypto_ops.inductor.with_inductor import HOOK, compile_with_inductor
@@ -42,8 +41,9 @@ def compile_graph(
         return compile_without_inductor(module, example_inputs, report)
     # Inductor's own freezing would hand the products to oneDNN.
     is_frozen = settings.pop("freezing", False)
-    compile = functools.partial(compile_with_inductor, module, settings=settings, report=report)
-    return compile_frozen(module, example_inputs, compile) if is_frozen else compile(example_inputs)
+    weights = find_weights(module, example_inputs) if is_frozen else []
+    compiled = compile_with_inductor(module, example_inputs, settings, report)
+    return with_frozen_weights(compiled, weights) if weights else compiled
 
 
 def _suits_inductor(module: GraphModule) -> bool:

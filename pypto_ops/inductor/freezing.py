@@ -1,61 +1,88 @@
-"""`options={"freezing": True}`: weights are rearranged once, on the user's word that they stay.
-
-On a CPU, a product reads a weight stored as [N, K] where it lies, and packs any other at each call.
-"""
+"""`options={"freezing": True}`: weights are packed once, on the user's word that they stay."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from pypto_ops.inductor.calls import is_plain, name_of
 from pypto_ops.inductor.nodes import value_of
+from pypto_ops.inductor.spec import FLOAT_NAMES
+from pypto_ops.runtime.selection import target_for
+from pypto_ops.targets.host.frozen import PackedWeight, Packer
 
-# The position of the right operand.
-_PRODUCTS = {"matmul": 1, "addmm": 2}
-# By parameter, since Dynamo runs one graph for every module of a kind.
-_frozen = WeakTensorKeyDictionary()
+# The position of the weight, and whether it is stored as [N, K].
+_PRODUCTS = {"matmul": (1, False), "addmm": (2, False), "linear": (1, True)}
+_FEW_ROWS = 8  # products of no more than this read a weight where it lies
+# By engine and orientation, then by parameter: Dynamo runs one graph for every module of a kind.
+_packed: dict[tuple[Path, bool], WeakTensorKeyDictionary] = defaultdict(WeakTensorKeyDictionary)
 
 
-def compile_frozen(
-    module: GraphModule, inputs: Sequence[Any], compile: Callable[[Sequence[Any]], Any]
-) -> Any:
+def find_weights(module: GraphModule, inputs: Sequence[Any]) -> list[tuple[int, bool]]:
+    """The inputs to pack: the position of each, and whether products take its transpose."""
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
-    chosen = [i for i, node in enumerate(placeholders) if _gains(node, inputs[i])]
-    if torch.is_grad_enabled() or not chosen:
-        return compile(inputs)
-
-    def with_frozen(args: Sequence[Any]) -> list[Any]:
-        replaced = list(args)
-        for i in chosen:
-            if (frozen := _frozen.get(args[i])) is None:
-                frozen = _frozen[args[i]] = args[i].detach().t().contiguous().t()
-            replaced[i] = frozen
-        return replaced
-
-    compiled = compile(with_frozen(inputs))
-    return lambda *args: compiled(*with_frozen(args))
-
-
-def _gains(node: Node, value: Any) -> bool:
-    if not isinstance(value, torch.nn.Parameter) or not is_plain(node):
-        return False
-    fake: Tensor = value_of(node)
-    is_fixed = all(type(size) is int for size in fake.shape)
+    chosen = [
+        (i, is_transposed)
+        for i, node in enumerate(placeholders)
+        if _is_weight(node, inputs[i])
+        for is_transposed in _orientations(node)
+    ]
     return (
-        is_fixed
-        and value.is_cpu
-        and value.dim() == 2
-        and value.is_contiguous()
-        and all(_is_right_operand(node, user) for user in node.users)
+        chosen if chosen and not torch.is_grad_enabled() and target_for("cpu").name == "cpu" else []
     )
 
 
-def _is_right_operand(node: Node, user: Node) -> bool:
-    positions = [i for i, arg in enumerate(user.args) if arg is node]
-    return positions == [_PRODUCTS.get(name_of(user))]
+def with_frozen_weights(
+    compiled: Callable[..., Any], chosen: list[tuple[int, bool]]
+) -> Callable[..., Any]:
+    packer = Packer()
+
+    def packed(weight: torch.Tensor, is_transposed: bool) -> PackedWeight:
+        known = _packed[packer.engine_path, is_transposed]
+        if (result := known.get(weight)) is None:
+            result = known[weight] = packer.pack(weight.t() if is_transposed else weight)
+        return result
+
+    def run(*args: Any) -> Any:
+        weights = [packed(args[i], is_transposed) for i, is_transposed in chosen]
+        with packer.using(weights):
+            return compiled(*args)
+
+    return run
+
+
+def _is_weight(node: Node, value: Any) -> bool:
+    return (
+        isinstance(value, torch.nn.Parameter)
+        and is_plain(node)
+        and all(type(size) is int and size > 1 for size in value_of(node).shape)
+        and value.is_cpu
+        and value.dtype in FLOAT_NAMES
+        and value.dim() == 2
+        and (value.is_contiguous() or value.t().is_contiguous())
+    )
+
+
+def _orientations(weight: Node) -> set[bool]:
+    """Of the products that would gain from this weight's being packed."""
+    found = set()
+    for user in weight.users:
+        if name_of(user) not in _PRODUCTS or not is_plain(user):
+            continue
+        position, is_transposed = _PRODUCTS[name_of(user)]
+        result = value_of(user)
+        rows = result.shape[:-1].numel() if _is_fixed(result) else _FEW_ROWS + 1
+        is_cast = result.dtype is not value_of(weight).dtype  # by autocast, at every call
+        if user.args[position : position + 1] == (weight,) and rows > _FEW_ROWS and not is_cast:
+            found.add(is_transposed)
+    return found
+
+
+def _is_fixed(tensor: torch.Tensor) -> bool:
+    return all(type(size) is int for size in tensor.shape)

@@ -6,9 +6,11 @@ class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.randint(-3, 4, (24, 40)).float())
+        self.linear = torch.nn.Linear(40, 70, bias=False)
+        self.linear.weight.data = torch.randint(-3, 4, (70, 40)).float()
 
     def forward(self, x):
-        return (x @ self.weight).relu()
+        return self.linear((x @ self.weight).relu())
 
 
 def frozen(layer):
@@ -22,9 +24,11 @@ def test_each_module_keeps_its_own_weight_as_it_was():
         expected, compiled = layer(x), frozen(layer)
         assert torch.equal(compiled(x), expected)
         layer.weight.zero_()
+        layer.linear.weight.zero_()
         result, calls = profiled(compiled, x)
         assert torch.equal(result, expected)
         assert_no_aten_products(calls)
+        assert not torch.ops.pypto.matmul(x, layer.weight).any()
 
 
 def test_nothing_is_frozen_while_training():

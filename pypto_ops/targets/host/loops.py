@@ -131,6 +131,7 @@ class LoopWriter:
 
     def _loop(self, tiles: list[_Operand]) -> Iterator[str]:
         measure = next(x.number for x in tiles if x.sets_extent)
+        width = tiles[measure].tile.type.shape[1]
         written = [x for x in tiles if x.writes and x.shape != "kBits"]
         # Local copies, which the compiler can see that the stores leave alone.
         yield f"const int64_t rows = tiles[{measure}].tile->valid_rows;"
@@ -147,7 +148,7 @@ class LoopWriter:
         ]
         yield "for (int64_t row = 0; row < rows; ++row) {"
         yield from indent(self._before_row)
-        yield f"  for_each_stretch<{tiles[measure].tile.type.shape[1]}>(cols, [&](auto at) PYPTO_LAMBDA {{"
+        yield f"  for_each_stretch<{width}>(cols, [&](auto at) PYPTO_LAMBDA {{"
         yield from indent(indent([*self._body, *stores]))
         yield "  });"
         yield from indent(self._after_row)

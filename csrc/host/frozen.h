@@ -1,0 +1,37 @@
+// Weights that their user has promised not to change, and that were therefore packed once.
+#pragma once
+
+#include <optional>
+
+#include "host/view.h"
+
+namespace pypto {
+
+// A dense matrix that products take as their right operand. Mirrored in targets/host/frozen.py.
+struct FrozenWeight {
+  char* data;
+  int64_t bytes_per_element, is_bf16;
+  int64_t depth, width;  // K and N
+  int64_t by_columns;
+  char* panels;  // all kPanelLanes wide, and each as deep as the weight
+
+  View view() const;
+};
+
+struct FrozenWeights {
+  const FrozenWeight* first = nullptr;
+  int64_t count = 0;
+};
+
+// Those that launches from this thread may use.
+FrozenWeights frozen_weights();
+
+// Some columns of a frozen weight, in all their depth.
+struct FrozenPart {
+  const char* panels;
+  int64_t first_column;
+};
+
+std::optional<FrozenPart> find_frozen(FrozenWeights weights, const View& operand);
+
+}  // namespace pypto

@@ -1,0 +1,53 @@
+"""Packs weights once, for the products that run inside `using`. See `csrc/host/frozen.h`."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from pypto_ops.targets.host.toolchain import build_engine, host_compiler
+
+_RECORD = struct.Struct("QqqqqqQ")
+
+
+class PackedWeight(NamedTuple):
+    record: bytes
+    source: torch.Tensor  # known by its address, which must therefore go to no other tensor
+    panels: torch.Tensor
+
+
+class Packer:
+    """What it packs suits the instruction set that was chosen when it was made."""
+
+    def __init__(self) -> None:
+        self.engine_path = build_engine(host_compiler())
+        self._engine = ctypes.CDLL(str(self.engine_path))
+        self._engine.pypto_frozen_bytes.restype = ctypes.c_int64
+        self._engine.pypto_freeze.restype = ctypes.c_bool
+        self._engine.pypto_use_frozen.argtypes = (ctypes.c_char_p, ctypes.c_int64)
+
+    def pack(self, weight: torch.Tensor) -> PackedWeight:
+        """`weight` is a [K, N] float matrix that is contiguous, or whose transpose is."""
+        kind = weight.element_size(), weight.dtype is torch.bfloat16
+        fields = weight.data_ptr(), *kind, *weight.shape, not weight.is_contiguous()
+        size = self._engine.pypto_frozen_bytes(_RECORD.pack(*fields, 0))
+        panels = torch.zeros(size, dtype=torch.uint8, device="cpu")
+        record = _RECORD.pack(*fields, panels.data_ptr())
+        if not self._engine.pypto_freeze(record):
+            raise MemoryError(f"cannot pack a weight of shape {list(weight.shape)}")
+        return PackedWeight(record, weight.detach(), panels)
+
+    @contextlib.contextmanager
+    def using(self, weights: Sequence[PackedWeight]) -> Iterator[None]:
+        """Afterwards this thread uses none, even if it did before."""
+        records = b"".join([weight.record for weight in weights])
+        self._engine.pypto_use_frozen(records, len(weights))
+        try:
+            yield
+        finally:
+            self._engine.pypto_use_frozen(None, 0)
