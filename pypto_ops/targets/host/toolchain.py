@@ -38,6 +38,8 @@ _ENGINE_FLAGS = (
 )
 # A kernel's arithmetic must round as it is written.
 _KERNEL_FLAGS = ("-O1", "-ffp-contract=off")
+# Vector functions and SIMT are a fifth of the build, which waits for a kernel that uses them.
+_EXTRA_HEADERS = ("registers", "threads")
 _ENGINE_TIMEOUT = 1800
 _building_engine = new_lock()
 
@@ -69,7 +71,9 @@ def host_compiler() -> Compiler:
 
 def build_kernel(name: str, source: str, timeout: float) -> ctypes.CDLL:
     compiler = host_compiler()
-    engine = build_engine(compiler)
+    libraries = [build_engine(compiler)]
+    if any(f'#include "host/{header}.h"' in source for header in _EXTRA_HEADERS):
+        libraries.append(_build_library("extras", compiler, _extra_files(), libraries))
 
     def build(output: Path) -> None:
         file = output.with_name("kernel.cpp")
@@ -77,15 +81,24 @@ def build_kernel(name: str, source: str, timeout: float) -> ctypes.CDLL:
         flags = (*_FLAGS, *_KERNEL_FLAGS, *feature_flags(instruction_set()), "-shared")
         # The entry points are the engine's, so even a kernel that calls none of it is linked to it.
         compiler.run(
-            [*flags, "-I", CSRC, file, "-Wl,--no-as-needed", engine, "-o", output], timeout
+            [*flags, "-I", CSRC, file, "-Wl,--no-as-needed", *libraries, "-o", output], timeout
         )
 
     # The library refers to the engine by its path, which covers the compiler, csrc and the CPU.
-    key = cache_key(source, str(engine), _KERNEL_FLAGS)
+    key = cache_key(source, str(libraries[0]), _KERNEL_FLAGS)
     return ctypes.CDLL(str(cached_library(identifier(name)[:64], key, build)))
 
 
 def build_engine(compiler: Compiler) -> Path:
+    files = set((CSRC / "host").glob("*.cpp")) - _extra_files()
+    return _build_library("engine", compiler, files, [])
+
+
+def _extra_files() -> set[Path]:
+    return {*(CSRC / "host").glob("register_*.cpp"), CSRC / "host" / "threads.cpp"}
+
+
+def _build_library(name: str, compiler: Compiler, files: set[Path], needed: list[Path]) -> Path:
     isa = instruction_set()
     flags = (*_FLAGS, *_ENGINE_FLAGS, *feature_flags(isa))
 
@@ -95,14 +108,15 @@ def build_engine(compiler: Compiler) -> Path:
             compiler.run([*flags, "-I", CSRC, "-c", file, "-o", result], _ENGINE_TIMEOUT)
             return result
 
-        largest_first = sorted((CSRC / "host").glob("*.cpp"), key=lambda f: -f.stat().st_size)
+        largest_first = sorted(files, key=lambda file: (-file.stat().st_size, file))
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             objects = list(pool.map(compile_one, largest_first))
-        compiler.run(["-shared", "-Wl,-Bsymbolic", *objects, "-o", output], _ENGINE_TIMEOUT)
+        linked = ["-shared", "-Wl,-Bsymbolic", *objects, *needed]
+        compiler.run([*linked, "-o", output], _ENGINE_TIMEOUT)
 
-    key = cache_key(_engine_sources(), compiler.identity, flags, platform.machine())
+    key = cache_key(_engine_sources(), compiler.identity, flags, platform.machine(), needed)
     with _building_engine:
-        return cached_library(f"engine-{isa}", key, build)
+        return cached_library(f"{name}-{isa}", key, build)
 
 
 @functools.cache
