@@ -152,9 +152,12 @@ void work(int64_t begin, int64_t end, void* context) {
   --run.working_threads;
   // No other thread can run Python's handlers, so this one stays until they are done.
   if (!run.interrupts.is_launching_thread()) return;
-  for (int64_t spins = 0; run.working_threads; ++spins) {
-    if (spins % 1024 == 1023) std::this_thread::yield();
-    if (spins < 1 << 24) continue;
+  if (!run.working_threads) return;
+  const auto tired = std::chrono::steady_clock::now() + std::chrono::milliseconds(10);
+  for (int64_t spins = 1; run.working_threads; ++spins) {
+    if (spins % 1024) continue;
+    std::this_thread::yield();
+    if (std::chrono::steady_clock::now() < tired) continue;
     std::this_thread::sleep_for(std::chrono::microseconds(50));
     run.interrupts.poll();
   }

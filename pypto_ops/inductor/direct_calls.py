@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import sympy
 import torch
 from torch._inductor.codegen import wrapper
 from torch._inductor.codegen.custom_extern_kernel_codegen import (
@@ -20,6 +19,8 @@ from torch.autograd import profiler
 from torch.utils._pytree import tree_leaves
 
 from pypto_ops.ops.library import REPLAYED
+
+_CONSTANTS = (type(None), int, float, str, torch.dtype)
 
 
 def call_site(name: str, has_fixed_layout: bool) -> Callable[..., Any]:
@@ -56,4 +57,5 @@ def register(is_our_compile: Callable[[], bool]) -> None:
 def _has_fixed_layout(node: Any) -> bool:
     layouts = [[*x.get_size(), *x.get_stride()] for x in node.inputs]
     values = tree_leaves([layouts, node.constant_args, node.kwargs])
-    return not any(isinstance(value, sympy.Basic) and value.free_symbols for value in values)
+    # Layouts hold sympy's expressions, and other arguments plain constants or SymInts.
+    return all(isinstance(x, _CONSTANTS) or getattr(x, "is_number", False) for x in values)

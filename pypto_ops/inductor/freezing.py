@@ -45,7 +45,7 @@ def with_frozen_weights(
 
     def packed(weight: torch.Tensor, is_transposed: bool) -> PackedWeight:
         known = _packed[packer.engine_path, is_transposed]
-        if (result := known.get(weight)) is None:
+        if (result := known.get(weight)) is None or result.address != weight.data_ptr():
             result = known[weight] = packer.pack(weight.t() if is_transposed else weight)
         return result
 

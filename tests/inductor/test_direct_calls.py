@@ -28,6 +28,13 @@ def test_only_the_profiler_brings_back_the_dispatcher(dynamic, monkeypatch):
     assert profiled(compiled, x, weight)[1]["pypto::fused"] == 1
 
 
+def test_a_scalar_that_changes_between_calls():
+    compiled = torch.compile(lambda x, n: torch.ops.pypto.add(x, x, n), backend="pypto")
+    x = torch.ones(4, 8)
+    for n in (2, 3, 4, 5):
+        assert torch.equal(compiled(x, n), x + n)
+
+
 def test_a_call_follows_the_target():
     compiled, x, weight = torch.compile(torch.mm, backend="pypto"), randn(9, 24), randn(24, 40)
     compiled(x, weight)

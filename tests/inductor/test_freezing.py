@@ -31,6 +31,17 @@ def test_each_module_keeps_its_own_weight_as_it_was():
         assert not torch.ops.pypto.matmul(x, layer.weight).any()
 
 
+@torch.no_grad()
+def test_a_weight_that_moves_is_packed_again():
+    layer, x = Layer(), torch.randint(-3, 4, (20, 24)).float()
+    expected, compiled = layer(x), frozen(layer)
+    compiled(x)
+    layer.share_memory()
+    compiled(x)
+    layer.weight.zero_()
+    assert torch.equal(compiled(x), expected)
+
+
 def test_nothing_is_frozen_while_training():
     layer, x = Layer(), torch.ones(3, 24)
     (expected,) = torch.autograd.grad(layer(x).sum(), layer.weight)

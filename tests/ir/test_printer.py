@@ -85,10 +85,11 @@ struct VectorProgram final : Program {
 
 constexpr bool kRead[] = {true};
 constexpr bool kWritten[] = {true};
+bool is_needed[5];
 
 }  // namespace
 
-extern "C" const Kernel pypto_kernel = {nullptr, create<VectorProgram>, 1, kRead, kWritten, false, true};
+extern "C" const Kernel pypto_kernel = {nullptr, create<VectorProgram>, 1, kRead, kWritten, false, true, is_needed};
 
 }  // namespace pypto
 """,

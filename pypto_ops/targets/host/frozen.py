@@ -17,7 +17,8 @@ _RECORD = struct.Struct("QqqqqqQ")
 
 class PackedWeight(NamedTuple):
     record: bytes
-    source: torch.Tensor  # known by its address, which must therefore go to no other tensor
+    address: int  # by which the engine knows the weight
+    source: torch.Tensor  # so that a weight that replaces this one gets another address
     panels: torch.Tensor
 
 
@@ -40,7 +41,7 @@ class Packer:
         record = _RECORD.pack(*fields, panels.data_ptr())
         if not self._engine.pypto_freeze(record):
             raise MemoryError(f"cannot pack a weight of shape {list(weight.shape)}")
-        return PackedWeight(record, weight.detach(), panels)
+        return PackedWeight(record, weight.data_ptr(), weight.detach(), panels)
 
     @contextlib.contextmanager
     def using(self, weights: Sequence[PackedWeight]) -> Iterator[None]:

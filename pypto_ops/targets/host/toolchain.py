@@ -111,7 +111,7 @@ def _build_library(name: str, compiler: Compiler, files: set[Path], needed: list
         largest_first = sorted(files, key=lambda file: (-file.stat().st_size, file))
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             objects = list(pool.map(compile_one, largest_first))
-        linked = ["-shared", "-Wl,-Bsymbolic", *objects, *needed]
+        linked: list[str | Path] = ["-shared", "-Wl,-Bsymbolic", *objects, *needed]
         compiler.run([*linked, "-o", output], _ENGINE_TIMEOUT)
 
     key = cache_key(_engine_sources(), compiler.identity, flags, platform.machine(), needed)
