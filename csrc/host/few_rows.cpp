@@ -41,6 +41,31 @@ struct Dot<std::int8_t> : Int8Quads {
     return load_bytes<Words>(from, count);
   }
 };
+#elif defined(__AVX2__)
+// Elements are widened to 16 bits, since the instruction that multiplies bytes saturates.
+template <>
+struct Dot<std::int8_t> {
+  using Sum = Words;
+  static constexpr int kStep = 2 * kLanes;
+  static PYPTO_INLINE Sum step(Sum sum, Words row, Words column) {
+    Words pairs;
+    asm("vpmaddwd %2, %1, %0" : "=v"(pairs) : "v"(row), "v"(column));
+    return sum + pairs;
+  }
+  static PYPTO_INLINE Words load(const char* from, int64_t count) {
+    Words widened;
+    asm("vpmovsxbw %1, %0" : "=v"(widened) : "vm"(load_bytes<HalfWords>(from, count)));
+    return widened;
+  }
+};
+#else
+template <>
+struct Dot<std::int8_t> : IntWords {
+  static constexpr int kStep = kLanes;
+  static PYPTO_INLINE Words load(const char* from, int64_t count) {
+    return __builtin_convertvector(load_bytes<Vector<std::int8_t, kLanes> >(from, count), Words);
+  }
+};
 #endif
 
 // The sum of each vector's lanes.
@@ -67,7 +92,8 @@ constexpr int kStreams = Rows * 2 * kColumns <= kVectorBytes / 4 ? 2 * kColumns 
 template <class T, int Rows>
 void dot_rows(const View& accumulator, const View& left, const View& columns, bool accumulates) {
   constexpr int kCount = kStreams<Rows>;
-  constexpr bool kHasExcess = std::is_same_v<T, std::int8_t>;  // what a column of zeros would give
+  // The excess is what a column of zeros would give.
+  constexpr bool kHasExcess = kHasInt8Dots && std::is_same_v<T, std::int8_t>;
   const int64_t spread = (columns.cols + kCount - 1) / kCount, last = columns.cols - 1;
   const int64_t row_bytes = left.line_stride * sizeof(T), depth = left.cols;
   const int64_t column_bytes = columns.line_stride * sizeof(T);
@@ -200,7 +226,7 @@ thread_local Storage unbroken_left;
 }  // namespace
 
 bool has_few_rows(const View& left, const View& right) {
-  const bool has_dots = kHasInt8Dots && left.dtype == DataType::INT8 && right.by_columns;
+  const bool has_dots = left.dtype == DataType::INT8 && right.by_columns;
   return left.rows <= 8 && right.is_unbroken() &&
          (has_dots || (is_float(left.dtype) && !is_minifloat(left.dtype)));
 }
@@ -213,10 +239,8 @@ void multiply_few_rows(const View& accumulator, const View& left, const View& ri
             left.rows, left.cols, left.cols};
     copy(rows, left);
   }
-#if defined(__AVX512VNNI__)
   if (left.dtype == DataType::INT8)
     return multiply_by_dots<std::int8_t>(accumulator, rows, right, accumulates);
-#endif
   with_float_type(left.dtype, [&](auto type) {
     using T = decltype(type);
     const auto by_columns = right.cols == 1 ? multiply_by_column<T> : multiply_by_dots<T>;

@@ -109,11 +109,17 @@ View some_lines(const View& view, int64_t first, int64_t count) {
                          : view.part(first, 0, count, view.cols);
 }
 
+// Rows that lie whole pages apart share their cache sets. Narrow panels read them again so often
+// that a copy pays.
+bool is_worth_spreading(const View& rows, int64_t lanes) {
+  return kVectorBytes < 64 && rows.line_bytes() % 4096 == 0 && lanes >= 64;
+}
+
 // One pass. `next_rows` and `next_vectors` are fetched meanwhile.
 void multiply_in_bands(const View& out, const View& rows, const char* panels, bool accumulates,
                        const View& next_rows, const View& next_vectors) {
   Workspace& space = workspace;
-  const bool converts = !has_word_rows(rows);
+  const bool converts = !has_word_rows(rows) || is_worth_spreading(rows, out.cols);
   const int64_t band = converts ? kBandRows : rows.rows;
   for (int64_t row = 0; row < rows.rows; row += band) {
     const int64_t count = std::min(band, rows.rows - row), left = rows.rows - row - count;
@@ -126,8 +132,9 @@ void multiply_in_bands(const View& out, const View& rows, const char* panels, bo
     const int64_t first = next_vectors.lines() * row / rows.rows;
     const int64_t end = next_vectors.lines() * (row + count) / rows.rows;
     space.lookahead.add(some_lines(next_vectors, first, end - first));
+    const View part = rows.part(row, 0, count, rows.cols);
     multiply_pass(out.part(row, 0, count, out.cols),
-                  as_word_rows(rows.part(row, 0, count, rows.cols), space.scratch), panels,
+                  (converts ? copy_word_rows : as_word_rows)(part, space.scratch), panels,
                   rows.dtype, accumulates);
   }
 }

@@ -63,14 +63,17 @@ bool has_word_rows(const View& operand) {
 }
 
 View as_word_rows(const View& operand, Storage& scratch) {
+  if (!has_word_rows(operand)) return copy_word_rows(operand, scratch);
+  const int64_t depth = depth_in_words(operand), per_word = elements_per_word(operand.dtype);
+  if (operand.is_unbroken())
+    return {operand.data, DataType::UINT32, operand.rows, depth, operand.line_stride / per_word};
+  return View::paneled(operand.data, DataType::UINT32, operand.rows, depth, kGroupWords,
+                       operand.panel_stride / operand.line_stride);
+}
+
+View copy_word_rows(const View& operand, Storage& scratch) {
   const DataType dtype = compute_type(operand.dtype);
   const int64_t depth = depth_in_words(operand), per_word = elements_per_word(dtype);
-  if (has_word_rows(operand)) {
-    if (operand.is_unbroken())
-      return {operand.data, DataType::UINT32, operand.rows, depth, operand.line_stride / per_word};
-    return View::paneled(operand.data, DataType::UINT32, operand.rows, depth, kGroupWords,
-                         operand.panel_stride / operand.line_stride);
-  }
   // An odd number of cache lines keeps the rows out of one another's cache sets.
   const int64_t stride = round_up(depth, kWordsPerCacheLine) | kWordsPerCacheLine;
   const View words{scratch.reserve(operand.rows * stride * 4), DataType::UINT32, operand.rows,

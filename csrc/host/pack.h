@@ -14,6 +14,7 @@ inline int64_t elements_per_word(DataType dtype) { return 4 / size_of(compute_ty
 // The operand as rows of words, ND or NZ: itself if it has them, and otherwise a copy in `scratch`.
 bool has_word_rows(const View& operand);
 View as_word_rows(const View& operand, Storage& scratch);
+View copy_word_rows(const View& operand, Storage& scratch);
 
 int64_t packed_bytes(const View& operand);
 

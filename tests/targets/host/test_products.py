@@ -8,7 +8,7 @@ import pypto_ops.language as pl
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
 S = pl.MemorySpace
-# M, K, N: dot products, edges of the register block, odd and long K.
+# M, K, N: dot products, edges of the register block, odd and long K, rows a page apart.
 SHAPES = [
     (1, 70, 5),
     (3, 530, 1),
@@ -20,6 +20,7 @@ SHAPES = [
     (65, 530, 96),
     (77, 200, 70),
     (2, 100, 93),
+    (70, 1024, 91),
 ]
 
 
@@ -79,3 +80,12 @@ def test_small_whole_numbers_multiply_exactly(dtype, trans_a, trans_b):
         out = poisoned(m, n, dtype=wide)
         kernel(*stored, bias.to(wide), out, k)
         assert torch.equal(out.double(), a.double() @ b.double() + bias), (m, k, n)
+
+
+@pytest.mark.usefixtures("instruction_set")
+def test_int8_dot_products_do_not_saturate():
+    kernel = make_kernel(pl.DT_INT8, pl.DT_INT32, 0, 1)
+    extremes = torch.tensor([[-128], [127], [-1]], dtype=torch.int8).repeat(1, 203)
+    out = poisoned(3, 3, dtype=torch.int32)
+    kernel(extremes, extremes, torch.zeros(1, 3, dtype=torch.int32), out, 203)
+    assert torch.equal(out.long(), extremes.long() @ extremes.long().t())
