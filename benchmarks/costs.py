@@ -67,10 +67,13 @@ def main() -> None:
     for backend in ("pypto", "inductor"):
         cold, warm = compile_times(backend)
         print(f"| {backend} | {cold:.1f} | {warm:.1f} |", flush=True)
-    print("\n| Peak memory | pypto (MiB) | eager | ratio |\n|---|---:|---:|---:|")
+    print("\n| Peak memory | pypto (MiB) | eager | Inductor | over eager |")
+    print("|---|---:|---:|---:|---:|")
     for name, dtype in progress(itertools.product(args.models, args.dtypes)):
-        ours, eager = (in_new_process(peak_mebibytes, name, dtype, x) for x in ("pypto", None))
-        print(f"| {name}, {dtype} | {ours:.0f} | {eager:.0f} | {ours / eager:.2f} |", flush=True)
+        backends = ("pypto", None, "inductor")
+        ours, eager, inductor = (in_new_process(peak_mebibytes, name, dtype, x) for x in backends)
+        cells = f"{ours:.0f} | {eager:.0f} | {inductor:.0f} | {ours / eager:.2f}"
+        print(f"| {name}, {dtype} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
