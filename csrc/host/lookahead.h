@@ -10,8 +10,6 @@
 
 namespace pypto {
 
-constexpr int64_t kCacheLine = 64;
-
 class Lookahead {
  public:
   void clear() { size_ = taken_ = 0; }

@@ -20,6 +20,8 @@ constexpr int64_t kWordsPerCacheLine = 16;
 // This many words of a row are contiguous, in a fractal layout too.
 constexpr int64_t kGroupWords = kBlockBytes / 4;
 constexpr int kLaterPerGroup = 2;
+// Panels stream from the L2 cache, faster than Intel's cores fetch ahead by themselves.
+constexpr int64_t kPanelLeadBytes = 1024;
 
 constexpr int64_t later_count(int64_t depth) {
   return round_up(depth, kGroupWords) / kGroupWords * kLaterPerGroup;
@@ -32,12 +34,21 @@ constexpr int64_t next_panel_lanes(int64_t lanes) {
   return leaves_one && kLanes == kFractal ? kPanelLanes - kLanes : std::min(lanes, kPanelLanes);
 }
 
+// Instructions are spelled out and volatile. Left to choose their form and order, GCC moves sums
+// from register to register, spills some, and issues the prefetches in bursts.
+PYPTO_INLINE void prefetch_in_order(const char* address) {
+#if defined(__AVX2__)
+  asm volatile("prefetcht0 %a0" : : "p"(address));
+#else
+  __builtin_prefetch(address);
+#endif
+}
+
 struct FloatWords {
   using Sum = Floats;
   static PYPTO_INLINE Sum step(Sum sum, Words a, Words b) {
 #if defined(__AVX2__)
-    // Left to choose the form, GCC moves sums from register to register, and spills some.
-    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 #else
     return sum + Floats(a) * Floats(b);
@@ -55,7 +66,8 @@ constexpr bool kHasBf16Dots = true;
 struct Bf16Pairs {
   using Sum = Floats;
   static PYPTO_INLINE Sum step(Sum sum, Words a, Words b) {
-    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
   }
 };
 #else
@@ -71,7 +83,7 @@ constexpr bool kHasInt8Dots = true;
 struct Int8Quads {
   using Sum = Words;
   static PYPTO_INLINE Sum step(Sum sum, Words a, Words b) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
 };
@@ -117,6 +129,8 @@ void microkernel(const MicroTile& tile) {
     PYPTO_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Words word = Words(splat(load_bytes<float>(rows + r * row_bytes)));
+      if (r * kCacheLine < Vectors * kVectorBytes)
+        prefetch_in_order(panel + kPanelLeadBytes + r * kCacheLine);
       PYPTO_UNROLL
       for (int v = 0; v < Vectors; ++v)
         sums[set][r][v] = Kind::step(sums[set][r][v], lanes[v], word);
@@ -139,7 +153,8 @@ void microkernel(const MicroTile& tile) {
     PYPTO_UNROLL
     for (int word = 0; word < kGroupWords; ++word) step(word % kSets);
   }
-  for (; left > 0; left -= kGroupWords, rows += gap) {
+  // The hint keeps this loop from having a say in the registers of the one above.
+  for (; __builtin_expect(left > 0, Rows != kRows); left -= kGroupWords, rows += gap) {
     prefetch();
     const char* const end = rows + 4 * std::min(left, kGroupWords);
     do {

@@ -22,6 +22,7 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 constexpr int kLanes = kVectorBytes / 4;
+constexpr int64_t kCacheLine = 64;
 
 template <class T, int Bytes>
 struct VectorOf {
