@@ -27,6 +27,7 @@ class Buffer {
   Buffer(const char* name, int64_t capacity);
 
   char* at(int64_t address) const { return data_ + address; }
+  Hull hull() const { return {data_, data_ + capacity_}; }
 
   // Views that are passed in lie in this buffer. `tile` starts at a tile's first element.
   PYPTO_INLINE Source read(const View& tile, int64_t row, int64_t col, int64_t rows, int64_t cols) {

@@ -17,6 +17,7 @@ struct Argument {
 };
 
 struct Block;
+struct Host;
 struct Run;
 
 // Returns false if Python raised an exception.
@@ -116,6 +117,16 @@ struct Fault {
   int64_t block;
   char message[256];
   void* error[3] = {};  // a Python exception's type, value and traceback
+};
+
+// A launch whose pointers are yet to be given. Mirrored in pypto_ops/targets/host/executable.py.
+struct Prepared {
+  const Fault* (*replay)(const Prepared*, const int64_t* addresses);  // the kernel's own engine's
+  const Kernel* kernel;
+  const Host* host;
+  Print print;
+  int64_t cell_count;
+  // The cells follow. An Argument holds an index into `addresses`, nothing, and a size in bytes.
 };
 
 }  // namespace pypto

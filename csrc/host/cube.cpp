@@ -2,6 +2,7 @@
 #include "host/core.h"
 #include "host/minifloat.h"
 #include "host/pairs.h"
+#include "host/recording.h"
 #include "host/simd.h"
 
 namespace pypto {
@@ -23,6 +24,7 @@ void run_product(Core& core, const Tile& dst, const Tile* acc, const Tile& left,
   const Source b = core.read_borrowed(as_compact(right, k, n), k, n);
   Product product{a.view, b.view, acc != nullptr, a.is_stable && b.is_stable, {}};
   if (bias) {
+    give_up_recording();
     const View row = core.read(*bias, 1, n).view;
     product.bias.assign(row.begin(), row.end());
   }

@@ -8,6 +8,7 @@
 #include "host/lookahead.h"
 #include "host/microkernel.h"
 #include "host/pack.h"
+#include "host/recording.h"
 
 namespace pypto {
 namespace {
@@ -19,6 +20,8 @@ constexpr int64_t kPassBytes = 256 << 10;
 // Rows that need converting are taken in bands: whole register blocks, and whole squares.
 constexpr int64_t kBandRows = 48;
 constexpr int64_t kMaxKeptBytes = 16 << 20;
+// Twice L0C, which leaves room to pad each line.
+constexpr int64_t kResultBytes = 512 << 10;
 
 struct Workspace {
   Storage result, panels, scratch;
@@ -28,7 +31,12 @@ struct Workspace {
   Lookahead lookahead;
   FrozenWeights frozen;
 };
-thread_local Workspace workspace;
+
+// Inlined, this would ask the dynamic loader for the address at each use.
+__attribute__((noinline)) Workspace& workspace() {
+  thread_local Workspace own;
+  return own;
+}
 
 const Microkernels& microkernels_for(DataType dtype) {
   switch (compute_type(dtype)) {
@@ -59,7 +67,7 @@ std::uint32_t find_excess(const View& rows, int64_t row) {
 void multiply_pass(const View& out, const View& rows, const char* panels, DataType dtype,
                    bool accumulates, bool is_even = false) {
   const Microkernels& kernels = microkernels_for(dtype);
-  Lookahead& lookahead = workspace.lookahead;
+  Lookahead& lookahead = workspace().lookahead;
   const int64_t depth = rows.cols, lanes = out.cols;
   const int64_t step = is_float(dtype) ? kDepthWords : depth;
   const bool has_excess = compute_type(dtype) == DataType::INT8;
@@ -118,7 +126,7 @@ bool is_worth_spreading(const View& rows, int64_t lanes) {
 // One pass. `next_rows` and `next_vectors` are fetched meanwhile.
 void multiply_in_bands(const View& out, const View& rows, const char* panels, bool accumulates,
                        const View& next_rows, const View& next_vectors) {
-  Workspace& space = workspace;
+  Workspace& space = workspace();
   const bool converts = !has_word_rows(rows) || is_worth_spreading(rows, out.cols);
   const int64_t band = converts ? kBandRows : rows.rows;
   for (int64_t row = 0; row < rows.rows; row += band) {
@@ -140,14 +148,14 @@ void multiply_in_bands(const View& out, const View& rows, const char* panels, bo
 }
 
 // out (+)= broadcast * vectors^T, where both have K as their columns.
-void multiply_packed(const View& out, const View& broadcast, const View& vectors,
-                     const Product& product) {
-  Workspace& space = workspace;
+void multiply_packed(const View& out, const View& broadcast, const View& vectors, bool accumulates,
+                     bool is_stable) {
+  Workspace& space = workspace();
   const int64_t depth = kDepthWords * elements_per_word(vectors.dtype);
   const int64_t depth_bytes = packed_bytes(vectors.part(0, 0, vectors.rows, depth));
   const int64_t step = depth * std::max<int64_t>(1, kPassBytes / depth_bytes);
   const int64_t bytes = packed_bytes(vectors), pass_bytes = step / depth * depth_bytes;
-  const bool keeps = product.operands_are_stable && bytes <= kMaxKeptBytes;
+  const bool keeps = is_stable && bytes <= kMaxKeptBytes;
   const bool is_packed = keeps && space.kept == vectors;
   if (keeps) space.kept.reset();
   char* const start =
@@ -165,14 +173,14 @@ void multiply_packed(const View& out, const View& broadcast, const View& vectors
                       std::min(pass_bytes, bytes - next) / kCacheLine, kCacheLine, kCacheLine};
     }
     multiply_in_bands(out, broadcast.part(0, k, broadcast.rows, count), start + offset,
-                      product.accumulates || k > 0, next_pass(broadcast, k, step), next_vectors);
+                      accumulates || k > 0, next_pass(broadcast, k, step), next_vectors);
   }
   if (keeps) space.kept = vectors;
 }
 
 // The weight comes from memory once, a piece of a panel at a time, while the last is in use.
 void multiply_frozen(const View& out, const View& left, FrozenPart right, bool accumulates) {
-  Workspace& space = workspace;
+  Workspace& space = workspace();
   constexpr int64_t kLineBytes = 4 * kPanelLanes;
   const int64_t per_word = elements_per_word(left.dtype), step = kDepthWords * per_word;
   const int64_t depth = round_up(left.cols, per_word) / per_word;
@@ -198,10 +206,6 @@ void multiply_frozen(const View& out, const View& left, FrozenPart right, bool a
   }
 }
 
-std::optional<FrozenPart> frozen_operand(const Product& product) {
-  return find_frozen(workspace.frozen, product.right);
-}
-
 template <class Sum>
 void add_bias(const View& sums, const char* bias) {
   for (int64_t line = 0; line < sums.lines(); ++line) {
@@ -220,20 +224,23 @@ bool comes_by_columns(const Product& product) {
   const View &left = product.left, &right = product.right;
   return right.by_columns && right.is_unbroken() && !product.accumulates &&
          !has_few_rows(left, right) && right.cols >= std::min<int64_t>(left.rows, 64) &&
-         left.cols > left.rows && !frozen_operand(product);
+         left.cols > left.rows && !find_frozen(workspace().frozen, right);
 }
 
 void multiply_into(const View& sums, const Product& product) {
-  const View &left = product.left, columns = product.right.transposed();
-  if (sums.by_columns) {
-    multiply_packed(sums.transposed(), columns, left, product);
-  } else if (const auto frozen = frozen_operand(product)) {
-    multiply_frozen(sums, left, *frozen, product.accumulates);
-  } else if (has_few_rows(left, product.right)) {
-    multiply_few_rows(sums, left, product.right, product.accumulates);
-  } else {
-    multiply_packed(sums, left, columns, product);
-  }
+  const bool accumulates = product.accumulates, is_stable = product.operands_are_stable;
+  const auto work = [=](const View& out, const View& left, const View& right) {
+    if (out.by_columns) {
+      multiply_packed(out.transposed(), right.transposed(), left, accumulates, is_stable);
+    } else if (const auto frozen = find_frozen(workspace().frozen, right)) {
+      multiply_frozen(out, left, *frozen, accumulates);
+    } else if (has_few_rows(left, right)) {
+      multiply_few_rows(out, left, right, accumulates);
+    } else {
+      multiply_packed(out, left, right.transposed(), accumulates, is_stable);
+    }
+  };
+  perform(work, sums, product.left, product.right);
   if (product.bias.empty()) return;
   (is_float(sums.dtype) ? add_bias<Floats> : add_bias<Words>)(sums, product.bias.data());
 }
@@ -245,9 +252,14 @@ View compute(const Product& product) {
   View sums{nullptr, dtype, product.left.rows, product.right.cols, 0, comes_by_columns(product)};
   // An odd number of cache lines keeps the lines out of one another's cache sets.
   sums.line_stride = round_up(sums.length(), kWordsPerCacheLine) | kWordsPerCacheLine;
-  sums.data = workspace.result.reserve(sums.lines() * sums.line_bytes());
+  sums.data = workspace().result.reserve(kResultBytes);
   multiply_into(sums, product);
   return sums;
+}
+
+Hull room_for_products() {
+  const char* const room = workspace().result.reserve(kResultBytes);
+  return {room, room + kResultBytes};
 }
 
 void multiply(const View& accumulator, const Product& product) {
@@ -267,8 +279,8 @@ void compute_rows(const View& rows, const Product& product, int64_t first) {
 }
 
 void start_products(FrozenWeights frozen) {
-  workspace.kept.reset();
-  workspace.frozen = frozen;
+  workspace().kept.reset();
+  workspace().frozen = frozen;
 }
 
 }  // namespace pypto

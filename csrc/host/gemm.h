@@ -20,6 +20,7 @@ void multiply(const View& accumulator, const Product& product);
 
 // A product that does not accumulate, in whichever layout is quickest. It lasts until the next one.
 View compute(const Product& product);
+Hull room_for_products();  // where this thread's results of `compute` lie
 
 // Whether `compute_rows` suits a product. It writes the rows from `first` on, and nothing else.
 bool is_shallow(const Product& product);

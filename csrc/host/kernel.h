@@ -42,10 +42,11 @@ Program* create(Core& core) {
 
 struct Kernel {
   ProgramFactory cube, vector;  // null for a kind of core that takes no part
-  int pointer_count;
+  int pointer_count, scalar_cells;
   const bool *read, *written;  // per pointer parameter
   bool synchronizes_blocks;
   bool is_repeatable;  // it neither prints nor adds to memory
+  bool is_recordable;  // see recording.h
   bool* is_needed;     // per site: a move there has to be carried out, as skipped.h describes
 };
 

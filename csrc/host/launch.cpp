@@ -4,9 +4,9 @@
 #include <cstdio>
 #include <deque>
 #include <mutex>
+#include <optional>
 
-#include "host/core.h"
-#include "host/interrupts.h"
+#include "host/playback.h"
 
 namespace pypto {
 
@@ -15,6 +15,8 @@ struct Run {
   Interrupts interrupts;
   std::vector<std::atomic<bool>> is_taken;  // per block
   FrozenWeights frozen = frozen_weights();
+  std::shared_ptr<Recording> recording = Recording::find(launch);
+  const bool plays = recording && recording->is_ready();
   std::atomic<int64_t> working_threads{0};
   std::atomic<int64_t> failed_block{INT64_MAX};  // the first
   std::mutex mutex{};
@@ -33,7 +35,7 @@ namespace {
 // The largest Ascend 950 has this many cube cores, and twice as many vector cores.
 constexpr int64_t kMostCubeCores = 32;
 
-std::atomic<int64_t> restarts{0};
+std::atomic<int64_t> restarts{0}, playbacks{0};
 thread_local bool is_launching = false;
 
 struct RunningCore {
@@ -95,7 +97,11 @@ void run_to_end(Cores& cores) {
 }
 
 // Returns false if the block must be run again.
-bool try_block(const Launch& launch, Block& block, int64_t index) {
+bool try_block(Run& run, Block& block, int64_t index, const Regions& regions) {
+  if (run.plays) return run.recording->play(index, regions, run.interrupts), true;
+  const Launch& launch = run.launch;
+  std::optional<Recorder> recorder;
+  if (run.recording) recorder.emplace(*run.recording, index, regions);
   Cores cores;
   if (launch.trace) launch.trace->forget_chip();
   start_block(launch, block, index, cores);
@@ -110,13 +116,15 @@ bool try_block(const Launch& launch, Block& block, int64_t index) {
 // A thread starts with its own range, whose data its cache may still hold from the last launch.
 // Then it takes what the others have left, from the ends of their ranges.
 void run_blocks_in_turn(Run& run, int64_t begin, int64_t end) {
-  thread_local Block block;
+  thread_local Block own_block;
+  Block& block = own_block;
+  const Regions regions = run.recording ? regions_of(run.launch, block) : Regions{};
   const int64_t count = run.launch.block_count;
   for (int64_t turn = 0; turn < count; ++turn) {
     const int64_t index = begin + turn < end ? begin + turn : (end - 1 - turn + count) % count;
     if (index > run.failed_block || run.is_taken[index] || run.is_taken[index].exchange(true))
       continue;
-    while (!try_block(run.launch, block, index)) ++restarts;
+    while (!try_block(run, block, index, regions)) ++restarts;
     if (turn % 16 == 15 && run.interrupts.poll()) return;
   }
 }
@@ -233,19 +241,16 @@ extern "C" const Fault* pypto_launch(const Kernel* kernel, const int64_t* cells,
     host->parallel_for(0, run.launch.block_count, 1, work, &run);
   }
   is_launching = false;
-  if (run.failed_block == INT64_MAX && !run.interrupts.has_raised()) return nullptr;
+  const bool has_ended = run.failed_block == INT64_MAX && !run.interrupts.has_raised();
+  if (run.plays) {
+    ++playbacks;
+  } else if (run.recording) {
+    run.recording->finish(has_ended);
+  }
+  if (has_ended) return nullptr;
   std::copy_n(run.interrupts.error, 3, run.fault.error);
   return &(fault = run.fault);
 }
-
-// A launch whose pointers are yet to be given. Mirrored in pypto_ops/targets/host/executable.py.
-struct Prepared {
-  const Kernel* kernel;
-  const Host* host;
-  Print print;
-  int64_t cell_count;
-  // The cells follow. An Argument holds an index into `addresses`, nothing, and a size in bytes.
-};
 
 extern "C" const Fault* pypto_replay(const Prepared* prepared, const int64_t* addresses) {
   const auto* const pattern = reinterpret_cast<const int64_t*>(prepared + 1);
@@ -260,5 +265,6 @@ extern "C" const Fault* pypto_replay(const Prepared* prepared, const int64_t* ad
 }
 
 extern "C" int64_t pypto_restarts() { return restarts; }
+extern "C" int64_t pypto_playbacks() { return playbacks; }
 
 }  // namespace pypto

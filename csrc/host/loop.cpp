@@ -1,8 +1,25 @@
 #include "host/loop.h"
 
 #include "host/core.h"
+#include "host/recording.h"
 
 namespace pypto {
+namespace {
+
+// A recorded loop's settings. Its constants follow.
+struct RecordedLoop {
+  LoopBody body;
+  int64_t rows, cols, line_count;
+};
+
+void play_loop(const View* views, const void* settings) {
+  const auto* const loop = static_cast<const RecordedLoop*>(settings);
+  Lines lines[2 * kMostLoopOperands];
+  for (int64_t i = 0; i < loop->line_count; ++i) lines[i] = {views[i].data, views[i].line_stride};
+  loop->body({loop->rows, loop->cols, lines, reinterpret_cast<const float*>(loop + 1)});
+}
+
+}  // namespace
 
 bool open_loop(Core& core, LoopOperand* operands, int count, bool* is_needed) {
   const Tile& model =
@@ -52,9 +69,23 @@ bool open_loop(Core& core, LoopOperand* operands, int count, bool* is_needed) {
   return true;
 }
 
-Lines<char> open_store(Core& core, const Tensor& dst, TileRef src, Indices offsets, Indices order) {
+Lines open_store(Core& core, const Tensor& dst, TileRef src, Indices offsets, Indices order) {
   const View target = core.window(Use::Write, dst, offsets, order, *src).view;
   return {target.data, target.line_bytes()};
+}
+
+void run_loop(TileRef measure, std::initializer_list<Lines> lines,
+              std::initializer_list<float> constants, LoopBody body) {
+  const int64_t rows = measure->valid_rows, cols = measure->valid_cols;
+  if (!recorder) return body({rows, cols, lines.begin(), constants.begin()});
+  // Each operand lies in one memory, so its first byte tells which.
+  std::vector<View> views;
+  for (const Lines& x : lines) views.emplace_back(x.data, DataType::UINT8, 1, 1, x.stride);
+  const RecordedLoop loop{body, rows, cols, int64_t(views.size())};
+  std::vector<float> settings(sizeof(loop) / sizeof(float));
+  std::memcpy(settings.data(), &loop, sizeof(loop));
+  settings.insert(settings.end(), constants);
+  record(play_loop, views.data(), views.size(), settings.data(), settings.size() * sizeof(float));
 }
 
 }  // namespace pypto

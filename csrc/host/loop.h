@@ -7,12 +7,11 @@ namespace pypto {
 
 constexpr int kMostLoopOperands = 32;
 
-template <class Byte>
 struct Lines {
-  Byte* data;
+  char* data;
   int64_t stride;
 
-  PYPTO_INLINE Byte* operator[](int64_t row) const { return data + row * stride; }
+  PYPTO_INLINE char* operator[](int64_t row) const { return data + row * stride; }
 };
 
 struct LoopOperand {
@@ -22,8 +21,8 @@ struct LoopOperand {
   Shape shape;
   bool reads, writes;
   bool sets_extent;  // an op works on this tile's valid shape
-  Lines<const char> from = {};
-  Lines<char> to = {};  // null if the store is skipped
+  Lines from = {};
+  Lines to = {};  // null if the store is skipped
 };
 
 // Fills in `from` and `to`. Returns false, having done nothing, if one loop would not give what the
@@ -38,7 +37,19 @@ bool open_loop(Core& core, LoopOperand* operands, int count, bool* is_needed);
   }()
 
 // Where in global memory a store that ends the run puts its rows.
-Lines<char> open_store(Core& core, const Tensor& dst, TileRef src, Indices offsets, Indices order);
+Lines open_store(Core& core, const Tensor& dst, TileRef src, Indices offsets, Indices order);
+
+// All that the body of a loop works with.
+struct Loop {
+  int64_t rows, cols;
+  const Lines* lines;
+  const float* constants;
+};
+using LoopBody = void (*)(const Loop&);
+
+// Runs a loop over the valid shape of `measure`, as one step of a recording.
+void run_loop(TileRef measure, std::initializer_list<Lines> lines,
+              std::initializer_list<float> constants, LoopBody body);
 
 // Integers that a loop only reads, as the nearest floats.
 template <class T>

@@ -1,6 +1,7 @@
 #include "host/pairs.h"
 
 #include "host/minifloat.h"
+#include "host/recording.h"
 
 namespace pypto {
 namespace {
@@ -16,6 +17,7 @@ struct Part {
 
 // A pair of scales is a 16-bit element, which makes ZZ the same as ZN, and NN the same as NZ.
 Part in_pairs(Part part) {
+  give_up_recording();
   Tile& tile = part.tile;
   const bool down = pairs_run_down(tile);
   if ((down ? part.row : part.col) % 2) {

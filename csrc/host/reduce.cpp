@@ -4,6 +4,7 @@
 #include "host/core.h"
 #include "host/elements.h"
 #include "host/functions.h"
+#include "host/recording.h"
 #include "host/shuffle.h"
 #include "host/vector.h"
 
@@ -76,6 +77,24 @@ void reduce_slowly(const View& out, const View& src, op::Binary function) {
   copy(out, total);
 }
 
+void reduce_into(const View& target, const View& source, bool by_row, op::Binary function) {
+  if (by_row && (function == op::mul || size_of(source.dtype) == 1 || size_of(source.dtype) == 8))
+    return reduce_slowly(target.transposed(), source.transposed(), function);
+  if (function == op::mul) return reduce_slowly(target, source, function);
+  with_type(source.dtype, [&](auto type) {
+    using T = decltype(type);
+    const auto run = [&](auto combine) {
+      if (!by_row) return reduce_columns<T>(target, source, combine);
+      if constexpr (sizeof(T) == 2 || sizeof(T) == 4)
+        reduce_rows<T>(target, source, function == op::add, combine);
+    };
+    if (function == op::add) return run([](auto a, auto b) { return a + b; });
+    if (function == op::maximum)
+      return run([](auto a, auto b) { return lanewise<op::maximum>(a, b); });
+    run([](auto a, auto b) { return lanewise<op::minimum>(a, b); });
+  });
+}
+
 // One whole vector for each row, holding that row's value in every lane.
 Input repeat_per_row(const View& values) {
   char* const repeated = staging.reserve(values.rows * kVectorBytes);
@@ -96,21 +115,10 @@ void reduce(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef
   if (source.empty()) return;
   const bool by_row = axis == op::row;
   const View target = core.write(*out, by_row ? source.rows : 1, by_row ? 1 : source.cols);
-  if (by_row && (function == op::mul || size_of(source.dtype) == 1 || size_of(source.dtype) == 8))
-    return reduce_slowly(target.transposed(), source.transposed(), function);
-  if (function == op::mul) return reduce_slowly(target, source, function);
-  with_type(source.dtype, [&](auto type) {
-    using T = decltype(type);
-    const auto run = [&](auto combine) {
-      if (!by_row) return reduce_columns<T>(target, source, combine);
-      if constexpr (sizeof(T) == 2 || sizeof(T) == 4)
-        reduce_rows<T>(target, source, function == op::add, combine);
-    };
-    if (function == op::add) return run([](auto a, auto b) { return a + b; });
-    if (function == op::maximum)
-      return run([](auto a, auto b) { return lanewise<op::maximum>(a, b); });
-    run([](auto a, auto b) { return lanewise<op::minimum>(a, b); });
-  });
+  const auto work = [axis, function](const View& to, const View& from) {
+    reduce_into(to, from, axis == op::row, function);
+  };
+  perform(work, target, source);
 }
 
 // As in maximum and minimum, a NaN wins.
@@ -143,8 +151,10 @@ void expand(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef
   const bool by_row = axis == op::row;
   View values = core.read(*line, by_row ? source.rows : 1, by_row ? 1 : source.cols).view;
   values.line_stride = 0;
-  const Input second = by_row ? repeat_per_row(values) : Input(values);
-  apply(function, core.write(*out, source.rows, source.cols), source, second);
+  const auto work = [axis, function](const View& to, const View& from, const View& repeated) {
+    apply(function, to, from, axis == op::row ? repeat_per_row(repeated) : Input(repeated));
+  };
+  perform(work, core.write(*out, source.rows, source.cols), source, values);
 }
 
 void fillpad(Core& core, TileRef out, TileRef src, FillPadMode) {
@@ -169,10 +179,11 @@ void fillpad(Core& core, TileRef out, TileRef src, FillPadMode) {
 }
 
 void fill_index(Core& core, TileRef out, int64_t start) {
-  const View target = core.write(*out, out->valid_rows, out->valid_cols);
-  for (int64_t i = 0; i < target.rows * target.cols; ++i) {
-    store_bytes(target.at(0, i), static_cast<std::int32_t>(start + i));
-  }
+  const auto work = [start](const View& to) {
+    for (int64_t i = 0; i < to.rows * to.cols; ++i)
+      store_bytes(to.at(0, i), static_cast<std::int32_t>(start + i));
+  };
+  perform(work, core.write(*out, out->valid_rows, out->valid_cols));
 }
 
 void transpose(Core& core, TileRef out, TileRef src) {

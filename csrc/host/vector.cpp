@@ -6,6 +6,7 @@
 #include "host/elements.h"
 #include "host/functions.h"
 #include "host/pairs.h"
+#include "host/recording.h"
 #include "host/shuffle.h"
 
 namespace pypto {
@@ -61,14 +62,19 @@ void repeat(char (&vector)[kVectorBytes], DataType dtype, Scalar value) {
   }
 }
 
-// The second operand of an op, which holds a scalar in the op's dtype.
+// The second operand of an op is a tile's view, or else a scalar, whose view has no data.
+View read_second(Core& core, const Operand& operand, const View& like) {
+  return operand.tile ? core.read(*operand.tile, like.rows, like.cols).view
+                      : View(nullptr, like.dtype);
+}
+
 class SecondOperand {
  public:
-  SecondOperand(Core& core, const Operand& operand, const View& like) {
-    if (operand.tile) {
-      input_ = core.read(*operand.tile, like.rows, like.cols).view;
+  SecondOperand(const View& view, Scalar scalar) {
+    if (view.data) {
+      input_ = view;
     } else {
-      repeat(repeated_, like.dtype, operand.scalar);
+      repeat(repeated_, view.dtype, scalar);
     }
   }
   SecondOperand(const SecondOperand&) = delete;
@@ -114,6 +120,36 @@ void for_each_mask_word(const View& data, Visit visit) {
   }
 }
 
+void compare_into(const View& bits, op::Compare function, const View& first, Input b) {
+  with_type(first.dtype, [&, a = Input(first)](auto type) {
+    using T = decltype(type);
+    for_each_mask_word(first, [&](int64_t row, int64_t start, int64_t length) {
+      std::uint64_t word = 0;
+      for_each_vector<kCount<T>>(length, [&](int64_t i, int64_t count) PYPTO_LAMBDA {
+        word |= bits_of(holds(function, a.load<T>(row, start + i, count),
+                              b.load<T>(row, start + i, count)))
+                << i;
+      });
+      store_bytes(bits.at(row, start / 8), word, (length + 7) / 8);
+    });
+  });
+}
+
+void select_into(const View& target, const View& bits, const View& first, Input b) {
+  with_type(first.dtype, [&, a = Input(first)](auto type) {
+    using T = decltype(type);
+    for_each_mask_word(first, [&](int64_t row, int64_t start, int64_t length) {
+      const auto word = load_bytes<std::uint64_t>(bits.at(row, start / 8), (length + 7) / 8);
+      char* const line = target.at(row, start);
+      for_each_vector<kCount<T>>(length, [&](int64_t i, int64_t count) PYPTO_LAMBDA {
+        const auto chosen =
+            choose(word >> i, a.load<T>(row, start + i, count), b.load<T>(row, start + i, count));
+        store_lanes<T>(line + i * sizeof(T), chosen, count);
+      });
+    });
+  });
+}
+
 }  // namespace
 
 void fill(const View& out, Scalar value) {
@@ -149,17 +185,23 @@ void apply(op::Binary function, const View& out, Input left, Input right) {
 
 void unary(Core& core, op::Unary function, TileRef out, TileRef src) {
   const View source = core.read(*src, out->valid_rows, out->valid_cols).view;
-  apply(function, core.write(*out, source.rows, source.cols), source);
+  const auto work = [function](const View& to, const View& from) { apply(function, to, from); };
+  perform(work, core.write(*out, source.rows, source.cols), source);
 }
 
 void binary(Core& core, op::Binary function, TileRef out, TileRef left, Operand right) {
   const View first = core.read(*left, out->valid_rows, out->valid_cols).view;
-  const SecondOperand second(core, right, first);
-  apply(function, core.write(*out, first.rows, first.cols), first, second);
+  const View second = read_second(core, right, first);
+  const auto work = [function, scalar = right.scalar](const View& to, const View& a,
+                                                      const View& b) {
+    apply(function, to, a, SecondOperand(b, scalar));
+  };
+  perform(work, core.write(*out, first.rows, first.cols), first, second);
 }
 
 void expands(Core& core, TileRef out, Scalar value) {
-  fill(core.write(*out, out->valid_rows, out->valid_cols), value);
+  perform([value](const View& to) { fill(to, value); },
+          core.write(*out, out->valid_rows, out->valid_cols));
 }
 
 void cast(Core& core, TileRef out, TileRef src, RoundMode mode) {
@@ -172,44 +214,29 @@ void cast(Core& core, TileRef out, TileRef src, RoundMode mode) {
     for (int i = 0; i < kLanes; ++i) x[i] = round_to_whole(x[i], mode);
     return x;
   };
-  map<float>(target, to_whole, Input(source));
+  perform([to_whole](const View& to, const View& from) { map<float>(to, to_whole, Input(from)); },
+          target, source);
 }
 
 void compare(Core& core, op::Compare function, TileRef mask, TileRef left, Operand right) {
   const View first = core.read(*left, left->valid_rows, left->valid_cols).view;
-  const SecondOperand second(core, right, first);
-  const View bits = core.write(*mask, first.rows, round_up(first.cols, 8) / 8);
-  with_type(first.dtype, [&, a = Input(first), b = Input(second)](auto type) {
-    using T = decltype(type);
-    for_each_mask_word(first, [&](int64_t row, int64_t start, int64_t length) {
-      std::uint64_t word = 0;
-      for_each_vector<kCount<T>>(length, [&](int64_t i, int64_t count) PYPTO_LAMBDA {
-        word |= bits_of(holds(function, a.load<T>(row, start + i, count),
-                              b.load<T>(row, start + i, count)))
-                << i;
-      });
-      store_bytes(bits.at(row, start / 8), word, (length + 7) / 8);
-    });
-  });
+  const View second = read_second(core, right, first);
+  const auto work = [function, scalar = right.scalar](const View& to, const View& a,
+                                                      const View& b) {
+    compare_into(to, function, a, SecondOperand(b, scalar));
+  };
+  perform(work, core.write(*mask, first.rows, round_up(first.cols, 8) / 8), first, second);
 }
 
 void select(Core& core, TileRef out, TileRef mask, TileRef left, Operand right, TileRef) {
   const View first = core.read(*left, out->valid_rows, out->valid_cols).view;
-  const SecondOperand second(core, right, first);
+  const View second = read_second(core, right, first);
   const View bits = core.read(*mask, first.rows, round_up(first.cols, 8) / 8).view;
-  const View target = core.write(*out, first.rows, first.cols);
-  with_type(first.dtype, [&, a = Input(first), b = Input(second)](auto type) {
-    using T = decltype(type);
-    for_each_mask_word(first, [&](int64_t row, int64_t start, int64_t length) {
-      const auto word = load_bytes<std::uint64_t>(bits.at(row, start / 8), (length + 7) / 8);
-      char* const line = target.at(row, start);
-      for_each_vector<kCount<T>>(length, [&](int64_t i, int64_t count) PYPTO_LAMBDA {
-        const auto chosen =
-            choose(word >> i, a.load<T>(row, start + i, count), b.load<T>(row, start + i, count));
-        store_lanes<T>(line + i * sizeof(T), chosen, count);
-      });
-    });
-  });
+  const auto work = [scalar = right.scalar](const View& to, const View& choices, const View& a,
+                                            const View& b) {
+    select_into(to, choices, a, SecondOperand(b, scalar));
+  };
+  perform(work, core.write(*out, first.rows, first.cols), bits, first, second);
 }
 
 }  // namespace pypto

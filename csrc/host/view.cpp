@@ -1,6 +1,7 @@
 #include "host/view.h"
 
 #include "host/convert.h"
+#include "host/recording.h"
 #include "host/shuffle.h"
 
 namespace pypto {
@@ -122,12 +123,11 @@ bool View::contains(const View& other) const {
 }
 
 void copy(const View& to, const View& from, RoundMode mode) {
-  const Converter convert(to.dtype, from.dtype, mode);
-  if (to.by_columns == from.by_columns) {
-    copy_lines(to, from, convert);
-  } else {
-    copy_across(to, from, convert);
-  }
+  const auto work = [mode](const View& target, const View& source) {
+    const Converter convert(target.dtype, source.dtype, mode);
+    (target.by_columns == source.by_columns ? copy_lines : copy_across)(target, source, convert);
+  };
+  if (!to.empty()) perform(work, to, from);
 }
 
 }  // namespace pypto

@@ -16,17 +16,13 @@ from torch._inductor.codegen.custom_extern_kernel_codegen import (
 )
 from torch._inductor.virtualized import V
 from torch.autograd import profiler
-from torch.utils._pytree import tree_leaves
 
 from pypto_ops.ops.library import REPLAYED
 
-_CONSTANTS = (type(None), int, float, str, torch.dtype)
 
-
-def call_site(name: str, has_fixed_layout: bool) -> Callable[..., Any]:
+def call_site(name: str) -> Callable[..., Any]:
     """Called by generated code as it is imported, once for each use of an op."""
-    op, replayed = getattr(torch.ops.pypto, name).default, REPLAYED[name]
-    direct = replayed.for_one_layout() if has_fixed_layout else replayed
+    op, direct = getattr(torch.ops.pypto, name).default, REPLAYED[name].entry()
     defaults = [(argument.name, argument.default_value) for argument in op._schema.arguments]
 
     def call(*args: Any, **named: Any) -> Any:
@@ -47,15 +43,8 @@ def register(is_our_compile: Callable[[], bool]) -> None:
             name = node.op_overload._opname
             node.python_kernel_name = site = f"pypto_{name.lstrip('_')}_{node.get_name()}"
             code.add_import_once(f"from {__name__} import call_site")
-            code.header.writeline(f"{site} = call_site({name!r}, {_has_fixed_layout(node)})")
+            code.header.writeline(f"{site} = call_site({name!r})")
         write_line(wrapper.ExternKernelAllocLine(code, node))
 
     for name in REPLAYED:
         CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.pypto.{name}.default"] = CustomCodegen(write_call)
-
-
-def _has_fixed_layout(node: Any) -> bool:
-    layouts = [[*x.get_size(), *x.get_stride()] for x in node.inputs]
-    values = tree_leaves([layouts, node.constant_args, node.kwargs])
-    # Layouts hold sympy's expressions, and other arguments plain constants or SymInts.
-    return all(isinstance(x, _CONSTANTS) or getattr(x, "is_number", False) for x in values)

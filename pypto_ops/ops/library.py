@@ -14,7 +14,7 @@ from pypto_ops.errors import LaunchError, LaunchTypeError
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ops import autocast as autocasting
 from pypto_ops.ops import batching
-from pypto_ops.runtime.replay import Replayed
+from pypto_ops.runtime.replay import Replayed, new_shortcuts
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -44,7 +44,7 @@ def define(
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     replayed = REPLAYED[name] = Replayed(run)
-    _library.impl(name, replayed, "CompositeExplicitAutograd")
+    _library.impl(name, replayed.entry(), "CompositeExplicitAutograd")
     qualified = f"pypto::{name}"
 
     def differentiate(ctx: Any, *grads: Any) -> Any:
@@ -66,12 +66,15 @@ def define(
 def _with_shortcut(with_autograd: Callable[..., Any], replayed: Replayed) -> Callable[..., Any]:
     """Spares a plain call its second trip through the dispatcher, which is half of its cost."""
     is_grad_enabled, any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
+    shortcuts = new_shortcuts()
 
     def call(keys: torch._C.DispatchKeySet, *args: Any) -> Any:
         if forward_ad._current_level >= 0 and any(map(_has_tangent, tree_leaves(args))):
             raise LaunchError("pypto's ops have no forward-mode derivative: use reverse mode")
+        if (result := shortcuts.run(*args)) is not None:
+            return result
         if keys == _PLAIN_CPU_KEYS and not (is_grad_enabled() and any_requires_grad(*args)):
-            if (result := replayed.replay(args)) is not None:
+            if (result := replayed.replay(args, shortcuts)) is not None:
                 return result
         return with_autograd(keys, *args)
 

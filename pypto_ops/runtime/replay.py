@@ -16,15 +16,15 @@ from torch import Tensor
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from pypto_ops.ir.enums import CoreKind
-from pypto_ops.runtime.selection import choice_of_target, target_on
+from pypto_ops.runtime.selection import CHOICE_GETTERS, target_on
+from pypto_ops.runtime.shortcuts import Route, Shortcuts
 from pypto_ops.runtime.tally import tally
 from pypto_ops.targets.base import Executable
-from pypto_ops.targets.host.executable import HostExecutable
+from pypto_ops.targets.host.executable import HostExecutable, PreparedLaunch
 
 _MAX_PLANS = 4096
 _CUBE = CoreKind.CUBE
 _address = Tensor.data_ptr
-_thread_count = torch.get_num_threads
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class _Plan:
         self._container = None if isinstance(result, Tensor) else type(result)
         self._allocators = [_allocator(x) for x in outputs]
         self._steps: list[Callable[[list[Tensor]], None]] = []
+        self._on_host: list[PreparedLaunch] = []
         # Where inputs shared their memory, it is not known which of them a kernel was given.
         self._distances = [
             (i, j, _address(tensors[j]) - _address(tensors[i]))
@@ -59,7 +60,8 @@ class _Plan:
                 at: (number, max(_span(tensors[number]), _span(launch.values[at])))
                 for at, number in sources.items()
             }
-            self._steps.append(executable.prepare(values, block_dim, extents, len(tensors)))
+            self._on_host.append(executable.prepare(values, block_dim, extents))
+            self._steps.append(self._on_host[-1].run)
             return
 
         def step(given: list[Tensor]) -> None:
@@ -69,6 +71,13 @@ class _Plan:
             executable.launch(filled, block_dim, None)
 
         self._steps.append(step)
+
+    def route(self) -> Route | None:
+        """For a plan whose launches the host engine can make by itself."""
+        steps = tuple(self._on_host)
+        if len(steps) < len(self._steps):
+            return None
+        return Route(tuple(self._distances), tuple(self._allocators), steps, self._container)
 
     def run(self, tensors: list[Tensor]) -> Any:
         """Returns None, having done nothing, if these inputs are not aliased as the first were."""
@@ -99,6 +108,10 @@ def do_not_replay() -> None:
         launches.append(None)
 
 
+def new_shortcuts() -> Shortcuts:
+    return Shortcuts([*CHOICE_GETTERS, torch.get_num_threads, torch.is_grad_enabled, _recorded.get])
+
+
 class Replayed:
     """Wraps an op whose outputs are new tensors that nothing but its kernels writes to.
 
@@ -109,11 +122,32 @@ class Replayed:
         self._run = run
         self._plans: dict[tuple[Any, ...], _Plan] = {}
 
-    def __call__(self, *args: Any) -> Any:
+    def entry(self) -> Callable[..., Any]:
+        """The op as a function, with shortcuts of its own."""
+        shortcuts = new_shortcuts()
+
+        def call(*args: Any) -> Any:
+            result = shortcuts.run(*args)
+            if result is None:
+                result = self.replay(args, shortcuts)
+            return self._run_and_plan(args) if result is None else result
+
+        return call
+
+    def replay(self, args: Sequence[Any], shortcuts: Shortcuts) -> Any:
+        """The result, or None if there is no plan for these arguments."""
+        if _recorded.get() is not None:
+            return None
+        tensors: list[Tensor] = []
+        plan = self._plans.get(_key(args, tensors))
+        result = plan.run(tensors.copy()) if plan else None
+        if result is not None and plan and (route := plan.route()):
+            shortcuts.add(args, tensors, route)
+        return result
+
+    def _run_and_plan(self, args: Sequence[Any]) -> Any:
         if _recorded.get() is not None:
             return self._run(*args)  # the op that called this one records for both
-        if (result := self.replay(args)) is not None:
-            return result
         launches: list[_Launch | None] = []
         token = _recorded.set(launches)
         try:
@@ -127,33 +161,6 @@ class Replayed:
                 self._plans.clear()
             self._plans[key] = plan
         return result
-
-    def replay(self, args: Sequence[Any]) -> Any:
-        """The result, or None if there is no plan for these arguments."""
-        tensors: list[Tensor] = []
-        plan = self._plans.get(_key(args, tensors))
-        return plan.run(tensors) if plan and _recorded.get() is None else None
-
-    def for_one_layout(self) -> Callable[..., Any]:
-        """This op, for a caller whose CPU tensors differ from call to call in their data alone."""
-        known: dict[tuple[Any, ...], _Plan | None] = {}
-
-        def call(*args: Any) -> Any:
-            settings = choice_of_target(), _thread_count()
-            if plan := known.get(settings):
-                tensors: list[Tensor] = []
-                for arg in args:
-                    if isinstance(arg, Tensor):
-                        tensors.append(arg)
-                    elif type(arg) is list and arg and type(arg[0]) is not int:
-                        tensors += arg
-                if (result := plan.run(tensors)) is not None:
-                    return result
-            result = self(*args)
-            known[settings] = self._plans.get(_key(args, []))
-            return result
-
-        return call
 
 
 def _key(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:

@@ -23,6 +23,9 @@ _TARGETS = {
 }
 _BY_DEVICE = {"cpu": "cpu", "npu": "ascend", "cuda": "triton"}
 _chosen: ContextVar[str | None] = ContextVar("target", default=None)
+# What can override the device's target. A miss in `os.environ` itself is slow.
+_from_environment = functools.partial(os.environ._data.get, b"PYPTO_TARGET")  # type: ignore[attr-defined]
+CHOICE_GETTERS = (_chosen.get, _from_environment)
 
 
 @contextlib.contextmanager
@@ -64,14 +67,9 @@ def target_for(device_type: str) -> Target:
     return result
 
 
-def choice_of_target() -> str | bytes | None:
-    """The name that overrides the device's target. A miss in `os.environ` itself is slow."""
-    return _chosen.get() or os.environ._data.get(b"PYPTO_TARGET")  # type: ignore[attr-defined]
-
-
 def target_on(device: torch.device) -> Target:
     """As `target_for`, at a fifth of the cost."""
-    return _remembered(device, choice_of_target())
+    return _remembered(device, _chosen.get() or _from_environment())
 
 
 @functools.cache

@@ -8,5 +8,8 @@ class Tally:
     launches: int = 0
     findings: int = 0
 
+    def count_launch(self) -> None:
+        self.launches += 1
+
 
 tally = Tally()

@@ -44,7 +44,7 @@ def test_a_call_follows_the_target():
 
 
 def test_inputs_that_were_one_tensor_at_first():
-    call = library.REPLAYED["add"].for_one_layout()
+    call = library.REPLAYED["add"].entry()
     x, y = randn(5, 7), randn(5, 7)
     for a, b in [(x, x), (x, x), (x, y), (y, x), (y, y)]:
         assert torch.equal(call(a, b), a + b)

@@ -6,7 +6,10 @@ from op_checks import LAYOUTS
 from support import randn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import pypto_ops
 from pypto_ops.ops import add as add_module
+from pypto_ops.runtime import replay
+from pypto_ops.runtime.tally import tally
 
 ops = torch.ops.pypto
 
@@ -55,7 +58,7 @@ def test_modes_and_autograd_still_see_a_planned_call():
             return op(*args)
 
     x, y, seen = randn(19), randn(19), []
-    ops.add(x, y)
+    warm(ops.add, x, y)
     with Watch():
         ops.add(x, y)
     assert seen == [ops.add.default]
@@ -90,3 +93,57 @@ def test_a_change_of_thread_count():
             assert torch.equal(ops.matmul(a, b), a @ b)
     finally:
         torch.set_num_threads(threads)
+
+
+def warm(op, *args):
+    """Plans a call, records it, and adds its shortcut."""
+    for _ in range(3):
+        op(*args)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_warm_call_is_left_to_the_engine(mode, monkeypatch):
+    with mode():
+        warm(ops.add, randn(3, 23), randn(23), 2)
+        monkeypatch.delattr(replay, "_key")
+        x, y, before = whole(3, 23), whole(23), tally.launches
+        assert torch.equal(ops.add(x, y, 2), x + 2 * y)
+    assert tally.launches == before + 1
+
+
+def test_a_warm_call_is_not_taken_for_an_unlike_one():
+    x, y = whole(6, 6), whole(6, 6)
+    unlike = [(x, y, 2), (x, y.t(), 1), (x, y[0], 1), (x, y.half(), 1), (x, x, 1), (x, y, 1.5)]
+    for a, b, alpha in unlike:
+        warm(ops.add, x, y, 1)
+        assert torch.equal(ops.add(a, b, alpha), a + alpha * b)
+
+
+def test_a_warm_call_follows_the_grad_mode_and_the_target():
+    x, weight = randn(3, 29), torch.nn.Parameter(randn(29))
+    with torch.no_grad():
+        warm(ops.rms_norm, x, weight)
+        with pypto_ops.profile() as profile:
+            ops.rms_norm(x, weight)
+    assert "norm" in str(profile)
+    assert ops.rms_norm(x, weight).grad_fn is not None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_warm_call_gives_what_a_first_call_does(dtype):
+    def attend(q, k, v):
+        return ops.attention(q, k, v, None, True)
+
+    cases = [
+        (ops.softmax, [(37, 75)]),
+        (ops.layer_norm, [(37, 75), (75,), (75,)]),
+        (ops.swiglu, [(37, 75)] * 2),
+        (ops.rope, [(3, 37, 22), (37, 22), (37, 22)]),
+        (ops.linear, [(37, 75), (290, 75), (290,)]),
+        (attend, [(1, 2, 141, 24)] * 3),
+    ]
+    for op, shapes in cases:
+        inputs = [randn(*shape, dtype=dtype) for shape in shapes]
+        first = op(*inputs)
+        warm(op, *map(torch.randn_like, inputs))
+        assert torch.equal(op(*inputs), first), op

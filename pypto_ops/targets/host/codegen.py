@@ -31,6 +31,7 @@ from pypto_ops.targets.c_family import (
     variables_of,
 )
 from pypto_ops.targets.host.loops import FUNCTION_NAMES, LoopWriter
+from pypto_ops.targets.host.recording import is_recordable
 from pypto_ops.targets.host.registers import CallWriter, address_expression
 from pypto_ops.targets.host.runs import Run, group_runs
 from pypto_ops.targets.host.threads import ThreadWriter, function_name
@@ -69,11 +70,11 @@ class _HostPrinter(CPrinter):
         self.vector_call: CallWriter | None = None  # the one being written
         self.pointers = [param for param in kernel.params if isinstance(param.type, n.PointerType)]
         self.cells: dict[n.Param, int] = {}
-        cell = 0
+        self.cell_count = 0
         for param in kernel.params:
             if param not in self.pointers:
-                self.cells[param] = cell
-                cell += param.length or 1
+                self.cells[param] = self.cell_count
+                self.cell_count += param.length or 1
 
     def file(self) -> Iterator[str]:
         yield from ("namespace pypto {", "namespace {", "")
@@ -90,8 +91,10 @@ class _HostPrinter(CPrinter):
             yield f"constexpr bool {table}[] = {{{', '.join(flags)}}};"
         yield f"bool is_needed[{len(self.sites) + 1}];"
         yield from ("", "}  // namespace", "")
-        facts = f"{synchronizes_blocks(self.kernel)}, {_is_repeatable(self.kernel)}".lower()
-        pointers = f"{len(self.pointers)}, kRead, kWritten"
+        together = synchronizes_blocks(self.kernel)
+        recordable = not (self.traced or together) and is_recordable(self.kernel)
+        facts = f"{together}, {_is_repeatable(self.kernel)}, {recordable}".lower()
+        pointers = f"{len(self.pointers)}, {self.cell_count}, kRead, kWritten"
         fields = ", ".join([*factories.values(), pointers, facts, "is_needed"])
         yield f'extern "C" const Kernel pypto_kernel = {{{fields}}};'
         yield from ("", "}  // namespace pypto")

@@ -6,7 +6,7 @@ import ctypes
 import os
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,6 +33,19 @@ class _Table(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("bytes", ctypes.c_int64))
 
 
+class PreparedLaunch(NamedTuple):
+    """Its pointers are yet to be given. `csrc/host/shortcuts.cpp` reads the first two."""
+
+    prepared: bytes
+    raise_fault: Callable[[int], None]
+    executable: HostExecutable
+
+    def run(self, tensors: list[torch.Tensor]) -> None:
+        addresses = struct.pack(f"{len(tensors)}Q", *map(torch.Tensor.data_ptr, tensors))
+        if fault := self.executable.replay(self.prepared, addresses):
+            self.raise_fault(fault)
+
+
 class HostExecutable:
     def __init__(self, legend: Legend, library: ctypes.CDLL):
         self.legend = legend
@@ -49,17 +62,21 @@ class HostExecutable:
         self._launch.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_void_p] * 3)
         self._print = print_callback(legend) if prints(legend.kernel) else None
         self._launch.restype = ctypes.c_void_p
-        library.pypto_replay.restype = ctypes.c_void_p
+        self.replay = library.pypto_replay
+        self.replay.restype = ctypes.c_void_p
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
         cells = self._cells(values, block_dim)
         if fault := self._launch(self._kernel, cells, _HOST, None, self._print):
-            raise LaunchError(self.legend.explain(_read_fault(fault)))
+            self._raise_fault(fault)
+
+    def _raise_fault(self, address: int) -> None:
+        raise LaunchError(self.legend.explain(_read_fault(address)))
 
     def prepare(
-        self, values: Sequence[Any], block_dim: int, sources: dict[int, tuple[int, int]], count: int
-    ) -> Callable[[list[torch.Tensor]], None]:
-        """A launch to be made with a list of `count` tensors.
+        self, values: Sequence[Any], block_dim: int, sources: dict[int, tuple[int, int]]
+    ) -> PreparedLaunch:
+        """A launch to be made with a list of tensors.
 
         `sources` gives, for a pointer's position, its index in that list and the bytes behind it.
         """
@@ -67,15 +84,13 @@ class HostExecutable:
         arguments = [cell for index, size in pointers for cell in (index, 0, size)]
         cells = self._pack(block_dim, *arguments, *self._scalars(values))
         printer = ctypes.cast(self._print, ctypes.c_void_p).value if self._print else 0
-        head = struct.pack("QQQq", self._kernel, ctypes.addressof(_HOST), printer, len(cells) // 8)
-        prepared, replay = head + cells, self._library.pypto_replay
-        pack, address = struct.Struct(f"{count}Q").pack, torch.Tensor.data_ptr
+        replay = ctypes.cast(self.replay, ctypes.c_void_p).value
+        head = replay, self._kernel, ctypes.addressof(_HOST), printer, len(cells) // 8
+        return PreparedLaunch(struct.pack("QQQQq", *head) + cells, self._raise_fault, self)
 
-        def launch(tensors: list[torch.Tensor]) -> None:
-            if fault := replay(prepared, pack(*map(address, tensors))):
-                raise LaunchError(self.legend.explain(_read_fault(fault)))
-
-        return launch
+    def shortcut_runner(self, table: tuple[Any, ...]) -> Callable[..., Any]:
+        signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
+        return signature(("pypto_shortcut_runner", self._library))(table)
 
     def _cells(self, values: Sequence[Any], block_dim: int) -> bytes:
         cells = [block_dim]

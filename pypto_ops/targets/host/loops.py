@@ -38,6 +38,8 @@ class LoopWriter:
         self._expression = expression
         self._operands: dict[tuple[Hashable, str], _Operand] = {}
         self._constants: list[str] = []
+        self._stored: dict[str, str] = {}
+        self._before_loop: list[str] = []
         self._before_row: list[str] = []
         self._body: list[str] = []
         self._after_row: list[str] = []
@@ -52,9 +54,10 @@ class LoopWriter:
 
     def _read(self, value: n.Expr, like: _Operand, shape: str = "kWhole") -> str:
         if not is_tile(value):
-            name = f"k{len(self._constants)}"
-            scalar = f"splat(float({self._expression(value)}))"
-            self._constants.append(f"const Floats {name} = rounded<{like.element}>({scalar});")
+            number = len(self._constants)
+            name, scalar = f"k{number}", f"splat(loop.constants[{number}])"
+            self._constants.append(f"float({self._expression(value)})")
+            self._before_loop.append(f"const Floats {name} = rounded<{like.element}>({scalar});")
             return f"repeated({name}, at)"
         operand = self._operand(value, shape)
         if not operand.value:
@@ -113,7 +116,7 @@ class LoopWriter:
     def _store(self, call: n.Op) -> None:
         names = ("dst_tensor", "src_tile", "offsets", "order")
         args = ", ".join(self._expression(call.args[name]) for name in names)
-        self._constants.append(f"const auto stored = open_store(core, {args});")
+        self._stored["stored"] = f"open_store(core, {args})"
         source = self._operand(call.args["src_tile"])
         self._body.append(f"store_batch<{source.element}>(stored[row], at, {source.value});")
 
@@ -133,14 +136,17 @@ class LoopWriter:
         measure = next(x.number for x in tiles if x.sets_extent)
         width = tiles[measure].tile.type.shape[1]
         written = [x for x in tiles if x.writes and x.shape != "kBits"]
+        lines = {f"from{x.number}": f"tiles[{x.number}].from" for x in tiles if x.reads}
+        lines |= {f"to{x.number}": f"tiles[{x.number}].to" for x in written} | self._stored
+        yield f"run_loop(tiles[{measure}].tile, {{{', '.join(lines.values())}}},"
+        yield f"         {{{', '.join(self._constants)}}}, [](const Loop& loop) {{"
         # Local copies, which the compiler can see that the stores leave alone.
-        yield f"const int64_t rows = tiles[{measure}].tile->valid_rows;"
-        yield f"const int64_t cols = tiles[{measure}].tile->valid_cols;"
-        yield from (
-            f"const auto from{x.number} = tiles[{x.number}].from;" for x in tiles if x.reads
-        )
-        yield from (f"const auto to{x.number} = tiles[{x.number}].to;" for x in written)
-        yield from self._constants
+        yield "  const int64_t rows = loop.rows, cols = loop.cols;"
+        yield from (f"  const Lines {name} = loop.lines[{i}];" for i, name in enumerate(lines))
+        yield from indent([*self._before_loop, *self._rows(written, width)])
+        yield "});"
+
+    def _rows(self, written: list[_Operand], width: int) -> Iterator[str]:
         stores = [
             f"if (to{x.number}.data) store_batch<{x.element}>(to{x.number}[row], at, {x.value});"
             for x in written

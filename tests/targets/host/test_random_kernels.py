@@ -89,10 +89,10 @@ def kernel(x: Matrix, y: Matrix, out: pl.Tensor[[{m}, {n}], pl.DT_FP32]):
 
 def check(path, source, x, y, expected, rng):
     kernel, blocks = load_module(path / "random_kernel.py", source).kernel, rng.randint(1, 4)
-    for target in ("cpu", "sim"):
+    for target in ("cpu", "cpu", "cpu", "sim"):  # the last on `cpu` plays a recording
         out = poisoned(*expected.shape, dtype=expected.dtype)
         with pypto_ops.target(target), pypto_ops.findings("raise"):
-            kernel[None, blocks](x, y, out)
+            kernel[None, blocks](x.clone(), y.clone(), out)
         assert torch.equal(out, expected), f"{target}\n{source}"
 
 
@@ -206,4 +206,8 @@ def test_putting_writes_off_changes_nothing():
         for target, out in zip(("cpu", "sim"), outs, strict=True):
             with pypto_ops.target(target), pypto_ops.findings("off"):
                 interpret(x, out, Script(words))
+        assert torch.equal(*outs), seed
+        with pypto_ops.target("cpu"):
+            interpret(torch.randn_like(x), torch.zeros_like(out), Script(words))  # is recorded
+            interpret(x, out.zero_(), Script(words))
         assert torch.equal(*outs), seed

@@ -1,0 +1,145 @@
+// Repeats an op's planned launches without running any Python. pypto_ops/runtime/shortcuts.py makes
+// the tuples that this reads, and says what is in them.
+#include <vector>
+
+#include "host/core.h"
+#include "host/python.h"
+
+namespace pypto {
+namespace {
+
+using namespace python;
+
+enum TableField {
+  kKnown,
+  kNone,
+  kTensor,
+  kList,
+  kPlainTypes,
+  kShapeOf,
+  kAddressOf,
+  kSettingGetters,
+  kCount
+};
+enum ShortcutField { kPattern, kAreAlike, kSettings, kDistances, kAllocators, kSteps, kContainer };
+enum StepField { kPrepared, kRaiseFault };
+
+// Whether `args` are what the pattern spells out. If so, `tensors` has what stands where it has
+// the class `Tensor`.
+bool match(Tuple table, Tuple args, Tuple pattern, std::vector<Object*>& tensors) {
+  if (args.size() != pattern.size()) return false;
+  for (Size i = 0, count = args.size(); i < count; ++i) {
+    Object *const given = args[i], *const wanted = pattern[i];
+    if (wanted == table[kTensor]) {
+      tensors.push_back(given);
+    } else if (given != wanted) {
+      const Owned type(PyObject_Type(given));
+      if (type != Owned(PyObject_Type(wanted))) return false;
+      const bool is_same = type == table[kList]
+                               ? match(table, {Owned(PySequence_Tuple(given))},
+                                       {Owned(PySequence_Tuple(wanted))}, tensors)
+                               : truth(PyObject_RichCompareBool(given, wanted, kEqual));
+      if (!is_same) return false;
+    }
+  }
+  return true;
+}
+
+bool suits(Tuple table, Tuple shortcut, Tuple args, std::vector<Object*>& tensors) {
+  tensors.clear();
+  if (!match(table, args, {shortcut[kPattern]}, tensors)) return false;
+  const Owned listed(PyTuple_New(tensors.size()));
+  for (std::size_t i = 0; i < tensors.size(); ++i) PyTuple_SetItem(listed, i, shared(tensors[i]));
+  if (!PyLong_AsLongLong(Owned(PyObject_CallObject(shortcut[kAreAlike], listed)))) return false;
+  const Tuple getters{table[kSettingGetters]}, settings{shortcut[kSettings]};
+  for (Size i = 0, count = getters.size(); i < count; ++i) {
+    if (!truth(PyObject_RichCompareBool(call(getters[i]), settings[i], kEqual))) return false;
+  }
+  return true;
+}
+
+bool keeps_distances(Tuple distances, const std::vector<int64_t>& addresses) {
+  for (Size i = 0, count = distances.size(); i < count; ++i) {
+    const auto item = [&](Size which) { return PyLong_AsLongLong(Tuple{distances[i]}[which]); };
+    if (addresses[item(1)] - addresses[item(0)] != item(2)) return false;
+  }
+  return true;
+}
+
+void launch(Tuple step, const int64_t* addresses) {
+  const auto* const prepared = reinterpret_cast<const Prepared*>(PyBytes_AsString(step[kPrepared]));
+  void* const thread = PyEval_SaveThread();
+  const Fault* const fault = prepared->replay(prepared, addresses);
+  PyEval_RestoreThread(thread);
+  if (fault) call(step[kRaiseFault], Owned(PyLong_FromVoidPtr(fault)));
+}
+
+Object* follow(Tuple table, Tuple shortcut, const std::vector<Object*>& inputs) {
+  const Tuple allocators{shortcut[kAllocators]}, steps{shortcut[kSteps]};
+  std::vector<int64_t> addresses;
+  addresses.reserve(inputs.size() + allocators.size());
+  const auto add_address = [&](Object* tensor) {
+    addresses.push_back(PyLong_AsLongLong(call(table[kAddressOf], tensor)));
+  };
+  for (Object* input : inputs) add_address(input);
+  if (!keeps_distances({shortcut[kDistances]}, addresses)) return shared(table[kNone]);
+
+  const Owned outputs(PyTuple_New(allocators.size()));
+  for (Size i = 0, count = allocators.size(); i < count; ++i) {
+    const Owned output = call(allocators[i]);
+    add_address(output);
+    PyTuple_SetItem(outputs, i, shared(output));
+  }
+  for (Size i = 0, count = steps.size(); i < count; ++i) {
+    call(table[kCount]);
+    launch({steps[i]}, addresses.data());
+  }
+  Object* const container = shortcut[kContainer];
+  return container == table[kNone] ? shared(Tuple{outputs}[0]) : shared(call(container, outputs));
+}
+
+// The shortcuts for calls whose first tensor has this one's shape, or null.
+Object* candidates(Tuple table, Tuple args) {
+  if (!args.size()) return nullptr;
+  const Owned type(PyObject_Type(args[0]));
+  if (type == table[kList]) return candidates(table, {Owned(PySequence_Tuple(args[0]))});
+  if (!truth(PySequence_Contains(table[kPlainTypes], type))) return nullptr;
+  Object* const shape = PyObject_CallFunctionObjArgs(table[kShapeOf], args[0], nullptr);
+  Object* const found = shape ? PyDict_GetItemWithError(table[kKnown], Owned(shape)) : nullptr;
+  if (found || !PyErr_Occurred()) return found;
+  // A ragged tensor has no shape, and a symbolic shape no hash.
+  if (!PyErr_ExceptionMatches(PyExc_Exception)) throw Raised{};
+  PyErr_Clear();
+  return nullptr;
+}
+
+Object* find_and_follow(Tuple table, Tuple args) {
+  Object* const found = candidates(table, args);
+  if (!found) return shared(table[kNone]);
+  // Another thread can drop these from the table while a launch runs.
+  const Owned held(shared(found));
+  const Tuple shortcuts{held};
+  std::vector<Object*> tensors;
+  tensors.reserve(8);
+  for (Size i = 0, count = shortcuts.size(); i < count; ++i) {
+    if (suits(table, {shortcuts[i]}, args, tensors)) return follow(table, {shortcuts[i]}, tensors);
+  }
+  return shared(table[kNone]);
+}
+
+Object* run(Object* table, Object* args) {
+  try {
+    return find_and_follow({table}, {args});
+  } catch (const Raised&) {
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+extern "C" Object* pypto_shortcut_runner(Object* table) {
+  static Method method{"run_shortcut", run};
+  return PyCFunction_NewEx(&method, table, nullptr);
+}
+
+}  // namespace pypto

@@ -1,0 +1,209 @@
+"""The second of like launches is recorded, and later ones play that. No kernel can tell."""
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import poisoned, randn
+
+import pypto_ops
+import pypto_ops.language as pl
+from pypto_ops.targets.host.toolchain import build_engine, host_compiler
+
+Matrix = pl.Tensor[[pl.DYNAMIC, 32], pl.DT_FP32]
+S = pl.MemorySpace
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    with pypto_ops.target("cpu"):
+        yield
+
+
+def playbacks():
+    return ctypes.CDLL(str(build_engine(host_compiler()))).pypto_playbacks()
+
+
+def whole(*shape):
+    return torch.randint(-9, 10, shape).float()
+
+
+def tile(slot, shape=(32, 32), dtype=pl.DT_FP32, space=S.Vec, **options):
+    kind = pl.TileType(shape, dtype, space, **options)
+    return pl.make_tile_group(type=kind, addrs=slot * 0x1000, mutex_ids=[slot]).current()
+
+
+def count_playbacks(body, atomic=pl.AtomicType.AtomicNone):
+    """Compares four launches, each on new data, with what the simulator gives."""
+
+    @pl.jit()
+    def kernel(x: Matrix, y: Matrix, out: Matrix):
+        with pl.section_vector():
+            a, b = tile(0), tile(1)
+            pl.load(a, x, [0, 0])
+            pl.load(b, y, [0, 0])
+            pl.store(out, body(a, b), [0, 0], atomic=atomic)
+
+    before = playbacks()
+    for _ in range(4):
+        x, y, out, expected = randn(32, 32), randn(32, 32), torch.ones(32, 32), torch.ones(32, 32)
+        kernel(x, y, out)
+        with pypto_ops.target("sim"), pypto_ops.findings("off"):
+            kernel(x, y, expected)
+        assert torch.equal(out, expected)
+    return playbacks() - before
+
+
+def ops_by_themselves(a, b):
+    """A reduction or a rearrangement parts each op from the next, so that none is in a loop."""
+    c, scratch, counts = tile(2), tile(3), tile(4, (1, 32), pl.DT_INT32)
+    column, line = tile(5, (32, 1), layout=pl.DN), tile(6, (1, 32))
+    bits = tile(7, dtype=pl.DT_UINT8)
+    pl.abs(a, a)
+    pl.maximum(column, b, scratch, dim=0)
+    pl.expand_sub(a, a, column, dim=0)
+    pl.sum(line, b, scratch, dim=1)
+    pl.col_expand_add(a, a, line)
+    pl.transpose(c, a)
+    pl.lt(bits, c, b)
+    pl.transpose(a, b)
+    pl.select(b, bits, c, 0.5, scratch)
+    pl.fill_index(counts, 3)
+    pl.cast(line, counts, mode=pl.RoundMode.CAST_RINT)
+    pl.col_expand_mul(a, a, line)
+    pl.transpose(c, a)
+    pl.expands(a, 0.25)
+    pl.cast(scratch, c, mode=pl.RoundMode.CAST_FLOOR)
+    pl.add(a, a, scratch)
+    pl.add(a, a, b)
+    return a
+
+
+def in_a_loop(a, b):
+    pl.mul(a, a, 3.0)
+    pl.exp(b, b)
+    pl.add(a, a, b)
+    return a
+
+
+def steered_by_data(a, b):
+    if pl.getval(a, 0) > pl.getval(b, 0):
+        pl.neg(a, a)
+    return a
+
+
+def with_an_unlisted_op(a, b):
+    pl.axpy(a, b, 2.0)
+    return a
+
+
+@pytest.mark.parametrize("body", [ops_by_themselves, in_a_loop])
+def test_new_data_is_played(body):
+    assert count_playbacks(body) == 2
+
+
+@pytest.mark.parametrize("body", [steered_by_data, with_an_unlisted_op])
+def test_other_kernels_run_as_ever(body):
+    assert count_playbacks(body) == 0
+
+
+def test_an_atomic_store_is_not_played():
+    assert count_playbacks(in_a_loop, pl.AtomicType.AtomicAdd) == 0
+
+
+@pl.jit()
+def scale_rows(x: Matrix, out: Matrix, first: pl.DT_INT64, factor: pl.DT_FP32):
+    with pl.section_vector():
+        a = tile(0, (1, 32))
+        row = first + pl.get_block_idx()
+        pl.load(a, x, [row, 0])
+        pl.store(out, a, [row, 0])
+        pl.mul(a, a, factor)
+        pl.store(out, a, [row, 0])
+
+
+def test_scalars_and_block_counts_tell_launches_apart():
+    before = playbacks()
+    for first, factor, blocks in [(0, 2.0, 3), (1, 2.0, 3), (0, 3.0, 3), (0, 2.0, 4)] * 3:
+        x, out, expected = whole(5, 32), torch.zeros(5, 32), torch.zeros(5, 32)
+        scale_rows[None, blocks](x, out, first, factor)
+        expected[first : first + blocks] = factor * x[first : first + blocks]
+        assert torch.equal(out, expected)
+    assert playbacks() - before == 4
+
+
+def test_arguments_that_share_memory_in_some_launches():
+    for shift in [0, 0, 0, None, None, None, 2, 2, 2, 0, None, 2]:
+        base = whole(4, 32)
+        x = base[:2]
+        out = torch.zeros(4, 32)[:2] if shift is None else base[shift : shift + 2]
+        expected = 5 * x
+        scale_rows[None, 2](x, out, 0, 5.0)
+        assert torch.equal(out, expected), shift
+
+
+def test_a_smaller_allocation_is_checked_again():
+    @pl.jit()
+    def kernel(x: pl.Ptr[pl.DT_FP32], out: Matrix):
+        with pl.section_vector():
+            a = tile(0)
+            pl.load(a, pl.make_tensor(x, [32, 32]), [0, 0])
+            pl.store(out, a, [0, 0])
+
+    for _ in range(3):
+        kernel(randn(1024), poisoned(32, 32))
+    for x in [randn(1000), randn(1024)[24:]] * 3:
+        with pytest.raises(pypto_ops.LaunchError, match="outside its allocation"):
+            kernel(x, poisoned(32, 32))
+
+
+def make_product(has_bias):
+    @pl.jit()
+    def kernel(a: Matrix, b: Matrix, c: Matrix, out: Matrix):
+        """out = a @ b + a @ c, and with a bias, the first row of c too."""
+        first, second, third = (
+            tile(0, space=S.Mat),
+            tile(1, space=S.Mat),
+            tile(2, (1, 32), space=S.Mat),
+        )
+        left, right, sums = tile(3, space=S.Left), tile(4, space=S.Right), tile(5, space=S.Acc)
+        bias = pl.make_tile(pl.TileType([1, 32], pl.DT_FP32, S.Bias), addr=0)
+        with pl.section_cube():
+            pl.load(first, a, [0, 0])
+            pl.move(left, first)
+            pl.load(second, b, [0, 0])
+            pl.move(right, second)
+            if has_bias:
+                pl.load(third, c, [0, 0])
+                pl.move(bias, third)
+                pl.matmul(sums, left, right, bias)
+            else:
+                pl.matmul(sums, left, right)
+            pl.load(second, c, [0, 0])
+            pl.move(right, second)
+            pl.matmul_acc(sums, sums, left, right)
+            pl.store(out, sums, [0, 0])
+
+    return kernel
+
+
+@pytest.mark.parametrize(("has_bias", "played"), [(False, 2), (True, 0)])
+def test_products(has_bias, played):
+    kernel, before = make_product(has_bias), playbacks()
+    for _ in range(4):
+        a, b, c, out = whole(32, 32), whole(32, 32), whole(32, 32), poisoned(32, 32)
+        kernel(a, b, c, out)
+        assert torch.equal(out, a @ (b + c) + has_bias * c[0])
+    assert playbacks() - before == played
+
+
+def test_threads_share_a_recording():
+    def multiplies_rightly(_):
+        a, b = whole(70, 90), whole(90, 300)
+        return torch.equal(torch.ops.pypto.matmul(a, b), a @ b)
+
+    before = playbacks()
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(multiplies_rightly, range(100)))
+    assert playbacks() > before
