@@ -15,7 +15,7 @@ View whole_fractals(View accumulator) {
 }
 
 // Lengthens `first` along K if `next` multiplies what follows its operands in memory.
-bool extend(Product& first, const Product& next) {
+bool lengthen(Product& first, const Product& next) {
   const int64_t depth = first.left.cols, more = next.left.cols;
   if (first.left.part(0, depth, first.left.rows, more) == next.left &&
       first.right.part(depth, 0, more, first.right.cols) == next.right) {
@@ -50,7 +50,7 @@ void Buffer::borrow(const View& target, const View& source, const Buffer& lender
 bool Buffer::lengthen_product(const Tile& tile, const Product& next) {
   Write* const write = named(tile);
   Product* const first = write ? std::get_if<Product>(&write->value) : nullptr;
-  return first && next.accumulates && next.operands_are_stable && extend(*first, next);
+  return first && next.accumulates && next.operands_are_stable && lengthen(*first, next);
 }
 
 const Product* Buffer::take_shallow_product(const Tile& tile) {

@@ -5,12 +5,12 @@
 namespace pypto {
 namespace {
 
-thread_local Storage staging;
+thread_local Storage partial_results;
 
 View staged_like(const View& view) {
   View staged = view;
   staged.line_stride = view.length();
-  staged.data = staging.reserve(view.lines() * staged.line_bytes());
+  staged.data = partial_results.reserve(view.lines() * staged.line_bytes());
   return staged;
 }
 

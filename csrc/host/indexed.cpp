@@ -5,7 +5,7 @@
 namespace pypto {
 namespace {
 
-thread_local Storage staging;
+thread_local Storage gathered;
 
 // A tile's bytes as one row, which can be longer than the tile.
 Tile as_row(Tile tile, int64_t elements) {
@@ -46,7 +46,7 @@ void collect(Core& core, const Tile& out, const Tile& src, const Tile& starts, i
   Tile bytes = as_row(src, limit);
   bytes.type.dtype = DataType::UINT8;
   const char* source = core.read(bytes, 1, end - begin, 0, begin).view.data;
-  const View staged{staging.reserve(rows * row_bytes), out.type.dtype, rows, out.valid_cols,
+  const View staged{gathered.reserve(rows * row_bytes), out.type.dtype, rows, out.valid_cols,
                     out.valid_cols};
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t i = 0; i < table.cols; ++i) {
@@ -96,7 +96,7 @@ int64_t merge(Record* out, List* lists, int count, DataType dtype, bool stops_wh
 }
 
 Record* staged_records(int64_t count) {
-  return reinterpret_cast<Record*>(staging.reserve(count * sizeof(Record)));
+  return reinterpret_cast<Record*>(gathered.reserve(count * sizeof(Record)));
 }
 
 void write_records(Core& core, const Tile& tile, Record* records, int64_t rows, int64_t cols) {
@@ -120,7 +120,7 @@ void gather_where(Core& core, TileRef out, TileRef src, TileRef limits, TileRef 
   const View source = core.read(*src, src->valid_rows, src->valid_cols).view;
   const View bounds = core.read(flattened(*limits), 1, source.rows).view;
   const View lengths = core.write(flattened(*counts), 1, source.rows);
-  auto* found = reinterpret_cast<std::int32_t*>(staging.reserve(4 * source.cols));
+  auto* found = reinterpret_cast<std::int32_t*>(gathered.reserve(4 * source.cols));
   for (int64_t row = 0; row < source.rows; ++row, offset += round_up(source.cols, kRegisterLanes)) {
     std::int32_t count = 0;
     for (int64_t col = 0; col < source.cols; ++col) {

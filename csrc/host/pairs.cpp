@@ -6,7 +6,7 @@
 namespace pypto {
 namespace {
 
-thread_local Storage staging;
+thread_local Storage loose_codes;
 
 int64_t halved(int64_t count) { return (count + 1) / 2; }
 
@@ -85,7 +85,7 @@ void pack(const Pairs& pairs, const View& codes) {
 
 void copy_pairs(const Pairs& to, const Pairs& from, int64_t rows, int64_t cols) {
   if (to.run_down != from.run_down)
-    return pack(to, unpack(from, from.view.dtype, rows, cols, staging));
+    return pack(to, unpack(from, from.view.dtype, rows, cols, loose_codes));
   View source = from.view;
   source.dtype = to.view.dtype;
   copy(to.view, source);

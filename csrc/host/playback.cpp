@@ -9,7 +9,7 @@ constexpr std::size_t kMaxLaunchesKnown = 8192;
 // A step is its function, its count of views, the views, and its settings.
 constexpr int kHeadWords = 2, kViewWords = 8, kMostViews = 80;
 // A place is the number of a region, and an offset in this many bits.
-constexpr int kOffsetBits = 48;
+constexpr int kPlaceBits = 48;
 
 std::atomic<int64_t> bytes_of_all{0};
 
@@ -114,7 +114,7 @@ void Recording::play(int64_t block, const Regions& regions, Interrupts& interrup
     const int64_t *const head = &words_[start], *at = head + kHeadWords;
     for (int64_t i = 0; i < head[1]; ++i, at += kViewWords) {
       const char* const data =
-          regions[at[0] >> kOffsetBits].begin + (at[0] & ((int64_t{1} << kOffsetBits) - 1));
+          regions[at[0] >> kPlaceBits].begin + (at[0] & ((int64_t{1} << kPlaceBits) - 1));
       new (&space.views[i]) View(const_cast<char*>(data), DataType(at[1] >> 1), at[2], at[3], at[4],
                                  at[1] & 1, at[5], at[6], at[7]);
     }
@@ -160,7 +160,7 @@ int64_t Recorder::place_of(const View& view) {
   if (!view.data) return 0;
   for (std::size_t i = 1; i < regions_.size(); ++i) {
     if (regions_[i].begin <= view.data && view.end() <= regions_[i].end)
-      return int64_t(i) << kOffsetBits | (view.data - regions_[i].begin);
+      return int64_t(i) << kPlaceBits | (view.data - regions_[i].begin);
   }
   give_up();
   return 0;

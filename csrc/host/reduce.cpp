@@ -11,7 +11,7 @@
 namespace pypto {
 namespace {
 
-thread_local Storage staging;
+thread_local Storage spare_rows;
 
 // A vector of partial results, whose lanes together make up the result for one line.
 template <class T, class Function>
@@ -39,7 +39,7 @@ void reduce_rows(const View& out, const View& src, bool is_sum, Function combine
       partials[i] =
           reduce_line(line, src.cols, is_sum ? V{} : load_lanes<T>(line, 1)[0] - V{}, combine);
     }
-    if (count <= 2 || kStep != kLanes) {
+    if (count <= 2) {
       for (int64_t i = 0; i < count; ++i)
         store_lanes<T>(out.at(0, first + i), fold<kStep>(partials[i], combine), 1);
       return;
@@ -68,8 +68,8 @@ void reduce_columns(const View& out, const View& src, Function combine) {
 
 // For the rare cases. It combines the rows of `src`, rounding at each step.
 void reduce_slowly(const View& out, const View& src, op::Binary function) {
-  const View staged{staging.reserve(src.rows * src.cols * size_of(src.dtype)), src.dtype, src.rows,
-                    src.cols, src.cols};
+  const View staged{spare_rows.reserve(src.rows * src.cols * size_of(src.dtype)), src.dtype,
+                    src.rows, src.cols, src.cols};
   copy(staged, src);
   const View total = staged.part(0, 0, 1, src.cols);
   for (int64_t row = 1; row < src.rows; ++row)
@@ -78,15 +78,15 @@ void reduce_slowly(const View& out, const View& src, op::Binary function) {
 }
 
 void reduce_into(const View& target, const View& source, bool by_row, op::Binary function) {
-  if (by_row && (function == op::mul || size_of(source.dtype) == 1 || size_of(source.dtype) == 8))
-    return reduce_slowly(target.transposed(), source.transposed(), function);
-  if (function == op::mul) return reduce_slowly(target, source, function);
-  with_type(source.dtype, [&](auto type) {
+  if (function == op::mul || !is_float(source.dtype) || is_minifloat(source.dtype)) {
+    return by_row ? reduce_slowly(target.transposed(), source.transposed(), function)
+                  : reduce_slowly(target, source, function);
+  }
+  with_float_type(source.dtype, [&](auto type) {
     using T = decltype(type);
     const auto run = [&](auto combine) {
       if (!by_row) return reduce_columns<T>(target, source, combine);
-      if constexpr (sizeof(T) == 2 || sizeof(T) == 4)
-        reduce_rows<T>(target, source, function == op::add, combine);
+      reduce_rows<T>(target, source, function == op::add, combine);
     };
     if (function == op::add) return run([](auto a, auto b) { return a + b; });
     if (function == op::maximum)
@@ -97,7 +97,7 @@ void reduce_into(const View& target, const View& source, bool by_row, op::Binary
 
 // One whole vector for each row, holding that row's value in every lane.
 Input repeat_per_row(const View& values) {
-  char* const repeated = staging.reserve(values.rows * kVectorBytes);
+  char* const repeated = spare_rows.reserve(values.rows * kVectorBytes);
   with_type(values.dtype, [&](auto type) {
     using T = decltype(type);
     for (int64_t row = 0; row < values.rows; ++row) {

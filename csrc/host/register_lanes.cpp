@@ -8,8 +8,6 @@
 namespace pypto::vf {
 namespace {
 
-constexpr int kBlocks = kBytes / kBlock;
-
 // A register's values, with the 16-bit floats as fp32.
 template <class T>
 struct Values {

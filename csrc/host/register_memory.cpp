@@ -7,8 +7,6 @@
 namespace pypto::vf {
 namespace {
 
-constexpr int kBlocks = kBytes / kBlock;
-
 PYPTO_INLINE int64_t end_of(const Tile& tile) {
   return tile.address + tile.type.rows * tile.type.cols * size_of(tile.type.dtype);
 }

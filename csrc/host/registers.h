@@ -10,6 +10,7 @@ namespace pypto::vf {
 
 constexpr int kBytes = 256;
 constexpr int kBlock = 32;
+constexpr int kBlocks = kBytes / kBlock;
 
 struct alignas(64) Register {
   unsigned char bytes[kBytes];

@@ -19,7 +19,7 @@ enum TableField {
   kShapeOf,
   kAddressOf,
   kSettingGetters,
-  kCount
+  kCountLaunch
 };
 enum ShortcutField { kPattern, kAreAlike, kSettings, kDistances, kAllocators, kSteps, kContainer };
 enum StepField { kPrepared, kRaiseFault };
@@ -91,7 +91,7 @@ Object* follow(Tuple table, Tuple shortcut, const std::vector<Object*>& inputs) 
     PyTuple_SetItem(outputs, i, shared(output));
   }
   for (Size i = 0, count = steps.size(); i < count; ++i) {
-    call(table[kCount]);
+    call(table[kCountLaunch]);
     launch({steps[i]}, addresses.data());
   }
   Object* const container = shortcut[kContainer];

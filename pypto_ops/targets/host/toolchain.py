@@ -40,6 +40,9 @@ _ENGINE_FLAGS = (
 _KERNEL_FLAGS = ("-O1", "-ffp-contract=off")
 # Vector functions and SIMT are a fifth of the build, which waits for a kernel that uses them.
 _EXTRA_HEADERS = ("registers", "threads")
+# A library's files are compiled in a few units, since their headers take longer than most of them.
+_UNITS = 4
+_SLOW_TO_COMPILE = ("vector", "reduce", "gemm", "few_rows")
 _ENGINE_TIMEOUT = 1800
 _building_engine = new_lock()
 
@@ -103,14 +106,16 @@ def _build_library(name: str, compiler: Compiler, files: set[Path], needed: list
     flags = (*_FLAGS, *_ENGINE_FLAGS, *feature_flags(isa))
 
     def build(output: Path) -> None:
-        def compile_one(file: Path) -> Path:
-            result = output.with_name(f"{file.stem}.o")
-            compiler.run([*flags, "-I", CSRC, "-c", file, "-o", result], _ENGINE_TIMEOUT)
+        def compile_together(unit: list[Path]) -> Path:
+            source = output.with_name(unit[0].name)
+            source.write_text("".join(f'#include "host/{file.name}"\n' for file in unit))
+            result = source.with_suffix(".o")
+            compiler.run([*flags, "-I", CSRC, "-c", source, "-o", result], _ENGINE_TIMEOUT)
             return result
 
-        largest_first = sorted(files, key=lambda file: (-file.stat().st_size, file))
+        ordered = sorted(files, key=lambda file: (file.stem not in _SLOW_TO_COMPILE, file))
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            objects = list(pool.map(compile_one, largest_first))
+            objects = list(pool.map(compile_together, (ordered[i::_UNITS] for i in range(_UNITS))))
         linked: list[str | Path] = ["-shared", "-Wl,-Bsymbolic", *objects, *needed]
         compiler.run([*linked, "-o", output], _ENGINE_TIMEOUT)
 

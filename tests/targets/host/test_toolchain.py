@@ -114,3 +114,11 @@ def test_the_engine_builds_without_warnings(name, tmp_path):
     command = [*toolchain.host_compiler().command, *flags, "-I", CSRC, "-c", *files]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_any_of_the_engines_files_can_share_a_unit(tmp_path):
+    unit = tmp_path / "all.cpp"
+    unit.write_text("".join(f'#include "{file}"\n' for file in sorted(CSRC.glob("host/*.cpp"))))
+    command = [*toolchain.host_compiler().command, "-std=c++17", "-fsyntax-only", "-I", CSRC, unit]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
