@@ -54,7 +54,10 @@ def copy(out, tile):
 
 def read(ring, tensor, dtype, place, scratch):
     """A chunk in fp32: the ring's own tile, or else `scratch`."""
-    tile = load(ring, tensor, place)
+    return widen(load(ring, tensor, place), dtype, scratch)
+
+
+def widen(tile, dtype, scratch):
     if dtype == pl.DT_FP32:
         return tile
     pl.cast(scratch, tile, mode=pl.RoundMode.CAST_NONE)

@@ -1,11 +1,11 @@
 """Rotary position embedding: out = x * cos + cat(-x_high, x_low) * sin, by halves of each row."""
 
 import pypto_ops.language as pl
+from pypto_ops.kernels.chunks import load, widen
 from pypto_ops.kernels.rowwise import (
     WIDTHS,
     RowTiling,
     chunk_shape,
-    fetch_chunk,
     locate_band,
     make_cell,
     my_bands,
@@ -17,7 +17,7 @@ from pypto_ops.kernels.rowwise import (
 )
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
-CELLS = 12
+CELLS = 13
 
 
 class RopeKey:
@@ -26,8 +26,9 @@ class RopeKey:
     Transposed = TilingKeyField(bits=1, values=[0, 1])
 
 
-def multiply(out, half, table, dtype, place):
-    pl.mul(out, half, read_chunk(table, dtype, place, out))
+def multiply(out, half, half_dtype, table, dtype, place, scratch):
+    factors = read_chunk(table, dtype, place, out)
+    pl.mul(out, widen(half, half_dtype, scratch), factors)
 
 
 @pl.jit(
@@ -42,14 +43,14 @@ def rope(
     tiling: RowTiling,
 ):
     shape = chunk_shape(Width, CELLS, 0)
-    xs = open_input(x, x_dtype, tiling, 0, shape, 0)
+    lows = open_input(x, x_dtype, tiling, 0, shape, 0)
+    highs = open_input(x, x_dtype, tiling, 0, shape, 8)
     cosines = open_input(cos, cos_dtype, tiling, 1, shape, 2)
     sines = open_input(sin, sin_dtype, tiling, 2, shape, 4)
     result = open_output(out, dtype, tiling, shape, 6)
-    x_low = make_cell(shape, 8)
-    x_high = make_cell(shape, 9)
     straight = make_cell(shape, 10)
     crossed = make_cell(shape, 11)
+    t0 = make_cell(shape, 12)
 
     with pl.section_vector():
         half = tiling.cols // 2
@@ -60,23 +61,24 @@ def rope(
                 cols = pl.min(Width, half - col)
                 low = place_in(band, col, cols)
                 high = place_in(band, half + col, cols)
-                fetch_chunk(x_low, xs, x_dtype, low)
-                fetch_chunk(x_high, xs, x_dtype, high)
+                pl.set_validshape(t0, low.shape)
+                x_low = load(lows.ring, lows.tensor, low)
+                x_high = load(highs.ring, highs.tensor, high)
 
-                multiply(straight, x_low, cosines, cos_dtype, low)
+                multiply(straight, x_low, x_dtype, cosines, cos_dtype, low, t0)
                 if Transposed:
-                    multiply(crossed, x_high, sines, sin_dtype, high)
+                    multiply(crossed, x_high, x_dtype, sines, sin_dtype, high, t0)
                     pl.add(straight, straight, crossed)
                 else:
-                    multiply(crossed, x_high, sines, sin_dtype, low)
+                    multiply(crossed, x_high, x_dtype, sines, sin_dtype, low, t0)
                     pl.sub(straight, straight, crossed)
                 write_chunk(result, dtype, low, straight)
 
-                multiply(straight, x_high, cosines, cos_dtype, high)
+                multiply(straight, x_high, x_dtype, cosines, cos_dtype, high, t0)
                 if Transposed:
-                    multiply(crossed, x_low, sines, sin_dtype, low)
+                    multiply(crossed, x_low, x_dtype, sines, sin_dtype, low, t0)
                     pl.sub(straight, straight, crossed)
                 else:
-                    multiply(crossed, x_low, sines, sin_dtype, high)
+                    multiply(crossed, x_low, x_dtype, sines, sin_dtype, high, t0)
                     pl.add(straight, straight, crossed)
                 write_chunk(result, dtype, high, straight)

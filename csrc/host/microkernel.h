@@ -118,24 +118,24 @@ void microkernel(const MicroTile& tile) {
   const int64_t gap = tile.group_bytes - kBlockBytes;
   const char *rows = tile.rows, *panel = tile.panel, *upcoming = tile.upcoming;
   const char* const* later = tile.later;
-  const int64_t line_bytes = Vectors == kVectors ? 4 * kPanelLanes : tile.panel_line_bytes;
+  constexpr int64_t kDenseBytes = Vectors * kVectorBytes;
+  const int64_t line_bytes = Vectors == kVectors ? kDenseBytes : tile.panel_line_bytes;
   // Each group prefetches a cache line of half of the rows.
   int64_t hop = kRows / 2 * row_bytes;
 
-  const auto step = [&](int set) PYPTO_LAMBDA {
+  const auto step = [&](int set, int64_t stride) PYPTO_LAMBDA {
     Words lanes[Vectors];
     PYPTO_UNROLL
     for (int v = 0; v < Vectors; ++v) lanes[v] = load_bytes<Words>(panel + v * kVectorBytes);
     PYPTO_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Words word = Words(splat(load_bytes<float>(rows + r * row_bytes)));
-      if (r * kCacheLine < Vectors * kVectorBytes)
-        prefetch_in_order(panel + kPanelLeadBytes + r * kCacheLine);
+      if (r * kCacheLine < kDenseBytes) prefetch_in_order(panel + kPanelLeadBytes + r * kCacheLine);
       PYPTO_UNROLL
       for (int v = 0; v < Vectors; ++v)
         sums[set][r][v] = Kind::step(sums[set][r][v], lanes[v], word);
     }
-    panel += line_bytes;
+    panel += stride;
     rows += 4;
   };
   const auto prefetch = [&]() PYPTO_LAMBDA {
@@ -148,18 +148,19 @@ void microkernel(const MicroTile& tile) {
   };
   int64_t left = tile.depth;
   // Unrolling every shape would only lengthen the build.
-  for (; Rows == kRows && left >= kGroupWords; left -= kGroupWords, rows += gap) {
+  for (; Rows == kRows && line_bytes == kDenseBytes && left >= kGroupWords;
+       left -= kGroupWords, rows += gap) {
     prefetch();
     PYPTO_UNROLL
-    for (int word = 0; word < kGroupWords; ++word) step(word % kSets);
+    for (int word = 0; word < kGroupWords; ++word) step(word % kSets, kDenseBytes);
   }
   // The hint keeps this loop from having a say in the registers of the one above.
   for (; __builtin_expect(left > 0, Rows != kRows); left -= kGroupWords, rows += gap) {
     prefetch();
     const char* const end = rows + 4 * std::min(left, kGroupWords);
     do {
-      step(0);
-      if (kSets == 2 && rows != end) step(kSets - 1);
+      step(0, line_bytes);
+      if (kSets == 2 && rows != end) step(kSets - 1, line_bytes);
     } while (rows != end);
   }
 

@@ -84,7 +84,8 @@ def _launches(
     outer, inner = strides.pad(batch, 2, len(inputs))
     m, (k, n) = rows.size, b.shape[-2:]
     target = target_for(a.device.type)
-    problem = Problem(outer.size * inner.size, m, n, k, a.element_size(), vector_ops, trans_b)
+    matrices = outer.size * inner.size
+    problem = Problem(matrices, m, n, k, a.element_size(), vector_ops, trans_b, trans_a)
     pitches = (
         a.stride(-1) if trans_a else rows.strides[0],
         b.stride(-1 if trans_b else -2),
