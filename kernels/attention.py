@@ -19,13 +19,14 @@ from pypto_ops.kernels.attention_blocks import (
     block_at,
     has_later_keys,
     hide_later_keys,
-    insert_weights,
+    insert_rounded,
     key_blocks,
     lag_of,
     locate,
     make_per_row,
     my_share,
     per_row,
+    round_weights,
     scale_scores,
     set_up_vector,
     view_inputs,
@@ -122,8 +123,9 @@ def receive_scores(ub, state, t, at):
     release(ub.inbox)
 
 
-def soften(ub, state, t, rows, step):
+def soften(ub, state, t, at, step):
     """Turns `ub.scores` into weights, and brings each row's peak and total weight up to date."""
+    rows = at.my_rows
     peak = per_row(state.peaks, 0, rows)
     total = per_row(state.totals, 0, rows)
     latest = per_row(state.latest, 0, rows)
@@ -137,8 +139,10 @@ def soften(ub, state, t, rows, step):
     pl.exp(decay.line, decay.line)
     pl.move(peak.line, latest.line)
 
+    pl.set_validshape(ub.narrow, [rows, at.cols])
     pl.expand_sub(ub.scores, ub.scores, peak.column)
     pl.exp(ub.scores, ub.scores)
+    round_weights(ub)
     pl.sum(latest.column, ub.scores, ub.scratch)
     pl.mul(total.line, total.line, decay.line)
     pl.add(total.line, total.line, latest.line)
@@ -190,9 +194,9 @@ def weigh_block(inputs, l1, ub, state, t, at, step):
     with pl.section_vector():
         receive_scores(ub, state, t, at)
         if at.my_rows > 0:
-            soften(ub, state, t, at.my_rows, step)
+            soften(ub, state, t, at, step)
         claim_weights()
-        insert_weights(ub, at, l1.weights)
+        insert_rounded(ub, at, l1.weights)
         send_weights()
 
 

@@ -254,15 +254,24 @@ def narrow_into(output, values, dtype):
         pl.cast(output, values, mode=pl.RoundMode.CAST_RINT)
 
 
+def round_weights(ub):
+    if not ub.is_fp32:
+        pl.cast(ub.narrow, ub.scores, mode=pl.RoundMode.CAST_RINT)
+
+
 def insert_weights(ub, at, ring):
     """Puts `ub.scores` into this vector core's rows of the next block of a ring in L1."""
+    if at.my_rows > 0:
+        pl.set_validshape(ub.narrow, [at.my_rows, at.cols])
+        round_weights(ub)
+    insert_rounded(ub, at, ring)
+
+
+def insert_rounded(ub, at, ring):
     block = ring.next()
     if at.my_rows > 0:
         # The conversion takes its pitch from the valid rows, and the insert from the declared ones.
         pl.set_validshape(ub.fractals, [ub.rows, at.cols])
-        if not ub.is_fp32:
-            pl.set_validshape(ub.narrow, [at.my_rows, at.cols])
-            pl.cast(ub.narrow, ub.scores, mode=pl.RoundMode.CAST_RINT)
         pl.move(ub.fractals, ub.narrow)
         pl.set_validshape(ub.fractals, [at.my_rows, at.cols])
         pl.insert(block, ub.fractals, [at.skipped, 0])

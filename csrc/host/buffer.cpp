@@ -53,11 +53,11 @@ bool Buffer::lengthen_product(const Tile& tile, const Product& next) {
   return first && next.accumulates && next.operands_are_stable && lengthen(*first, next);
 }
 
-const Product* Buffer::take_shallow_product(const Tile& tile) {
+const Product* Buffer::take_product(const Tile& tile, bool in_halves) {
   Write* const write = named(tile);
   const Product* const product = write ? std::get_if<Product>(&write->value) : nullptr;
-  return product && is_shallow(*product) && !std::exchange(write->was_read, true) ? product
-                                                                                  : nullptr;
+  if (!product || !comes_by_rows(*product, in_halves)) return nullptr;
+  return std::exchange(write->was_read, true) ? nullptr : product;
 }
 
 // A product is usually read once, whole, and then it need not pass through the accumulator.

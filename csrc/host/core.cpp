@@ -70,8 +70,8 @@ Source Core::read_borrowed(const Tile& tile, int64_t rows, int64_t cols) const {
   return result;
 }
 
-const Product* Core::take_shallow_product(const Tile& tile) const {
-  return buffer(tile).take_shallow_product(tile);
+const Product* Core::take_product(const Tile& tile, bool in_halves) const {
+  return buffer(tile).take_product(tile, in_halves);
 }
 
 bool Core::borrow(const Tile& tile, const View& source, const Tile& lender) const {

@@ -131,7 +131,8 @@ void multiply_in_bands(const View& out, const View& rows, const char* panels, bo
   const int64_t band = converts ? kBandRows : rows.rows;
   for (int64_t row = 0; row < rows.rows; row += band) {
     const int64_t count = std::min(band, rows.rows - row), left = rows.rows - row - count;
-    space.lookahead.clear();
+    // With nothing new to fetch, what an earlier product had no time for is still of use.
+    if (converts || !next_vectors.empty()) space.lookahead.clear();
     if (converts) {
       space.lookahead.add(
           left ? rows.part(row + count, 0, std::min(band, left), rows.cols)
@@ -267,9 +268,12 @@ void multiply(const View& accumulator, const Product& product) {
   multiply_into(accumulator, product);
 }
 
-bool is_shallow(const Product& product) {
-  return !product.accumulates && product.left.cols <= kDepthWords &&
-         product.right.cols % kFractal == 0 && !comes_by_columns(product);
+bool comes_by_rows(const Product& product, bool in_halves) {
+  // The second half reads the right operand again, and must find it in the cache.
+  const bool is_shallow = packed_bytes(product.right.transposed()) <= 2 * kPassBytes &&
+                          (product.left.cols <= kDepthWords || product.left.rows >= 2 * kBandRows);
+  return !product.accumulates && product.right.cols % kFractal == 0 && (is_shallow || !in_halves) &&
+         !comes_by_columns(product);
 }
 
 void compute_rows(const View& rows, const Product& product, int64_t first) {

@@ -22,8 +22,9 @@ void multiply(const View& accumulator, const Product& product);
 View compute(const Product& product);
 Hull room_for_products();  // where this thread's results of `compute` lie
 
-// Whether `compute_rows` suits a product. It writes the rows from `first` on, and nothing else.
-bool is_shallow(const Product& product);
+// Whether `compute_rows` suits a product that is taken whole, or `in_halves`. It writes the rows
+// from `first` on, and nothing else.
+bool comes_by_rows(const Product& product, bool in_halves);
 void compute_rows(const View& rows, const Product& product, int64_t first);
 
 // Called by each thread as it joins a launch.

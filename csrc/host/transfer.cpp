@@ -69,12 +69,23 @@ bool compute_into_vector_cores(Core& core, const Tile& dst, const Tile& src, Acc
       dst.type.dtype != src.type.dtype || mode != AccToVecMode::DualModeSplitM) {
     return false;
   }
-  const Product* const product = core.take_shallow_product(src);
+  const Product* const product = core.take_product(src, true);
   if (!product) return false;
   const int64_t rows = src.valid_rows, half = round_up(rows, 2) / 2;
   compute_rows(core.vector(0).write(dst, half, src.valid_cols), *product, 0);
   compute_rows(core.vector(1).write(dst, rows - half, src.valid_cols), *product, half);
   return true;
+}
+
+// Writes to main memory are slow, and inside a product they go on while it multiplies.
+bool compute_into_tensor(Core& core, const View& target, const Tile& src) {
+  if (src.type.space != MemorySpace::Acc || target.dtype != src.type.dtype ||
+      !target.is_row_major() || target.line_stride < target.cols) {
+    return false;
+  }
+  const Product* const product = core.take_product(src, false);
+  if (product) compute_rows(target, *product, 0);
+  return product;
 }
 
 }  // namespace
@@ -124,6 +135,8 @@ void store(Core& core, const Tensor& dst, TileRef src, Indices offsets, ReluPreM
     return copy_pairs(window_of_pairs(target, *src), read_pairs(core, *src, rows, cols), rows,
                       cols);
   }
+  const bool is_plain = use == Use::Write && relu == ReluPreMode::NoRelu && !scale.is_given;
+  if (is_plain && compute_into_tensor(core, target, *src)) return;
   View source = core.read(*src, target.rows, target.cols).view;
   if (src->type.space == MemorySpace::Vec) source.dtype = target.dtype;
   deliver(target, source, read_scales(core, scale, source.cols, target.dtype), relu, atomic);

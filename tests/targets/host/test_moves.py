@@ -61,6 +61,22 @@ def test_a_move_keeps_what_its_source_held(overwrites):
         assert torch.equal(out, (y if overwrites == "L0" else x + 1) @ y)
 
 
+def multiply(x, y):
+    a, b, sums = tile(S.Mat, 0), tile(S.Mat, 1), tile(S.Acc, 4, compact=1)
+    left, right = tile(S.Left, 2, compact=1), tile(S.Right, 3, compact=1)
+    pl.set_validshape(a, x.shape)
+    pl.set_validshape(left, x.shape)
+    pl.set_validshape(b, y.shape)
+    pl.set_validshape(right, y.shape)
+    pl.set_validshape(sums, [x.shape[0], y.shape[1]])
+    pl.load(a, x, [0, 0])
+    pl.load(b, y, [0, 0])
+    pl.move(left, a)
+    pl.move(right, b)
+    pl.matmul(sums, left, right)
+    return sums
+
+
 @pl.jit()
 def split_twice(x: Matrix, y: Matrix, out: Matrix):
     inboxes = tile(S.Vec, 5, (16, 32)), tile(S.Vec, 6, (16, 32))
@@ -69,18 +85,7 @@ def split_twice(x: Matrix, y: Matrix, out: Matrix):
         pl.expands(inboxes[1], 7.0)
         pl.system.set_cross_core(pipe=pl.PipeType.V, event_id=0)
     with pl.section_cube():
-        a, b, sums = tile(S.Mat, 0), tile(S.Mat, 1), tile(S.Acc, 4, compact=1)
-        left, right = tile(S.Left, 2, compact=1), tile(S.Right, 3, compact=1)
-        pl.set_validshape(a, x.shape)
-        pl.set_validshape(left, x.shape)
-        pl.set_validshape(b, y.shape)
-        pl.set_validshape(right, y.shape)
-        pl.set_validshape(sums, [x.shape[0], y.shape[1]])
-        pl.load(a, x, [0, 0])
-        pl.load(b, y, [0, 0])
-        pl.move(left, a)
-        pl.move(right, b)
-        pl.matmul(sums, left, right)
+        sums = multiply(x, y)
         pl.system.wait_cross_core(pipe=pl.PipeType.FIX, event_id=0)
         pl.move(inboxes[0], sums, acc_to_vec_mode=pl.AccToVecMode.DualModeSplitM)
         pl.move(inboxes[1], sums, acc_to_vec_mode=pl.AccToVecMode.DualModeSplitM)
@@ -99,3 +104,21 @@ def test_a_split_product_writes_its_valid_part_alone(m, n):
     expected, half = torch.full((32, 32), 7.0), (m + 1) // 2
     expected[:half, :n], expected[16 : 16 + m - half, :n] = x[:half] @ y, x[half:] @ y
     assert torch.equal(out, expected.repeat(1, 2))
+
+
+@pl.jit()
+def store_twice(x: Matrix, y: Matrix, out: Matrix):
+    with pl.section_cube():
+        sums = multiply(x, y)
+        pl.store(out, sums, [1, 3])
+        pl.store(out, sums, [1, 37])
+
+
+@pytest.mark.parametrize(("m", "n"), [(32, 32), (1, 16), (7, 32), (27, 16), (27, 21)])
+def test_a_stored_product_writes_its_valid_part_alone(m, n):
+    x, y, out = whole(m, 24), whole(24, n), torch.full((34, 71), 7.0)
+    expected = out.clone()
+    expected[1 : 1 + m, 3 : 3 + n] = expected[1 : 1 + m, 37 : 37 + n] = x @ y
+    with pypto_ops.target("cpu"):
+        store_twice(x, y, out)
+    assert torch.equal(out, expected)
