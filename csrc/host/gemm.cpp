@@ -63,39 +63,55 @@ std::uint32_t find_excess(const View& rows, int64_t row) {
   return fold<kLanes>(sums, std::plus<Words>())[0];
 }
 
-// With `is_even`, `out` is within one panel, and its lines are whole however few lanes are used.
-void multiply_pass(const View& out, const View& rows, const char* panels, DataType dtype,
+// Sums build up in `partial`, and the last step along K writes them to `whole`. The two are either
+// one view or both row-major.
+struct Sums {
+  View partial, whole;
+
+  Sums part(int64_t row, int64_t col, int64_t rows, int64_t cols) const {
+    return {partial.part(row, col, rows, cols), whole.part(row, col, rows, cols)};
+  }
+  Sums of_pass(bool is_last) const { return {partial, is_last ? whole : partial}; }
+};
+
+// With `is_even`, `sums` is within one panel, and its lines are whole however few lanes are used.
+void multiply_pass(const Sums& sums, const View& rows, const char* panels, DataType dtype,
                    bool accumulates, bool is_even = false) {
   const Microkernels& kernels = microkernels_for(dtype);
   Lookahead& lookahead = workspace().lookahead;
-  const int64_t depth = rows.cols, lanes = out.cols;
+  const View& out = sums.partial;
+  const int64_t depth = rows.cols, lanes = out.cols, whole_row_bytes = sums.whole.line_bytes();
   const int64_t step = is_float(dtype) ? kDepthWords : depth;
   const bool has_excess = compute_type(dtype) == DataType::INT8;
   MicroTile tile{};
   tile.row_bytes = rows.line_bytes();
   tile.group_bytes = rows.at(0, kGroupWords) - rows.at(0, 0);
-  tile.out_row_bytes = out.line_bytes();
+  tile.earlier_row_bytes = out.line_bytes();
   tile.out_fractal_bytes = out.at(0, kFractal) - out.at(0, 0);
   const char *const first = rows.at(0, 0), *const beyond = rows.at(0, depth);
   const int64_t step_bytes = rows.at(0, step) - first;
-  char* const corner = out.at(0, 0);
+  char *const corner = out.at(0, 0), *const whole_corner = sums.whole.at(0, 0);
 
   for (int64_t row = 0; row < rows.rows; row += kRows) {
     const int64_t count = std::min<int64_t>(kRows, rows.rows - row);
     const Microkernel* const by_width = &kernels[(count - 1) * kVectors];
     for (int r = 0; has_excess && r < count; ++r) tile.excess[r] = find_excess(rows, row + r);
-    char* const out_row = corner + row * tile.out_row_bytes;
+    char* const partial_row = corner + row * tile.earlier_row_bytes;
     tile.rows = first + row * tile.row_bytes;
     tile.upcoming = row + kRows < rows.rows ? tile.rows + kRows * tile.row_bytes : beyond;
     for (int64_t k = 0; k < depth;
          k += step, tile.rows += step_bytes, tile.upcoming += step_bytes) {
       tile.depth = std::min(step, depth - k);
-      tile.accumulates = accumulates || k > 0;
+      const bool is_last = k + step >= depth;
+      char* const out_row = is_last ? whole_corner + row * whole_row_bytes : partial_row;
+      tile.out_row_bytes = is_last ? whole_row_bytes : tile.earlier_row_bytes;
       for (int64_t lane = 0; lane < lanes; lane += next_panel_lanes(lanes - lane)) {
         const int64_t vectors = vectors_in_panel(lanes - lane);
         tile.panel_line_bytes = (is_even ? kVectors : vectors) * kVectorBytes;
         tile.panel = panels + 4 * lane * depth + k * tile.panel_line_bytes;
-        tile.out = out_row + lane / kFractal * tile.out_fractal_bytes + lane % kFractal * 4;
+        const int64_t offset = lane / kFractal * tile.out_fractal_bytes + lane % kFractal * 4;
+        tile.out = out_row + offset;
+        tile.earlier = accumulates || k > 0 ? partial_row + offset : nullptr;
         tile.later = lookahead.take(later_count(tile.depth));
         by_width[vectors - 1](tile);
       }
@@ -124,10 +140,11 @@ bool is_worth_spreading(const View& rows, int64_t lanes) {
 }
 
 // One pass. `next_rows` and `next_vectors` are fetched meanwhile.
-void multiply_in_bands(const View& out, const View& rows, const char* panels, bool accumulates,
+void multiply_in_bands(const Sums& out, const View& rows, const char* panels, bool accumulates,
                        const View& next_rows, const View& next_vectors) {
   Workspace& space = workspace();
-  const bool converts = !has_word_rows(rows) || is_worth_spreading(rows, out.cols);
+  const int64_t lanes = out.whole.cols;
+  const bool converts = !has_word_rows(rows) || is_worth_spreading(rows, lanes);
   const int64_t band = converts ? kBandRows : rows.rows;
   for (int64_t row = 0; row < rows.rows; row += band) {
     const int64_t count = std::min(band, rows.rows - row), left = rows.rows - row - count;
@@ -142,14 +159,14 @@ void multiply_in_bands(const View& out, const View& rows, const char* panels, bo
     const int64_t end = next_vectors.lines() * (row + count) / rows.rows;
     space.lookahead.add(some_lines(next_vectors, first, end - first));
     const View part = rows.part(row, 0, count, rows.cols);
-    multiply_pass(out.part(row, 0, count, out.cols),
+    multiply_pass(out.part(row, 0, count, lanes),
                   (converts ? copy_word_rows : as_word_rows)(part, space.scratch), panels,
                   rows.dtype, accumulates);
   }
 }
 
 // out (+)= broadcast * vectors^T, where both have K as their columns.
-void multiply_packed(const View& out, const View& broadcast, const View& vectors, bool accumulates,
+void multiply_packed(const Sums& out, const View& broadcast, const View& vectors, bool accumulates,
                      bool is_stable) {
   Workspace& space = workspace();
   const int64_t depth = kDepthWords * elements_per_word(vectors.dtype);
@@ -173,23 +190,25 @@ void multiply_packed(const View& out, const View& broadcast, const View& vectors
       next_vectors = {start + next, DataType::UINT8,
                       std::min(pass_bytes, bytes - next) / kCacheLine, kCacheLine, kCacheLine};
     }
-    multiply_in_bands(out, broadcast.part(0, k, broadcast.rows, count), start + offset,
+    multiply_in_bands(out.of_pass(k + count == vectors.cols),
+                      broadcast.part(0, k, broadcast.rows, count), start + offset,
                       accumulates || k > 0, next_pass(broadcast, k, step), next_vectors);
   }
   if (keeps) space.kept = vectors;
 }
 
 // The weight comes from memory once, a piece of a panel at a time, while the last is in use.
-void multiply_frozen(const View& out, const View& left, FrozenPart right, bool accumulates) {
+void multiply_frozen(const Sums& sums, const View& left, FrozenPart right, bool accumulates) {
   Workspace& space = workspace();
   constexpr int64_t kLineBytes = 4 * kPanelLanes;
   const int64_t per_word = elements_per_word(left.dtype), step = kDepthWords * per_word;
   const int64_t depth = round_up(left.cols, per_word) / per_word;
-  const int64_t first = right.first_column, end = first + out.cols;
+  const int64_t first = right.first_column, end = first + sums.whole.cols;
   const auto piece = [&](int64_t column, int64_t k) {
     return right.panels + (column / kPanelLanes * depth + k / per_word) * kLineBytes;
   };
   for (int64_t k = 0; k < left.cols; k += step) {
+    const Sums out = sums.of_pass(k + step >= left.cols);
     const View rows =
         as_word_rows(left.part(0, k, left.rows, std::min(step, left.cols - k)), space.scratch);
     for (int64_t column = first, next = 0; column < end; column = next) {
@@ -200,7 +219,7 @@ void multiply_frozen(const View& out, const View& left, FrozenPart right, bool a
       space.lookahead.clear();
       space.lookahead.add({const_cast<char*>(later), DataType::UINT8, 1,
                            std::min(kDepthWords, depth) * kLineBytes});
-      multiply_pass(out.part(0, column - first, out.rows, next - column), rows,
+      multiply_pass(out.part(0, column - first, left.rows, next - column), rows,
                     piece(column, k) + column % kPanelLanes * 4, left.dtype, accumulates || k > 0,
                     true);
     }
@@ -232,13 +251,14 @@ void multiply_into(const View& sums, const Product& product) {
   const bool accumulates = product.accumulates, is_stable = product.operands_are_stable;
   const auto work = [=](const View& out, const View& left, const View& right) {
     if (out.by_columns) {
-      multiply_packed(out.transposed(), right.transposed(), left, accumulates, is_stable);
+      multiply_packed({out.transposed(), out.transposed()}, right.transposed(), left, accumulates,
+                      is_stable);
     } else if (const auto frozen = find_frozen(workspace().frozen, right)) {
-      multiply_frozen(out, left, *frozen, accumulates);
+      multiply_frozen({out, out}, left, *frozen, accumulates);
     } else if (has_few_rows(left, right)) {
       multiply_few_rows(out, left, right, accumulates);
     } else {
-      multiply_packed(out, left, right.transposed(), accumulates, is_stable);
+      multiply_packed({out, out}, left, right.transposed(), accumulates, is_stable);
     }
   };
   perform(work, sums, product.left, product.right);
@@ -246,14 +266,19 @@ void multiply_into(const View& sums, const Product& product) {
   (is_float(sums.dtype) ? add_bias<Floats> : add_bias<Words>)(sums, product.bias.data());
 }
 
-}  // namespace
-
-View compute(const Product& product) {
+View scratch_for(const Product& product) {
   const DataType dtype = is_float(product.left.dtype) ? DataType::FP32 : DataType::INT32;
   View sums{nullptr, dtype, product.left.rows, product.right.cols, 0, comes_by_columns(product)};
   // An odd number of cache lines keeps the lines out of one another's cache sets.
   sums.line_stride = round_up(sums.length(), kWordsPerCacheLine) | kWordsPerCacheLine;
   sums.data = workspace().result.reserve(kResultBytes);
+  return sums;
+}
+
+}  // namespace
+
+View compute(const Product& product) {
+  const View sums = scratch_for(product);
   multiply_into(sums, product);
   return sums;
 }
@@ -272,14 +297,26 @@ bool comes_by_rows(const Product& product, bool in_halves) {
   // The second half reads the right operand again, and must find it in the cache.
   const bool is_shallow = packed_bytes(product.right.transposed()) <= 2 * kPassBytes &&
                           (product.left.cols <= kDepthWords || product.left.rows >= 2 * kBandRows);
-  return !product.accumulates && product.right.cols % kFractal == 0 && (is_shallow || !in_halves) &&
-         !comes_by_columns(product);
+  const bool is_plain = product.bias.empty() && !has_few_rows(product.left, product.right);
+  return !product.accumulates && product.right.cols % kFractal == 0 &&
+         (in_halves ? is_shallow : is_plain) && !comes_by_columns(product);
 }
 
 void compute_rows(const View& rows, const Product& product, int64_t first) {
   Product part = product;
   part.left = product.left.part(first, 0, rows.rows, product.left.cols);
   if (!rows.empty()) multiply_into(rows, part);
+}
+
+void compute_into(const View& target, const Product& product) {
+  const bool is_stable = product.operands_are_stable;
+  const auto work = [=](const View& whole, const View& partial, const View& left,
+                        const View& right) {
+    if (const auto frozen = find_frozen(workspace().frozen, right))
+      return multiply_frozen({partial, whole}, left, *frozen, false);
+    multiply_packed({partial, whole}, left, right.transposed(), false, is_stable);
+  };
+  perform(work, target, scratch_for(product), product.left, product.right);
 }
 
 void start_products(FrozenWeights frozen) {

@@ -22,10 +22,12 @@ void multiply(const View& accumulator, const Product& product);
 View compute(const Product& product);
 Hull room_for_products();  // where this thread's results of `compute` lie
 
-// Whether `compute_rows` suits a product that is taken whole, or `in_halves`. It writes the rows
-// from `first` on, and nothing else.
+// Whether a product suits `compute_rows`, if it is taken `in_halves`, or else `compute_into`.
+// Neither writes outside its view. The second writes each element once, and reads none, since
+// another thread may be storing the same values there.
 bool comes_by_rows(const Product& product, bool in_halves);
 void compute_rows(const View& rows, const Product& product, int64_t first);
+void compute_into(const View& target, const Product& product);
 
 // Called by each thread as it joins a launch.
 void start_products(FrozenWeights frozen);

@@ -125,7 +125,7 @@ void run_blocks_in_turn(Run& run, int64_t begin, int64_t end) {
     if (index > run.failed_block || run.is_taken[index] || run.is_taken[index].exchange(true))
       continue;
     while (!try_block(run, block, index, regions)) ++restarts;
-    if (turn % 16 == 15 && run.interrupts.poll()) return;
+    if (run.interrupts.poll()) return;
   }
 }
 

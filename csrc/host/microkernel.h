@@ -104,7 +104,8 @@ struct MicroTile {
   int64_t out_row_bytes;
   int64_t out_fractal_bytes;    // from one 16 lanes of a row to the next
   std::uint32_t excess[kRows];  // what the 128 in Int8Quads adds to each row
-  bool accumulates;
+  const char* earlier;          // sums to add to, laid out as `out` is but for their rows; or null
+  int64_t earlier_row_bytes;
 };
 
 // Sums start from zero and are added to the output at the end, which keeps rounding errors small.
@@ -164,18 +165,22 @@ void microkernel(const MicroTile& tile) {
     } while (rows != end);
   }
 
-  const bool accumulates = tile.accumulates;
+  const char* earlier = tile.earlier;
+  const bool accumulates = earlier;
   const int64_t fractal_bytes = tile.out_fractal_bytes;
-  char* row = tile.out;
+  const int64_t out_row_bytes = tile.out_row_bytes, earlier_row_bytes = tile.earlier_row_bytes;
+  char* out = tile.out;
   PYPTO_UNROLL
-  for (int r = 0; r < Rows; ++r, row += tile.out_row_bytes) {
+  for (int r = 0; r < Rows; ++r) {
     PYPTO_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       Sum sum = kSets == 2 ? sums[0][r][v] + sums[kSets - 1][r][v] : sums[0][r][v];
       if constexpr (std::is_same_v<Sum, Words> && kHasInt8Dots) sum -= tile.excess[r];
-      char* out = row + v * kLanes / kFractal * fractal_bytes + v * kLanes % kFractal * 4;
-      store_bytes(out, accumulates ? load_bytes<Sum>(out) + sum : sum);
+      const int64_t at = v * kLanes / kFractal * fractal_bytes + v * kLanes % kFractal * 4;
+      store_bytes(out + at, accumulates ? load_bytes<Sum>(earlier + at) + sum : sum);
     }
+    out += out_row_bytes;
+    if (accumulates) earlier += earlier_row_bytes;
   }
 }
 

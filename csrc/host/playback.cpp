@@ -119,7 +119,7 @@ void Recording::play(int64_t block, const Regions& regions, Interrupts& interrup
                                  at[1] & 1, at[5], at[6], at[7]);
     }
     reinterpret_cast<Step>(head[0])(space.views, at);
-    if (++done % 32 == 0 && interrupts.poll()) return;
+    if (++done % 16 == 0 && interrupts.poll()) return;
   }
 }
 

@@ -84,7 +84,7 @@ bool compute_into_tensor(Core& core, const View& target, const Tile& src) {
     return false;
   }
   const Product* const product = core.take_product(src, false);
-  if (product) compute_rows(target, *product, 0);
+  if (product) compute_into(target, *product);
   return product;
 }
 

@@ -71,10 +71,11 @@ def _with_shortcut(with_autograd: Callable[..., Any], replayed: Replayed) -> Cal
     def call(keys: torch._C.DispatchKeySet, *args: Any) -> Any:
         if forward_ad._current_level >= 0 and any(map(_has_tangent, tree_leaves(args))):
             raise LaunchError("pypto's ops have no forward-mode derivative: use reverse mode")
-        if (result := shortcuts.run(*args)) is not None:
-            return result
-        if keys == _PLAIN_CPU_KEYS and not (is_grad_enabled() and any_requires_grad(*args)):
-            if (result := replayed.replay(args, shortcuts)) is not None:
+        if keys == _PLAIN_CPU_KEYS:
+            result = shortcuts.run(*args)
+            if result is None and not (is_grad_enabled() and any_requires_grad(*args)):
+                result = replayed.replay(args, shortcuts)
+            if result is not None:
                 return result
         return with_autograd(keys, *args)
 

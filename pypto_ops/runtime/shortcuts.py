@@ -33,8 +33,8 @@ class Route(NamedTuple):
 class Shortcuts:
     """`run(*args)` gives the result of a call like one that was added, and otherwise None.
 
-    Calls are alike if they differ in their tensors' data alone. So they agree in dispatch keys and
-    `requires_grad`, in the thread's modes, and in what each of `setting_getters` returns.
+    Calls are alike if their arguments differ in tensors' data alone, and they agree in what each of
+    `setting_getters` returns. Dispatch modes are for the caller to rule out.
     """
 
     def __init__(self, setting_getters: Sequence[Callable[[], Any]]):

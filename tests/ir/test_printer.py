@@ -89,7 +89,7 @@ bool is_needed[5];
 
 }  // namespace
 
-extern "C" const Kernel pypto_kernel = {nullptr, create<VectorProgram>, 1, kRead, kWritten, false, true, is_needed};
+extern "C" const Kernel pypto_kernel = {nullptr, create<VectorProgram>, 1, 2, kRead, kWritten, false, true, true, is_needed};
 
 }  // namespace pypto
 """,

@@ -4,6 +4,8 @@ import pytest
 import torch
 from op_checks import LAYOUTS
 from support import randn
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_ops
@@ -109,6 +111,16 @@ def test_a_warm_call_is_left_to_the_engine(mode, monkeypatch):
         x, y, before = whole(3, 23), whole(23), tally.launches
         assert torch.equal(ops.add(x, y, 2), x + 2 * y)
     assert tally.launches == before + 1
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_warm_call_is_still_traced(mode):
+    with mode():
+        x, y = whole(4, 31), whole(4, 31)
+        warm(ops.add, x, y)
+        assert torch.equal(make_fx(lambda a, b: ops.add(a, b))(x, y)(y, y), 2 * y)
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            assert isinstance(ops.add(x, y), FakeTensor)
 
 
 def test_a_warm_call_is_not_taken_for_an_unlike_one():

@@ -122,3 +122,29 @@ def test_a_stored_product_writes_its_valid_part_alone(m, n):
     with pypto_ops.target("cpu"):
         store_twice(x, y, out)
     assert torch.equal(out, expected)
+
+
+@pl.jit()
+def store_from_every_block(x: Matrix, y: Matrix, out: Matrix):
+    with pl.section_cube():
+        a, b, sums = tile(S.Mat, 0), tile(S.Mat, 1), tile(S.Acc, 4, compact=1)
+        left, right = tile(S.Left, 2), tile(S.Right, 3)
+        for k in pl.range(0, x.shape[1], 32):
+            pl.load(a, x, [0, k])
+            pl.load(b, y, [k, 0])
+            pl.move(left, a)
+            pl.move(right, b)
+            if k == 0:
+                pl.matmul(sums, left, right)
+            else:
+                pl.matmul_acc(sums, sums, left, right)
+        pl.store(out, sums, [0, 0])
+
+
+def test_blocks_that_store_the_same_deep_product():
+    x, y = whole(32, 8192), whole(8192, 32)
+    expected = x @ y
+    with pypto_ops.target("cpu"):
+        for _ in range(200):
+            store_from_every_block[None, 4](x, y, out := poisoned(32, 32))
+            assert torch.equal(out, expected)
