@@ -3,7 +3,7 @@
 namespace pypto {
 namespace {
 
-constexpr int64_t kMaxBytesOfOne = 4 << 20, kMaxBytesOfAll = 64 << 20;
+constexpr int64_t kMaxBytesOfOne = 16 << 20, kMaxBytesOfAll = 64 << 20;
 constexpr std::size_t kMaxLaunchesKnown = 8192;
 
 // A step is its function, its count of views, the views, and its settings.
