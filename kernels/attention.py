@@ -172,8 +172,7 @@ def finish(state, dtype, t, at, output, logsumexp):
     pl.mul(logarithm.line, logarithm.line, seen.line)
     pl.store(logsumexp, logarithm.line, [at.batch, at.head, at.row + at.skipped])
 
-    pl.recip(total.line, total.line)
-    pl.expand_mul(state.result, state.result, total.column)
+    pl.expand_div(state.result, state.result, total.column)
     if dtype != pl.DT_FP32:
         pl.set_validshape(state.output, [at.my_rows, t.value_size])
         pl.cast(state.output, state.result, mode=pl.RoundMode.CAST_RINT)

@@ -96,18 +96,17 @@ def add_up_rows(ub, totals, spare, at, step):
 
 
 def store_corrections(gm, state, weight_totals, slope_totals, t, job, share):
-    """Makes each row's weights sum to 1 and its slopes to 0. Returns the factors."""
+    """Makes each row's weights sum to 1 and its slopes to 0. Returns the totals."""
     offsets = [job.batch, job.head, job.start + share.skipped]
-    factor = per_row(weight_totals, 0, share.my_rows)
-    pl.maximum(factor.line, factor.line, t.tiny)
-    pl.recip(factor.line, factor.line)
-    pl.store(gm.factors, factor.line, offsets)
+    total = per_row(weight_totals, 0, share.my_rows)
+    pl.maximum(total.line, total.line, t.tiny)
+    pl.store(gm.totals, total.line, offsets)
     excess = per_row(slope_totals, 0, share.my_rows)
     delta = per_row(state.deltas, 0, share.my_rows)
-    pl.mul(excess.line, excess.line, factor.line)
+    pl.div(excess.line, excess.line, total.line)
     pl.add(delta.line, delta.line, excess.line)
     pl.store(gm.deltas, delta.line, offsets)
-    return factor.column
+    return total.column
 
 
 @pl.jit(tiling_key=AttentionKey, datatype={"q": "dtype"})
@@ -119,13 +118,13 @@ def attention_dq(
     grad: pl.Ptr[pl.DT_UINT8],
     logsumexp: pl.Ptr[pl.DT_UINT8],
     deltas: pl.Ptr[pl.DT_UINT8],
-    factors: pl.Ptr[pl.DT_UINT8],
+    totals: pl.Ptr[pl.DT_UINT8],
     dq: pl.Ptr[pl.DT_UINT8],
     tiling: AttentionTiling,
 ):
-    """A job is a tile of queries. It also settles their `factors` and `deltas`."""
+    """A job is a tile of queries. It also settles their `totals` and `deltas`."""
     t = tiling
-    gm = view_operands(q, k, v, grad, logsumexp, deltas, factors, dtype, t)
+    gm = view_operands(q, k, v, grad, logsumexp, deltas, totals, dtype, t)
     # Huawei's compiler gives a tensor one order for all its loads, and `gm.k` is read transposed.
     untransposed = view_inputs(q, k, v, dtype, t)
     query_grads = view_result(dq, dtype, t.batches, t.heads, t.queries, t.head_size)
@@ -157,9 +156,9 @@ def attention_dq(
                     send_products(l1, ub, state, t, at)
                 with pl.section_vector():
                     recompute_weights(gm, ub, state, t, at, False)
-                    add_up_rows(ub, weight_totals, state.factors, at, step)
+                    add_up_rows(ub, weight_totals, state.totals, at, step)
                     recompute_slopes(gm, ub, state, at)
-                    add_up_rows(ub, slope_totals, state.factors, at, step)
+                    add_up_rows(ub, slope_totals, state.totals, at, step)
                     claim_weights()
                     insert_weights(ub, at, slope_ring)
                     send_weights()
@@ -181,9 +180,9 @@ def attention_dq(
             share = share_of(job.size, Split)
             receive(result.inbox)
             if share.my_rows > 0:
-                factor = store_corrections(gm, state, weight_totals, slope_totals, t, job, share)
+                total = store_corrections(gm, state, weight_totals, slope_totals, t, job, share)
                 pl.set_validshape(result.inbox.tile, [share.my_rows, t.head_size])
-                pl.expand_mul(result.inbox.tile, result.inbox.tile, factor)
+                pl.expand_div(result.inbox.tile, result.inbox.tile, total)
                 scale_and_store(query_grads, result, dtype, t, job, share)
             release(result.inbox)
 
@@ -202,7 +201,7 @@ def attention_dk_dv(
     grad: pl.Ptr[pl.DT_UINT8],
     logsumexp: pl.Ptr[pl.DT_UINT8],
     deltas: pl.Ptr[pl.DT_UINT8],
-    factors: pl.Ptr[pl.DT_UINT8],
+    totals: pl.Ptr[pl.DT_UINT8],
     dk: pl.Ptr[pl.DT_UINT8],
     dv: pl.Ptr[pl.DT_UINT8],
     tiling: AttentionTiling,
@@ -210,7 +209,7 @@ def attention_dk_dv(
     """A job is a tile of keys. It meets the queries of every head that shares them."""
     t = tiling
     kv_heads = t.heads // t.group
-    gm = view_operands(q, k, v, grad, logsumexp, deltas, factors, dtype, t)
+    gm = view_operands(q, k, v, grad, logsumexp, deltas, totals, dtype, t)
     key_grads = view_result(dk, dtype, t.batches, kv_heads, t.keys, t.head_size)
     value_grads = view_result(dv, dtype, t.batches, kv_heads, t.keys, t.value_size)
     l1 = set_up_operands(dtype, Tile, Width, True)

@@ -43,14 +43,14 @@ def attention_dmask(
     grad: pl.Ptr[pl.DT_UINT8],
     logsumexp: pl.Ptr[pl.DT_UINT8],
     deltas: pl.Ptr[pl.DT_UINT8],
-    factors: pl.Ptr[pl.DT_UINT8],
+    totals: pl.Ptr[pl.DT_UINT8],
     dmask: pl.Ptr[pl.DT_UINT8],
     tiling: AttentionTiling,
 ):
     """A job is a block of `dmask`. A single row for all queries needs `Split=0`."""
     t = tiling
     mask_dtype = dtype if Mask == NARROW_MASK else pl.DT_FP32
-    gm = view_operands(q, k, v, grad, logsumexp, deltas, factors, dtype, t)
+    gm = view_operands(q, k, v, grad, logsumexp, deltas, totals, dtype, t)
     l1 = set_up_operands(dtype, Tile, Width, False)
     ub = set_up_vector(mask, dtype, t, Tile, Mask, Split)
     state = set_up_slopes(ub, Tile, Split)

@@ -1,13 +1,13 @@
 """What attention's backward kernels share: one block's weights and slopes, computed afresh.
 
-    weights = exp(scores - logsumexp) * factor
+    weights = exp(scores - logsumexp) / total
     slopes = weights * (grad @ v^T - delta)
 
 The slopes are the gradient of the scores. Each query's `delta` starts as `sum(grad * out)`.
 
 What the forward pass saved is rounded: `out` perhaps to 16 bits, and under a mask such as -1e9 the
 logarithm drops out of `logsumexp` altogether. So the first kernel to see a whole row chooses
-`factor` to make its weights sum to 1, and adjusts `delta` to make its slopes sum to 0.
+`total` to make its weights sum to 1, and adjusts `delta` to make its slopes sum to 0.
 """
 
 import pypto_ops.language as pl
@@ -48,7 +48,7 @@ from pypto_ops.kernels.gemm import ceil_div
 DELTA_ROWS = 32
 
 
-def view_operands(q, k, v, grad, logsumexp, deltas, factors, dtype, t):
+def view_operands(q, k, v, grad, logsumexp, deltas, totals, dtype, t):
     inputs = view_inputs(q, k, v, dtype, t)
     return pl.make_tuple(
         q=inputs.q,
@@ -57,7 +57,7 @@ def view_operands(q, k, v, grad, logsumexp, deltas, factors, dtype, t):
         grad=view_like_output(grad, dtype, t, GRAD_STRIDES),
         logsumexp=view_per_query(logsumexp, t),
         deltas=view_per_query(deltas, t),
-        factors=view_per_query(factors, t),
+        totals=view_per_query(totals, t),
     )
 
 
@@ -101,11 +101,11 @@ def set_up_slopes(ub, tile, split):
     """The vector core's further tiles. They take mutex ids 3 to 5."""
     logs = make_per_row(ub.rows, ub.end, [3])
     deltas = make_per_row(ub.rows, ub.end + LINE_BYTES, [4])
-    factors = make_per_row(ub.rows, ub.end + 2 * LINE_BYTES, [5])
+    totals = make_per_row(ub.rows, ub.end + 2 * LINE_BYTES, [5])
     base = ub.end + 3 * LINE_BYTES
     inbox = open_inbox([ub.rows, tile], base, SECOND_CHANNEL, split)
     end = base + ub.rows * tile * 4
-    return pl.make_tuple(logs=logs, deltas=deltas, factors=factors, inbox=inbox, end=end)
+    return pl.make_tuple(logs=logs, deltas=deltas, totals=totals, inbox=inbox, end=end)
 
 
 def load_query_side(gm, l1, t, at):
@@ -137,7 +137,7 @@ def load_per_row(ring, tensor, at):
     return values.column
 
 
-def recompute_weights(gm, ub, state, t, at, knows_factors):
+def recompute_weights(gm, ub, state, t, at, knows_totals):
     """Leaves the block's weights in `ub.scores`."""
     receive(ub.inbox)
     if at.my_rows > 0:
@@ -149,9 +149,9 @@ def recompute_weights(gm, ub, state, t, at, knows_factors):
         logs = load_per_row(state.logs, gm.logsumexp, at)
         pl.expand_sub(ub.scores, ub.scores, logs)
         pl.exp(ub.scores, ub.scores)
-        if knows_factors:
-            factors = load_per_row(state.factors, gm.factors, at)
-            pl.expand_mul(ub.scores, ub.scores, factors)
+        if knows_totals:
+            totals = load_per_row(state.totals, gm.totals, at)
+            pl.expand_div(ub.scores, ub.scores, totals)
 
 
 def recompute_slopes(gm, ub, state, at):

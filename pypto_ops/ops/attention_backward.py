@@ -79,8 +79,8 @@ def _run(
         dq, dk = _empty_grads(*plan.inputs[:2])  # the plan has widened q and k
 
     t = plan.tiling
-    factors = logsumexp.new_empty(logsumexp.shape)
-    shared = (grad, logsumexp.contiguous(), _deltas(plan, out, grad), factors)
+    totals = logsumexp.new_empty(logsumexp.shape)
+    shared = (grad, logsumexp.contiguous(), _deltas(plan, out, grad), totals)
     plan.launch(attention_dq, t.batches * t.heads * plan.tiles(t.queries), *shared, dq)
     key_tiles = t.batches * k.size(1) * plan.tiles(t.keys)
     plan.launch(attention_dk_dv, key_tiles, *shared, dk, dv)
