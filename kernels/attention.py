@@ -98,6 +98,7 @@ def set_up_rows(ub, dtype, width, split):
     else:
         output = make_buffer(shape, dtype, pl.ND, base + 2 * size, 10)
     return pl.make_tuple(
+        seeks_peak_early=width <= 128,  # wider heads leave a GPU no registers for it
         peaks=peaks,
         totals=totals,
         latest=latest,
@@ -116,9 +117,13 @@ def receive_scores(ub, state, t, at):
         latest = per_row(state.latest, 0, at.my_rows)
         scale_scores(ub, t, at)
         # With no branch before it, a CPU finds this in the same loop.
-        pl.maximum(latest.column, ub.scores, ub.scratch, dim=0)
+        if state.seeks_peak_early:
+            pl.maximum(latest.column, ub.scores, ub.scratch, dim=0)
         if has_later_keys(t, at):
             hide_later_keys(ub, t, at)
+            if state.seeks_peak_early:
+                pl.maximum(latest.column, ub.scores, ub.scratch, dim=0)
+        if not state.seeks_peak_early:
             pl.maximum(latest.column, ub.scores, ub.scratch, dim=0)
     release(ub.inbox)
 
