@@ -26,6 +26,7 @@ from pypto_ops.kernels.attention_blocks import (
     set_up_vector,
     share_of,
     view_inputs,
+    view_per_query,
 )
 from pypto_ops.kernels.attention_cube import (
     THIRD_CHANNEL,
@@ -95,7 +96,7 @@ def add_up_rows(ub, totals, spare, at, step):
             pl.add(total.line, total.line, latest.line)
 
 
-def store_corrections(gm, state, weight_totals, slope_totals, t, job, share):
+def store_corrections(gm, deltas, state, weight_totals, slope_totals, t, job, share):
     """Makes each row's weights sum to 1 and its slopes to 0. Returns the totals."""
     offsets = [job.batch, job.head, job.start + share.skipped]
     total = per_row(weight_totals, 0, share.my_rows)
@@ -105,7 +106,7 @@ def store_corrections(gm, state, weight_totals, slope_totals, t, job, share):
     delta = per_row(state.deltas, 0, share.my_rows)
     pl.div(excess.line, excess.line, total.line)
     pl.add(delta.line, delta.line, excess.line)
-    pl.store(gm.deltas, delta.line, offsets)
+    pl.store(deltas, delta.line, offsets)
     return total.column
 
 
@@ -119,12 +120,17 @@ def attention_dq(
     logsumexp: pl.Ptr[pl.DT_UINT8],
     deltas: pl.Ptr[pl.DT_UINT8],
     totals: pl.Ptr[pl.DT_UINT8],
+    estimates: pl.Ptr[pl.DT_UINT8],
     dq: pl.Ptr[pl.DT_UINT8],
     tiling: AttentionTiling,
 ):
-    """A job is a tile of queries. It also settles their `totals` and `deltas`."""
+    """A job is a tile of queries. It also writes their `totals`, and `deltas` from `estimates`.
+
+    The last two are kept apart, since a CPU skips more work in a kernel that updates no tensor.
+    """
     t = tiling
-    gm = view_operands(q, k, v, grad, logsumexp, deltas, totals, dtype, t)
+    gm = view_operands(q, k, v, grad, logsumexp, estimates, totals, dtype, t)
+    settled = view_per_query(deltas, t)
     # Huawei's compiler gives a tensor one order for all its loads, and `gm.k` is read transposed.
     untransposed = view_inputs(q, k, v, dtype, t)
     query_grads = view_result(dq, dtype, t.batches, t.heads, t.queries, t.head_size)
@@ -180,7 +186,9 @@ def attention_dq(
             share = share_of(job.size, Split)
             receive(result.inbox)
             if share.my_rows > 0:
-                total = store_corrections(gm, state, weight_totals, slope_totals, t, job, share)
+                total = store_corrections(
+                    gm, settled, state, weight_totals, slope_totals, t, job, share
+                )
                 pl.set_validshape(result.inbox.tile, [share.my_rows, t.head_size])
                 pl.expand_div(result.inbox.tile, result.inbox.tile, total)
                 scale_and_store(query_grads, result, dtype, t, job, share)

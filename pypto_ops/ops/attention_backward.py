@@ -79,9 +79,10 @@ def _run(
         dq, dk = _empty_grads(*plan.inputs[:2])  # the plan has widened q and k
 
     t = plan.tiling
-    totals = logsumexp.new_empty(logsumexp.shape)
-    shared = (grad, logsumexp.contiguous(), _deltas(plan, out, grad), totals)
-    plan.launch(attention_dq, t.batches * t.heads * plan.tiles(t.queries), *shared, dq)
+    deltas, totals = (logsumexp.new_empty(logsumexp.shape) for _ in range(2))
+    shared = (grad, logsumexp.contiguous(), deltas, totals)
+    query_tiles = t.batches * t.heads * plan.tiles(t.queries)
+    plan.launch(attention_dq, query_tiles, *shared, _estimate_deltas(plan, out, grad), dq)
     key_tiles = t.batches * k.size(1) * plan.tiles(t.keys)
     plan.launch(attention_dk_dv, key_tiles, *shared, dk, dv)
     if needs_mask_grad:
@@ -89,7 +90,7 @@ def _run(
     return grads
 
 
-def _deltas(plan: Plan, out: Tensor, grad: Tensor) -> Tensor:
+def _estimate_deltas(plan: Plan, out: Tensor, grad: Tensor) -> Tensor:
     t = plan.tiling
     deltas = out.new_empty(out.shape[:3], dtype=torch.float32)
     jobs = t.batches * t.heads * math.ceil(t.queries / DELTA_ROWS)
