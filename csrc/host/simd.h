@@ -100,6 +100,9 @@ PYPTO_INLINE Words extend(HalfWords bits) {
 PYPTO_INLINE Words extend(Vector<std::uint8_t, kLanes> bits) {
 #if defined(__AVX512F__)
   PYPTO_INSTRUCTION(Words, "vpmovzxbd %1, %0", bits);
+#elif defined(__AVX2__)
+  const Vector<std::uint64_t, 16> whole_register = {std::uint64_t(bits)};
+  PYPTO_INSTRUCTION(Words, "vpmovzxbd %1, %0", whole_register);
 #else
   return __builtin_convertvector(bits, Words);
 #endif
