@@ -36,6 +36,57 @@ using Ints = Vector<std::int32_t>;
 using Words = Vector<std::uint32_t>;
 using HalfWords = Vector<std::uint16_t, kVectorBytes / 2>;
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// AVX2 masks only whole words, and the last bytes go on their own. A call of memcpy would be
+// slower, and would make the loop around it keep its vectors on the stack.
+template <class V>
+constexpr bool kIsMaskable = sizeof(V) >= 8 && sizeof(V) <= 32;
+template <class V>
+using WordsOf = Vector<std::int32_t, sizeof(V) <= 16 ? 16 : 32>;
+
+template <class V>
+PYPTO_INLINE WordsOf<V> word_numbers() {
+  if constexpr (sizeof(V) <= 16) return WordsOf<V>{0, 1, 2, 3};
+  if constexpr (sizeof(V) > 16) return WordsOf<V>{0, 1, 2, 3, 4, 5, 6, 7};
+}
+
+template <class V>
+PYPTO_INLINE V load_masked(const void* from, std::size_t bytes) {
+  const int whole = bytes / 4;
+  WordsOf<V> words;
+  asm("vmaskmovps (%1), %2, %0"
+      : "=x"(words)
+      : "r"(from), "x"(word_numbers<V>() < whole)
+      : "memory");
+  if (bytes % 4) {
+    const auto* const rest = static_cast<const std::uint8_t*>(from) + 4 * whole;
+    std::int32_t last = bytes & 1 ? rest[bytes & 2] : 0;
+    if (bytes & 2) last = last << 16 | rest[1] << 8 | rest[0];
+    words |= (word_numbers<V>() == whole) & last;
+  }
+  V value;
+  std::memcpy(&value, &words, sizeof(V));
+  return value;
+}
+
+template <class V>
+PYPTO_INLINE void store_masked(void* to, V value, std::size_t bytes) {
+  const int whole = bytes / 4;
+  WordsOf<V> words = {};
+  std::memcpy(&words, &value, sizeof(V));
+  asm volatile("vmaskmovps %1, %2, (%0)"
+               :
+               : "r"(to), "x"(words), "x"(word_numbers<V>() < whole)
+               : "memory");
+  if (bytes % 4) {
+    auto* const rest = static_cast<std::uint8_t*>(to) + 4 * whole;
+    const std::uint32_t last = words[whole];
+    if (bytes & 2) std::memcpy(rest, &last, 2);
+    if (bytes & 1) rest[bytes & 2] = last >> 8 * (bytes & 2);
+  }
+}
+#endif
+
 // Bytes past `bytes` are zero, and are not touched in memory.
 template <class V>
 PYPTO_INLINE V load_bytes(const void* from, std::size_t bytes = sizeof(V)) {
@@ -48,6 +99,9 @@ PYPTO_INLINE V load_bytes(const void* from, std::size_t bytes = sizeof(V)) {
         : "=v"(value)
         : "r"(from), "Yk"((1ULL << bytes) - 1)
         : "memory");
+#elif defined(__AVX2__)
+  } else if constexpr (kIsMaskable<V>) {
+    value = load_masked<V>(from, bytes);
 #endif
   } else {
     std::memcpy(&value, from, bytes);
@@ -65,6 +119,9 @@ PYPTO_INLINE void store_bytes(void* to, V value, std::size_t bytes = sizeof(V)) 
                  :
                  : "r"(to), "v"(value), "Yk"((1ULL << bytes) - 1)
                  : "memory");
+#elif defined(__AVX2__)
+  } else if constexpr (kIsMaskable<V>) {
+    store_masked(to, value, bytes);
 #endif
   } else {
     std::memcpy(to, &value, bytes);
