@@ -57,9 +57,30 @@ struct Square {
 
   static PYPTO_INLINE Square load_transposed(const char* from, std::int64_t stride) {
     Square square;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // The loads cross the halves of the registers, which shuffles do slowly.
+    PYPTO_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto pair = [&](int i) PYPTO_LAMBDA {
+        const char* const first = from + i * stride + 16 * half;
+        return _mm256_set_m128i(load_bytes<__m128i>(first + 4 * stride),
+                                load_bytes<__m128i>(first));
+      };
+      const __m256i a = pair(0), b = pair(1), c = pair(2), d = pair(3);
+      const __m256i low[] = {_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d)};
+      const __m256i high[] = {_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d)};
+      Words* const four = square.lines + 4 * half;
+      four[0] = Words(_mm256_unpacklo_epi64(low[0], low[1]));
+      four[1] = Words(_mm256_unpackhi_epi64(low[0], low[1]));
+      four[2] = Words(_mm256_unpacklo_epi64(high[0], high[1]));
+      four[3] = Words(_mm256_unpackhi_epi64(high[0], high[1]));
+    }
+    return square;
+#else
     PYPTO_UNROLL
     for (int i = 0; i < kLanes; ++i) square.lines[i] = load_bytes<Words>(from + i * stride);
     return square.transposed();
+#endif
   }
 
 #if defined(__AVX512F__)

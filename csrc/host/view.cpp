@@ -65,6 +65,24 @@ PYPTO_INLINE void prefetch_square(const char* corner, const View& view) {
   for (int i = 0; i < kLanes; ++i) __builtin_prefetch(corner + i * stride);
 }
 
+// The 32-bit elements of a cache line. With narrower vectors, one square would fill only part of
+// it.
+constexpr int64_t kStackedLines = kCacheLine / 4;
+
+// Transposes kStackedLines lines, as far as they have whole squares. Returns how far that is.
+int64_t transpose_stacked(char* to, int64_t to_stride, const char* from, int64_t from_stride,
+                          int64_t length) {
+  int64_t position = 0;
+  for (; position + kLanes <= length; position += kLanes) {
+    PYPTO_UNROLL
+    for (int line = 0; line < kStackedLines; line += kLanes) {
+      Square::load_transposed(from + line * from_stride + 4 * position, from_stride)
+          .store(to + position * to_stride + 4 * line, to_stride);
+    }
+  }
+  return position;
+}
+
 // Line `i` of `from` becomes position `i` of each line of `to`.
 void copy_across(const View& to, const View& from, const Converter& convert) {
   const int64_t size = size_of(to.dtype);
@@ -73,7 +91,14 @@ void copy_across(const View& to, const View& from, const Converter& convert) {
   for (int64_t line = 0, lines = 0; line < from.lines(); line += lines) {
     const bool takes_pairs = keeps_dtype && size == 2 && to.run(line) >= 2 * kLanes;
     lines = takes_pairs ? 2 * kLanes : std::min<int64_t>(kLanes, to.run(line));
-    for (int64_t position = 0, length = 0; position < from.length(); position += length) {
+    int64_t position = 0;
+    if (kLanes < kStackedLines && keeps_dtype && size == 4 && from.is_unbroken() &&
+        to.run(line) >= kStackedLines) {
+      lines = kStackedLines;
+      position = transpose_stacked(to.at(0, line), to.line_bytes(), from.at(line, 0),
+                                   from.line_bytes(), from.length());
+    }
+    for (int64_t length = 0; position < from.length(); position += length) {
       length = std::min<int64_t>(kLanes, from.run(position));
       const char* source = from.at(line, position);
       char* target = to.at(position, line);
