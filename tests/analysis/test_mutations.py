@@ -74,6 +74,7 @@ JUSTIFIED = [
     # Other loads on the same pipe come just after these, and their ids order both.
     r"quant_matmul vector: scale_ring, ids \[2, 3\]",
     r"attention_dq cube: grads, ids \[11\]",
+    r"rope vector: ring, ids \[8, 9\]",
 ]
 
 
