@@ -71,6 +71,23 @@ PYPTO_INLINE Floats times_power_of_two(Floats value, Floats n, Floats x) {
 #endif
 }
 
+// Whether every e^x is a normal number, where that is quick to ask and saves work.
+template <int N>
+PYPTO_INLINE bool has_ordinary_powers([[maybe_unused]] Batch<N> x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // As integers, the magnitudes keep their order, and a NaN is the largest.
+  Ints largest = Ints(x.parts[0]) & 0x7fffffff;
+  PYPTO_UNROLL
+  for (int i = 1; i < N; ++i)
+    asm("vpmaxsd %1, %0, %0" : "+x"(largest) : "x"(Ints(x.parts[i]) & 0x7fffffff));
+  bool is_ordinary;
+  asm("vtestps %1, %1" : "=@ccz"(is_ordinary) : "x"(largest > Ints(splat(86.0f))));
+  return is_ordinary;
+#else
+  return false;
+#endif
+}
+
 // Within about one unit in the last place: e^x = 2^n e^r, with |r| at most ln(2) / 2.
 // Each step is taken for the whole batch, since one vector's chain of latencies is long.
 template <int N>
@@ -83,9 +100,11 @@ PYPTO_INLINE Batch<N> exponentials(Batch<N> x) {
     return make_batch<N>(
         [&](int i) PYPTO_LAMBDA { return multiply_add(a.parts[i], b.parts[i], c.parts[i]); });
   };
-  x = make_batch<N>([&](int i) PYPTO_LAMBDA { return at_most(x.parts[i], splat(89.0f)); });
-  Batch<N> n = fused(x, all(1.44269504f), all(kRounder));
-  n = make_batch<N>([&](int i) PYPTO_LAMBDA { return n.parts[i] - kRounder; });
+  const bool is_ordinary = __builtin_expect(has_ordinary_powers(x), true);
+  if (!is_ordinary)
+    x = make_batch<N>([&](int i) PYPTO_LAMBDA { return at_most(x.parts[i], splat(89.0f)); });
+  Batch<N> rounded = fused(x, all(1.44269504f), all(kRounder));
+  Batch<N> n = make_batch<N>([&](int i) PYPTO_LAMBDA { return rounded.parts[i] - kRounder; });
   // The first part of ln(2) is short enough for its product with n to be exact.
   Batch<N> r = fused(n, all(2.12194440e-4f), fused(n, all(-0.693359375f), x));
   // A minimax fit, within 4e-9.
@@ -95,6 +114,12 @@ PYPTO_INLINE Batch<N> exponentials(Batch<N> x) {
   series = fused(series, r, all(0.499999940f));
   series = fused(series, r, all(1.0f));
   series = fused(series, r, all(1.0f));
+  if (is_ordinary) {
+    // The low bits of `rounded` are n, which goes straight into the exponent.
+    return make_batch<N>([&](int i) PYPTO_LAMBDA {
+      return Floats(Words(series.parts[i]) + (Words(rounded.parts[i]) << 23));
+    });
+  }
   return make_batch<N>([&](int i) PYPTO_LAMBDA {
     return times_power_of_two(series.parts[i], n.parts[i], x.parts[i]);
   });
