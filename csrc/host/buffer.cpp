@@ -27,12 +27,13 @@ bool lengthen(Product& first, const Product& next) {
 
 }  // namespace
 
-Buffer::Buffer(const char* name, int64_t capacity)
-    : name_(name), capacity_(capacity), data_(storage_.reserve(capacity)) {}
+Buffer::Buffer(const char* name, int64_t capacity, Buffer* reader)
+    : name_(name), capacity_(capacity), data_(storage_.reserve(capacity)), reader_(reader) {}
 
 void Buffer::prepare_update(const View& target) {
   const Hull hull = checked_hull(target);
   ++changes_;
+  warn_reader(hull);
   settle(hull);
   skipped_.check_read(target, hull);
 }
@@ -50,7 +51,7 @@ void Buffer::borrow(const View& target, const View& source, const Buffer& lender
 bool Buffer::lengthen_product(const Tile& tile, const Product& next) {
   Write* const write = named(tile);
   Product* const first = write ? std::get_if<Product>(&write->value) : nullptr;
-  return first && next.accumulates && next.operands_are_stable && lengthen(*first, next);
+  return first && next.accumulates && next.is_needed && lengthen(*first, next);
 }
 
 const Product* Buffer::take_product(const Tile& tile, bool in_halves) {
@@ -58,6 +59,26 @@ const Product* Buffer::take_product(const Tile& tile, bool in_halves) {
   const Product* const product = write ? std::get_if<Product>(&write->value) : nullptr;
   if (!product || !comes_by_rows(*product, in_halves)) return nullptr;
   return std::exchange(write->was_read, true) ? nullptr : product;
+}
+
+// Products that need these bytes are computed now. One that was read already is left out instead.
+void Buffer::let_go_of(Hull operands) {
+  for (std::size_t i = 0; i < pending_.size();) {
+    const Write& write = pending_[i++];
+    const Product* const product = std::get_if<Product>(&write.value);
+    if (!product ||
+        !(product->left.hull().overlaps(operands) || product->right.hull().overlaps(operands))) {
+      continue;
+    }
+    const auto overlaps = [&](const Write& other) { return other.hull.overlaps(write.hull); };
+    if (write.was_read && std::count_if(pending_.begin(), pending_.end(), overlaps) == 1) {
+      skipped_.skip(write.target, product->is_needed);
+      pending_.erase(pending_.begin() + i - 1);
+    } else {
+      settle(write.hull);
+    }
+    i = 0;
+  }
 }
 
 // A product is usually read once, whole, and then it need not pass through the accumulator.
@@ -96,7 +117,7 @@ void Buffer::assign(const Tile& tile, const View& target, const Source& source) 
 void Buffer::assign(const Tile& tile, const View& target, Product product) {
   const View footprint = whole_fractals(target);
   if (product.accumulates) prepare_update(footprint);
-  if (product.operands_are_stable) return defer(tile, footprint, std::move(product));
+  if (product.is_needed) return defer(tile, footprint, std::move(product));
   prepare_write(footprint);
   multiply(target, product);
 }
@@ -121,9 +142,10 @@ void Buffer::settle(Hull hull) {
     if (const Product* product = std::get_if<Product>(&write->value)) {
       multiply(write->target.part(0, 0, product->left.rows, product->right.cols), *product);
     } else {
+      warn_reader(write->hull);
       copy(write->target, std::get<View>(write->value));
-      skipped_.note_write(write->target, write->hull);
     }
+    skipped_.note_write(write->target, write->hull);
   }
 }
 

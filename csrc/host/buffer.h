@@ -24,7 +24,8 @@ struct Source {
 
 class Buffer {
  public:
-  Buffer(const char* name, int64_t capacity);
+  // The products noted in `reader` may have their operands here.
+  Buffer(const char* name, int64_t capacity, Buffer* reader = nullptr);
 
   char* at(int64_t address) const { return data_ + address; }
   Hull hull() const { return {data_, data_ + capacity_}; }
@@ -131,12 +132,18 @@ class Buffer {
   PYPTO_INLINE Hull clear_the_way(const View& target) {
     ++changes_;
     const Hull hull = checked_hull(target);
+    warn_reader(hull);
     if (newest_overlapping(hull)) {
       drop_covered(target, hull);
       settle(hull);
     }
     return hull;
   }
+
+  PYPTO_INLINE void warn_reader(Hull changing) {
+    if (reader_) reader_->let_go_of(changing);
+  }
+  void let_go_of(Hull operands);
 
   static bool is_first_read_of_product(Write& write, const View& wanted);
   template <class Value>
@@ -148,6 +155,7 @@ class Buffer {
   int64_t capacity_;
   Storage storage_;
   char* data_;
+  Buffer* reader_;
   std::vector<Write> pending_;  // oldest first
   SkippedStores skipped_;
   Loan loan_;

@@ -30,10 +30,14 @@ View Core::view(const Tile& tile, int64_t rows, int64_t cols, int64_t row, int64
 
 PYPTO_INLINE View Core::whole_view(const Tile& tile) const {
   const TileType& type = tile.type;
-  const bool by_columns = type.layout == TensorLayout::DN || type.layout == TensorLayout::ZN;
+  const bool by_columns = (type.layout == TensorLayout::DN || type.layout == TensorLayout::ZN) !=
+                          (type.placement == Placement::Across);
   View view{buffer(tile).at(tile.address),      type.dtype, tile.valid_rows, tile.valid_cols,
             by_columns ? type.rows : type.cols, by_columns};
-  if (type.layout == TensorLayout::ND || type.layout == TensorLayout::DN) return view;
+  if (type.layout == TensorLayout::ND || type.layout == TensorLayout::DN ||
+      type.placement != Placement::Declared) {
+    return view;
+  }
 
   int64_t pitch = by_columns ? type.cols : type.rows;
   if (type.compact) {
@@ -112,6 +116,14 @@ void Core::assign(const Tile& tile, const Source& source, bool refills) const {
 }
 
 void Core::assign(const Tile& tile, Product&& product) const {
+  const Hull l1 = block.cube[0].hull();
+  bool* const is_needed = launch.kernel.is_needed + program->site;
+  // An operand lies in L1 only if it is borrowed, and then the block can be run again.
+  if ((product.left_is_stable || l1.overlaps(product.left.hull())) &&
+      (product.right_is_stable || l1.overlaps(product.right.hull())) &&
+      !__atomic_load_n(is_needed, __ATOMIC_RELAXED)) {
+    product.is_needed = is_needed;
+  }
   if (buffer(tile).lengthen_product(tile, product)) return;
   const View target = whole_view(tile);
   if (product.accumulates) note(Use::Read, tile, target);

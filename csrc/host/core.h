@@ -50,7 +50,7 @@ struct Signals {
 // One cube core and two vector cores. Each thread has one, and runs blocks on it in turn.
 struct Block {
   Buffer ub[kVectorCores] = {{"UB", kUnifiedBufferBytes}, {"UB", kUnifiedBufferBytes}};
-  Buffer cube[8] = {{"L1", 512 << 10},           {"L0A", 64 << 10},
+  Buffer cube[8] = {{"L1", 512 << 10, &cube[3]}, {"L0A", 64 << 10},
                     {"L0B", 64 << 10},           {"L0C", 256 << 10},
                     {"the bias table", 4 << 10}, {"the fixpipe buffer", 4 << 10},
                     {"L0A_MX", 4 << 10},         {"L0B_MX", 4 << 10}};

@@ -22,7 +22,7 @@ void run_product(Core& core, const Tile& dst, const Tile* acc, const Tile& left,
   if (m == 0 || k == 0 || n == 0) return;
   const Source a = core.read_borrowed(as_compact(left, m, k), m, k);
   const Source b = core.read_borrowed(as_compact(right, k, n), k, n);
-  Product product{a.view, b.view, acc != nullptr, a.is_stable && b.is_stable, {}};
+  Product product{a.view, b.view, acc != nullptr, a.is_stable, b.is_stable};
   if (bias) {
     give_up_recording();
     const View row = core.read(*bias, 1, n).view;
@@ -86,9 +86,7 @@ void run_mx_product(Core& core, const Tile& dst, const Tile* acc, const Tile& le
   if (sums.data != start.data) copy(sums, start);
   for (int64_t index = 0; index < groups; ++index) {
     const int64_t first = index * kScaleGroup;
-    multiply(
-        group,
-        {a.part(0, first, m, kScaleGroup), b.part(first, 0, kScaleGroup, n), false, false, {}});
+    multiply(group, {a.part(0, first, m, kScaleGroup), b.part(first, 0, kScaleGroup, n), false});
     add_scaled(sums, group, a_scales, b_scales, index);
   }
 }

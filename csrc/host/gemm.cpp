@@ -1,10 +1,10 @@
 #include "host/gemm.h"
 
 #include <functional>
-#include <optional>
 
 #include "host/few_rows.h"
 #include "host/functions.h"
+#include "host/kept.h"
 #include "host/lookahead.h"
 #include "host/microkernel.h"
 #include "host/pack.h"
@@ -19,15 +19,12 @@ constexpr int64_t kDepthWords = 256;
 constexpr int64_t kPassBytes = 256 << 10;
 // Rows that need converting are taken in bands: whole register blocks, and whole squares.
 constexpr int64_t kBandRows = 48;
-constexpr int64_t kMaxKeptBytes = 16 << 20;
 // Twice L0C, which leaves room to pad each line.
 constexpr int64_t kResultBytes = 512 << 10;
 
 struct Workspace {
   Storage result, panels, scratch;
-  // The stable operand that this thread packed last. The next output tile usually shares it.
-  Storage kept_panels;
-  std::optional<View> kept;
+  KeptPanels kept;
   Lookahead lookahead;
   FrozenWeights frozen;
 };
@@ -173,11 +170,9 @@ void multiply_packed(const Sums& out, const View& broadcast, const View& vectors
   const int64_t depth_bytes = packed_bytes(vectors.part(0, 0, vectors.rows, depth));
   const int64_t step = depth * std::max<int64_t>(1, kPassBytes / depth_bytes);
   const int64_t bytes = packed_bytes(vectors), pass_bytes = step / depth * depth_bytes;
-  const bool keeps = is_stable && bytes <= kMaxKeptBytes;
-  const bool is_packed = keeps && space.kept == vectors;
-  if (keeps) space.kept.reset();
-  char* const start =
-      keeps ? space.kept_panels.reserve_unfragmented(bytes) : space.panels.reserve(pass_bytes);
+  const bool keeps = is_stable && bytes <= KeptPanels::kMaxBytes;
+  const auto [start, is_packed] = keeps ? space.kept.find(vectors, bytes)
+                                        : KeptPanels::Room{space.panels.reserve(pass_bytes), false};
 
   for (int64_t k = 0, offset = 0; k < vectors.cols; k += step, offset += keeps * pass_bytes) {
     const int64_t count = std::min(step, vectors.cols - k);
@@ -194,7 +189,6 @@ void multiply_packed(const Sums& out, const View& broadcast, const View& vectors
                       broadcast.part(0, k, broadcast.rows, count), start + offset,
                       accumulates || k > 0, next_pass(broadcast, k, step), next_vectors);
   }
-  if (keeps) space.kept = vectors;
 }
 
 // The weight comes from memory once, a piece of a panel at a time, while the last is in use.
@@ -248,17 +242,18 @@ bool comes_by_columns(const Product& product) {
 }
 
 void multiply_into(const View& sums, const Product& product) {
-  const bool accumulates = product.accumulates, is_stable = product.operands_are_stable;
+  const bool accumulates = product.accumulates;
+  const bool left_is_stable = product.left_is_stable, right_is_stable = product.right_is_stable;
   const auto work = [=](const View& out, const View& left, const View& right) {
     if (out.by_columns) {
       multiply_packed({out.transposed(), out.transposed()}, right.transposed(), left, accumulates,
-                      is_stable);
+                      left_is_stable);
     } else if (const auto frozen = find_frozen(workspace().frozen, right)) {
       multiply_frozen({out, out}, left, *frozen, accumulates);
     } else if (has_few_rows(left, right)) {
       multiply_few_rows(out, left, right, accumulates);
     } else {
-      multiply_packed({out, out}, left, right.transposed(), accumulates, is_stable);
+      multiply_packed({out, out}, left, right.transposed(), accumulates, right_is_stable);
     }
   };
   perform(work, sums, product.left, product.right);
@@ -309,7 +304,7 @@ void compute_rows(const View& rows, const Product& product, int64_t first) {
 }
 
 void compute_into(const View& target, const Product& product) {
-  const bool is_stable = product.operands_are_stable;
+  const bool is_stable = product.right_is_stable;
   const auto work = [=](const View& whole, const View& partial, const View& left,
                         const View& right) {
     if (const auto frozen = find_frozen(workspace().frozen, right))
@@ -320,7 +315,7 @@ void compute_into(const View& target, const Product& product) {
 }
 
 void start_products(FrozenWeights frozen) {
-  workspace().kept.reset();
+  workspace().kept.clear();
   workspace().frozen = frozen;
 }
 

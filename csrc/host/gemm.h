@@ -11,8 +11,11 @@ namespace pypto {
 struct Product {
   View left, right;
   bool accumulates;
-  bool operands_are_stable;  // they do not change during this launch, so may stay packed
-  std::vector<char> bias;    // one row of the accumulator's dtype, or empty
+  // Whether each stays the same for the rest of the launch, and so may stay packed.
+  bool left_is_stable = false, right_is_stable = false;
+  std::vector<char> bias = {};  // one row of the accumulator's dtype, or empty
+  // Null if the product cannot be put off. Otherwise its flag, as skipped.h describes.
+  bool* is_needed = nullptr;
 };
 
 // Writes whole fractals: what lies between the product's edge and theirs is unspecified.

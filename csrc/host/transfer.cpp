@@ -66,14 +66,22 @@ void leave_accumulator(Core& core, const Tile& dst, Corner at, const View& sourc
 // A product with little depth costs as much to copy as to compute, so it is computed into the UBs.
 bool compute_into_vector_cores(Core& core, const Tile& dst, const Tile& src, AccToVecMode mode) {
   if (dst.type.space != MemorySpace::Vec || dst.type.layout != TensorLayout::ND ||
-      dst.type.dtype != src.type.dtype || mode != AccToVecMode::DualModeSplitM) {
+      dst.type.dtype != src.type.dtype || mode == AccToVecMode::DualModeSplitN) {
     return false;
   }
+  const bool is_split = mode == AccToVecMode::DualModeSplitM;
   const Product* const product = core.take_product(src, true);
   if (!product) return false;
   const int64_t rows = src.valid_rows, half = round_up(rows, 2) / 2;
-  compute_rows(core.vector(0).write(dst, half, src.valid_cols), *product, 0);
-  compute_rows(core.vector(1).write(dst, rows - half, src.valid_cols), *product, half);
+  const auto send = [&](int which, int64_t first, int64_t count) {
+    compute_rows(core.vector(which).write(dst, count, src.valid_cols), *product, first);
+  };
+  if (is_split) {
+    send(0, 0, half);
+    send(1, half, rows - half);
+  } else {
+    send(mode == AccToVecMode::SingleModeVec1, 0, rows);
+  }
   return true;
 }
 

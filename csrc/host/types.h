@@ -78,6 +78,9 @@ constexpr int kNoArgument = -1;
 [[noreturn]] __attribute__((format(printf, 3, 4))) void fail(FaultKind kind, int argument,
                                                              const char* format, ...);
 
+// How a tile in fractals is really held: so, in whole lines, or in whole lines of its other axis.
+enum class Placement { Declared, Unbroken, Across };
+
 struct TileType {
   MemorySpace space;
   DataType dtype;
@@ -85,6 +88,7 @@ struct TileType {
   TilePad pad;
   int compact;
   int64_t rows, cols;
+  Placement placement = Placement::Declared;
 };
 
 // One slot of a tile group.

@@ -20,6 +20,8 @@ from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 MAX_HEAD_SIZE = 256
 _WIDTHS = (64, 128, MAX_HEAD_SIZE)
 _LARGEST_TILE = 128
+# Up to here, a CPU gains more from hiding smaller blocks than it loses by their number.
+_SHORT_SEQUENCE = 768
 
 
 def check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
@@ -129,6 +131,8 @@ def plan_attention(
     }
     if gpu_tiles.is_gpu(q):
         key |= {"Tile": gpu_tiles.attention_tile(q, width), "Split": 0}
+    elif is_causal and queries <= _SHORT_SEQUENCE and width <= 128 and _is_for_cpu(q):
+        key |= {"Tile": 64, "Split": 0}
     return Plan((q, k, v, readable), key, tiling)
 
 
@@ -155,6 +159,10 @@ def with_heads_as_queries(plan: Plan) -> Plan:
         causal=0,
         strides=steps,
     )
+
+
+def _is_for_cpu(x: Tensor) -> bool:
+    return target_for(x.device.type).name == "cpu"
 
 
 def _mask_kind(mask: Tensor | None) -> int:

@@ -31,6 +31,7 @@ from pypto_ops.targets.c_family import (
     variables_of,
 )
 from pypto_ops.targets.host.loops import FUNCTION_NAMES, LoopWriter
+from pypto_ops.targets.host.placement import placements
 from pypto_ops.targets.host.recording import is_recordable
 from pypto_ops.targets.host.registers import CallWriter, address_expression
 from pypto_ops.targets.host.runs import Run, group_runs
@@ -63,6 +64,7 @@ class _HostPrinter(CPrinter):
         self.traced = traced
         self.slots: list[tuple[n.TileGroup, int]] = []
         self.kernel = kernel
+        self.placements = {} if traced else placements(kernel)
         self.sites: list[n.Stmt] = []
         self.waits = 0
         self.headers = {"kernel"}
@@ -123,10 +125,12 @@ class _HostPrinter(CPrinter):
     def declare_slots(self, group: n.TileGroup) -> Iterator[str]:
         tile = group.type
         kinds = ", ".join(map(_enum, (tile.target_memory, tile.dtype, tile.layout, tile.pad)))
-        declared = f"{{{kinds}, {pitch_mode(tile)}, {tile.shape[0]}, {tile.shape[1]}}}"
+        fields = f"{kinds}, {pitch_mode(tile)}, {tile.shape[0]}, {tile.shape[1]}"
         rows, cols = initial_valid_shape(tile)
         for slot, address in enumerate(group.addresses or (0,)):
             mutexes = sum(1 << i for i in group.mutex_ids[slot]) if group.addresses else 0
+            placement = self.placements.get((group, address))
+            declared = f"{{{fields}, Placement::{placement}}}" if placement else f"{{{fields}}}"
             yield f"{{{declared}, {address:#x}, {rows}, {cols}, {mutexes:#x}, {len(self.slots)}}},"
             self.slots.append((group, slot))
 
