@@ -85,6 +85,9 @@ void multiply_pass(const Sums& sums, const View& rows, const char* panels, DataT
   tile.group_bytes = rows.at(0, kGroupWords) - rows.at(0, 0);
   tile.earlier_row_bytes = out.line_bytes();
   tile.out_fractal_bytes = out.at(0, kFractal) - out.at(0, 0);
+  tile.panel_bytes = 4 * kPanelLanes * depth;
+  const int64_t full_panels =
+      kPanelLanes < kFractal ? 1 : std::max<int64_t>(1, full_panel_count(lanes));
   const char *const first = rows.at(0, 0), *const beyond = rows.at(0, depth);
   const int64_t step_bytes = rows.at(0, step) - first;
   char *const corner = out.at(0, 0), *const whole_corner = sums.whole.at(0, 0);
@@ -102,14 +105,16 @@ void multiply_pass(const Sums& sums, const View& rows, const char* panels, DataT
       const bool is_last = k + step >= depth;
       char* const out_row = is_last ? whole_corner + row * whole_row_bytes : partial_row;
       tile.out_row_bytes = is_last ? whole_row_bytes : tile.earlier_row_bytes;
-      for (int64_t lane = 0; lane < lanes; lane += next_panel_lanes(lanes - lane)) {
+      for (int64_t lane = 0; lane < lanes;
+           lane += tile.panel_count * next_panel_lanes(lanes - lane)) {
+        tile.panel_count = lane ? 1 : full_panels;
         const int64_t vectors = vectors_in_panel(lanes - lane);
         tile.panel_line_bytes = (is_even ? kVectors : vectors) * kVectorBytes;
         tile.panel = panels + 4 * lane * depth + k * tile.panel_line_bytes;
         const int64_t offset = lane / kFractal * tile.out_fractal_bytes + lane % kFractal * 4;
         tile.out = out_row + offset;
         tile.earlier = accumulates || k > 0 ? partial_row + offset : nullptr;
-        tile.later = lookahead.take(later_count(tile.depth));
+        tile.later = lookahead.take(tile.panel_count * later_count(tile.depth));
         by_width[vectors - 1](tile);
       }
     }

@@ -34,6 +34,11 @@ constexpr int64_t next_panel_lanes(int64_t lanes) {
   return leaves_one && kLanes == kFractal ? kPanelLanes - kLanes : std::min(lanes, kPanelLanes);
 }
 
+constexpr int64_t full_panel_count(int64_t lanes) {
+  const int64_t count = lanes / kPanelLanes;
+  return count - (count && next_panel_lanes(kPanelLanes + lanes % kPanelLanes) < kPanelLanes);
+}
+
 // Instructions are spelled out and volatile. Left to choose their form and order, GCC moves sums
 // from register to register, spills some, and issues the prefetches in bursts.
 PYPTO_INLINE void prefetch_in_order(const char* address) {
@@ -106,19 +111,21 @@ struct MicroTile {
   std::uint32_t excess[kRows];  // what the 128 in Int8Quads adds to each row
   const char* earlier;          // sums to add to, laid out as `out` is but for their rows; or null
   int64_t earlier_row_bytes;
+  // Panels of the full width can be taken one after another, each this far from the last.
+  int64_t panel_count, panel_bytes;
 };
 
 // Sums start from zero and are added to the output at the end, which keeps rounding errors small.
 template <class Kind, int Rows, int Vectors>
-void microkernel(const MicroTile& tile) {
+PYPTO_INLINE void multiply_panel(const MicroTile& tile, const char* panel,
+                                 const char* const*& later, int64_t offset) {
   using Sum = typename Kind::Sum;
   // One vector per row gives too few sums to cover a multiply's latency, so two sets take turns.
   constexpr int kSets = Vectors == 1 ? 2 : 1;
   Sum sums[kSets][Rows][Vectors] = {};
   const int64_t row_bytes = tile.row_bytes;
   const int64_t gap = tile.group_bytes - kBlockBytes;
-  const char *rows = tile.rows, *panel = tile.panel, *upcoming = tile.upcoming;
-  const char* const* later = tile.later;
+  const char *rows = tile.rows, *upcoming = tile.upcoming;
   constexpr int64_t kDenseBytes = Vectors * kVectorBytes;
   const int64_t line_bytes = Vectors == kVectors ? kDenseBytes : tile.panel_line_bytes;
   // Each group prefetches a cache line of half of the rows.
@@ -165,11 +172,11 @@ void microkernel(const MicroTile& tile) {
     } while (rows != end);
   }
 
-  const char* earlier = tile.earlier;
-  const bool accumulates = earlier;
+  const bool accumulates = tile.earlier;
+  const char* earlier = accumulates ? tile.earlier + offset : nullptr;
   const int64_t fractal_bytes = tile.out_fractal_bytes;
   const int64_t out_row_bytes = tile.out_row_bytes, earlier_row_bytes = tile.earlier_row_bytes;
-  char* out = tile.out;
+  char* out = tile.out + offset;
   PYPTO_UNROLL
   for (int r = 0; r < Rows; ++r) {
     PYPTO_UNROLL
@@ -182,6 +189,17 @@ void microkernel(const MicroTile& tile) {
     out += out_row_bytes;
     if (accumulates) earlier += earlier_row_bytes;
   }
+}
+
+template <class Kind, int Rows, int Vectors>
+void microkernel(const MicroTile& tile) {
+  const char* const* later = tile.later;
+  const int64_t count = Vectors == kVectors ? tile.panel_count : 1;
+  int64_t i = 0;
+  do {
+    multiply_panel<Kind, Rows, Vectors>(tile, tile.panel + i * tile.panel_bytes, later,
+                                        i * (kPanelLanes / kFractal) * tile.out_fractal_bytes);
+  } while (++i < count);
 }
 
 using Microkernel = void (*)(const MicroTile&);

@@ -89,8 +89,7 @@ int64_t packed_bytes(const View& operand) {
 
 void pack_panels(char* panels, const View& operand, Storage& scratch) {
   const int64_t depth = depth_in_words(operand);
-  int64_t first = 0;
-  while (next_panel_lanes(operand.rows - first) == kPanelLanes) first += kPanelLanes;
+  int64_t first = full_panel_count(operand.rows) * kPanelLanes;
   if (first) {
     pack_into(View::paneled(panels, DataType::UINT32, depth, first, kPanelLanes, depth),
               operand.part(0, 0, first, operand.cols), scratch);

@@ -109,9 +109,12 @@ void Recording::play(int64_t block, const Regions& regions, Interrupts& interrup
     Unset() {}
     View views[kMostViews];
   } space;
-  int64_t done = 0;
-  for (const std::uint32_t start : blocks_[block]) {
-    const int64_t *const head = &words_[start], *at = head + kHeadWords;
+  const std::vector<std::uint32_t>& steps = blocks_[block];
+  for (std::size_t done = 0; done < steps.size();) {
+    // A long recording has left the cache since its last use.
+    const int64_t* const next = &words_[steps[std::min(done + 2, steps.size() - 1)]];
+    for (int line = 0; line < 5; ++line) __builtin_prefetch(next + line * kViewWords);
+    const int64_t *const head = &words_[steps[done]], *at = head + kHeadWords;
     for (int64_t i = 0; i < head[1]; ++i, at += kViewWords) {
       const char* const data =
           regions[at[0] >> kPlaceBits].begin + (at[0] & ((int64_t{1} << kPlaceBits) - 1));
