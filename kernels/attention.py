@@ -19,14 +19,13 @@ from pypto_ops.kernels.attention_blocks import (
     block_at,
     has_later_keys,
     hide_later_keys,
-    insert_rounded,
+    insert_weights,
     key_blocks,
     lag_of,
     locate,
     make_per_row,
     my_share,
     per_row,
-    round_weights,
     scale_scores,
     set_up_vector,
     view_inputs,
@@ -128,8 +127,8 @@ def receive_scores(ub, state, t, at):
     release(ub.inbox)
 
 
-def soften(ub, state, t, at, step):
-    """Turns `ub.scores` into weights, and brings each row's peak and total weight up to date."""
+def soften(ub, state, t, at, step, block):
+    """Fills `block` with weights, and brings each row's peak and total weight up to date."""
     rows = at.my_rows
     peak = per_row(state.peaks, 0, rows)
     total = per_row(state.totals, 0, rows)
@@ -144,10 +143,9 @@ def soften(ub, state, t, at, step):
     pl.exp(decay.line, decay.line)
     pl.move(peak.line, latest.line)
 
-    pl.set_validshape(ub.narrow, [rows, at.cols])
     pl.expand_sub(ub.scores, ub.scores, peak.column)
     pl.exp(ub.scores, ub.scores)
-    round_weights(ub)
+    insert_weights(ub, at, block)
     pl.sum(latest.column, ub.scores, ub.scratch)
     pl.mul(total.line, total.line, decay.line)
     pl.add(total.line, total.line, latest.line)
@@ -197,10 +195,10 @@ def weigh_block(inputs, l1, ub, state, t, at, step):
         send(ub.inbox, scores)
     with pl.section_vector():
         receive_scores(ub, state, t, at)
-        if at.my_rows > 0:
-            soften(ub, state, t, at, step)
         claim_weights()
-        insert_rounded(ub, at, l1.weights)
+        block = l1.weights.next()
+        if at.my_rows > 0:
+            soften(ub, state, t, at, step, block)
         send_weights()
 
 

@@ -54,6 +54,7 @@ from pypto_ops.kernels.attention_cube import (
 from pypto_ops.kernels.attention_slopes import (
     load_key_side,
     load_query_side,
+    receive_scores,
     recompute_slopes,
     recompute_weights,
     send_products,
@@ -85,15 +86,14 @@ def scale_and_store(tensor, result, dtype, t, job, share):
     pl.store(tensor, result.output, [job.batch, job.head, job.start + share.skipped, 0])
 
 
-def add_up_rows(ub, totals, spare, at, step):
-    if at.my_rows > 0:
-        total = per_row(totals, 0, at.my_rows)
-        if step == 0:
-            pl.sum(total.column, ub.scores, ub.scratch)
-        else:
-            latest = per_row(spare, 0, at.my_rows)
-            pl.sum(latest.column, ub.scores, ub.scratch)
-            pl.add(total.line, total.line, latest.line)
+def add_up_rows(ub, totals, latest, at, step):
+    """`latest` is a spare tile of `per_row`."""
+    pl.sum(latest.column, ub.scores, ub.scratch)
+    total = per_row(totals, 0, at.my_rows)
+    if step == 0:
+        pl.move(total.line, latest.line)
+    else:
+        pl.add(total.line, total.line, latest.line)
 
 
 def store_corrections(gm, deltas, state, weight_totals, slope_totals, t, job, share):
@@ -161,12 +161,20 @@ def attention_dq(
                     load_key_side(gm, l1, t, at)
                     send_products(l1, ub, state, t, at)
                 with pl.section_vector():
-                    recompute_weights(gm, ub, state, t, at, False)
-                    add_up_rows(ub, weight_totals, state.totals, at, step)
-                    recompute_slopes(gm, ub, state, at)
-                    add_up_rows(ub, slope_totals, state.totals, at, step)
+                    receive_scores(ub, t, at)
+                    if at.my_rows > 0:
+                        spare = per_row(state.totals, 0, at.my_rows)
+                        recompute_weights(gm, ub, state, t, at, False)
+                        add_up_rows(ub, weight_totals, spare, at, step)
+                    receive(state.inbox)
                     claim_weights()
-                    insert_weights(ub, at, slope_ring)
+                    slopes = slope_ring.next()
+                    if at.my_rows > 0:
+                        spare = per_row(state.totals, 0, at.my_rows)
+                        recompute_slopes(gm, ub, state, at)
+                        insert_weights(ub, at, slopes)
+                        add_up_rows(ub, slope_totals, spare, at, step)
+                    release(state.inbox)
                     send_weights()
             with pl.section_cube():
                 if step >= lag:
@@ -251,11 +259,18 @@ def attention_dk_dv(
                     load_query_side(gm, l1, t, at)
                     send_products(l1, ub, state, t, at)
                 with pl.section_vector():
-                    recompute_weights(gm, ub, state, t, at, True)
+                    receive_scores(ub, t, at)
                     claim_weights()
-                    insert_weights(ub, at, weight_ring)
-                    recompute_slopes(gm, ub, state, at)
-                    insert_weights(ub, at, slope_ring)
+                    weights = weight_ring.next()
+                    slopes = slope_ring.next()
+                    if at.my_rows > 0:
+                        recompute_weights(gm, ub, state, t, at, True)
+                        insert_weights(ub, at, weights)
+                    receive(state.inbox)
+                    if at.my_rows > 0:
+                        recompute_slopes(gm, ub, state, at)
+                        insert_weights(ub, at, slopes)
+                    release(state.inbox)
                     send_weights()
             with pl.section_cube():
                 if step >= lag:

@@ -254,24 +254,16 @@ def narrow_into(output, values, dtype):
         pl.cast(output, values, mode=pl.RoundMode.CAST_RINT)
 
 
-def round_weights(ub):
+def insert_weights(ub, at, block):
+    """Puts `ub.scores` into this vector core's rows of a block in L1.
+
+    A CPU does it in the loop that makes the scores, if no branch lies between them.
+    """
     if not ub.is_fp32:
-        pl.cast(ub.narrow, ub.scores, mode=pl.RoundMode.CAST_RINT)
-
-
-def insert_weights(ub, at, ring):
-    """Puts `ub.scores` into this vector core's rows of the next block of a ring in L1."""
-    if at.my_rows > 0:
         pl.set_validshape(ub.narrow, [at.my_rows, at.cols])
-        round_weights(ub)
-    insert_rounded(ub, at, ring)
-
-
-def insert_rounded(ub, at, ring):
-    block = ring.next()
-    if at.my_rows > 0:
-        # The conversion takes its pitch from the valid rows, and the insert from the declared ones.
-        pl.set_validshape(ub.fractals, [ub.rows, at.cols])
-        pl.move(ub.fractals, ub.narrow)
-        pl.set_validshape(ub.fractals, [at.my_rows, at.cols])
-        pl.insert(block, ub.fractals, [at.skipped, 0])
+        pl.cast(ub.narrow, ub.scores, mode=pl.RoundMode.CAST_RINT)
+    # The conversion takes its pitch from the valid rows, and the insert from the declared ones.
+    pl.set_validshape(ub.fractals, [ub.rows, at.cols])
+    pl.move(ub.fractals, ub.narrow)
+    pl.set_validshape(ub.fractals, [at.my_rows, at.cols])
+    pl.insert(block, ub.fractals, [at.skipped, 0])

@@ -13,10 +13,11 @@ from pypto_ops.kernels.attention_blocks import (
     set_up_vector,
     share_of,
 )
-from pypto_ops.kernels.attention_cube import close_inbox, make_buffer
+from pypto_ops.kernels.attention_cube import close_inbox, make_buffer, receive, release
 from pypto_ops.kernels.attention_slopes import (
     load_key_side,
     load_query_side,
+    receive_scores,
     recompute_slopes,
     recompute_weights,
     send_products,
@@ -82,11 +83,15 @@ def attention_dmask(
                     load_key_side(gm, l1, t, at)
                     send_products(l1, ub, state, t, at)
                 with pl.section_vector():
-                    recompute_weights(gm, ub, state, t, at, True)
-                    recompute_slopes(gm, ub, state, at)
+                    receive_scores(ub, t, at)
                     if at.my_rows > 0:
+                        recompute_weights(gm, ub, state, t, at, True)
+                    receive(state.inbox)
+                    if at.my_rows > 0:
+                        recompute_slopes(gm, ub, state, at)
                         pl.set_validshape(sums, [at.my_rows, at.cols])
                         pl.add(sums, sums, ub.scores)
+                    release(state.inbox)
         with pl.section_vector():
             share = share_of(job.size, Split)
             if share.my_rows > 0:

@@ -137,32 +137,31 @@ def load_per_row(ring, tensor, at):
     return values.column
 
 
-def recompute_weights(gm, ub, state, t, at, knows_totals):
-    """Leaves the block's weights in `ub.scores`."""
+def receive_scores(ub, t, at):
     receive(ub.inbox)
     if at.my_rows > 0:
         scale_scores(ub, t, at)
     release(ub.inbox)
-    if at.my_rows > 0:
-        if has_later_keys(t, at):
-            hide_later_keys(ub, t, at)
-        logs = load_per_row(state.logs, gm.logsumexp, at)
-        pl.expand_sub(ub.scores, ub.scores, logs)
-        pl.exp(ub.scores, ub.scores)
-        if knows_totals:
-            totals = load_per_row(state.totals, gm.totals, at)
-            pl.expand_div(ub.scores, ub.scores, totals)
+
+
+def recompute_weights(gm, ub, state, t, at, knows_totals):
+    """Turns `ub.scores` into weights."""
+    if has_later_keys(t, at):
+        hide_later_keys(ub, t, at)
+    logs = load_per_row(state.logs, gm.logsumexp, at)
+    pl.expand_sub(ub.scores, ub.scores, logs)
+    pl.exp(ub.scores, ub.scores)
+    if knows_totals:
+        totals = load_per_row(state.totals, gm.totals, at)
+        pl.expand_div(ub.scores, ub.scores, totals)
 
 
 def recompute_slopes(gm, ub, state, at):
-    """Turns the weights in `ub.scores` into slopes."""
-    receive(state.inbox)
-    if at.my_rows > 0:
-        deltas = load_per_row(state.deltas, gm.deltas, at)
-        pl.set_validshape(state.inbox.tile, [at.my_rows, at.cols])
-        pl.expand_sub(ub.scratch, state.inbox.tile, deltas)
-        pl.mul(ub.scores, ub.scores, ub.scratch)
-    release(state.inbox)
+    """Turns the weights in `ub.scores` into slopes, once `state.inbox` is received."""
+    deltas = load_per_row(state.deltas, gm.deltas, at)
+    pl.set_validshape(state.inbox.tile, [at.my_rows, at.cols])
+    pl.expand_sub(ub.scratch, state.inbox.tile, deltas)
+    pl.mul(ub.scores, ub.scores, ub.scratch)
 
 
 class DeltaKey:

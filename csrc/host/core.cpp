@@ -79,12 +79,8 @@ const Product* Core::take_product(const Tile& tile, bool in_halves) const {
 }
 
 bool Core::borrow(const Tile& tile, const View& source, const Tile& lender) const {
-  bool* const is_needed = launch.kernel.is_needed + program->site;
-  if (!launch.can_restart || launch.trace || source.dtype != tile.type.dtype ||
-      __atomic_load_n(is_needed, __ATOMIC_RELAXED)) {
-    return false;
-  }
-  buffer(tile).borrow(view(tile, source.rows, source.cols), source, buffer(lender), is_needed);
+  if (!may_skip() || source.dtype != tile.type.dtype) return false;
+  buffer(tile).borrow(view(tile, source.rows, source.cols), source, buffer(lender), flag_of_site());
   return true;
 }
 
@@ -116,14 +112,12 @@ void Core::assign(const Tile& tile, const Source& source, bool refills) const {
 }
 
 void Core::assign(const Tile& tile, Product&& product) const {
-  const Hull l1 = block.cube[0].hull();
-  bool* const is_needed = launch.kernel.is_needed + program->site;
-  // An operand lies in L1 only if it is borrowed, and then the block can be run again.
-  if ((product.left_is_stable || l1.overlaps(product.left.hull())) &&
-      (product.right_is_stable || l1.overlaps(product.right.hull())) &&
-      !__atomic_load_n(is_needed, __ATOMIC_RELAXED)) {
-    product.is_needed = is_needed;
-  }
+  // L1 warns L0C before it changes, so a product can wait with an operand that it borrows there.
+  const auto lasts = [&](const View& operand, bool is_stable) {
+    return is_stable || (may_skip() && block.cube[0].hull().overlaps(operand.hull()));
+  };
+  if (lasts(product.left, product.left_is_stable) && lasts(product.right, product.right_is_stable))
+    product.is_needed = flag_of_site();
   if (buffer(tile).lengthen_product(tile, product)) return;
   const View target = whole_view(tile);
   if (product.accumulates) note(Use::Read, tile, target);

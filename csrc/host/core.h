@@ -77,6 +77,13 @@ class Core {
   Core vector(int which) const { return {launch, block, false, which, program}; }
   int place() const { return is_cube ? 0 : 1 + subblock; }
 
+  // The current op's flag, as skipped.h describes, and whether it may leave out a write.
+  bool* flag_of_site() const { return launch.kernel.is_needed + program->site; }
+  bool may_skip() const {
+    return launch.can_restart && !launch.trace &&
+           !__atomic_load_n(flag_of_site(), __ATOMIC_RELAXED);
+  }
+
   // A part of a tile, where its declaration puts it. The part must fit in the tile's shape.
   View view(const Tile& tile, int64_t rows, int64_t cols, int64_t row = 0, int64_t col = 0) const;
   int64_t address_of(const Tile& tile, const View& part) const;

@@ -74,6 +74,22 @@ Lines open_store(Core& core, const Tensor& dst, TileRef src, Indices offsets, In
   return {target.data, target.line_bytes()};
 }
 
+Lines open_relay(Core& core, TileRef block, TileRef fractals, TileRef source, Indices shape,
+                 Indices offset) {
+  const int64_t rows = source->valid_rows, cols = source->valid_cols;
+  const Indices present = {fractals->valid_rows, fractals->valid_cols};
+  const int64_t* const inserted = (shape.size() ? shape : present).begin();
+  if (!core.may_skip() || block->type.placement != Placement::Unbroken ||
+      fractals->valid_rows < rows || fractals->valid_cols < cols || inserted[0] != rows ||
+      inserted[1] != cols) {
+    return {};
+  }
+  core.skip_write(*fractals, rows, cols, core.flag_of_site());
+  if (shape.size()) set_validshape(core, fractals, shape);
+  const View target = core.write(*block, rows, cols, offset.begin()[0], offset.begin()[1]);
+  return {target.data, target.line_bytes()};
+}
+
 void run_loop(TileRef measure, std::initializer_list<Lines> lines,
               std::initializer_list<float> constants, LoopBody body) {
   const int64_t rows = measure->valid_rows, cols = measure->valid_cols;

@@ -39,6 +39,12 @@ bool open_loop(Core& core, LoopOperand* operands, int count, bool* is_needed);
 // Where in global memory a store that ends the run puts its rows.
 Lines open_store(Core& core, const Tensor& dst, TileRef src, Indices offsets, Indices order);
 
+// Stands for a move of `source` into `fractals`, their new `shape` if they get one, and their
+// insert into `block`: returns where in L1 the loop is to put its rows. The fractals are left out,
+// under the current site's flag. Returns null lines, having done nothing, if those ops have to run.
+Lines open_relay(Core& core, TileRef block, TileRef fractals, TileRef source, Indices shape,
+                 Indices offset);
+
 // All that the body of a loop works with.
 struct Loop {
   int64_t rows, cols;

@@ -180,8 +180,9 @@ void fillpad(Core& core, TileRef out, TileRef src, FillPadMode) {
 
 void fill_index(Core& core, TileRef out, int64_t start) {
   const auto work = [start](const View& to) {
-    for (int64_t i = 0; i < to.rows * to.cols; ++i)
-      store_bytes(to.at(0, i), static_cast<std::int32_t>(start + i));
+    char* const first = to.at(0, 0);
+    for (int64_t i = 0, count = to.rows * to.cols; i < count; ++i)
+      store_bytes(first + 4 * i, static_cast<std::int32_t>(start + i));
   };
   perform(work, core.write(*out, out->valid_rows, out->valid_cols));
 }

@@ -149,10 +149,10 @@ class _HostPrinter(CPrinter):
         for statement in block if self.traced else group_runs(block, self.origins):
             if isinstance(statement, Run):
                 self.headers.add("loop")
-                yield self.enter_site(statement.ops[-1])  # of the ops, only a store can fail
-                yield from LoopWriter(statement, self.operand).lines(
-                    super().block(list(statement.ops))
-                )
+                # Of the ops, only a store or an insert can fail.
+                relay = statement.relay
+                yield self.enter_site(relay.insert if relay else statement.ops[-1])
+                yield from LoopWriter(statement, self.operand).lines(super().block)
             else:
                 yield from self.statement(statement)
 

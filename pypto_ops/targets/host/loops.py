@@ -13,7 +13,7 @@ from typing import Any
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir.ops.table import Role, is_tile, operands
 from pypto_ops.targets.c_family import indent
-from pypto_ops.targets.host.runs import ELEMENTS, Run, identity
+from pypto_ops.targets.host.runs import ELEMENTS, Relay, Run, identity, tiles_of
 
 FUNCTION_NAMES = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
@@ -39,12 +39,18 @@ class LoopWriter:
         self._operands: dict[tuple[Hashable, str], _Operand] = {}
         self._constants: list[str] = []
         self._stored: dict[str, str] = {}
+        self._run = run
+        self._relay = ""  # the arguments of `open_relay`
         self._before_loop: list[str] = []
         self._before_row: list[str] = []
         self._body: list[str] = []
         self._after_row: list[str] = []
         writers = {"store": self._store, "reduce": self._reduce, "compare": self._compare}
         for call in run.ops:
+            if run.relay and call in run.relay.ops:
+                if call is run.relay.insert:
+                    self._insert(run.relay)
+                continue
             kind = "store" if call.definition.name == "store" else call.definition.family
             writers.get(kind, self._compute)(call)
 
@@ -120,16 +126,36 @@ class LoopWriter:
         source = self._operand(call.args["src_tile"])
         self._body.append(f"store_batch<{source.element}>(stored[row], at, {source.value});")
 
-    def lines(self, one_by_one: Iterator[str]) -> Iterator[str]:
+    def _insert(self, relay: Relay) -> None:
+        fractals, source = tiles_of(relay.move)[:2]
+        shape = relay.reshape.args["shape"] if relay.reshape else ()
+        parts = (
+            relay.insert.args["dst_tile"],
+            fractals,
+            source,
+            shape,
+            relay.insert.args["offset"],
+        )
+        self._relay = ", ".join(map(self._expression, parts))
+        self._stored["stored"] = "relayed"
+        value = self._operand(source)
+        store = f"store_batch<{value.element}>(stored[row], at, {value.value});"
+        self._body.append(f"if (stored.data) {store}")
+
+    def lines(self, one_by_one: Callable[[list[Any]], Iterator[str]]) -> Iterator[str]:
         tiles = list(self._operands.values())
         yield f"if (LoopOperand tiles[{len(tiles)}] = {{"
         for x in tiles:
             flags = f"{x.reads}, {x.writes}, {x.sets_extent}".lower()
             yield f"      {{{self._expression(x.tile)}, LoopOperand::{x.shape}, {flags}}},"
         yield f"    }}; open_loop(core, tiles, {len(tiles)}, PYPTO_OWN_FLAGS({len(tiles)}))) {{"
+        if relay := self._run.relay:
+            yield f"  const Lines relayed = open_relay(core, {self._relay});"
         yield from indent(self._loop(tiles))
+        if relay:
+            yield from indent(["if (!relayed.data) {", *indent(one_by_one(relay.ops)), "}"])
         yield "} else {"
-        yield from indent(one_by_one)
+        yield from indent(one_by_one(self._run.ops))
         yield "}"
 
     def _loop(self, tiles: list[_Operand]) -> Iterator[str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -23,19 +25,44 @@ _MOST_TILES = 32  # kMostLoopOperands
 
 
 @dataclass(eq=False)
+class Relay:
+    """A tile's way from the UB to L1: a move into fractals, perhaps a new shape, and an insert."""
+
+    move: n.Op
+    reshape: n.Op | None
+    insert: n.Op
+
+    @property
+    def ops(self) -> list[n.Op]:
+        return [call for call in (self.move, self.reshape, self.insert) if call]
+
+
+@dataclass(eq=False)
 class Run(n.Stmt):
+    """The ops of its `relay`, if it has one, are among `ops`."""
+
     ops: list[n.Op]
+    relay: Relay | None = None
 
 
 def group_runs(block: n.Block, origins: Origins) -> Iterator[n.Stmt]:
     """The block, with runs of ops grouped. What a run does not depend on moves in front of it."""
     run: list[n.Op] = []
 
-    def finish() -> Iterator[n.Stmt]:
-        yield from run if len(run) < 2 else [Run(run[0].location, list(run))]
+    def finish(*ending: n.Op, relay: Relay | None = None) -> Iterator[n.Stmt]:
+        ops = [*run, *ending]
+        yield from ops if len(ops) < 2 else [Run(ops[0].location, ops, relay)]
         run.clear()
 
-    for statement in block:
+    rest = deque(block)
+    while rest:
+        if relay := _find_relay(list(itertools.islice(rest, 3)), run, origins):
+            ending: list[Any] = [rest.popleft() for _ in relay.ops]
+            if rest and _reduces_result(rest[0], run, relay, origins):
+                ending.append(rest.popleft())
+            yield from finish(*ending, relay=relay)
+            continue
+        statement = rest.popleft()
         if isinstance(statement, n.Op) and _is_elementwise(statement):
             if run and not _continues(run, statement):
                 yield from finish()
@@ -43,8 +70,7 @@ def group_runs(block: n.Block, origins: Origins) -> Iterator[n.Stmt]:
                 run.append(statement)
                 continue
         if isinstance(statement, n.Op) and _consumes_result(statement, run):
-            run.append(statement)
-            yield from finish()
+            yield from finish(statement)
             continue
         if not _can_overtake(statement, run, origins):
             yield from finish()
@@ -109,13 +135,51 @@ def _reads_integers_as_floats(call: n.Op) -> bool:
 
 def _consumes_result(call: n.Op, run: list[n.Op]) -> bool:
     """Whether this is a store or a reduction that can end the run."""
-    results = {identity(tiles_of(op)[0]) for op in run if op.definition.family != "compare"}
+    results = _results_of(run)
     if call.definition.name in _REDUCTIONS:
         return identity(call.args["src"]) in results
     if call.definition.name != "store" or call.args["atomic"] is not AtomicType.AtomicNone:
         return False
     is_plain = call.args["dst_tensor"].layout is TensorLayout.ND
     return is_plain and identity(tiles_of(call)[0]) in results
+
+
+def _results_of(run: list[n.Op]) -> set[Hashable]:
+    return {identity(tiles_of(op)[0]) for op in run if op.definition.family != "compare"}
+
+
+def _find_relay(coming: list[n.Stmt], run: list[n.Op], origins: Origins) -> Relay | None:
+    """The relay that these statements begin with, if it takes one of the run's results."""
+    named: list[tuple[str, Any]] = [
+        (x.definition.name if isinstance(x, n.Op) else "", x) for x in coming
+    ]
+    match named:
+        case [("move", move), ("insert", insert), *_]:
+            relay = Relay(move, None, insert)
+        case [("move", move), ("set_validshape", reshape), ("insert", insert)]:
+            relay = Relay(move, reshape, insert)
+        case _:
+            return None
+    fractals, source = tiles_of(move)[:2]
+    kind = fractals.type
+    is_plain = (
+        identity(source) in _results_of(run)
+        and not move.args["offset"]
+        and (kind.target_memory, kind.layout) == (MemorySpace.Vec, TensorLayout.NZ)
+        and (kind.shape, kind.dtype, kind.compact) == (source.type.shape, source.type.dtype, 0)
+        and identity(insert.args["src_tile"]) == identity(fractals)
+        and (not relay.reshape or identity(relay.reshape.args["tile"]) == identity(fractals))
+    )
+    return relay if is_plain and _is_apart(fractals, run, origins) else None
+
+
+def _reduces_result(statement: n.Stmt, run: list[n.Op], relay: Relay, origins: Origins) -> bool:
+    return (
+        isinstance(statement, n.Op)
+        and statement.definition.name in _REDUCTIONS
+        and _consumes_result(statement, run)
+        and _is_apart(tiles_of(relay.move)[0], [statement], origins)
+    )
 
 
 def _continues(run: list[n.Op], call: n.Op) -> bool:
@@ -135,8 +199,12 @@ def _can_overtake(statement: n.Stmt, run: list[n.Op], origins: Origins) -> bool:
         "set_validshape",
     ):
         return False
-    theirs = _extents(tiles_of(statement)[0], origins)
-    ours = [extent for op in run for tile in tiles_of(op) for extent in _extents(tile, origins)]
+    return _is_apart(tiles_of(statement)[0], run, origins)
+
+
+def _is_apart(tile: n.Expr, run: list[n.Op], origins: Origins) -> bool:
+    theirs = _extents(tile, origins)
+    ours = [extent for op in run for used in tiles_of(op) for extent in _extents(used, origins)]
     return not any(a.start < b.stop and b.start < a.stop for a in theirs for b in ours)
 
 
