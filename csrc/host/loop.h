@@ -117,6 +117,9 @@ PYPTO_INLINE Batch<N> load_batch(const char* row, Stretch<N> at) {
 
 template <class T, int N>
 PYPTO_INLINE void store_batch(char* row, Stretch<N> at, Batch<N> values) {
+  if constexpr (std::is_same_v<T, Bf16> && N == 2) {
+    if (store_bf16_pair(row + at.start * sizeof(T), values.parts[0], values.parts[1])) return;
+  }
   make_batch<N>([&](int i) PYPTO_LAMBDA {
     store_lanes<T>(row + (at.start + i * kLanes) * sizeof(T), values.parts[i], at.count);
     return Floats{};

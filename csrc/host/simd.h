@@ -198,6 +198,10 @@ struct Lanes<Bf16> {
   using Value = Floats;
   using Stored = HalfWords;
   static PYPTO_INLINE Floats unpack(HalfWords bits) { return Floats(extend(bits) << 16); }
+  // In the high halves, for all but NaN.
+  static PYPTO_INLINE Words round(Floats value) {
+    return Words(value) + 0x7fff + ((Words(value) >> 16) & 1);
+  }
   static PYPTO_INLINE HalfWords pack(Floats value) {
 #if defined(__AVX512BF16__)
     // The instruction takes subnormals for zero.
@@ -210,9 +214,7 @@ struct Lanes<Bf16> {
       PYPTO_INSTRUCTION(HalfWords, "vcvtneps2bf16 %1, %0", value);
     }
 #endif
-    const Words bits = Words(value);
-    const Words rounded = bits + 0x7fff + ((bits >> 16) & 1);
-    return shorten((value == value ? rounded : bits | 0x400000) >> 16);
+    return shorten((value == value ? round(value) : Words(value) | 0x400000) >> 16);
   }
 };
 
@@ -260,6 +262,26 @@ template <class T>
 PYPTO_INLINE void store_lanes(void* to, typename Lanes<T>::Value value,
                               std::int64_t count = kCount<T>) {
   store_bytes(to, Lanes<T>::pack(value), count * sizeof(T));
+}
+
+// Stores two whole vectors as bf16, where that is quicker than one by one. Returns whether it has.
+PYPTO_INLINE bool store_bf16_pair([[maybe_unused]] void* to, [[maybe_unused]] Floats first,
+                                  [[maybe_unused]] Floats second) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  Words joined;
+  bool has_no_nan;
+  asm("vcmpunordps %3, %2, %1; vtestps %1, %1"
+      : "=@ccz"(has_no_nan), "=x"(joined)
+      : "x"(first), "x"(second));
+  if (__builtin_expect(!has_no_nan, false)) return false;
+  asm("vpackusdw %2, %1, %0; vpermq $0xd8, %0, %0"
+      : "=x"(joined)
+      : "x"(Lanes<Bf16>::round(first) >> 16), "x"(Lanes<Bf16>::round(second) >> 16));
+  store_bytes(to, joined);
+  return true;
+#else
+  return false;
+#endif
 }
 
 // Calls `step(position, count)` over `length` elements. In the main loop `count` is a constant.
