@@ -15,14 +15,23 @@ void convert_vectors(const Runs& given) {
   for (int64_t line = 0; line < runs.lines; ++line) {
     char* to = runs.to + line * runs.to_stride;
     const char* from = runs.from + line * runs.from_stride;
-    for_each_vector<kCount<To>>(runs.length, [&](int64_t i, int64_t count) {
+    const auto step = [&](int64_t i, int64_t count) PYPTO_LAMBDA {
       auto value = load_lanes<From>(from + i * sizeof(From), count);
       if constexpr (TiesAway) {
         // Setting the lowest bit breaks a tie outwards, and changes no other result.
         value = value - value == 0 ? Floats(Words(value) | 1) : value;
       }
       store_lanes<To>(to + i * sizeof(To), value, count);
-    });
+    };
+    // Products widen their operands, which is so little work that counting would slow it.
+    constexpr int64_t kStep = kCount<To>;
+    int64_t done = 0;
+    for (; sizeof(To) > sizeof(From) && done + 4 * kStep <= runs.length; done += 4 * kStep) {
+      PYPTO_UNROLL
+      for (int i = 0; i < 4; ++i) step(done + i * kStep, kStep);
+    }
+    for_each_vector<kStep>(runs.length - done,
+                           [&](int64_t i, int64_t count) { step(done + i, count); });
   }
 }
 

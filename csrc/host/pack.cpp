@@ -78,7 +78,8 @@ View copy_word_rows(const View& operand, Storage& scratch) {
   const int64_t stride = round_up(depth, kWordsPerCacheLine) | kWordsPerCacheLine;
   const View words{scratch.reserve(operand.rows * stride * 4), DataType::UINT32, operand.rows,
                    depth, stride};
-  for (int64_t row = 0; row < words.rows; ++row) store_bytes(words.at(row, depth - 1), 0);
+  for (int64_t row = 0; operand.cols % per_word && row < words.rows; ++row)
+    store_bytes(words.at(row, depth - 1), 0);
   copy({words.data, dtype, operand.rows, operand.cols, stride * per_word}, operand);
   return words;
 }
