@@ -21,7 +21,7 @@ MAX_HEAD_SIZE = 256
 _WIDTHS = (64, 128, MAX_HEAD_SIZE)
 _LARGEST_TILE = 128
 # Up to here, a CPU gains more from hiding smaller blocks than it loses by their number.
-_SHORT_SEQUENCE = 768
+_SHORT_SEQUENCE = 512
 
 
 def check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
