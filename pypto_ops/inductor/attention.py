@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from pypto_ops.inductor import calls
+from pypto_ops.inductor import calls, masks
 from pypto_ops.inductor.calls import name_of
 from pypto_ops.inductor.nodes import (
     Inserter,
@@ -121,8 +121,11 @@ def _check_shapes(q: Any, k: Any, v: Any) -> None:
         raise Unfusable(f"the attention kernel takes heads of at most {MAX_HEAD_SIZE} elements")
 
 
-def _attend(insert: Inserter, old: Node, q: Any, k: Any, v: Any, mask: Any, *options: Any) -> Node:
+def _attend(
+    insert: Inserter, old: Node, q: Any, k: Any, v: Any, mask: Any, is_causal: Any, scale: Any
+) -> Node:
     """Under autocast, the old node's dtype is not its operands'."""
+    mask, is_causal = masks.simplify(mask, is_causal, value_of(q).size(-2), value_of(k).size(-2))
     dtype, missing = value_of(old).dtype, 4 - value_of(old).dim()
     operands = [insert.cast(x, dtype) for x in (q, k, v)]
     if mask is not None and value_of(mask).dtype not in (torch.bool, dtype):
@@ -131,7 +134,7 @@ def _attend(insert: Inserter, old: Node, q: Any, k: Any, v: Any, mask: Any, *opt
         mask = insert(aten.unsqueeze.default, mask, 1)
     for _ in range(missing):
         operands = [insert(aten.unsqueeze.default, x, -3) for x in operands]
-    result = insert(pypto.attention.default, *operands, mask, *options)
+    result = insert(pypto.attention.default, *operands, mask, is_causal, scale)
     for _ in range(missing):
         result = insert(aten.squeeze.dim, result, -3)
     return result

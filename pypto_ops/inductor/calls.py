@@ -88,11 +88,11 @@ def check_nothing_changes(nodes: Collection[Node]) -> None:
     """One op in the last node's place must read what the first node read."""
     node, last = min(nodes), max(nodes)
     while (node := node.next) < last:
-        if node not in nodes and _may_have_effects(node):
+        if node not in nodes and may_have_effects(node):
             raise Unfusable(f"{node}, in the midst of it, may change a tensor or a mode")
 
 
-def _may_have_effects(node: Node) -> bool:
+def may_have_effects(node: Node) -> bool:
     value, name = value_of(node), name_of(node)
     if value is None:
         return True

@@ -55,6 +55,12 @@ def test_lengths(queries, keys, is_causal):
     check(*operands(queries, keys), None, is_causal)
 
 
+@pytest.mark.parametrize("queries, keys, is_causal", [(650, 650, True), (390, 5000, False)])
+def test_long_sequences(queries, keys, is_causal):
+    """A CPU takes larger causal blocks, and has more blocks of keys than it keeps packed."""
+    check(*operands(queries, keys, batches=1), None, is_causal)
+
+
 @pytest.mark.parametrize(
     "dtype, size, value_size",
     [

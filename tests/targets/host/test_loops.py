@@ -94,3 +94,43 @@ def test_a_run_reads_integers(shape):
         masked_sums(sums, keep, out)
     assert torch.equal(out, torch.where(keep > 127, sums.float(), 0.5))
     assert pypto_ops.emit(masked_sums, sums, keep, out, target="cpu").count("Whole<") >= 2
+
+
+def make_exponential(dtype):
+    @pl.jit()
+    def kernel(x: pl.Tensor[[8, 160], pl.DT_FP32], out: pl.Tensor[[8, 160], dtype]):
+        wide, result = tile(0, pl.DT_FP32, x.shape), tile(1, dtype, x.shape)
+        with pl.section_vector():
+            pl.load(wide, x, [0, 0])
+            pl.exp(wide, wide)
+            convert(result, wide)
+            pl.store(out, result, [0, 0])
+
+    return kernel
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_extreme_element_changes_no_other(dtype):
+    """Vectors of ordinary values take a quicker way through `exp`, and into bf16."""
+    kernel = make_exponential(FROM_TORCH[dtype])
+
+    def run(x):
+        with pypto_ops.target("cpu"):
+            kernel(x, out := poisoned(8, 160, dtype=dtype))
+        return out
+
+    x = torch.linspace(-86, 86, 8 * 160).view(8, 160)
+    plain = run(x)
+    torch.testing.assert_close(
+        plain, x.double().exp().to(dtype), atol=0, rtol=torch.finfo(dtype).eps
+    )
+    for extreme in (-torch.inf, -200, -95, -87.5, 88.5, 90, torch.inf, torch.nan):
+        mixed = x.clone()
+        mixed[:, 11::16] = extreme
+        expected = plain.clone()
+        expected[:, 11::16] = torch.tensor(extreme, dtype=torch.float64).exp()
+        result = run(mixed)
+        assert torch.equal(result[mixed == x], plain[mixed == x])
+        close = {"atol": 2**-149, "rtol": torch.finfo(dtype).eps, "equal_nan": True}
+        torch.testing.assert_close(result, expected, **close)

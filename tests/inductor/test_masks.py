@@ -1,0 +1,116 @@
+"""Masks that a graph makes from constants."""
+
+import math
+
+import pytest
+import torch
+from inductor.harness import assert_same_results, with_gradients
+from support import randn
+from torch.nn import functional as F
+
+from pypto_ops.inductor.claims import claim_before_autograd
+
+S, L = 9, 13
+
+
+def lower():
+    return torch.arange(L) <= torch.arange(S)[:, None]
+
+
+def changed_through_a_view():
+    mask = lower()
+    mask.T[3].fill_(True)
+    return mask
+
+
+def assigned_to():
+    mask = lower()
+    mask[0, 5] = True
+    return mask
+
+
+def changed_at_its_source():
+    keys = torch.arange(L)
+    keys -= 2
+    return keys <= torch.arange(S)[:, None]
+
+
+CAUSAL, OPEN, KEPT = (False, True), (False, False), (True, False)
+MASKS = {
+    "compared": (lower, CAUSAL),
+    "expanded": (lambda: (lower() & lower().new_ones(()))[None, None].expand(2, 1, S, L), CAUSAL),
+    "added": (lambda: torch.full((S, L), -math.inf).triu(1), CAUSAL),
+    "all true": (lambda: torch.ones(1, L, dtype=torch.bool), OPEN),
+    "all zero": (lambda: torch.zeros(S, L), OPEN),
+    "shifted": (lambda: torch.ones(S, L).tril(L - S).bool(), KEPT),
+    "finite": (lambda: torch.full((S, L), -3.0).triu(1), KEPT),
+    "one row": (lambda: lower()[:1], KEPT),
+    "in one batch": (lambda: lower() | (torch.arange(2) > 0).view(2, 1, 1, 1), KEPT),
+    "changed through a view": (changed_through_a_view, KEPT),
+    "assigned to": (assigned_to, KEPT),
+    "changed at its source": (changed_at_its_source, KEPT),
+}
+
+
+def compiled_and_calls(function, **options):
+    """The calls are listed as whether each has a mask, and its `is_causal`."""
+    found = []
+
+    def backend(module, _):
+        claim_before_autograd(module.graph, True, None)
+        module.recompile()
+        nodes = module.graph.find_nodes(
+            op="call_function", target=torch.ops.pypto.attention.default
+        )
+        found.extend((node.args[3] is not None, node.args[4]) for node in nodes)
+        return module
+
+    torch.compiler.reset()
+    return torch.compile(function, backend=backend, fullgraph=True, **options), found
+
+
+def qkv(queries=S):
+    return [randn(2, 3, length, 24) for length in (queries, L, L)]
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_constant_mask(name):
+    make_mask, expected = MASKS[name]
+
+    def function(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, make_mask())
+
+    compiled, found = compiled_and_calls(function)
+    args = qkv()
+    # The fp64 run takes the mask in its own dtype.
+    reference = with_gradients(
+        lambda q, k, v: F.scaled_dot_product_attention(
+            q, k, v, mask if (mask := make_mask()).dtype is torch.bool else mask.to(q.dtype)
+        )
+    )
+    assert_same_results(with_gradients(compiled)(*args), reference, *args)
+    assert found == [expected]
+
+
+def test_attention_that_is_written_out():
+    def function(q, k, v):
+        return (q @ k.mT).masked_fill(~lower(), -math.inf).softmax(-1) @ v
+
+    compiled, found = compiled_and_calls(function)
+    args = qkv()
+    assert_same_results(compiled(*args), function, *args)
+    assert found == [CAUSAL]
+
+
+def test_an_input_or_a_dynamic_size_keeps_the_mask():
+    def given(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask & lower())
+
+    def sized(q, k, v):
+        mask = torch.ones(q.size(2), L, dtype=torch.bool).tril()
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    for function, args in ((given, [*qkv(), lower()]), (sized, qkv())):
+        compiled, found = compiled_and_calls(function, dynamic=function is sized)
+        assert_same_results(compiled(*args), function, *args)
+        assert found == [KEPT]
