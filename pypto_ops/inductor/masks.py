@@ -98,7 +98,7 @@ def _share_memory(first: Node, second: Node) -> bool:
         [x for x in tree_leaves(value_of(node)) if isinstance(x, Tensor)]
         for node in (first, second)
     )
-    return any(torch._C._is_alias_of(x, y) for x in ours for y in theirs)
+    return any(torch._C._is_alias_of(x, y) for x in ours for y in theirs)  # type: ignore[attr-defined]
 
 
 def _evaluate(sources: list[Node]) -> Tensor:
