@@ -164,8 +164,8 @@ void multiply_by_column(const View& accumulator, const View& left, const View& c
 template <class T>
 void multiply_by_dots(const View& accumulator, const View& left, const View& right,
                       bool accumulates) {
-  constexpr decltype(&dot_rows<T, 1>) kByRows[] = {dot_rows<T, 1>, dot_rows<T, 2>, dot_rows<T, 3>,
-                                                   dot_rows<T, 4>};
+  constexpr decltype(&dot_rows<T, 1>) kByRows[] = {
+      dot_rows<T, 1>, dot_rows<T, 2>, dot_rows<T, std::min(3, kMaxRows)>, dot_rows<T, kMaxRows>};
   // Further rows should find the columns still in the cache.
   const int64_t band = left.rows <= kMaxRows ? right.cols : kFractal;
   for (int64_t col = 0; col < right.cols; col += band) {
@@ -209,7 +209,8 @@ template <class T>
 void multiply_by_scaling(const View& accumulator, const View& left, const View& right,
                          bool accumulates) {
   constexpr decltype(&scale_block<T, 1>) kBlocks[] = {scale_block<T, 1>, scale_block<T, 2>,
-                                                      scale_block<T, 3>, scale_block<T, 4>};
+                                                      scale_block<T, std::min(3, kMaxRows)>,
+                                                      scale_block<T, kMaxRows>};
   // The right operand is read once, a few of its rows at a time.
   for (int64_t k = 0; k < right.rows; k += kScaledRows) {
     const int64_t depth = std::min<int64_t>(kScaledRows, right.rows - k);
