@@ -8,7 +8,9 @@ namespace pypto {
 namespace {
 
 constexpr int kColumns = 4;
-constexpr int kScaledRows = 32;
+// A right operand stored as [K, N] is taken in blocks, and those in bands. Memory is quickest when
+// it is read in this many streams.
+constexpr int64_t kScaledRows = 128, kScaledColumns = 256, kBandLines = 8;
 constexpr int kMaxRows = kVectorBytes == 64 ? 4 : 2;
 
 // How a dot product takes in elements of type T, `kStep` at a time.
@@ -178,46 +180,85 @@ void multiply_by_dots(const View& accumulator, const View& left, const View& rig
   }
 }
 
-// For a right operand stored as [K, N]: each of its rows is scaled, and added to each row of sums.
+// Lines of a right operand that is stored as [K, N], and their factors for each row of sums.
+struct Band {
+  const char* first;
+  int64_t line_bytes, depth;
+  const float* factors;  // kScaledRows apart
+};
+
+// Adds Vectors vectors of `count` columns each to `sums`, whose rows are kScaledColumns apart.
+template <class T, int Rows, int Vectors>
+PYPTO_INLINE void scale_columns(float* sums, Band band, int64_t col, int64_t count) {
+  constexpr int64_t kBytes = kLanes * sizeof(T);
+  const char* line = band.first + col * sizeof(T);
+  Floats parts[Rows][Vectors] = {};
+  for (int64_t k = 0; k < band.depth; ++k, line += band.line_bytes) {
+    PYPTO_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      if (v * kBytes % kCacheLine == 0)
+        __builtin_prefetch(line + kBandLines * band.line_bytes + v * kBytes);
+      const Floats values = load_lanes<T>(line + v * kBytes, count);
+      PYPTO_UNROLL
+      for (int r = 0; r < Rows; ++r) parts[r][v] += band.factors[r * kScaledRows + k] * values;
+    }
+  }
+  PYPTO_UNROLL
+  for (int i = 0; i < Rows * Vectors; ++i) {
+    float* const sum = sums + i / Vectors * kScaledColumns + col + i % Vectors * kLanes;
+    store_bytes(sum, load_bytes<Floats>(sum) + parts[i / Vectors][i % Vectors]);
+  }
+}
+
+// Each line of `right` is scaled, and added to each row of sums. They build up in three stages,
+// which keeps rounding errors small: a band, this block, and the accumulator.
 template <class T, int Rows>
 void scale_block(const View& accumulator, const View& left, const View& right, bool accumulates) {
-  alignas(kVectorBytes) float factors[Rows][kScaledRows];
+  alignas(kVectorBytes) float factors[Rows][kScaledRows], sums[Rows][kScaledColumns];
+  const int64_t cols = right.cols, line_bytes = right.line_bytes();
   for (int r = 0; r < Rows; ++r) {
     for_each_vector<kLanes>(left.cols, [&](int64_t k, int64_t count) {
-      store_bytes(&factors[r][k], load_lanes<T>(left.at(r, k), count));
+      store_bytes(&factors[r][k],
+                  load_lanes<T>(left.data + (r * left.line_stride + k) * sizeof(T), count));
     });
+    std::fill_n(sums[r], round_up(cols, kLanes), 0.0f);
   }
-  const int64_t depth = left.cols, line_bytes = right.line_bytes();
-  for_each_vector<kLanes>(right.cols, [&](int64_t col, int64_t count) PYPTO_LAMBDA {
-    Floats sums[Rows] = {};
-    const char* line = right.at(0, col);
-    for (int64_t k = 0; k < depth; ++k, line += line_bytes) {
-      __builtin_prefetch(line + kScaledRows * line_bytes);
-      const Floats values = load_lanes<T>(line, count);
-      PYPTO_UNROLL
-      for (int r = 0; r < Rows; ++r) sums[r] += factors[r][k] * values;
+  // Enough sums to cover a multiply's latency.
+  constexpr int kWide = kVectorBytes == 64 ? 4 : Rows == 1 ? 8 : Rows == 2 ? 4 : 2;
+  for (int64_t k = 0; k < right.rows; k += kBandLines) {
+    const Band band{right.data + k * line_bytes, line_bytes, std::min(kBandLines, right.rows - k),
+                    &factors[0][k]};
+    int64_t col = 0;
+    for (; col + kWide * kLanes <= cols; col += kWide * kLanes)
+      scale_columns<T, Rows, kWide>(sums[0], band, col, kLanes);
+    for (; col < cols; col += kLanes)
+      scale_columns<T, Rows, 1>(sums[0], band, col, std::min<int64_t>(kLanes, cols - col));
+  }
+  for (int r = 0; r < Rows; ++r) {
+    for (int64_t col = 0; col < cols; col += kLanes) {
+      char* const out = accumulator.at(r, col);
+      const Floats sum = load_bytes<Floats>(&sums[r][col]);
+      store_bytes(out, accumulates ? load_bytes<Floats>(out) + sum : sum);
     }
-    PYPTO_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      char* out = accumulator.at(r, col);
-      store_bytes(out, accumulates ? load_bytes<Floats>(out) + sums[r] : sums[r]);
-    }
-  });
+  }
 }
 
 template <class T>
 void multiply_by_scaling(const View& accumulator, const View& left, const View& right,
                          bool accumulates) {
   constexpr decltype(&scale_block<T, 1>) kBlocks[] = {scale_block<T, 1>, scale_block<T, 2>,
-                                                      scale_block<T, std::min(3, kMaxRows)>,
-                                                      scale_block<T, kMaxRows>};
-  // The right operand is read once, a few of its rows at a time.
-  for (int64_t k = 0; k < right.rows; k += kScaledRows) {
-    const int64_t depth = std::min<int64_t>(kScaledRows, right.rows - k);
-    for (int64_t row = 0; row < left.rows; row += kMaxRows) {
-      const int64_t rows = std::min<int64_t>(kMaxRows, left.rows - row);
-      kBlocks[rows - 1](accumulator.part(row, 0, rows, right.cols), left.part(row, k, rows, depth),
-                        right.part(k, 0, depth, right.cols), accumulates || k > 0);
+                                                      scale_block<T, 3>, scale_block<T, 4>};
+  constexpr int64_t kAtOnce = std::size(kBlocks);
+  for (int64_t col = 0; col < right.cols; col += kScaledColumns) {
+    const int64_t cols = std::min(kScaledColumns, right.cols - col);
+    for (int64_t k = 0; k < right.rows; k += kScaledRows) {
+      const int64_t depth = std::min(kScaledRows, right.rows - k);
+      // Further rows find this block of `right` still in the cache.
+      for (int64_t row = 0; row < left.rows; row += kAtOnce) {
+        const int64_t rows = std::min(kAtOnce, left.rows - row);
+        kBlocks[rows - 1](accumulator.part(row, col, rows, cols), left.part(row, k, rows, depth),
+                          right.part(k, col, depth, cols), accumulates || k > 0);
+      }
     }
   }
 }
