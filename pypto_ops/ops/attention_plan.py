@@ -20,8 +20,6 @@ from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 MAX_HEAD_SIZE = 256
 _WIDTHS = (64, 128, MAX_HEAD_SIZE)
 _LARGEST_TILE = 128
-# Up to here, a CPU gains more from hiding smaller blocks than it loses by their number.
-_SHORT_SEQUENCE = 512
 
 
 def check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
@@ -131,7 +129,7 @@ def plan_attention(
     }
     if gpu_tiles.is_gpu(q):
         key |= {"Tile": gpu_tiles.attention_tile(q, width), "Split": 0}
-    elif is_causal and queries <= _SHORT_SEQUENCE and width <= 128 and _is_for_cpu(q):
+    elif target_for(q.device.type).name == "cpu" and width <= 128 and _is_short(tiling):
         key |= {"Tile": 64, "Split": 0}
     return Plan((q, k, v, readable), key, tiling)
 
@@ -161,8 +159,9 @@ def with_heads_as_queries(plan: Plan) -> Plan:
     )
 
 
-def _is_for_cpu(x: Tensor) -> bool:
-    return target_for(x.device.type).name == "cpu"
+def _is_short(t: blocks.AttentionTiling) -> bool:
+    """Whether a CPU gains from small blocks: one holds it all, or a causal mask hides more."""
+    return t.queries <= 512 if t.causal else 1 < t.queries <= 64 and t.keys <= 64
 
 
 def _mask_kind(mask: Tensor | None) -> int:
