@@ -80,10 +80,11 @@ struct Stretch {
   int64_t start, count;
 };
 
-// `length` is at most Width, the columns that the tiles declare.
-template <int64_t Width, class Body>
+// `length` is at most Width, the columns that the tiles declare. A long chain of ops has more
+// latency to hide.
+template <int64_t Width, bool IsLong, class Body>
 PYPTO_INLINE void for_each_stretch(int64_t length, Body body) {
-  constexpr int kStep = Width >= kParts * kLanes ? kParts : 2;
+  constexpr int kMost = IsLong ? 4 : kParts, kStep = Width >= kMost * kLanes ? kMost : 2;
   int64_t start = 0;
   for (; start + kStep * kLanes <= length; start += kStep * kLanes)
     body(Stretch<kStep>{start, kLanes});
@@ -117,11 +118,13 @@ PYPTO_INLINE Batch<N> load_batch(const char* row, Stretch<N> at) {
 
 template <class T, int N>
 PYPTO_INLINE void store_batch(char* row, Stretch<N> at, Batch<N> values) {
-  if constexpr (std::is_same_v<T, Bf16> && N == 2) {
-    if (store_bf16_pair(row + at.start * sizeof(T), values.parts[0], values.parts[1])) return;
-  }
   make_batch<N>([&](int i) PYPTO_LAMBDA {
-    store_lanes<T>(row + (at.start + i * kLanes) * sizeof(T), values.parts[i], at.count);
+    char* const to = row + (at.start + i * kLanes) * sizeof(T);
+    if constexpr (std::is_same_v<T, Bf16> && N > 1) {
+      if (i % 2 == 0) store_bf16_pair(to, values.parts[i], values.parts[i | 1]);
+    } else {
+      store_lanes<T>(to, values.parts[i], at.count);
+    }
     return Floats{};
   });
 }

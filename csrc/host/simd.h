@@ -264,24 +264,22 @@ PYPTO_INLINE void store_lanes(void* to, typename Lanes<T>::Value value,
   store_bytes(to, Lanes<T>::pack(value), count * sizeof(T));
 }
 
-// Stores two whole vectors as bf16, where that is quicker than one by one. Returns whether it has.
-PYPTO_INLINE bool store_bf16_pair([[maybe_unused]] void* to, [[maybe_unused]] Floats first,
-                                  [[maybe_unused]] Floats second) {
+PYPTO_INLINE void store_bf16_pair(char* to, Floats first, Floats second) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   Words joined;
   bool has_no_nan;
   asm("vcmpunordps %3, %2, %1; vtestps %1, %1"
       : "=@ccz"(has_no_nan), "=x"(joined)
       : "x"(first), "x"(second));
-  if (__builtin_expect(!has_no_nan, false)) return false;
-  asm("vpackusdw %2, %1, %0; vpermq $0xd8, %0, %0"
-      : "=x"(joined)
-      : "x"(Lanes<Bf16>::round(first) >> 16), "x"(Lanes<Bf16>::round(second) >> 16));
-  store_bytes(to, joined);
-  return true;
-#else
-  return false;
+  if (__builtin_expect(has_no_nan, true)) {
+    asm("vpackusdw %2, %1, %0; vpermq $0xd8, %0, %0"
+        : "=x"(joined)
+        : "x"(Lanes<Bf16>::round(first) >> 16), "x"(Lanes<Bf16>::round(second) >> 16));
+    return store_bytes(to, joined);
+  }
 #endif
+  store_lanes<Bf16>(to, first);
+  store_lanes<Bf16>(to + sizeof(HalfWords), second);
 }
 
 // Calls `step(position, count)` over `length` elements. In the main loop `count` is a constant.

@@ -16,6 +16,7 @@ from pypto_ops.targets.c_family import indent
 from pypto_ops.targets.host.runs import ELEMENTS, Relay, Run, identity, tiles_of
 
 FUNCTION_NAMES = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+_LONG_RUN = 6
 
 
 @dataclass
@@ -180,7 +181,9 @@ class LoopWriter:
         ]
         yield "for (int64_t row = 0; row < rows; ++row) {"
         yield from indent(self._before_row)
-        yield f"  for_each_stretch<{width}>(cols, [&](auto at) PYPTO_LAMBDA {{"
+        # A reduction adds up in an order of its own, which fixes the vectors in a step.
+        is_long = str(len(self._run.ops) >= _LONG_RUN and not self._after_row).lower()
+        yield f"  for_each_stretch<{width}, {is_long}>(cols, [&](auto at) PYPTO_LAMBDA {{"
         yield from indent(indent([*self._body, *stores]))
         yield "  });"
         yield from indent(self._after_row)
