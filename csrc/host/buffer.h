@@ -3,7 +3,8 @@
 // Copying a tile through L1 and L0 would be wasted work on a CPU. So a write whose source cannot
 // change during the launch is only noted. A reader that asks for the same tile is sent to that
 // source, and any other access to those bytes first carries the write out. Either way a kernel sees
-// what it would have seen had every write been immediate.
+// what it would have seen had every write been immediate. A product is noted too if an operand
+// lies in L1, which warns L0C before it changes.
 #pragma once
 
 #include <variant>

@@ -266,30 +266,36 @@ void multiply_into(const View& sums, const Product& product) {
   (is_float(sums.dtype) ? add_bias<Floats> : add_bias<Words>)(sums, product.bias.data());
 }
 
-View scratch_for(const Product& product) {
+// A result of `compute` has a room of its own, since copying it out can set off other products.
+enum Room { kForResults, kForWork, kRoomCount };
+
+char* start_of(Room room) {
+  return workspace().result.reserve(kRoomCount * kResultBytes) + room * kResultBytes;
+}
+
+View scratch_for(const Product& product, Room room) {
   const DataType dtype = is_float(product.left.dtype) ? DataType::FP32 : DataType::INT32;
   View sums{nullptr, dtype, product.left.rows, product.right.cols, 0, comes_by_columns(product)};
   // An odd number of cache lines keeps the lines out of one another's cache sets.
   sums.line_stride = round_up(sums.length(), kWordsPerCacheLine) | kWordsPerCacheLine;
-  sums.data = workspace().result.reserve(kResultBytes);
+  sums.data = start_of(room);
+  return sums;
+}
+
+View compute_in(Room room, const Product& product) {
+  const View sums = scratch_for(product, room);
+  multiply_into(sums, product);
   return sums;
 }
 
 }  // namespace
 
-View compute(const Product& product) {
-  const View sums = scratch_for(product);
-  multiply_into(sums, product);
-  return sums;
-}
+View compute(const Product& product) { return compute_in(kForResults, product); }
 
-Hull room_for_products() {
-  const char* const room = workspace().result.reserve(kResultBytes);
-  return {room, room + kResultBytes};
-}
+Hull room_for_products() { return {start_of(kForResults), start_of(kRoomCount)}; }
 
 void multiply(const View& accumulator, const Product& product) {
-  if (comes_by_columns(product)) return copy(accumulator, compute(product));
+  if (comes_by_columns(product)) return copy(accumulator, compute_in(kForWork, product));
   multiply_into(accumulator, product);
 }
 
@@ -316,7 +322,7 @@ void compute_into(const View& target, const Product& product) {
       return multiply_frozen({partial, whole}, left, *frozen, false);
     multiply_packed({partial, whole}, left, right.transposed(), false, is_stable);
   };
-  perform(work, target, scratch_for(product), product.left, product.right);
+  perform(work, target, scratch_for(product, kForWork), product.left, product.right);
 }
 
 void start_products(FrozenWeights frozen) {

@@ -21,9 +21,10 @@ struct Product {
 // Writes whole fractals: what lies between the product's edge and theirs is unspecified.
 void multiply(const View& accumulator, const Product& product);
 
-// A product that does not accumulate, in whichever layout is quickest. It lasts until the next one.
+// A product that does not accumulate, in whichever layout is quickest. It lasts until the next
+// `compute`.
 View compute(const Product& product);
-Hull room_for_products();  // where this thread's results of `compute` lie
+Hull room_for_products();  // where this thread's scratch for sums lies
 
 // Whether a product suits `compute_rows`, if it is taken `in_halves`, or else `compute_into`.
 // Neither writes outside its view. The second writes each element once, and reads none, since

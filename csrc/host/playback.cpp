@@ -8,6 +8,9 @@ constexpr std::size_t kMaxLaunchesKnown = 8192;
 
 // A step is its function, its count of views, the views, and its settings.
 constexpr int kHeadWords = 2, kViewWords = 8, kMostViews = 80;
+// A long recording has left the cache since its last use, so steps are fetched ahead. A view fills
+// one cache line, and most steps have up to four.
+constexpr int kStepsAhead = 2, kUsualStepLines = 5;
 // A place is the number of a region, and an offset in this many bits.
 constexpr int kPlaceBits = 48;
 
@@ -111,9 +114,8 @@ void Recording::play(int64_t block, const Regions& regions, Interrupts& interrup
   } space;
   const std::vector<std::uint32_t>& steps = blocks_[block];
   for (std::size_t done = 0; done < steps.size();) {
-    // A long recording has left the cache since its last use.
-    const int64_t* const next = &words_[steps[std::min(done + 2, steps.size() - 1)]];
-    for (int line = 0; line < 5; ++line) __builtin_prefetch(next + line * kViewWords);
+    const int64_t* const next = &words_[steps[std::min(done + kStepsAhead, steps.size() - 1)]];
+    for (int line = 0; line < kUsualStepLines; ++line) __builtin_prefetch(next + line * kViewWords);
     const int64_t *const head = &words_[steps[done]], *at = head + kHeadWords;
     for (int64_t i = 0; i < head[1]; ++i, at += kViewWords) {
       const char* const data =

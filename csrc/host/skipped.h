@@ -1,4 +1,4 @@
-// The stores to one on-chip memory that generated loops left out.
+// The stores to one on-chip memory that were left out: by loops, and by moves and products.
 //
 // Most of what a run of vector ops writes is never read again. Proving that would take every valid
 // shape and every alias, so a loop just tries: it skips each store not yet known to be needed. If

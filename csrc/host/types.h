@@ -78,7 +78,8 @@ constexpr int kNoArgument = -1;
 [[noreturn]] __attribute__((format(printf, 3, 4))) void fail(FaultKind kind, int argument,
                                                              const char* format, ...);
 
-// How a tile in fractals is really held: so, in whole lines, or in whole lines of its other axis.
+// How an NZ or ZN tile is held: in fractals as declared, with the lines of its layout unbroken, or
+// with unbroken lines along the other axis. targets/host/placement.py chooses.
 enum class Placement { Declared, Unbroken, Across };
 
 struct TileType {

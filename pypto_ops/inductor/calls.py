@@ -26,6 +26,8 @@ _SYNONYMS = {
     "iadd": "add",
     "imul": "mul",
 }
+# These change arguments that they do not return.
+_UPDATE_STATISTICS = ("batch_norm", "instance_norm", "fake_quant", "rrelu")
 
 
 def name_of(node: Any) -> str:
@@ -94,7 +96,7 @@ def check_nothing_changes(nodes: Collection[Node]) -> None:
 
 def may_have_effects(node: Node) -> bool:
     value, name = value_of(node), name_of(node)
-    if value is None:
+    if value is None or any(part in name for part in _UPDATE_STATISTICS):
         return True
     if isinstance(node.target, torch._ops.OpOverload):
         return node.target._schema.is_mutable
@@ -104,5 +106,5 @@ def may_have_effects(node: Node) -> bool:
         return False
     if name in ("to", "contiguous") or is_inactive_dropout(node):
         return False
-    # PyTorch's own functions return what they change. Nothing is known about any other.
+    # PyTorch's other functions return what they change. Nothing is known about the rest.
     return not name or any(result is x for result in tree_leaves(value) for x in tensors)

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from pypto_ops.inductor import calls
 from pypto_ops.inductor.nodes import known_equal, value_of
 
-MAX_ELEMENTS = 1 << 26
+_MAX_BYTES = 128 << 20  # of each tensor on the way to the mask
 # Their results are exact, and depend on their arguments alone.
 _PLAIN_CALLS = {
     *("arange", "ones", "zeros", "full", "new_ones", "new_zeros", "tril", "triu"),
@@ -75,8 +75,8 @@ def _is_small_constant(node: Node) -> bool:
     has_strings = any(isinstance(x, str) for x in tree_leaves((node.args, node.kwargs)))
     if has_strings or not calls.is_plain(node) or value_of(node).requires_grad:
         return False
-    size = value_of(node).numel()
-    return type(size) is int and size <= MAX_ELEMENTS
+    size = value_of(node).numel() * value_of(node).element_size()
+    return type(size) is int and size <= _MAX_BYTES
 
 
 def _stay_as_made(sources: list[Node]) -> bool:
@@ -109,9 +109,13 @@ def _evaluate(sources: list[Node]) -> Tensor:
             return torch.device("cpu")
         return values[x] if isinstance(x, Node) else x
 
+    last_readers = {source: node for node in sources for source in node.all_input_nodes}
     for node in sources:
         args: Any = map_aggregate(node.args, on_cpu)
         kwargs: Any = map_aggregate(node.kwargs, on_cpu)
         target: Any = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
         values[node] = target(*args, **kwargs)
+        for source in node.all_input_nodes:
+            if last_readers[source] is node:
+                del values[source]
     return values[sources[-1]]

@@ -35,6 +35,12 @@ def changed_at_its_source():
     return keys <= torch.arange(S)[:, None]
 
 
+def used_as_running_statistics():
+    mask = torch.zeros(S, L)
+    F.batch_norm(torch.arange(2.0 * L).view(2, L), mask[0], torch.ones(L), training=True)
+    return mask
+
+
 CAUSAL, OPEN, KEPT = (False, True), (False, False), (True, False)
 MASKS = {
     "compared": (lower, CAUSAL),
@@ -47,6 +53,7 @@ MASKS = {
     "one row": (lambda: lower()[:1], KEPT),
     "in one batch": (lambda: lower() | (torch.arange(2) > 0).view(2, 1, 1, 1), KEPT),
     "changed through a view": (changed_through_a_view, KEPT),
+    "used as running statistics": (used_as_running_statistics, KEPT),
     "assigned to": (assigned_to, KEPT),
     "changed at its source": (changed_at_its_source, KEPT),
 }

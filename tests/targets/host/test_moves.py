@@ -148,3 +148,72 @@ def test_blocks_that_store_the_same_deep_product():
         for _ in range(200):
             store_from_every_block[None, 4](x, y, out := poisoned(32, 32))
             assert torch.equal(out, expected)
+
+
+def wide_operands(x, w, y, rows):
+    """`x` and `y` in L1, `w` there as a transposed weight, and the tiles that multiply them."""
+    tall, square = (32, 64), (64, 64)
+    a, b, weight = (
+        tile(S.Mat, 4, tall),
+        tile(S.Mat, 8, square),
+        tile(S.Mat, 12, square, layout=pl.ZN),
+    )
+    left, right = tile(S.Left, 0, tall, compact=1), tile(S.Right, 1, square)
+    first, second = tile(S.Acc, 16, tall, compact=1), tile(S.Acc, 20, tall, compact=1)
+    pl.set_validshape(a, [rows, 64])
+    pl.set_validshape(left, [rows, 64])
+    pl.set_validshape(first, [rows, 64])
+    pl.set_validshape(second, [rows, 64])
+    pl.load(a, x, [0, 0])
+    pl.load(b, y, [0, 0])
+    pl.load(weight, w, [0, 0], order=[1, 0])
+    return pl.make_tuple(
+        a=a, b=b, weight=weight, left=left, right=right, first=first, second=second
+    )
+
+
+def multiply_into(sums, t, a, b):
+    pl.move(t.left, a)
+    pl.move(t.right, b)
+    pl.matmul(sums, t.left, t.right)
+
+
+@pl.jit()
+def refill_under_a_product(x: Matrix, w: Matrix, y: Matrix, out: Matrix):
+    with pl.section_cube():
+        t, block = wide_operands(x, w, y, 32), tile(S.Mat, 2, (32, 64))
+        multiply_into(t.first, t, t.a, t.b)
+        pl.move(block, t.first)
+        multiply_into(t.second, t, block, t.weight)
+        multiply_into(t.first, t, t.a, t.weight)
+        pl.move(block, t.first)
+        pl.store(out, t.second, [0, 0])
+        multiply_into(t.first, t, block, t.b)
+        pl.store(out, t.first, [32, 0])
+
+
+@pl.jit()
+def accumulate_over_a_product(x: Matrix, w: Matrix, y: Matrix, out: Matrix):
+    with pl.section_cube():
+        t = wide_operands(x, w, y, 20)
+        multiply_into(t.second, t, t.a, t.weight)
+        pl.store(out, t.second, [0, 0])
+        multiply_into(t.first, t, t.a, t.b)
+        pl.matmul_acc(t.second, t.first, t.left, t.right)
+        pl.store(out, t.second, [20, 0])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "rows", "results"),
+    [
+        (refill_under_a_product, 32, lambda x, w, y: [x @ y @ w.T, x @ w.T @ y]),
+        (accumulate_over_a_product, 20, lambda x, w, y: [x @ w.T, 2 * x @ y]),
+    ],
+    ids=["into L1", "into L0C"],
+)
+def test_a_product_on_its_way_survives_one_that_its_write_sets_off(kernel, rows, results):
+    for _ in range(3):  # run, recorded and played back
+        x, w, y, out = whole(rows, 64), whole(64, 64), whole(64, 64), poisoned(2 * rows, 64)
+        with pypto_ops.target("cpu"):
+            kernel(x, w, y, out)
+        assert torch.equal(out, torch.cat(results(x, w, y)))
