@@ -14,9 +14,9 @@ from pypto_ops.kernels.linear import CHUNK_ROWS
 MAX_TILE = 256
 _CPU_SIZES = (256, 240, 224, 208, 192, 176, 160, 144, 128, 96, 80, 64, 48, 32, 16)
 _ASCEND_SIZES = range(MAX_TILE, 0, -16)
-# On a CPU, in outputs' worth of sums: packing a line of an operand, streaming one, and turning one
-# that is streamed but has K across its lines.
-_PACK_COST, _STREAM_COST, _TURN_COST = 12, 4, 24
+# On a CPU, in outputs' worth of sums: packing a line of an operand, streaming one, turning one
+# that is streamed but has K across its lines, and widening one that is streamed.
+_PACK_COST, _STREAM_COST, _TURN_COST, _WIDEN_COST = 12, 4, 24, 6
 _CPU_CACHE_BYTES = 512 * 1024  # of a core's L2 cache, for a packed operand
 
 
@@ -29,6 +29,7 @@ class Problem(NamedTuple):
     vector_ops: int  # that an epilogue applies to each chunk
     trans_b: bool
     trans_a: bool = False
+    is_widened: bool = False  # to 32 bits, by a CPU
 
     def tiles(self, rows: int, cols: int) -> int:
         return self.batch * ceil_div(self.m, rows) * ceil_div(self.n, cols)
@@ -53,8 +54,11 @@ def _cpu_cost(problem: Problem, rows: int, cols: int, workers: int) -> float:
     vectors = ceil_div(lanes, 16)
     # The register block is 6 lines by 4 vectors, and smaller ones do less for each load.
     sums = (lines + (lines % 6 > 0)) * (16 * vectors + 2 * ceil_div(vectors, 4))
-    spills = lanes * problem.k * problem.element_bytes > _CPU_CACHE_BYTES
+    spills = (
+        lanes * problem.k * (4 if problem.is_widened else problem.element_bytes) > _CPU_CACHE_BYTES
+    )
     streaming = _TURN_COST if problem.trans_a and not problem.trans_b else _STREAM_COST
+    streaming += _WIDEN_COST if problem.is_widened else 0
     each = sums * (1.04 if spills else 1) + streaming * lines + 512
     return count * each + packs * _PACK_COST * lanes
 

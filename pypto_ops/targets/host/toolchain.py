@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pypto_ops.errors import ToolchainError
+from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.names import identifier
 from pypto_ops.locks import new_lock
 from pypto_ops.targets.cache import cache_key, cached_library
@@ -61,6 +62,12 @@ def instruction_set() -> str:
             f"PYPTO_CPU_ISA is {chosen!r}, but this CPU has {', '.join(available)}"
         )
     return chosen
+
+
+def widens(dtype: DataType) -> bool:
+    """Whether a product converts these elements to 32 bits, for lack of dot products."""
+    feature = {DataType.BF16: "avx512_bf16", DataType.INT8: "avx512_vnni"}.get(dtype)
+    return dtype is not DataType.FP32 and feature not in INSTRUCTION_SETS[instruction_set()]
 
 
 def feature_flags(name: str) -> list[str]:
