@@ -222,6 +222,16 @@ PYPTO_INLINE V fold(V lanes, Function combine) {
   }
 }
 
+// In fp64, so that it rounds once. These additions have the largest operands of a row's sum.
+PYPTO_INLINE Floats sum_of_lanes(Floats lanes) {
+  using Half = Vector<float, kVectorBytes / 2>;
+  using Doubles = Vector<double>;
+  const char* const bytes = reinterpret_cast<const char*>(&lanes);
+  const Doubles pairs = __builtin_convertvector(load_bytes<Half>(bytes), Doubles) +
+                        __builtin_convertvector(load_bytes<Half>(bytes + sizeof(Half)), Doubles);
+  return splat(fold<kLanes / 2>(pairs, [](Doubles a, Doubles b) PYPTO_LAMBDA { return a + b; })[0]);
+}
+
 // The ops on integers alone are rare, so they work on one element at a time.
 template <class T>
 T bitwise(op::Binary function, T a, T b) {

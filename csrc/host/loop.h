@@ -171,7 +171,9 @@ class Total {
     }
   }
 
-  PYPTO_INLINE Floats end() const { return fold<kLanes>(total_, combine); }
+  PYPTO_INLINE Floats end() const {
+    return Function == op::add ? sum_of_lanes(total_) : fold<kLanes>(total_, combine);
+  }
 
  private:
   static constexpr auto combine = [](Floats a, Floats b)

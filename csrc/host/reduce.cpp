@@ -39,9 +39,11 @@ void reduce_rows(const View& out, const View& src, bool is_sum, Function combine
       partials[i] =
           reduce_line(line, src.cols, is_sum ? V{} : load_lanes<T>(line, 1)[0] - V{}, combine);
     }
-    if (count <= 2) {
-      for (int64_t i = 0; i < count; ++i)
-        store_lanes<T>(out.at(0, first + i), fold<kStep>(partials[i], combine), 1);
+    if (is_sum || count <= 2) {
+      for (int64_t i = 0; i < count; ++i) {
+        const V total = is_sum ? sum_of_lanes(partials[i]) : fold<kStep>(partials[i], combine);
+        store_lanes<T>(out.at(0, first + i), total, 1);
+      }
       return;
     }
     // Transposed, the partials of all these rows are combined at once.
