@@ -5,21 +5,10 @@ the loop that makes them, and puts off their products. A kernel must not be able
 import pytest
 import torch
 from support import poisoned
+from targets.host.tiles import Matrix, S, tile, whole
 
 import pypto_ops
 import pypto_ops.language as pl
-
-S = pl.MemorySpace
-Matrix = pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_FP32]
-
-
-def tile(space, slot, shape=(32, 32), **options):
-    kind = pl.TileType(shape, pl.DT_FP32, space, **options)
-    return pl.make_tile_group(type=kind, addrs=slot * 0x1000, mutex_ids=[slot]).current()
-
-
-def whole(*shape):
-    return torch.randint(-9, 9, shape).float()
 
 
 def send_block(x, block, shift, inserted_rows):
