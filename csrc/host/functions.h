@@ -224,11 +224,23 @@ PYPTO_INLINE V fold(V lanes, Function combine) {
 
 // In fp64, so that it rounds once. These additions have the largest operands of a row's sum.
 PYPTO_INLINE Floats sum_of_lanes(Floats lanes) {
-  using Half = Vector<float, kVectorBytes / 2>;
   using Doubles = Vector<double>;
-  const char* const bytes = reinterpret_cast<const char*>(&lanes);
-  const Doubles pairs = __builtin_convertvector(load_bytes<Half>(bytes), Doubles) +
-                        __builtin_convertvector(load_bytes<Half>(bytes + sizeof(Half)), Doubles);
+#if defined(__AVX2__)
+  // Left to itself, GCC converts a quarter at a time, by way of the stack.
+  Doubles low, high;
+#if defined(__AVX512F__)
+  asm("vcvtps2pd %t2, %0; vextractf64x4 $1, %2, %t1; vcvtps2pd %t1, %1"
+      : "=&v"(low), "=v"(high)
+      : "v"(lanes));
+#else
+  asm("vcvtps2pd %x2, %0; vextractf128 $1, %2, %x1; vcvtps2pd %x1, %1"
+      : "=&x"(low), "=x"(high)
+      : "x"(lanes));
+#endif
+#else
+  const Doubles low = {lanes[0], lanes[1]}, high = {lanes[2], lanes[3]};
+#endif
+  const Doubles pairs = low + high;
   return splat(fold<kLanes / 2>(pairs, [](Doubles a, Doubles b) PYPTO_LAMBDA { return a + b; })[0]);
 }
 

@@ -171,8 +171,10 @@ class Total {
     }
   }
 
-  PYPTO_INLINE Floats end() const {
-    return Function == op::add ? sum_of_lanes(total_) : fold<kLanes>(total_, combine);
+  PYPTO_INLINE Floats lanes() const { return total_; }
+
+  static PYPTO_INLINE Floats fold_lanes(Floats lanes) {
+    return Function == op::add ? sum_of_lanes(lanes) : fold<kLanes>(lanes, combine);
   }
 
  private:
@@ -183,6 +185,23 @@ class Total {
   }
 
   Floats total_ = neutral();
+};
+
+// Folding a row's lanes is one long chain of latencies. So rows wait, and are folded side by side.
+template <op::Binary Function, class T>
+class Totals {
+ public:
+  PYPTO_INLINE void take(Total<Function> total, Lines to, int64_t row, int64_t rows) {
+    const int64_t last = std::uint64_t(row) % kMost;
+    waiting_[last] = total.lanes();
+    if (last + 1 < kMost && row + 1 < rows) return;
+    for (int64_t i = 0; i <= last; ++i)
+      store_first<T>(to[row - last + i], Total<Function>::fold_lanes(waiting_[i]));
+  }
+
+ private:
+  static constexpr int64_t kMost = 32;
+  Floats waiting_[kMost];
 };
 
 // A value as a later op would read it back from a tile of T.

@@ -277,6 +277,17 @@ PYPTO_INLINE void store_bf16_pair(char* to, Floats first, Floats second) {
         : "x"(Lanes<Bf16>::round(first) >> 16), "x"(Lanes<Bf16>::round(second) >> 16));
     return store_bytes(to, joined);
   }
+#elif defined(__AVX512BF16__)
+  bool has_none;
+  std::uint16_t subnormals[2];
+  asm("vfpclassps $0x20, %3, %1; vfpclassps $0x20, %4, %2; kortestw %1, %2"
+      : "=@ccz"(has_none), "=k"(subnormals[0]), "=k"(subnormals[1])
+      : "v"(first), "v"(second));
+  if (__builtin_expect(has_none, true)) {
+    Words joined;
+    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(joined) : "v"(first), "v"(second));
+    return store_bytes(to, joined);
+  }
 #endif
   store_lanes<Bf16>(to, first);
   store_lanes<Bf16>(to + sizeof(HalfWords), second);

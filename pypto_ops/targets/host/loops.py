@@ -116,9 +116,10 @@ class LoopWriter:
         out = self._operand(call.args["out"], "kPerRow")
         out.writes = True
         function = FUNCTION_NAMES[call.definition.name.removeprefix("row_")]
+        self._before_loop.append(f"Totals<op::{function}, {out.element}> totals;")
         self._before_row.append(f"Total<op::{function}> total;")
         self._body.append(f"total.take({values}, at);")
-        self._after_row.append(f"store_first<{out.element}>(to{out.number}[row], total.end());")
+        self._after_row.append(f"totals.take(total, to{out.number}, row, rows);")
 
     def _store(self, call: n.Op) -> None:
         names = ("dst_tensor", "src_tile", "offsets", "order")
