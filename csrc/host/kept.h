@@ -46,7 +46,7 @@ class KeptPanels {
   }
 
  private:
-  static constexpr int64_t kSmallBytes = 64 << 10;
+  static constexpr int64_t kSmallBytes = 100 << 10;  // 128 x 128 in fp32, however packed
   static constexpr std::size_t kMaxSlots = 64;
 
   struct Slot {

@@ -10,9 +10,23 @@
 
 namespace pypto {
 
+// The part of an operand that the pass after the one at `k` reads. After the last, the next product
+// is likely to take the lines that follow this one's.
+inline View next_pass(const View& operand, int64_t k, int64_t step) {
+  const int64_t rows = operand.rows, cols = operand.cols;
+  if (k + step < cols) return operand.part(0, k + step, rows, std::min(step, cols - k - step));
+  return operand.by_columns ? operand.part(0, cols, rows, std::min(step, cols))
+                            : operand.part(rows, 0, rows, std::min(step, cols));
+}
+
+inline View as_cache_lines(const char* first, int64_t bytes) {
+  return {const_cast<char*>(first), DataType::UINT8, bytes / kCacheLine, kCacheLine, kCacheLine};
+}
+
 class Lookahead {
  public:
   void clear() { size_ = taken_ = 0; }
+  int64_t size() const { return size_; }
 
   // The view need not be valid memory. One in panels is on chip, and so in the cache already.
   void add(const View& view) {
@@ -25,6 +39,20 @@ class Lookahead {
     } else {
       for (int64_t i = 0; i < across; ++i) add_run(view.data + i * kCacheLine, stride, lines);
     }
+  }
+
+  // While a band of `rows` is multiplied: the band after it, or else the first of `next_rows`.
+  void add_next_band(const View& rows, int64_t row, int64_t band, const View& next_rows) {
+    const int64_t left = rows.rows - row - band;
+    add(left > 0 ? rows.part(row + band, 0, std::min(band, left), rows.cols)
+                 : next_rows.part(0, 0, std::min(band, next_rows.rows), next_rows.cols));
+  }
+
+  // The lines of `view` that are to all of them as `begin` to `end` is to `total`.
+  void add_share(const View& view, int64_t begin, int64_t end, int64_t total) {
+    const int64_t first = view.lines() * begin / total, count = view.lines() * end / total - first;
+    add(view.by_columns ? view.part(0, first, view.rows, count)
+                        : view.part(first, 0, count, view.cols));
   }
 
   // The next `count` addresses. Past the end they are stale, and asking for them does no harm.

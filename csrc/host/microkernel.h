@@ -8,8 +8,8 @@
 #include <array>
 #include <utility>
 
-#include "host/gemm.h"
 #include "host/shuffle.h"
+#include "host/view.h"
 
 namespace pypto {
 

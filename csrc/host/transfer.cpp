@@ -73,15 +73,11 @@ bool compute_into_vector_cores(Core& core, const Tile& dst, const Tile& src, Acc
   const Product* const product = core.take_product(src, true);
   if (!product) return false;
   const int64_t rows = src.valid_rows, half = round_up(rows, 2) / 2;
-  const auto send = [&](int which, int64_t first, int64_t count) {
-    compute_rows(core.vector(which).write(dst, count, src.valid_cols), *product, first);
+  const auto share = [&](int which, int64_t count) {
+    return core.vector(which).write(dst, count, src.valid_cols);
   };
-  if (is_split) {
-    send(0, 0, half);
-    send(1, half, rows - half);
-  } else {
-    send(mode == AccToVecMode::SingleModeVec1, 0, rows);
-  }
+  const View top = is_split ? share(0, half) : share(mode == AccToVecMode::SingleModeVec1, rows);
+  compute_rows(top, is_split ? share(1, rows - half) : View{}, *product);
   return true;
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,11 +16,14 @@ from pypto_ops.inductor.calls import is_plain, name_of
 from pypto_ops.inductor.nodes import value_of
 from pypto_ops.inductor.spec import FLOAT_NAMES
 from pypto_ops.runtime.selection import target_for
+from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 from pypto_ops.targets.host.frozen import PackedWeight, Packer
+from pypto_ops.targets.host.toolchain import uses_amx
 
 # The position of the weight, and whether it is stored as [N, K].
 _PRODUCTS = {"matmul": (1, False), "addmm": (2, False), "linear": (1, True)}
 _FEW_ROWS = 8  # products of no more than this read a weight where it lies
+_AMX_ROWS = 32  # in fp32, AMX takes products of at least this many
 # By engine and orientation, then by parameter: Dynamo runs one graph for every module of a kind.
 _packed: dict[tuple[Path, bool], WeakTensorKeyDictionary] = defaultdict(WeakTensorKeyDictionary)
 
@@ -77,11 +81,18 @@ def _orientations(weight: Node) -> set[bool]:
             continue
         position, is_transposed = _PRODUCTS[name_of(user)]
         result = value_of(user)
-        rows = result.shape[:-1].numel() if _is_fixed(result) else _FEW_ROWS + 1
+        rows = result.shape[:-1].numel() if _is_fixed(result) else math.inf
         is_cast = result.dtype is not value_of(weight).dtype  # by autocast, at every call
-        if user.args[position : position + 1] == (weight,) and rows > _FEW_ROWS and not is_cast:
+        is_operand = user.args[position : position + 1] == (weight,)
+        if is_operand and not is_cast and _gains_from_panels(rows, result.dtype):
             found.add(is_transposed)
     return found
+
+
+def _gains_from_panels(rows: float, dtype: torch.dtype) -> bool:
+    """Panels are for vectors. AMX is quicker, though it reads a weight where it lies."""
+    suits_amx = uses_amx(FROM_TORCH[dtype]) and (dtype is not torch.float32 or rows >= _AMX_ROWS)
+    return rows > _FEW_ROWS and not suits_amx
 
 
 def _is_fixed(tensor: torch.Tensor) -> bool:

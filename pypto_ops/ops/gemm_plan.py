@@ -15,7 +15,7 @@ from pypto_ops.ops.blocks import cube_blocks
 from pypto_ops.ops.gemm_tiles import MAX_TILE, Problem, choose_tiles
 from pypto_ops.runtime.selection import target_for
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
-from pypto_ops.targets.host.toolchain import widens
+from pypto_ops.targets.host.toolchain import uses_amx, widens
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,10 @@ def _launches(
     m, (k, n) = rows.size, b.shape[-2:]
     target = target_for(a.device.type)
     matrices = outer.size * inner.size
-    is_widened = target.name == "cpu" and widens(FROM_TORCH[a.dtype])
-    problem = Problem(matrices, m, n, k, a.element_size(), vector_ops, trans_b, trans_a, is_widened)
+    problem = Problem(matrices, m, n, k, a.element_size(), vector_ops, trans_b, trans_a)
+    if target.name == "cpu":
+        dtype = FROM_TORCH[a.dtype]
+        problem = problem._replace(is_widened=widens(dtype), has_amx=uses_amx(dtype))
     pitches = (
         a.stride(-1) if trans_a else rows.strides[0],
         b.stride(-1 if trans_b else -2),

@@ -18,6 +18,10 @@ _ASCEND_SIZES = range(MAX_TILE, 0, -16)
 # that is streamed but has K across its lines, and widening one that is streamed.
 _PACK_COST, _STREAM_COST, _TURN_COST, _WIDEN_COST = 12, 4, 24, 6
 _CPU_CACHE_BYTES = 512 * 1024  # of a core's L2 cache, for a packed operand
+# The same with AMX, whose sums are far cheaper, by the bytes of an element: packing a line,
+# streaming one, and the factor for a packed operand that spills from the cache.
+_AMX_COSTS = {1: (150, 70, 1.3), 2: (150, 70, 1.3), 4: (100, 45, 1.03)}
+_AMX_CACHE_BYTES = 800 * 1024
 
 
 class Problem(NamedTuple):
@@ -30,6 +34,7 @@ class Problem(NamedTuple):
     trans_b: bool
     trans_a: bool = False
     is_widened: bool = False  # to 32 bits, by a CPU
+    has_amx: bool = False
 
     def tiles(self, rows: int, cols: int) -> int:
         return self.batch * ceil_div(self.m, rows) * ceil_div(self.n, cols)
@@ -51,6 +56,11 @@ def _cpu_cost(problem: Problem, rows: int, cols: int, workers: int) -> float:
     lanes, lines, length = (rows, cols, problem.n) if problem.trans_b else (cols, rows, problem.m)
     count = ceil_div(problem.tiles(rows, cols), workers)
     packs = ceil_div(count, ceil_div(length, lines))
+    if problem.has_amx:
+        packing, streaming, spilling = _AMX_COSTS[problem.element_bytes]
+        spills = lanes * problem.k * problem.element_bytes > _AMX_CACHE_BYTES
+        each = _amx_extent(lines) * _amx_extent(lanes) + streaming * lines + 2048
+        return count * each * (spilling if spills else 1) + packs * packing * lanes
     vectors = ceil_div(lanes, 16)
     # The register block is 6 lines by 4 vectors, and smaller ones do less for each load.
     sums = (lines + (lines % 6 > 0)) * (16 * vectors + 2 * ceil_div(vectors, 4))
@@ -61,6 +71,12 @@ def _cpu_cost(problem: Problem, rows: int, cols: int, workers: int) -> float:
     streaming += _WIDEN_COST if problem.is_widened else 0
     each = sums * (1.04 if spills else 1) + streaming * lines + 512
     return count * each + packs * _PACK_COST * lanes
+
+
+def _amx_extent(size: int) -> int:
+    """AMX takes 32 rows or lanes at a time, and 16 or fewer in three quarters of that time."""
+    halves = ceil_div(size, 16)
+    return 16 * halves + 8 * (halves % 2)
 
 
 def _ascend_cycles(problem: Problem, rows: int, cols: int, workers: int) -> float:

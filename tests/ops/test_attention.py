@@ -193,10 +193,10 @@ def test_strides_do_not_change_the_result(layout):
     exactly(gradients(attention, args, [seed]), gradients(attention, dense, [seed.contiguous()]))
 
 
-def test_the_gradient_of_a_sum():
-    check_gradients(
-        attention, sdpa, *operands(131, 150), seed=lambda out: torch.ones(()).expand_as(out)
-    )
+@pytest.mark.parametrize("size", [24, 64])
+def test_the_gradient_of_a_sum(size):
+    inputs = operands(131, 150, size=size)
+    check_gradients(attention, sdpa, *inputs, seed=lambda out: torch.ones(()).expand_as(out))
 
 
 def aten_calls(function):

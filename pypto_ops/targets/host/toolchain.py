@@ -19,9 +19,11 @@ from pypto_ops.targets.compiler import CSRC, Compiler
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AVX512_BF16 = (*_AVX512, "avx512_bf16", "avx512_vnni")
 # Best first, each with the features that it needs, as Linux names them.
 INSTRUCTION_SETS = {
-    "avx512_bf16": (*_AVX512, "avx512_bf16", "avx512_vnni"),
+    "amx": (*_AVX512_BF16, "amx_tile", "amx_bf16", "amx_int8"),
+    "avx512_bf16": _AVX512_BF16,
     "avx512_vnni": (*_AVX512, "avx512_vnni"),
     "avx512": _AVX512,
     "avx2": _AVX2,
@@ -43,7 +45,7 @@ _KERNEL_FLAGS = ("-O1", "-ffp-contract=off")
 _EXTRA_HEADERS = ("registers", "threads")
 # A library's files are compiled in a few units, since their headers take longer than most of them.
 _UNITS = 4
-_SLOW_TO_COMPILE = ("vector", "reduce", "gemm", "few_rows")
+_SLOW_TO_COMPILE = ("vector", "reduce", "vector_products", "few_rows")
 _ENGINE_TIMEOUT = 1800
 _building_engine = new_lock()
 
@@ -70,8 +72,17 @@ def widens(dtype: DataType) -> bool:
     return dtype is not DataType.FP32 and feature not in INSTRUCTION_SETS[instruction_set()]
 
 
+def uses_amx(dtype: DataType) -> bool:
+    """Whether products of these elements run on the matrix unit, unless they are small."""
+    suits = dtype in (DataType.FP32, DataType.FP16, DataType.BF16, DataType.INT8)
+    return suits and instruction_set() == "amx"
+
+
 def feature_flags(name: str) -> list[str]:
-    return [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[name]]
+    return [
+        "-m" + feature.replace("_", "-" if feature.startswith("amx") else "")
+        for feature in INSTRUCTION_SETS[name]
+    ]
 
 
 def host_compiler() -> Compiler:

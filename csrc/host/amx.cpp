@@ -1,0 +1,234 @@
+#if defined(__AMX_TILE__)
+#include "host/amx.h"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "host/amx_drain.h"
+#include "host/kept.h"
+#include "host/lookahead.h"
+
+namespace pypto::amx {
+namespace {
+
+// The packed operand is taken in passes along K that leave room to spare in the L2 cache.
+constexpr int64_t kBytesInPass = 768 << 10;
+// Each product of pieces rounds the sums. A longer chain would round worse than PyTorch does.
+constexpr int64_t kDepthInPieces = 512;
+
+// The rows of the last product, if they are stable and few. They stay packed from their second use
+// on.
+struct RepeatedRows {
+  static constexpr int64_t kMostBytes = 128 << 10;
+
+  View operand;
+  char* data = nullptr;
+  Exponents exponents;
+  Storage strips;
+};
+
+struct Space {
+  RepeatedRows repeated;
+  Storage strips, strip, partial, scratch;
+  KeptPanels kept;
+  Lookahead lookahead;
+};
+
+__attribute__((noinline)) Space& space() {
+  thread_local Space own;
+  return own;
+}
+
+// Linux gives a process the unit's registers only on request.
+bool is_permitted() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  static const bool answer = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return answer;
+}
+
+auto& block_kernels(DataType dtype) {
+  switch (dtype) {
+    case DataType::FP32:
+      return kBlockKernels<DataType::FP32>;
+    case DataType::FP16:
+      return kBlockKernels<DataType::FP16>;
+    case DataType::BF16:
+      return kBlockKernels<DataType::BF16>;
+    default:
+      return kBlockKernels<DataType::INT8>;
+  }
+}
+
+// Lines that straddle cache lines load slowly, which outweighs a copy if they are read often.
+bool can_read_in_place(const View& strip, int64_t lanes) {
+  const bool is_aligned =
+      (reinterpret_cast<std::intptr_t>(strip.data) | strip.line_bytes()) % kLineBytes == 0;
+  return pieces_of(strip.dtype) == 1 && strip.is_row_major() && strip.rows % kSquareLines == 0 &&
+         strip.cols % chunk_depth(strip.dtype) == 0 && (is_aligned || lanes <= 64);
+}
+
+struct Packed {
+  const char* strips;
+  int64_t rows;
+  Exponents exponents;
+};
+
+// The rows of one pass.
+struct Rows {
+  View view;
+  View next;                   // those of the pass after, or empty if rows are in the cache already
+  const RepeatedRows* packed;  // or null
+};
+
+// Returns how many rows are done.
+int64_t multiply_pass(Drain& drain, const Rows& given, const Packed& lanes) {
+  Space& own = space();
+  const View& rows = given.view;
+  const auto& kernels = block_kernels(rows.dtype);
+  const int64_t bytes = strip_bytes(rows), chunks = chunks_in(rows);
+  const int64_t block_steps = chunks * steps_of(rows.dtype);
+  const int64_t steps = round_up(lanes.rows, kStripRows) / kStripRows * block_steps;
+  int64_t row = 0;
+  for (int64_t count = 0; row < rows.rows; row += count) {
+    count = std::min(kStripRows, rows.rows - row);
+    const View strip = rows.part(row, 0, count, rows.cols);
+    Strips strips{nullptr, kLineBytes, chunk_bytes(rows.dtype), lanes.strips, chunks, nullptr, 0};
+    Exponents exponents;
+    if (given.packed) {
+      strips.rows = given.packed->data + row / kStripRows * bytes;
+      exponents = given.packed->exponents;
+    } else if (can_read_in_place(strip, lanes.rows)) {
+      strips.rows = strip.data, strips.row_bytes = strip.line_bytes(),
+      strips.chunk_bytes = kLineBytes;
+    } else {
+      char* const packed = own.strip.reserve(bytes);
+      exponents = pack(packed, strip, Role::Rows, own.scratch);
+      strips.rows = packed;
+    }
+    if (!can_multiply_in_pieces(exponents, lanes.exponents)) break;
+
+    if (!given.next.empty()) {
+      own.lookahead.clear();
+      own.lookahead.add_next_band(rows, row, kStripRows, given.next);
+      strips.later_per_step = (own.lookahead.size() + steps - 1) / steps;
+    }
+    for (int64_t lane = 0; lane < lanes.rows; lane += kStripRows, strips.lanes += bytes) {
+      const int64_t width = std::min(kStripRows, lanes.rows - lane);
+      if (strips.later_per_step)
+        strips.later = own.lookahead.take(strips.later_per_step * block_steps);
+      kernels[count > kSquareLines][width > kSquareLines](strips);
+      drain.take(row, lane, count, width);
+    }
+  }
+  drain.finish();
+  return row;
+}
+
+Rows rows_of_pass(const Operand& operand, int64_t k, int64_t step) {
+  const View rows =
+      operand.view.part(0, k, operand.view.rows, std::min(step, operand.view.cols - k));
+  if (!operand.is_stable) return {rows, {}, nullptr};
+  RepeatedRows& last = space().repeated;
+  if (!(last.operand == rows) || bytes_of_strips(rows) > RepeatedRows::kMostBytes) {
+    last.operand = rows, last.data = nullptr;
+    return {rows, next_pass(operand.view, k, step), nullptr};
+  }
+  if (!last.data) {
+    last.data = last.strips.reserve(bytes_of_strips(rows));
+    last.exponents = pack(last.data, rows, Role::Rows, space().scratch);
+  }
+  return {rows, {}, &last};
+}
+
+// Passes are as even as they can be.
+int64_t pass_depth(const View& lanes) {
+  const int64_t chunks = chunks_in(lanes), depth = chunk_depth(lanes.dtype);
+  int64_t most = std::max<int64_t>(1, kBytesInPass * chunks / bytes_of_strips(lanes));
+  if (pieces_of(lanes.dtype) > 1) most = std::min(most, kDepthInPieces / depth);
+  const int64_t passes = (chunks + most - 1) / most;
+  return (chunks + passes - 1) / passes * depth;
+}
+
+// Precedes each pass of a packed operand.
+struct alignas(kLineBytes) PassHeader {
+  bool is_packed;
+  Exponents exponents;
+};
+
+// out (+)= rows * lanes^T, or its transpose if it `turns`. Both have K as their columns.
+int64_t multiply_in_passes(const Target& target, bool turns, const Operand& streamed,
+                           const Operand& other) {
+  Space& own = space();
+  const View &rows = streamed.view, &lanes = other.view;
+  const int64_t depth = lanes.cols, step = pass_depth(lanes);
+  const int64_t pass_bytes =
+      sizeof(PassHeader) + bytes_of_strips(lanes.part(0, 0, lanes.rows, step));
+  const int64_t bytes = (depth + step - 1) / step * pass_bytes;
+  const bool keeps = other.is_stable && bytes <= KeptPanels::kMaxBytes;
+  const auto [start, is_known] =
+      keeps ? own.kept.find(lanes, bytes)
+            : KeptPanels::Room{own.strips.reserve_unfragmented(pass_bytes), false};
+  for (int64_t at = 0; keeps && !is_known && at < bytes; at += pass_bytes)
+    new (start + at) PassHeader{};
+
+  const Place whole(target.top, target.bottom);
+  Place partial;
+  if (step < depth) {
+    const int64_t stride = round_up(lanes.rows, kSquareLines) | kSquareLines;
+    partial = View{own.partial.reserve(4 * rows.rows * stride), target.top.dtype, rows.rows,
+                   lanes.rows, stride};
+  }
+  const Registers registers;
+  for (int64_t k = 0, at = 0;; k += step, at += keeps * pass_bytes) {
+    const int64_t count = std::min(step, depth - k);
+    const bool is_last = k + count == depth;
+    auto& header = *reinterpret_cast<PassHeader*>(start + at);
+    char* const strips = start + at + sizeof(PassHeader);
+    if (!keeps || !header.is_packed)
+      header = {true, pack(strips, lanes.part(0, k, lanes.rows, count), Role::Lanes, own.scratch)};
+    const Place earlier = k > 0 ? partial : target.accumulates ? whole : Place();
+    Drain drain(is_last ? whole : partial, earlier, turns && is_last, !is_float(rows.dtype));
+    const int64_t done = multiply_pass(drain, rows_of_pass(streamed, k, step),
+                                       {strips, lanes.rows, header.exponents});
+    if (is_last) return done;
+    if (done < rows.rows) return 0;
+  }
+}
+
+}  // namespace
+
+// Below these sizes, packing or cutting an operand costs more than the unit saves.
+bool suits(const View& left, const View& right) {
+  const int64_t narrowest = std::min(left.rows, right.cols), least = std::min(narrowest, left.cols);
+  switch (left.dtype) {
+    case DataType::BF16:
+    case DataType::INT8:
+      return narrowest > 2 && is_permitted();
+    case DataType::FP16:
+      return least > 8 && is_permitted();
+    case DataType::FP32:
+      return least >= kStripRows && is_permitted();
+    default:
+      return false;
+  }
+}
+
+int64_t multiply(const Target& target, const Operand& left, const Operand& right) {
+  const View &a = left.view, &b = right.view;
+  // A weight stored as [N, K] suits the rows as it lies, which gives the product transposed. That
+  // pays if the product is smaller than the weight.
+  if (b.by_columns && !target.accumulates && a.cols > a.rows &&
+      b.cols >= std::min<int64_t>(a.rows, 64))
+    return multiply_in_passes(target, true, {b.transposed(), right.is_stable}, left) == b.cols
+               ? a.rows
+               : 0;
+  return multiply_in_passes(target, false, left, {b.transposed(), right.is_stable});
+}
+
+void forget_operands() {
+  space().kept.clear();
+  space().repeated.operand = {};
+}
+
+}  // namespace pypto::amx
+#endif

@@ -1,0 +1,39 @@
+// Products on Intel's matrix unit, AMX.
+#pragma once
+
+#include "host/view.h"
+
+namespace pypto::amx {
+
+// Where a product's rows go: to `top`, and then to `bottom`, which is laid out alike or empty.
+// Nothing outside them is written, and each element only once.
+struct Target {
+  View top, bottom;
+  bool accumulates;
+};
+
+struct Operand {
+  View view;
+  bool is_stable;  // for the rest of the launch, so that it may stay packed
+};
+
+#if defined(__AMX_TILE__)
+
+// Whether the unit is there for this process, and quicker than vectors at this product.
+bool suits(const View& left, const View& right);
+
+// Returns how many of the first rows are done. That is all of them, unless an fp32 or fp16 operand
+// has a value that bf16 pieces cannot stand for. If the target accumulates, the rest are unchanged.
+int64_t multiply(const Target& target, const Operand& left, const Operand& right);
+
+void forget_operands();
+
+#else
+
+inline bool suits(const View&, const View&) { return false; }
+inline int64_t multiply(const Target&, const Operand&, const Operand&) { return 0; }
+inline void forget_operands() {}
+
+#endif
+
+}  // namespace pypto::amx

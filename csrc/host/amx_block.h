@@ -1,0 +1,123 @@
+// The inner loop of a product on AMX: 32 x 32 sums, from a strip of each operand.
+//
+// Registers 0 to 3 hold the sums, 4 and 5 the halves of the rows, and 6 and 7 those of the lanes.
+// Instructions are spelled out, since GCC's intrinsics do not tell it that they touch memory.
+#pragma once
+
+#include "host/amx_pack.h"
+#include "host/simd.h"
+
+namespace pypto::amx {
+
+// PyTorch shapes the registers in its own way, so they are claimed for one product at a time.
+struct Registers {
+  Registers() {
+    static constexpr struct alignas(64) {
+      std::uint8_t palette[16] = {1};
+      std::uint16_t line_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+      std::uint8_t lines[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+    } kShapes;
+    asm volatile("ldtilecfg %0" : : "m"(kShapes));
+  }
+  ~Registers() { asm volatile("tilerelease"); }
+};
+
+// What is streamed does not push the other operand out of the L1 cache.
+template <int Register>
+PYPTO_INLINE void load_square(const char* from, int64_t stride, bool streams = false) {
+  if (streams) {
+    asm volatile("tileloaddt1 (%0,%1), %%tmm%c2"
+                 :
+                 : "r"(from), "r"(stride), "i"(Register)
+                 : "memory");
+  } else {
+    asm volatile("tileloadd (%0,%1), %%tmm%c2"
+                 :
+                 : "r"(from), "r"(stride), "i"(Register)
+                 : "memory");
+  }
+}
+
+template <int Register>
+PYPTO_INLINE void store_square(char* to, int64_t stride) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1)" : : "r"(to), "r"(stride), "i"(Register) : "memory");
+}
+
+template <DataType Type, int Row, int Lane>
+PYPTO_INLINE void multiply_squares() {
+  if constexpr (Type == DataType::INT8) {
+    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0"
+                 :
+                 : "i"(2 * Row + Lane), "i"(4 + Row), "i"(6 + Lane));
+  } else {
+    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0"
+                 :
+                 : "i"(2 * Row + Lane), "i"(4 + Row), "i"(6 + Lane));
+  }
+}
+
+struct Strips {
+  const char* rows;  // packed, or where they lie
+  int64_t row_bytes, chunk_bytes;
+  const char* lanes;
+  int64_t chunks;
+  const char* const* later;  // addresses to bring into the L2 cache
+  int64_t later_per_step;
+};
+
+// How many products of pieces make one chunk. In fp32, the three that are left out are each at most
+// 2^-23 of the whole, and as a rule a small part of one rounding.
+constexpr int steps_of(DataType dtype) {
+  return pieces_of(dtype) == 3 ? 6 : pieces_of(dtype) * pieces_of(dtype);
+}
+
+// Leaves the sums in the registers. `Rows` and `Lanes` count halves.
+template <DataType Type, int Rows, int Lanes>
+void multiply_strips(const Strips& strips) {
+  const char *rows = strips.rows, *lanes = strips.lanes;
+  const int64_t row_bytes = strips.row_bytes, half_bytes = kSquareLines * row_bytes;
+  const int64_t rows_step = strips.chunk_bytes, later_count = strips.later_per_step;
+  const char* const* later = strips.later;
+  // Shallow lanes fit in the L1 cache beside the rows, and rows in pieces do not fit in any case.
+  const bool streams = pieces_of(Type) == 1 && strips.chunks > 4;
+
+  // A piece of -1 stays in its registers from the step before.
+  const auto step = [&](int row_piece, int lane_piece) PYPTO_LAMBDA {
+    const char* const a = rows + row_piece * 2 * kSquareBytes;
+    const char* const b = lanes + lane_piece * 2 * kSquareBytes;
+    if (row_piece >= 0) load_square<4>(a, row_bytes);
+    if (lane_piece >= 0) load_square<6>(b, kLineBytes, streams);
+    multiply_squares<Type, 0, 0>();
+    if (Lanes == 2 && lane_piece >= 0) load_square<7>(b + kSquareBytes, kLineBytes, streams);
+    if (Lanes == 2) multiply_squares<Type, 0, 1>();
+    if (Rows == 2 && row_piece >= 0) load_square<5>(a + half_bytes, row_bytes);
+    if (Rows == 2) multiply_squares<Type, 1, 0>();
+    if (Rows == 2 && Lanes == 2) multiply_squares<Type, 1, 1>();
+    for (int64_t i = 0; i < later_count; ++i) __builtin_prefetch(*later++, 0, 2);
+  };
+
+  asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3");
+  for (int64_t left = strips.chunks; left; --left, rows += rows_step, lanes += chunk_bytes(Type)) {
+    if constexpr (pieces_of(Type) == 1) {
+      step(0, 0);
+    } else {
+      // Each side's small pieces come before its first, so that a product by 1 is exact.
+      if (pieces_of(Type) == 3) step(2, 0);
+      step(1, pieces_of(Type) == 3 ? -1 : 0);
+      step(-1, 1);
+      step(0, -1);
+      if (pieces_of(Type) == 3) step(-1, 2);
+      step(-1, 0);
+    }
+  }
+}
+
+using BlockKernel = void (*)(const Strips&);
+
+// Indexed by whether each of the rows and the lanes has a second half.
+template <DataType Type>
+constexpr BlockKernel kBlockKernels[2][2] = {
+    {multiply_strips<Type, 1, 1>, multiply_strips<Type, 1, 2>},
+    {multiply_strips<Type, 2, 1>, multiply_strips<Type, 2, 2>}};
+
+}  // namespace pypto::amx

@@ -1,0 +1,101 @@
+// Takes the sums of a product on AMX out of the registers, and puts them in their place.
+#pragma once
+
+#include "host/amx_block.h"
+#include "host/shuffle.h"
+
+namespace pypto::amx {
+
+// Rows of sums, whose 16 lanes at a time are contiguous. From row `split` on they lie `gap`
+// further.
+struct Place {
+  char* data;
+  int64_t row_bytes, square_bytes, split, gap;
+
+  Place(const View& top = {}, const View& bottom = {})
+      : data(top.data),
+        row_bytes(top.line_bytes()),
+        square_bytes(top.at(0, kSquareLines) - top.at(0, 0)),
+        split(top.rows),
+        gap(bottom.empty() ? 0 : bottom.data - top.at(top.rows, 0)) {}
+
+  PYPTO_INLINE char* at(int64_t row, int64_t col) const {
+    return data + row * row_bytes + col / kSquareLines * square_bytes + (row < split ? 0 : gap);
+  }
+  bool is_even(int64_t row, int64_t rows) const { return row >= split || row + rows <= split; }
+};
+
+// For each block: out = sums + earlier, transposed if it `turns`.
+class Drain {
+ public:
+  Drain(Place out, Place earlier, bool turns, bool is_integer)
+      : out_(out), earlier_(earlier), turns_(turns), is_integer_(is_integer) {}
+
+  // What needs more than a store is finished during the next block, while the unit is busy.
+  PYPTO_INLINE void take(int64_t row, int64_t lane, int64_t rows, int64_t lanes) {
+    finish();
+    if (!turns_ && !earlier_.data && rows == kStripRows && lanes == kStripRows &&
+        out_.is_even(row, rows)) {
+      return store(out_.at(row, lane), out_.row_bytes, out_.square_bytes, rows, lanes);
+    }
+    store(staged_, 2 * kLineBytes, kLineBytes, rows, lanes);
+    row_ = row, lane_ = lane, rows_ = rows, lanes_ = lanes;
+  }
+
+  void finish() {
+    for (int64_t row = 0; row < rows_; row += kSquareLines) {
+      for (int64_t lane = 0; lane < lanes_; lane += kSquareLines) finish_square(row, lane);
+    }
+    rows_ = 0;
+  }
+
+ private:
+  static PYPTO_INLINE void store(char* to, int64_t stride, int64_t across, int64_t rows,
+                                 int64_t lanes) {
+    store_square<0>(to, stride);
+    if (lanes > kSquareLines) store_square<1>(to + across, stride);
+    if (rows <= kSquareLines) return;
+    store_square<2>(to + kSquareLines * stride, stride);
+    if (lanes > kSquareLines) store_square<3>(to + kSquareLines * stride + across, stride);
+  }
+
+  PYPTO_INLINE void finish_square(int64_t row, int64_t lane) {
+    char* const staged = staged_ + row * 2 * kLineBytes + 4 * lane;
+    int64_t rows = std::min(kSquareLines, rows_ - row),
+            lanes = std::min(kSquareLines, lanes_ - lane);
+    row += row_, lane += lane_;
+    if (earlier_.data) {
+      const char* from = earlier_.at(row, lane);
+      const int64_t stride = earlier_.row_bytes;
+      const __mmask16 mask = (1 << lanes) - 1;
+      const bool is_integer = is_integer_;
+      for (int64_t i = 0; i < rows; ++i, from += stride) {
+        char* const at = staged + i * 2 * kLineBytes;
+        const Words a = load_bytes<Words>(at), b = Words(_mm512_maskz_loadu_epi32(mask, from));
+        store_bytes(at, is_integer ? a + b : Words(Floats(a) + Floats(b)));
+      }
+    }
+    Square square;
+    PYPTO_UNROLL
+    for (int i = 0; i < kSquareLines; ++i)
+      square.lines[i] = load_bytes<Words>(staged + i * 2 * kLineBytes);
+    if (turns_) {
+      square = square.transposed();
+      std::swap(row, lane);
+      std::swap(rows, lanes);
+    }
+    const Place out = out_;
+    if (rows == kSquareLines && lanes == kSquareLines && out.is_even(row, rows))
+      return square.store(out.at(row, lane), out.row_bytes);
+    square.store(staged, 2 * kLineBytes);
+    for (int64_t i = 0; i < rows; ++i)
+      store_bytes(out.at(row + i, lane), load_bytes<Words>(staged + i * 2 * kLineBytes), 4 * lanes);
+  }
+
+  const Place out_, earlier_;
+  const bool turns_, is_integer_;
+  int64_t row_ = 0, lane_ = 0, rows_ = 0, lanes_ = 0;
+  alignas(kLineBytes) char staged_[4 * kSquareBytes];
+};
+
+}  // namespace pypto::amx
