@@ -175,8 +175,14 @@ def finish(state, dtype, t, at, output, logsumexp):
     pl.mul(logarithm.line, logarithm.line, seen.line)
     pl.store(logsumexp, logarithm.line, [at.batch, at.head, at.row + at.skipped])
 
-    pl.expand_div(state.result, state.result, total.column)
-    if dtype != pl.DT_FP32:
+    if dtype == pl.DT_FP32:
+        pl.expand_div(state.result, state.result, total.column)
+    else:
+        # Multiplying is quicker, and the cast hides its one more rounding.
+        inverse = seen
+        pl.expands(inverse.line, 1.0)
+        pl.div(inverse.line, inverse.line, total.line)
+        pl.expand_mul(state.result, state.result, inverse.column)
         pl.set_validshape(state.output, [at.my_rows, t.value_size])
         pl.cast(state.output, state.result, mode=pl.RoundMode.CAST_RINT)
     pl.store(output, state.output, [at.batch, at.head, at.row + at.skipped, 0])

@@ -175,7 +175,7 @@ int64_t multiply_in_passes(const Target& target, bool turns, const Operand& stre
   Place partial;
   if (step < depth) {
     const int64_t stride = round_up(lanes.rows, kSquareLines) | kSquareLines;
-    partial = View{own.partial.reserve(4 * rows.rows * stride), target.top.dtype, rows.rows,
+    partial = View{own.partial.reserve(4 * rows.rows * stride), DataType::UINT32, rows.rows,
                    lanes.rows, stride};
   }
   const Registers registers;

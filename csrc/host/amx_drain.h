@@ -11,13 +11,15 @@ namespace pypto::amx {
 struct Place {
   char* data;
   int64_t row_bytes, square_bytes, split, gap;
+  bool is_bf16;
 
   Place(const View& top = {}, const View& bottom = {})
       : data(top.data),
         row_bytes(top.line_bytes()),
         square_bytes(top.at(0, kSquareLines) - top.at(0, 0)),
         split(top.rows),
-        gap(bottom.empty() ? 0 : bottom.data - top.at(top.rows, 0)) {}
+        gap(bottom.empty() ? 0 : bottom.data - top.at(top.rows, 0)),
+        is_bf16(top.dtype == DataType::BF16) {}
 
   PYPTO_INLINE char* at(int64_t row, int64_t col) const {
     return data + row * row_bytes + col / kSquareLines * square_bytes + (row < split ? 0 : gap);
@@ -34,7 +36,7 @@ class Drain {
   // What needs more than a store is finished during the next block, while the unit is busy.
   PYPTO_INLINE void take(int64_t row, int64_t lane, int64_t rows, int64_t lanes) {
     finish();
-    if (!turns_ && !earlier_.data && rows == kStripRows && lanes == kStripRows &&
+    if (!turns_ && !earlier_.data && !out_.is_bf16 && rows == kStripRows && lanes == kStripRows &&
         out_.is_even(row, rows)) {
       return store(out_.at(row, lane), out_.row_bytes, out_.square_bytes, rows, lanes);
     }
@@ -85,11 +87,20 @@ class Drain {
       std::swap(rows, lanes);
     }
     const Place out = out_;
-    if (rows == kSquareLines && lanes == kSquareLines && out.is_even(row, rows))
-      return square.store(out.at(row, lane), out.row_bytes);
+    if (rows == kSquareLines && lanes == kSquareLines && out.is_even(row, rows)) {
+      char* const to = out.at(row, lane);
+      if (!out.is_bf16) return square.store(to, out.row_bytes);
+      PYPTO_UNROLL
+      for (int i = 0; i < kSquareLines; ++i)
+        store_lanes<Bf16>(to + i * out.row_bytes, Floats(square.lines[i]));
+      return;
+    }
     square.store(staged, 2 * kLineBytes);
-    for (int64_t i = 0; i < rows; ++i)
-      store_bytes(out.at(row + i, lane), load_bytes<Words>(staged + i * 2 * kLineBytes), 4 * lanes);
+    for (int64_t i = 0; i < rows; ++i) {
+      const Floats sums = load_bytes<Floats>(staged + i * 2 * kLineBytes);
+      char* const to = out.at(row + i, lane);
+      out.is_bf16 ? store_lanes<Bf16>(to, sums, lanes) : store_lanes<float>(to, sums, lanes);
+    }
   }
 
   const Place out_, earlier_;

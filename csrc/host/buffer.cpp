@@ -54,10 +54,10 @@ bool Buffer::lengthen_product(const Tile& tile, const Product& next) {
   return first && next.accumulates && next.is_needed && lengthen(*first, next);
 }
 
-const Product* Buffer::take_product(const Tile& tile, bool in_halves) {
+const Product* Buffer::take_product(const Tile& tile, bool in_halves, DataType target) {
   Write* const write = named(tile);
   const Product* const product = write ? std::get_if<Product>(&write->value) : nullptr;
-  if (!product || !comes_by_rows(*product, in_halves)) return nullptr;
+  if (!product || !comes_by_rows(*product, in_halves, target)) return nullptr;
   return std::exchange(write->was_read, true) ? nullptr : product;
 }
 

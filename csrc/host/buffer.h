@@ -57,7 +57,7 @@ class Buffer {
   // Returns whether `next` merely lengthened, along K, the product noted for this tile.
   bool lengthen_product(const Tile& tile, const Product& next);
   // The product noted for this tile, if it `comes_by_rows` and this is its first read.
-  const Product* take_product(const Tile& tile, bool in_halves);
+  const Product* take_product(const Tile& tile, bool in_halves, DataType target);
 
   // Skips a write that copies on-chip bytes. Until either memory changes, they stand in for it.
   void borrow(const View& target, const View& source, const Buffer& lender, bool* is_needed);

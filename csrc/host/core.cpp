@@ -74,8 +74,8 @@ Source Core::read_borrowed(const Tile& tile, int64_t rows, int64_t cols) const {
   return result;
 }
 
-const Product* Core::take_product(const Tile& tile, bool in_halves) const {
-  return buffer(tile).take_product(tile, in_halves);
+const Product* Core::take_product(const Tile& tile, bool in_halves, DataType target) const {
+  return buffer(tile).take_product(tile, in_halves, target);
 }
 
 bool Core::borrow(const Tile& tile, const View& source, const Tile& lender) const {

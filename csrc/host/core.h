@@ -93,7 +93,7 @@ class Core {
   Source read(const Tile& tile, int64_t rows, int64_t cols, int64_t row = 0, int64_t col = 0) const;
   // Also sees through `borrow`, so the caller must not write to the memory that lent the bytes.
   Source read_borrowed(const Tile& tile, int64_t rows, int64_t cols) const;
-  const Product* take_product(const Tile& tile, bool in_halves) const;
+  const Product* take_product(const Tile& tile, bool in_halves, DataType target) const;
   View write(const Tile& tile, int64_t rows, int64_t cols, int64_t row = 0, int64_t col = 0) const;
   void skip_write(const Tile& tile, int64_t rows, int64_t cols, bool* is_needed) const;
   void assign(const Tile& tile, const Source& source, bool refills) const;

@@ -87,9 +87,13 @@ char* start_of(Room room) {
   return product_results.reserve(kRoomCount * kResultBytes) + room * kResultBytes;
 }
 
+DataType sum_type(const Product& product) {
+  return is_float(product.left.dtype) ? DataType::FP32 : DataType::INT32;
+}
+
 View scratch_for(const Product& product, Room room) {
-  const DataType dtype = is_float(product.left.dtype) ? DataType::FP32 : DataType::INT32;
-  View sums{nullptr, dtype, product.left.rows, product.right.cols, 0, comes_by_columns(product)};
+  View sums{nullptr, sum_type(product),        product.left.rows, product.right.cols,
+            0,       comes_by_columns(product)};
   // An odd number of cache lines keeps the lines out of one another's cache sets.
   sums.line_stride = round_up(sums.length(), kCacheLine / 4) | kCacheLine / 4;
   sums.data = start_of(room);
@@ -113,10 +117,15 @@ void multiply(const View& accumulator, const Product& product) {
   multiply_into(accumulator, {}, product, manner_of(product));
 }
 
-bool comes_by_rows(const Product& product, bool in_halves) {
-  const bool can_halve = runs_on_amx(product.left, product.right) ||
-                         can_halve_with_vectors(product.left, product.right);
-  const bool is_plain = product.bias.empty() && !has_few_rows(product.left, product.right);
+bool comes_by_rows(const Product& product, bool in_halves, DataType target) {
+  const bool on_amx = runs_on_amx(product.left, product.right);
+  if (target != sum_type(product)) {
+    return on_amx && target == DataType::BF16 && product.left.dtype == target &&
+           !product.accumulates && product.bias.empty();
+  }
+  const bool can_halve = on_amx || can_halve_with_vectors(product.left, product.right);
+  const bool is_plain =
+      product.bias.empty() && (on_amx || !has_few_rows(product.left, product.right));
   return !product.accumulates && product.right.cols % kFractal == 0 &&
          (in_halves ? can_halve : is_plain) && !comes_by_columns(product);
 }

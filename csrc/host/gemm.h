@@ -29,7 +29,7 @@ Hull room_for_products();  // where this thread's scratch for sums lies
 // Whether a product suits `compute_rows`, if it is taken `in_halves`, or else `compute_into`.
 // Neither writes outside its views. `bottom` takes the rows that `top` lacks. The second writes
 // each element once, and reads none, since another thread may be storing the same values there.
-bool comes_by_rows(const Product& product, bool in_halves);
+bool comes_by_rows(const Product& product, bool in_halves, DataType target);
 void compute_rows(const View& top, const View& bottom, const Product& product);
 void compute_into(const View& target, const Product& product);
 

@@ -70,7 +70,7 @@ bool compute_into_vector_cores(Core& core, const Tile& dst, const Tile& src, Acc
     return false;
   }
   const bool is_split = mode == AccToVecMode::DualModeSplitM;
-  const Product* const product = core.take_product(src, true);
+  const Product* const product = core.take_product(src, true, dst.type.dtype);
   if (!product) return false;
   const int64_t rows = src.valid_rows, half = round_up(rows, 2) / 2;
   const auto share = [&](int which, int64_t count) {
@@ -83,11 +83,12 @@ bool compute_into_vector_cores(Core& core, const Tile& dst, const Tile& src, Acc
 
 // Writes to main memory are slow, and inside a product they go on while it multiplies.
 bool compute_into_tensor(Core& core, const View& target, const Tile& src) {
-  if (src.type.space != MemorySpace::Acc || target.dtype != src.type.dtype ||
+  const bool is_rounded = src.type.dtype == DataType::FP32 && target.dtype == DataType::BF16;
+  if (src.type.space != MemorySpace::Acc || (target.dtype != src.type.dtype && !is_rounded) ||
       !target.is_row_major() || target.line_stride < target.cols) {
     return false;
   }
-  const Product* const product = core.take_product(src, false);
+  const Product* const product = core.take_product(src, false, target.dtype);
   if (product) compute_into(target, *product);
   return product;
 }

@@ -60,7 +60,8 @@ def _cpu_cost(problem: Problem, rows: int, cols: int, workers: int) -> float:
         packing, streaming, spilling = _AMX_COSTS[problem.element_bytes]
         spills = lanes * problem.k * problem.element_bytes > _AMX_CACHE_BYTES
         each = _amx_extent(lines) * _amx_extent(lanes) + streaming * lines + 2048
-        return count * each * (spilling if spills else 1) + packs * packing * lanes
+        # Cores seldom keep pace, and the last tile's share is lost in waiting.
+        return (count + 0.25) * each * (spilling if spills else 1) + packs * packing * lanes
     vectors = ceil_div(lanes, 16)
     # The register block is 6 lines by 4 vectors, and smaller ones do less for each load.
     sums = (lines + (lines % 6 > 0)) * (16 * vectors + 2 * ceil_div(vectors, 4))
