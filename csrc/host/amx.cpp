@@ -12,9 +12,9 @@ namespace pypto::amx {
 namespace {
 
 // The packed operand is taken in passes along K that leave room to spare in the L2 cache.
-constexpr int64_t kBytesInPass = 768 << 10;
+constexpr int64_t kBytesInPass = 1200 << 10;
 // Each product of pieces rounds the sums. A longer chain would round worse than PyTorch does.
-constexpr int64_t kDepthInPieces = 512;
+constexpr int64_t kDepthInPieces = 768;
 
 // The rows of the last product, if they are stable and few. They stay packed from their second use
 // on.
@@ -80,8 +80,8 @@ struct Rows {
   const RepeatedRows* packed;  // or null
 };
 
-// Returns how many rows are done.
-int64_t multiply_pass(Drain& drain, const Rows& given, const Packed& lanes) {
+// Returns how many rows are done. `cold` are the sums, if they may not be in the cache.
+int64_t multiply_pass(Drain& drain, const Rows& given, const Packed& lanes, const View& cold) {
   Space& own = space();
   const View& rows = given.view;
   const auto& kernels = block_kernels(rows.dtype);
@@ -109,6 +109,7 @@ int64_t multiply_pass(Drain& drain, const Rows& given, const Packed& lanes) {
 
     if (!given.next.empty()) {
       own.lookahead.clear();
+      if (!cold.empty()) own.lookahead.add(cold.part(row, 0, count, cold.cols));
       own.lookahead.add_next_band(rows, row, kStripRows, given.next);
       strips.later_per_step = (own.lookahead.size() + steps - 1) / steps;
     }
@@ -172,6 +173,8 @@ int64_t multiply_in_passes(const Target& target, bool turns, const Operand& stre
     new (start + at) PassHeader{};
 
   const Place whole(target.top, target.bottom);
+  // Halves are in the UBs.
+  const View cold = !target.bottom.empty() ? View{} : turns ? target.top.transposed() : target.top;
   Place partial;
   if (step < depth) {
     const int64_t stride = round_up(lanes.rows, kSquareLines) | kSquareLines;
@@ -188,8 +191,9 @@ int64_t multiply_in_passes(const Target& target, bool turns, const Operand& stre
       header = {true, pack(strips, lanes.part(0, k, lanes.rows, count), Role::Lanes, own.scratch)};
     const Place earlier = k > 0 ? partial : target.accumulates ? whole : Place();
     Drain drain(is_last ? whole : partial, earlier, turns && is_last, !is_float(rows.dtype));
-    const int64_t done = multiply_pass(drain, rows_of_pass(streamed, k, step),
-                                       {strips, lanes.rows, header.exponents});
+    const int64_t done =
+        multiply_pass(drain, rows_of_pass(streamed, k, step),
+                      {strips, lanes.rows, header.exponents}, is_last ? cold : View{});
     if (is_last) return done;
     if (done < rows.rows) return 0;
   }
