@@ -129,6 +129,16 @@ PYPTO_INLINE void store_batch(char* row, Stretch<N> at, Batch<N> values) {
   });
 }
 
+// Hardware foresees rows that follow one another, but not a tile's rows in a wider tensor.
+template <class T, int N>
+PYPTO_INLINE void prefetch_later_row(Lines lines, int64_t row, int64_t cols, Stretch<N> at) {
+  constexpr int64_t kRowsAhead = 6, kSize = sizeof(T);
+  if (lines.stride <= cols * kSize) return;
+  PYPTO_UNROLL
+  for (int i = 0; i < N * kLanes * kSize; i += kCacheLine)
+    __builtin_prefetch(lines[row + kRowsAhead] + at.start * kSize + i);
+}
+
 template <auto Function, int N, class... Others>
 PYPTO_INLINE Batch<N> apply_op(Batch<N> first, Others... others) {
   if constexpr (std::is_same_v<decltype(Function), op::Unary>) {

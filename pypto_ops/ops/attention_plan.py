@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError, LaunchTypeError
+from pypto_ops.ir.dtypes import DataType
 from pypto_ops.kernels import attention_blocks as blocks
 from pypto_ops.ops import gpu_tiles, library, strides
 from pypto_ops.ops.blocks import cube_blocks
 from pypto_ops.runtime.selection import target_for
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
+from pypto_ops.targets.host.toolchain import uses_amx
 
 MAX_HEAD_SIZE = 256
 _WIDTHS = (64, 128, MAX_HEAD_SIZE)
@@ -129,7 +131,7 @@ def plan_attention(
     }
     if gpu_tiles.is_gpu(q):
         key |= {"Tile": gpu_tiles.attention_tile(q, width), "Split": 0}
-    elif target_for(q.device.type).name == "cpu" and width <= 128 and _is_short(tiling):
+    elif target_for(q.device.type).name == "cpu" and width <= 128 and _is_short(tiling, q):
         key |= {"Tile": 64, "Split": 0}
     return Plan((q, k, v, readable), key, tiling)
 
@@ -159,9 +161,12 @@ def with_heads_as_queries(plan: Plan) -> Plan:
     )
 
 
-def _is_short(t: blocks.AttentionTiling) -> bool:
+def _is_short(t: blocks.AttentionTiling, q: Tensor) -> bool:
     """Whether a CPU gains from small blocks: one holds it all, or a causal mask hides more."""
-    return t.queries <= 512 if t.causal else 1 < t.queries <= 64 and t.keys <= 64
+    if not t.causal:
+        return 1 < t.queries <= 64 and t.keys <= 64
+    # In bf16 on AMX, a product is so quick that starting it is much of its cost.
+    return t.queries <= (256 if q.dtype is torch.bfloat16 and uses_amx(DataType.BF16) else 512)
 
 
 def _mask_kind(mask: Tensor | None) -> int:

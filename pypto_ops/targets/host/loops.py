@@ -126,6 +126,7 @@ class LoopWriter:
         args = ", ".join(self._expression(call.args[name]) for name in names)
         self._stored["stored"] = f"open_store(core, {args})"
         source = self._operand(call.args["src_tile"])
+        self._body.append(f"prefetch_later_row<{source.element}>(stored, row, cols, at);")
         self._body.append(f"store_batch<{source.element}>(stored[row], at, {source.value});")
 
     def _insert(self, relay: Relay) -> None:
