@@ -7,11 +7,12 @@ A job is one tile of one head's queries. It meets the keys block by block, in fo
     cube     product = weights @ v
     vector   result = result * decay + product, where decay makes up for a rise of the peak
 
-With `Split`, the last two run one block behind, so that neither kind of core waits for the other.
+If `Split` is 1, the last two run a block behind, so that neither kind of core waits for the other.
 """
 
 import pypto_ops.language as pl
 from pypto_ops.kernels.attention_blocks import (
+    IN_TURN,
     LINE_BYTES,
     OUT_STRIDES,
     AttentionKey,
@@ -124,7 +125,8 @@ def receive_scores(ub, state, t, at):
                 pl.maximum(latest.column, ub.scores, ub.scratch, dim=0)
         if not state.seeks_peak_early:
             pl.maximum(latest.column, ub.scores, ub.scratch, dim=0)
-    release(ub.inbox)
+    if not ub.holds_inbox:
+        release(ub.inbox)
 
 
 def soften(ub, state, t, at, step, block):
@@ -205,6 +207,8 @@ def weigh_block(inputs, l1, ub, state, t, at, step):
         block = l1.weights.next()
         if at.my_rows > 0:
             soften(ub, state, t, at, step, block)
+        if ub.holds_inbox:
+            release(ub.inbox)
         send_weights()
 
 
@@ -239,7 +243,7 @@ def attention(
     output = view_like_output(out, dtype, t, OUT_STRIDES)
     logarithms = view_per_query(logsumexp, t)
     l1 = set_up_cube(dtype, Tile, Width)
-    ub = set_up_vector(mask, dtype, t, Tile, Mask, Split)
+    ub = set_up_vector(mask, dtype, t, Tile, Mask, Split, Split == IN_TURN)
     state = set_up_rows(ub, dtype, Width, Split)
     open_weights()
 

@@ -26,6 +26,10 @@ MASK_STRIDES = 9
 OUT_STRIDES = 12
 GRAD_STRIDES = 15
 
+# A `Split` for cores that take turns on one processor. Nothing is gained by running ahead there, so
+# the forward pass works on the scores in the inbox, which keeps them in the L1 cache.
+IN_TURN = 2
+
 LINE_BYTES = 512  # room for one fp32 value per query of a block
 
 
@@ -36,7 +40,8 @@ class AttentionKey:
     Width = TilingKeyField(bits=2, values=[64, 128, 256])
     Mask = TilingKeyField(bits=2, values=[NO_MASK, BOOL_MASK, FP32_MASK, NARROW_MASK])
     # 1: each vector core gets half of a block's queries. 0: the first gets them all.
-    Split = TilingKeyField(bits=1, values=[0, 1])
+    # IN_TURN: halves too, on a CPU.
+    Split = TilingKeyField(bits=2, values=[0, 1, IN_TURN])
 
 
 @dataclass
@@ -116,7 +121,7 @@ def lag_of(split):
 
     Without a split, the cube and vector cores are one processor, which has no one to wait for.
     """
-    return 1 if split else 0
+    return 1 if split == 1 else 0
 
 
 def share_of(rows, split):
@@ -163,7 +168,7 @@ def per_row(ring, slot, rows):
     return pl.make_tuple(line=line, column=column)
 
 
-def set_up_vector(mask, dtype, t, tile, mask_kind, split):
+def set_up_vector(mask, dtype, t, tile, mask_kind, split, holds_inbox=False):
     """The tiles that every attention kernel has, in the UB up to the address `end`."""
     rows = product_rows(tile, split)
     shape = [rows, tile]
@@ -174,6 +179,8 @@ def set_up_vector(mask, dtype, t, tile, mask_kind, split):
     lines = 5 * size + rows * 32
     inbox = open_inbox(shape, 0, FIRST_CHANNEL, split)
     scores = make_buffer(shape, pl.DT_FP32, pl.ND, size, 20)
+    if holds_inbox:
+        scores = inbox.tile
     scratch = make_scratch(shape, 2 * size)
     mask_tile = make_buffer(shape, mask_dtype, pl.ND, 3 * size, 0)
     fractals = make_buffer(shape, dtype, pl.NZ, 4 * size, 1)
@@ -193,6 +200,7 @@ def set_up_vector(mask, dtype, t, tile, mask_kind, split):
             pl.cast(counting.lines[0], integers, mode=pl.RoundMode.CAST_RINT)
     return pl.make_tuple(
         is_fp32=dtype == pl.DT_FP32,
+        holds_inbox=holds_inbox,
         rows=rows,
         mask_kind=mask_kind,
         mask=strided(mask, mask_dtype, mask_shape, t, MASK_STRIDES),

@@ -20,7 +20,7 @@ PYPTO_INLINE void check_extent(const Tile& tile, int64_t row, int64_t col, int64
 PYPTO_INLINE Buffer& Core::buffer(const Tile& tile) const {
   const MemorySpace space = tile.type.space;
   if (space == MemorySpace::SSBuf) return block.ssbuf;
-  return space == MemorySpace::Vec ? block.ub[subblock] : block.cube[static_cast<int>(space) - 1];
+  return space == MemorySpace::Vec ? block.ub[subblock] : block.of_cube(space);
 }
 
 View Core::view(const Tile& tile, int64_t rows, int64_t cols, int64_t row, int64_t col) const {
@@ -114,7 +114,8 @@ void Core::assign(const Tile& tile, const Source& source, bool refills) const {
 void Core::assign(const Tile& tile, Product&& product) const {
   // L1 warns L0C before it changes, so a product can wait with an operand that it borrows there.
   const auto lasts = [&](const View& operand, bool is_stable) {
-    return is_stable || (may_skip() && block.cube[0].hull().overlaps(operand.hull()));
+    return is_stable ||
+           (may_skip() && block.of_cube(MemorySpace::Mat).hull().overlaps(operand.hull()));
   };
   if (lasts(product.left, product.left_is_stable) && lasts(product.right, product.right_is_stable))
     product.is_needed = flag_of_site();

@@ -50,14 +50,20 @@ struct Signals {
 // One cube core and two vector cores. Each thread has one, and runs blocks on it in turn.
 struct Block {
   Buffer ub[kVectorCores] = {{"UB", kUnifiedBufferBytes}, {"UB", kUnifiedBufferBytes}};
-  Buffer cube[8] = {{"L1", 512 << 10, &cube[3]}, {"L0A", 64 << 10},
-                    {"L0B", 64 << 10},           {"L0C", 256 << 10},
-                    {"the bias table", 4 << 10}, {"the fixpipe buffer", 4 << 10},
-                    {"L0A_MX", 4 << 10},         {"L0B_MX", 4 << 10}};
+  Buffer cube[8] = {{"L1", 512 << 10, &of_cube(MemorySpace::Acc)},
+                    {"L0A", 64 << 10},
+                    {"L0B", 64 << 10},
+                    {"L0C", 256 << 10},
+                    {"the bias table", 4 << 10},
+                    {"the fixpipe buffer", 4 << 10},
+                    {"L0A_MX", 4 << 10},
+                    {"L0B_MX", 4 << 10}};
   Buffer ssbuf = {"SSBUF", 3 << 10};
   Signals signals[kCoresPerBlock];
   int64_t index;
   int64_t signal_count;  // sets and waits so far: a round without any is a deadlock
+
+  Buffer& of_cube(MemorySpace space) { return cube[static_cast<int>(space) - 1]; }
 };
 
 class Core {

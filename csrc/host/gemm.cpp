@@ -126,8 +126,13 @@ bool comes_by_rows(const Product& product, bool in_halves, DataType target) {
   const bool can_halve = on_amx || can_halve_with_vectors(product.left, product.right);
   const bool is_plain =
       product.bias.empty() && (on_amx || !has_few_rows(product.left, product.right));
-  return !product.accumulates && product.right.cols % kFractal == 0 &&
-         (in_halves ? can_halve : is_plain) && !comes_by_columns(product);
+  // Vectors write whole fractals, and an fp32 or fp16 product may fall back to them.
+  const bool is_native =
+      product.left.dtype == DataType::BF16 || product.left.dtype == DataType::INT8;
+  const bool fits =
+      product.right.cols % kFractal == 0 || (on_amx && is_native && product.bias.empty());
+  return !product.accumulates && fits && (in_halves ? can_halve : is_plain) &&
+         !comes_by_columns(product);
 }
 
 void compute_rows(const View& top, const View& bottom, const Product& product) {

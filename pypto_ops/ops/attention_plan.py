@@ -139,6 +139,8 @@ def plan_attention(
 def forward_plans(plan: Plan) -> Iterator[Plan]:
     """One plan. While a GPU is being tuned there are several, and each is to be run as it comes."""
     q, t, key = plan.inputs[0], plan.tiling, plan.key
+    if target_for(q.device.type).name == "cpu" and key["Split"]:
+        return iter([plan.with_key(Split=blocks.IN_TURN)])
     if not gpu_tiles.is_gpu(q):
         return iter([plan])
     tiles = gpu_tiles.forward_attention_tiles(q, t.keys, key["Width"], key["Mask"], bool(t.causal))

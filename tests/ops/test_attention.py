@@ -9,6 +9,7 @@ from support import check_op, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pypto_ops
+from pypto_ops.kernels.attention_blocks import IN_TURN
 from pypto_ops.ops import attention_plan
 
 pytestmark = pytest.mark.usefixtures("each_device")
@@ -287,6 +288,15 @@ def test_one_vector_core_can_take_whole_blocks(monkeypatch):
 
     monkeypatch.setattr(attention_plan, "plan_attention", unsplit)
     check(*operands(133, 151), randn(133, 151), True)
+
+
+@pytest.mark.cpu_only
+def test_cores_that_take_turns_do_not_race(monkeypatch):
+    monkeypatch.setattr(
+        attention_plan, "forward_plans", lambda plan: [plan.with_key(Split=IN_TURN)]
+    )
+    with pypto_ops.target("sim"), pypto_ops.findings("raise"):
+        check_op(attention, sdpa, *operands(135, 270, BF16), None, True)
 
 
 @pytest.mark.parametrize("mask", [None, "bool", "float"])
