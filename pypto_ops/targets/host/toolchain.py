@@ -138,8 +138,15 @@ def _build_library(name: str, compiler: Compiler, files: set[Path], needed: list
         compiler.run([*linked, "-o", output], _ENGINE_TIMEOUT)
 
     key = cache_key(_engine_sources(), compiler.identity, flags, platform.machine(), needed)
-    with _building_engine:
-        return cached_library(f"{name}-{isa}", key, build)
+    try:
+        with _building_engine:
+            return cached_library(f"{name}-{isa}", key, build)
+    except ToolchainError as error:
+        choices = ", ".join(available_instruction_sets())
+        raise ToolchainError(
+            f"{error}\nIf the compiler is too old for {isa}, set CXX to a newer one, "
+            f"or PYPTO_CPU_ISA to a later choice among {choices}."
+        ) from None
 
 
 @functools.cache

@@ -52,8 +52,9 @@ def test_a_missing_compiler_is_named(monkeypatch):
 
 def test_a_failing_compiler_is_quoted(monkeypatch):
     monkeypatch.setenv("CXX", "sh -c 'echo broken; exit 1'")
-    with pytest.raises(pypto_ops.ToolchainError, match=r"the compiler failed.*\nbroken"):
+    with pytest.raises(pypto_ops.ToolchainError, match=r"the compiler failed.*\nbroken") as caught:
         result_of(make_kernel(1))
+    assert "PYPTO_CPU_ISA" in str(caught.value)
 
 
 def test_compile_timeout():
