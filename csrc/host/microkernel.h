@@ -43,7 +43,7 @@ constexpr int64_t full_panel_count(int64_t lanes) {
 // from register to register, spills some, and issues the prefetches in bursts.
 PYPTO_INLINE void prefetch_in_order(const char* address) {
 #if defined(__AVX2__)
-  asm volatile("prefetcht0 %a0" : : "p"(address));
+  asm volatile("prefetcht0 %0" : : "m"(*address));
 #else
   __builtin_prefetch(address);
 #endif
