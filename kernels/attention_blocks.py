@@ -119,7 +119,7 @@ def key_blocks(t, job, tile):
 def lag_of(split):
     """By how many blocks the products that consume weights trail those that make them.
 
-    Without a split, the cube and vector cores are one processor, which has no one to wait for.
+    Without a split, or `IN_TURN`, the cores are one processor, which has no one to wait for.
     """
     return 1 if split == 1 else 0
 

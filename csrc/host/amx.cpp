@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include "host/amx_drain.h"
+#include "host/few_rows.h"
+#include "host/gemm.h"
 #include "host/kept.h"
 #include "host/lookahead.h"
 
@@ -13,7 +15,7 @@ namespace {
 
 // The packed operand is taken in passes along K that leave room to spare in the L2 cache.
 constexpr int64_t kBytesInPass = 1200 << 10;
-// Each product of pieces rounds the sums. A longer chain would round worse than PyTorch does.
+// A longer chain of sums would round worse than PyTorch does, if an operand is sparse.
 constexpr int64_t kDepthInPieces = 768;
 
 // The rows of the last product, if they are stable and few. They stay packed from their second use
@@ -201,17 +203,21 @@ int64_t multiply_in_passes(const Target& target, bool turns, const Operand& stre
 
 }  // namespace
 
-// Below these sizes, packing or cutting an operand costs more than the unit saves.
 bool suits(const View& left, const View& right) {
-  const int64_t narrowest = std::min(left.rows, right.cols), least = std::min(narrowest, left.cols);
+  const int64_t m = left.rows, k = left.cols, n = right.cols;
+  // Packing an element, draining a sum and waking the unit each cost what so many multiplies save.
+  const auto pays = [&](int64_t packing, int64_t draining, int64_t waking) {
+    return m * n * k >= packing * (m + n) * k + draining * m * n + waking && is_permitted();
+  };
   switch (left.dtype) {
     case DataType::BF16:
     case DataType::INT8:
-      return narrowest > 2 && is_permitted();
+      // With few rows, vectors take a [K, N] operand as it lies, and the unit cannot.
+      return (right.by_columns || !has_few_rows(left, right)) && pays(2, 8, 4096);
     case DataType::FP16:
-      return least > 8 && is_permitted();
+      return pays(9, 8, 16384);
     case DataType::FP32:
-      return least >= kStripRows && is_permitted();
+      return pays(24, 20, 32768);
     default:
       return false;
   }
@@ -219,14 +225,10 @@ bool suits(const View& left, const View& right) {
 
 int64_t multiply(const Target& target, const Operand& left, const Operand& right) {
   const View &a = left.view, &b = right.view;
-  // A weight stored as [N, K] suits the rows as it lies, which gives the product transposed. That
-  // pays if the product is smaller than the weight.
-  if (b.by_columns && !target.accumulates && a.cols > a.rows &&
-      b.cols >= std::min<int64_t>(a.rows, 64))
-    return multiply_in_passes(target, true, {b.transposed(), right.is_stable}, left) == b.cols
-               ? a.rows
-               : 0;
-  return multiply_in_passes(target, false, left, {b.transposed(), right.is_stable});
+  const Operand columns{b.transposed(), right.is_stable};
+  if (target.accumulates || !is_better_turned(a, b))
+    return multiply_in_passes(target, false, left, columns);
+  return multiply_in_passes(target, true, columns, left) == b.cols ? a.rows : 0;
 }
 
 void forget_operands() {

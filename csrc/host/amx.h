@@ -6,8 +6,8 @@
 namespace pypto::amx {
 
 // Where a product's rows go: to `top`, and then to `bottom`, which is laid out alike or empty.
-// Nothing outside them is written, and each element only once. They have the sums' dtype, or are
-// bf16 if the operands are and the product does not accumulate.
+// Nothing outside them is written, and they are read only if the product accumulates. They have the
+// sums' dtype, or are bf16 if the operands are and the product does not accumulate.
 struct Target {
   View top, bottom;
   bool accumulates;

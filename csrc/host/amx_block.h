@@ -74,7 +74,7 @@ constexpr int steps_of(DataType dtype) {
 // Leaves the sums in the registers. `Rows` and `Lanes` count halves.
 template <DataType Type, int Rows, int Lanes>
 void multiply_strips(const Strips& strips) {
-  const char *rows = strips.rows, *lanes = strips.lanes;
+  const char *rows, *lanes;
   const int64_t row_bytes = strips.row_bytes, half_bytes = kSquareLines * row_bytes;
   const int64_t rows_step = strips.chunk_bytes, later_count = strips.later_per_step;
   const char* const* later = strips.later;
@@ -97,18 +97,19 @@ void multiply_strips(const Strips& strips) {
   };
 
   asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3");
-  for (int64_t left = strips.chunks; left; --left, rows += rows_step, lanes += chunk_bytes(Type)) {
-    if constexpr (pieces_of(Type) == 1) {
-      step(0, 0);
-    } else {
-      // Each side's small pieces come before its first, so that a product by 1 is exact.
-      if (pieces_of(Type) == 3) step(2, 0);
-      step(1, pieces_of(Type) == 3 ? -1 : 0);
-      step(-1, 1);
-      step(0, -1);
-      if (pieces_of(Type) == 3) step(-1, 2);
-      step(-1, 0);
-    }
+  const auto along_k = [&](auto take_chunk) PYPTO_LAMBDA {
+    rows = strips.rows, lanes = strips.lanes;
+    for (int64_t left = strips.chunks; left; --left, rows += rows_step, lanes += chunk_bytes(Type))
+      take_chunk();
+  };
+  if constexpr (Type == DataType::FP32) {
+    // The small pieces come first, while the sums are small too and their roundings do not count.
+    along_k([&]() PYPTO_LAMBDA { step(2, 0), step(1, -1), step(-1, 1), step(0, -1), step(-1, 2); });
+  }
+  if constexpr (Type == DataType::FP16) {
+    along_k([&]() PYPTO_LAMBDA { step(1, 0), step(-1, 1), step(0, -1), step(-1, 0); });
+  } else {
+    along_k([&]() PYPTO_LAMBDA { step(0, 0); });
   }
 }
 

@@ -33,13 +33,12 @@ void add_bias(const View& sums, const char* bias) {
   }
 }
 
-// A weight stored as [N, K] is broadcast from where it lies, which gives the product by columns.
-// That pays if the product, which must then be transposed, is smaller than the weight.
+// AMX turns a product back as it goes, and vectors do not.
 bool comes_by_columns(const Product& product) {
   const View &left = product.left, &right = product.right;
-  return right.by_columns && right.is_unbroken() && !product.accumulates &&
-         !has_few_rows(left, right) && right.cols >= std::min<int64_t>(left.rows, 64) &&
-         left.cols > left.rows && !find_frozen(frozen_in_launch, right) && !amx::suits(left, right);
+  return is_better_turned(left, right) && right.is_unbroken() && !product.accumulates &&
+         !has_few_rows(left, right) && !find_frozen(frozen_in_launch, right) &&
+         !amx::suits(left, right);
 }
 
 // A block that was computed on chip, and whose product is not for the vector cores, is as a rule

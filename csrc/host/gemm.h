@@ -18,6 +18,13 @@ struct Product {
   bool* is_needed = nullptr;
 };
 
+// A weight stored as [N, K] can be streamed from where it lies, which gives the product transposed.
+// That pays if the product, which must then be turned back, is smaller than the weight.
+inline bool is_better_turned(const View& left, const View& right) {
+  return right.by_columns && left.cols > left.rows &&
+         right.cols >= std::min<int64_t>(left.rows, 64);
+}
+
 // Writes whole fractals: what lies between the product's edge and theirs is unspecified.
 void multiply(const View& accumulator, const Product& product);
 
@@ -27,8 +34,8 @@ View compute(const Product& product);
 Hull room_for_products();  // where this thread's scratch for sums lies
 
 // Whether a product suits `compute_rows`, if it is taken `in_halves`, or else `compute_into`.
-// Neither writes outside its views. `bottom` takes the rows that `top` lacks. The second writes
-// each element once, and reads none, since another thread may be storing the same values there.
+// Neither writes outside its views. `bottom` takes the rows that `top` lacks. The second never
+// reads its target, since another thread may be storing the same values there.
 bool comes_by_rows(const Product& product, bool in_halves, DataType target);
 void compute_rows(const View& top, const View& bottom, const Product& product);
 void compute_into(const View& target, const Product& product);

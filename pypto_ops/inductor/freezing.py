@@ -23,7 +23,7 @@ from pypto_ops.targets.host.toolchain import uses_amx
 # The position of the weight, and whether it is stored as [N, K].
 _PRODUCTS = {"matmul": (1, False), "addmm": (2, False), "linear": (1, True)}
 _FEW_ROWS = 8  # products of no more than this read a weight where it lies
-_AMX_ROWS = 32  # in fp32, AMX takes products of at least this many
+_AMX_FP32_SIZE = 32  # about the least M, K and N that `amx::suits` takes
 # By engine and orientation, then by parameter: Dynamo runs one graph for every module of a kind.
 _packed: dict[tuple[Path, bool], WeakTensorKeyDictionary] = defaultdict(WeakTensorKeyDictionary)
 
@@ -84,14 +84,15 @@ def _orientations(weight: Node) -> set[bool]:
         rows = result.shape[:-1].numel() if _is_fixed(result) else math.inf
         is_cast = result.dtype is not value_of(weight).dtype  # by autocast, at every call
         is_operand = user.args[position : position + 1] == (weight,)
-        if is_operand and not is_cast and _gains_from_panels(rows, result.dtype):
+        if is_operand and not is_cast and _gains_from_panels(rows, value_of(weight)):
             found.add(is_transposed)
     return found
 
 
-def _gains_from_panels(rows: float, dtype: torch.dtype) -> bool:
+def _gains_from_panels(rows: float, weight: torch.Tensor) -> bool:
     """Panels are for vectors. AMX is quicker, though it reads a weight where it lies."""
-    suits_amx = uses_amx(FROM_TORCH[dtype]) and (dtype is not torch.float32 or rows >= _AMX_ROWS)
+    is_small = weight.dtype is torch.float32 and min(rows, *weight.shape) < _AMX_FP32_SIZE
+    suits_amx = uses_amx(FROM_TORCH[weight.dtype]) and not is_small
     return rows > _FEW_ROWS and not suits_amx
 
 

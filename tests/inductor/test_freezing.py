@@ -1,5 +1,8 @@
+import pytest
 import torch
 from inductor.harness import assert_no_aten_products, profiled
+
+from pypto_ops.inductor import freezing
 
 
 class Layer(torch.nn.Module):
@@ -40,6 +43,23 @@ def test_a_weight_that_moves_is_packed_again():
     compiled(x)
     layer.weight.zero_()
     assert torch.equal(compiled(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "width", "is_packed"),
+    [
+        (torch.float32, 31, 64, True),
+        (torch.float32, 32, 31, True),
+        (torch.float32, 32, 32, False),
+        (torch.bfloat16, 9, 31, False),
+    ],
+)
+def test_panels_are_for_products_that_amx_leaves(dtype, rows, width, is_packed, monkeypatch):
+    weight = torch.empty(width, 64, dtype=dtype)
+    monkeypatch.setattr(freezing, "uses_amx", lambda _: True)
+    assert freezing._gains_from_panels(rows, weight) == is_packed
+    monkeypatch.setattr(freezing, "uses_amx", lambda _: False)
+    assert freezing._gains_from_panels(rows, weight)
 
 
 def test_nothing_is_frozen_while_training():

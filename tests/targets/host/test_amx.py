@@ -9,9 +9,11 @@ import math
 import pytest
 import torch
 from support import assert_matches_eager, poisoned
-from targets.host.test_products import make_kernel
+from targets.host.test_products import fetch, make_kernel, tile
 
 import pypto_ops.language as pl
+from pypto_ops.runtime.torch_dtypes import FROM_TORCH
+from pypto_ops.targets.host.toolchain import uses_amx
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 ops = torch.ops.pypto
@@ -38,7 +40,7 @@ def assert_right(ours, a, b):
 
 
 # Half strips, a split inside a square, several passes along K, and a last chunk of one element.
-@pytest.mark.parametrize("shape", [(48, 64, 80), (197, 97, 208), (33, 1100, 47), (256, 3105, 256)])
+@pytest.mark.parametrize("shape", [(48, 64, 80), (197, 97, 208), (67, 1100, 143), (256, 3105, 256)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_whole_numbers_multiply_exactly(shape, dtype):
     m, k, n = shape
@@ -57,30 +59,31 @@ def test_int8_in_several_passes():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_product_with_the_identity_loses_no_bit(dtype):
-    x, identity = torch.randn(96, 96).to(dtype), torch.eye(96, dtype=dtype)
+    x, identity = torch.randn(192, 192).to(dtype), torch.eye(192, dtype=dtype)
     for ours in [*both_ways(x, identity), *both_ways(identity, x)]:
         assert torch.equal(ours, x)
 
 
-@pytest.mark.parametrize("depth", [32, 500, 9000])
+@pytest.mark.parametrize("depth", [96, 768, 9000])
 @pytest.mark.parametrize("draw", [torch.randn, torch.rand])
-def test_fp32_matches_eager(depth, draw):
-    a, b = draw(70, depth), draw(depth, 64)
+@pytest.mark.parametrize("density", [1, 0.02])
+def test_fp32_matches_eager(depth, draw, density):
+    a, b = draw(150, depth) * (torch.rand(150, depth) < density), draw(depth, 192)
     assert_matches_eager(ops.matmul(a, b), a @ b, a.double() @ b.double())
 
 
 @pytest.mark.parametrize("value", [INF, -INF, math.nan, torch.finfo(torch.float32).max])
-@pytest.mark.parametrize("depth", [40, 1100])
-def test_a_value_too_large_for_pieces(value, depth):
-    a, b = torch.rand(100, depth) / 2, torch.full((depth, 96), 0.5)
-    a[70, -1] = value
+@pytest.mark.parametrize(("depth", "column"), [(90, -1), (1100, 0), (1100, -1)])
+def test_a_value_too_large_for_pieces(value, depth, column):
+    a, b = torch.rand(200, depth) / 2, torch.full((depth, 192), 0.5)
+    a[70, column] = value
     for x, y in [(a, b), (b.t(), a.t())]:
         for ours in both_ways(x, y):
             assert_right(ours, x, y)
 
 
 def test_an_infinity_in_fp16():
-    a, b = torch.ones(50, 40).half(), torch.ones(40, 32).half()
+    a, b = torch.ones(100, 70).half(), torch.ones(70, 96).half()
     a[40, 3] = INF
     for ours in both_ways(a, b):
         assert torch.equal(ours, (a.double() @ b.double()).half())
@@ -88,7 +91,7 @@ def test_an_infinity_in_fp16():
 
 @pytest.mark.parametrize("scales", [(1e-42, 1e20), (1e-35, 1e10), (1e-18, 1e-18), (1e25, 1e25)])
 def test_a_row_far_from_the_others_in_size(scales):
-    a, b = torch.rand(100, 64) + 1, (torch.rand(64, 96) + 1) * scales[1]
+    a, b = torch.rand(200, 64) + 1, (torch.rand(64, 192) + 1) * scales[1]
     a[70] *= scales[0]
     for ours in both_ways(a, b):
         assert_right(ours, a, b)
@@ -101,6 +104,45 @@ def test_rows_before_an_infinity_are_added_to_the_accumulator_once():
     out = poisoned(96, 80)
     make_kernel(pl.DT_FP32, pl.DT_FP32, 0, 0)(a, b, torch.zeros(1, 80), out, 200)
     assert torch.equal(out.double(), a.double() @ b.double())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("addend", [None, "bias", "product"])
+def test_sums_that_are_stored_as_bf16(dtype, addend):
+    kind, S = FROM_TORCH[dtype], pl.MemorySpace
+    Operand, Row = pl.Tensor[[96, 96], kind], pl.Tensor[[1, 96], pl.DT_FP32]
+
+    @pl.jit()
+    def kernel(a: Operand, b: Operand, bias: Row, out: pl.Tensor[[96, 96], pl.DT_BF16]):
+        left, right = tile(S.Left, [96, 96], kind, 0, 0), tile(S.Right, [96, 96], kind, 0, 1)
+        sums = tile(S.Acc, [96, 96], pl.DT_FP32, 0, 2)
+        row = tile(S.Bias, [1, 96], pl.DT_FP32, 0, 3)
+        with pl.section_cube():
+            fetch(left, tile(S.Mat, [96, 96], kind, 0, 4), a, False, 0, 0, [96, 96])
+            fetch(right, tile(S.Mat, [96, 96], kind, 0x10000, 5), b, False, 0, 0, [96, 96])
+            fetch(row, tile(S.Mat, [1, 96], pl.DT_FP32, 0x20000, 6), bias, False, 0, 0, [1, 96])
+            if addend == "bias":
+                pl.matmul(sums, left, right, row)
+            else:
+                pl.matmul(sums, left, right)
+            if addend == "product":
+                pl.matmul_acc(sums, sums, left, right)
+            pl.store(out, sums, [0, 0])
+
+    a, b, bias = (torch.randint(1, 9, (rows, 96)).double() for rows in (96, 96, 1))
+    a[40, 5] = INF
+    exact = a @ b + {None: 0, "bias": bias, "product": a @ b}[addend]
+    kernel(a.to(dtype), b.to(dtype), bias.float(), out := poisoned(96, 96, dtype=torch.bfloat16))
+    assert torch.equal(out, exact.bfloat16())
+
+
+@pytest.mark.skipif(not uses_amx(pl.DT_FP32), reason="needs AMX")
+def test_small_pieces_are_summed_apart():
+    """One chain of fp32 sums would lose each 2^-20 beside the 64, so this shows that AMX ran."""
+    a, b = torch.full((256, 64), 1 + 2.0**-20), torch.ones(64, 256)
+    a[:, 0] = 64
+    exact = a.double() @ b.double()
+    assert torch.equal(ops.matmul(a, b), exact.float())
 
 
 def test_an_operand_is_not_remembered_from_the_last_launch():
