@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError, LaunchTypeError
-from pypto_ops.ir.dtypes import DataType
 from pypto_ops.kernels import attention_blocks as blocks
 from pypto_ops.ops import gpu_tiles, library, strides
 from pypto_ops.ops.blocks import cube_blocks
@@ -167,8 +166,8 @@ def _is_short(t: blocks.AttentionTiling, q: Tensor) -> bool:
     """Whether a CPU gains from small blocks: one holds it all, or a causal mask hides more."""
     if not t.causal:
         return 1 < t.queries <= 64 and t.keys <= 64
-    # In bf16 on AMX, a product is so quick that starting it is much of its cost.
-    return t.queries <= (256 if q.dtype is torch.bfloat16 and uses_amx(DataType.BF16) else 512)
+    # AMX gains little on a small block's products.
+    return t.queries <= (256 if uses_amx(FROM_TORCH[q.dtype]) else 512)
 
 
 def _mask_kind(mask: Tensor | None) -> int:
