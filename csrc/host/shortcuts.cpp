@@ -21,7 +21,7 @@ enum TableField {
   kSettingGetters,
   kCountLaunch
 };
-enum ShortcutField { kPattern, kAreAlike, kSettings, kDistances, kAllocators, kSteps, kContainer };
+enum ShortcutField { kPattern, kAreAlike, kSettings, kDistances, kAllocators, kSteps, kPickResult };
 enum StepField { kPrepared, kRaiseFault };
 
 // Whether `args` are what the pattern spells out. If so, `tensors` has what stands where it has
@@ -84,18 +84,18 @@ Object* follow(Tuple table, Tuple shortcut, const std::vector<Object*>& inputs) 
   for (Object* input : inputs) add_address(input);
   if (!keeps_distances({shortcut[kDistances]}, addresses)) return shared(table[kNone]);
 
-  const Owned outputs(PyTuple_New(allocators.size()));
+  const Owned made(PyTuple_New(allocators.size()));
   for (Size i = 0, count = allocators.size(); i < count; ++i) {
     const Owned output = call(allocators[i]);
     add_address(output);
-    PyTuple_SetItem(outputs, i, shared(output));
+    PyTuple_SetItem(made, i, shared(output));
   }
   for (Size i = 0, count = steps.size(); i < count; ++i) {
     call(table[kCountLaunch]);
     launch({steps[i]}, addresses.data());
   }
-  Object* const container = shortcut[kContainer];
-  return container == table[kNone] ? shared(Tuple{outputs}[0]) : shared(call(container, outputs));
+  Object* const pick = shortcut[kPickResult];
+  return pick == table[kNone] ? shared(Tuple{made}[0]) : shared(call(pick, made));
 }
 
 // The shortcuts for calls whose first tensor has this one's shape, or null.

@@ -14,6 +14,7 @@ from pypto_ops.kernels.attention_dmask import attention_dmask
 from pypto_ops.kernels.attention_slopes import DELTA_ROWS, attention_deltas
 from pypto_ops.ops import attention_plan, library, strides
 from pypto_ops.ops.attention_plan import Plan
+from pypto_ops.runtime.replay import fp32_scratch
 from pypto_ops.runtime.selection import target_for
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
@@ -79,7 +80,7 @@ def _run(
         dq, dk = _empty_grads(*plan.inputs[:2])  # the plan has widened q and k
 
     t = plan.tiling
-    deltas, totals = (logsumexp.new_empty(logsumexp.shape) for _ in range(2))
+    deltas, totals = (fp32_scratch(q, *logsumexp.shape) for _ in range(2))
     shared = (grad, logsumexp.contiguous(), deltas, totals)
     query_tiles = t.batches * t.heads * plan.tiles(t.queries)
     plan.launch(attention_dq, query_tiles, *shared, _estimate_deltas(plan, out, grad), dq)
@@ -92,7 +93,7 @@ def _run(
 
 def _estimate_deltas(plan: Plan, out: Tensor, grad: Tensor) -> Tensor:
     t = plan.tiling
-    deltas = out.new_empty(out.shape[:3], dtype=torch.float32)
+    deltas = fp32_scratch(out, *out.shape[:3])
     jobs = t.batches * t.heads * math.ceil(t.queries / DELTA_ROWS)
     block_dim = min(jobs, target_for(out.device.type).workers(CoreKind.VECTOR))
     key, dtypes = {"Width": plan.key["Width"]}, {"out": FROM_TORCH[out.dtype]}

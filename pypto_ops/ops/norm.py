@@ -13,6 +13,7 @@ from pypto_ops.ops import autocast, batching, library
 from pypto_ops.ops.gradients import as_matrix, needed, sum_to_shape
 from pypto_ops.ops.row_plan import plan_rows
 from pypto_ops.ops.sum_rows import sum_rows_into
+from pypto_ops.runtime.replay import fp32_scratch
 
 
 def check_norm(op: str, x: Tensor, **vectors: Tensor | None) -> None:
@@ -99,7 +100,7 @@ def _run_backward(
         inputs, [as_matrix(out)], norm_backward.CELLS, norm_backward.LINES, max_height=16
     )
     bands = rowwise.count_bands(launch.tiling) if for_weight else 0
-    parts = x.new_empty(bands, x.size(-1), dtype=torch.float32)
+    parts = fp32_scratch(x, bands, x.size(-1))
     dtypes = library.kernel_dtypes(x=x, weight=weight)
     norm_backward.norm_backward[None, launch.block_dim, launch.key | key, dtypes](
         *launch.inputs, weight, out, parts, eps, launch.tiling

@@ -12,6 +12,7 @@ from pypto_ops.ir.enums import CoreKind
 from pypto_ops.kernels.sum_rows import WIDTH, SumTiling
 from pypto_ops.kernels.sum_rows import sum_rows as kernel
 from pypto_ops.ops import library, strides
+from pypto_ops.runtime.replay import fp32_scratch
 from pypto_ops.runtime.selection import target_for
 
 # With fewer rows than this to save, a second launch costs more than it gains.
@@ -32,7 +33,7 @@ def sum_rows_into(out: Tensor, x: Tensor) -> None:
     x = strides.with_dense_rows(x.reshape(rows // fold, cols * fold))
     across = -(-x.size(1) // WIDTH)
     parts = max(1, min(workers // across, x.size(0) // _MIN_ROWS_PER_PART))
-    sums = out if parts * fold == 1 else x.new_empty(parts * fold, cols, dtype=torch.float32)
+    sums = out if parts * fold == 1 else fp32_scratch(x, parts * fold, cols)
     dtypes = library.kernel_dtypes(x=x, out=sums)
     tiling = SumTiling(parts, *x.shape, x.stride(0))
     kernel[None, min(workers, parts * across), dtypes](x, sums, tiling)

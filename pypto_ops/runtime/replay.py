@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -35,12 +35,12 @@ class _Launch:
 
 
 class _Plan:
-    """Its tensors are numbered: the op's inputs, and then its outputs."""
+    """Its tensors are numbered: the op's inputs, and then those that it makes, outputs first."""
 
-    def __init__(self, tensors: list[Tensor], result: Any):
-        outputs = [result] if isinstance(result, Tensor) else result
-        self._container = None if isinstance(result, Tensor) else type(result)
-        self._allocators = [_allocator(x) for x in outputs]
+    def __init__(self, inputs: list[Tensor], made: list[Tensor], result: Any):
+        tensors = inputs + made
+        self._pick_result = _result_picker(result)
+        self._allocators = [_allocator(x) for x in made]
         self._steps: list[Callable[[list[Tensor]], None]] = []
         self._on_host: list[PreparedLaunch] = []
         # Where inputs shared their memory, it is not known which of them a kernel was given.
@@ -77,7 +77,7 @@ class _Plan:
         steps = tuple(self._on_host)
         if len(steps) < len(self._steps):
             return None
-        return Route(tuple(self._distances), tuple(self._allocators), steps, self._container)
+        return Route(tuple(self._distances), tuple(self._allocators), steps, self._pick_result)
 
     def run(self, tensors: list[Tensor]) -> Any:
         """Returns None, having done nothing, if these inputs are not aliased as the first were."""
@@ -90,22 +90,38 @@ class _Plan:
         for step in self._steps:
             tally.launches += 1
             step(tensors)
-        return self._container(tensors[count:]) if self._container else tensors[count]
+        return self._pick_result(tensors[count:]) if self._pick_result else tensors[count]
 
 
-# None among the launches marks a call that must not be replayed.
-_recorded: ContextVar[list[_Launch | None] | None] = ContextVar("recorded", default=None)
+@dataclass
+class _Call:
+    """What an op did."""
+
+    launches: list[_Launch] = field(default_factory=list)
+    scratch: list[Tensor] = field(default_factory=list)
+    may_repeat: bool = True
+
+
+_recorded: ContextVar[_Call | None] = ContextVar("recorded", default=None)
 
 
 def note_launch(executable: Executable, values: list[Any], block_dim: int) -> None:
-    if (launches := _recorded.get()) is not None:
-        launches.append(_Launch(executable, values, block_dim))
+    if call := _recorded.get():
+        call.launches.append(_Launch(executable, values, block_dim))
+
+
+def fp32_scratch(like: Tensor, *shape: int) -> Tensor:
+    """A new tensor for the running op, which nothing but its kernels may read or write."""
+    scratch = like.new_empty(shape, dtype=torch.float32)
+    if call := _recorded.get():
+        call.scratch.append(scratch)
+    return scratch
 
 
 def do_not_replay() -> None:
     """The running op is trying plans out, so its next call plans again."""
-    if (launches := _recorded.get()) is not None:
-        launches.append(None)
+    if call := _recorded.get():
+        call.may_repeat = False
 
 
 def new_shortcuts() -> Shortcuts:
@@ -115,7 +131,8 @@ def new_shortcuts() -> Shortcuts:
 class Replayed:
     """Wraps an op whose outputs are new tensors that nothing but its kernels writes to.
 
-    A call whose kernels see any other tensor, such as a layout copy, is planned afresh each time.
+    A call is planned afresh each time if its kernels see any tensor, such as a layout copy, that is
+    not an input, an output or `fp32_scratch`.
     """
 
     def __init__(self, run: Callable[..., Any]):
@@ -148,15 +165,15 @@ class Replayed:
     def _run_and_plan(self, args: Sequence[Any]) -> Any:
         if _recorded.get() is not None:
             return self._run(*args)  # the op that called this one records for both
-        launches: list[_Launch | None] = []
-        token = _recorded.set(launches)
+        call = _Call()
+        token = _recorded.set(call)
         try:
             result = self._run(*args)
         finally:
             _recorded.reset(token)
         tensors: list[Tensor] = []
         key = _key(args, tensors)
-        if plan := _plan(launches, tensors, result):
+        if plan := _plan(call, tensors, result):
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             self._plans[key] = plan
@@ -182,17 +199,17 @@ def _describe(args: Sequence[Any], parts: list[Any], tensors: list[Tensor]) -> N
             parts.append(arg)
 
 
-def _plan(launches: list[_Launch | None], inputs: list[Tensor], result: Any) -> _Plan | None:
+def _plan(call: _Call, inputs: list[Tensor], result: Any) -> _Plan | None:
     outputs = [result] if isinstance(result, Tensor) else list(result)
-    tensors = inputs + outputs
+    made = outputs + call.scratch
+    tensors = inputs + made
     is_shared = any(_overlap(x, y) for i, x in enumerate(outputs) for y in inputs + outputs[:i])
-    if is_shared or any(x.numel() == 0 for x in tensors):
+    if is_shared or not (call.may_repeat and call.launches and all(x.numel() for x in inputs)):
         return None
-    plan, unwritten = _Plan(tensors, result), set(range(len(inputs), len(tensors)))
+    plan = _Plan(inputs, made, result)
+    unwritten = {number for number, x in enumerate(outputs, len(inputs)) if x.numel()}
     numbers = {_address(x): number for number, x in enumerate(tensors)}
-    for launch in launches:
-        if launch is None:
-            return None
+    for launch in call.launches:
         given = {at: _address(x) for at, x in enumerate(launch.values) if isinstance(x, Tensor)}
         if not numbers.keys() >= set(given.values()):
             return None
@@ -200,6 +217,13 @@ def _plan(launches: list[_Launch | None], inputs: list[Tensor], result: Any) -> 
         plan.add(launch, sources, tensors)
         unwritten -= set(sources.values())
     return None if unwritten else plan
+
+
+def _result_picker(result: Any) -> Callable[[Sequence[Tensor]], Any] | None:
+    if isinstance(result, Tensor):
+        return None
+    container, count = type(result), len(result)
+    return lambda made: container(made[:count])
 
 
 def _allocator(like: Tensor) -> Callable[[], Tensor]:
@@ -216,4 +240,4 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 def _span(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0

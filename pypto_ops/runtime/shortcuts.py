@@ -22,12 +22,12 @@ _PLAIN_TYPES = (Tensor, Parameter)
 
 
 class Route(NamedTuple):
-    """What a call does. Its tensors are numbered: the inputs, and then the outputs."""
+    """What a call does. Its tensors are numbered: the inputs, and then those that it makes."""
 
     distances: tuple[tuple[int, int, int], ...]  # two inputs, and the bytes from one to the other
     allocators: tuple[Callable[[], Tensor], ...]
     steps: tuple[PreparedLaunch, ...]
-    container: type | None  # of the outputs, unless there is just the one
+    pick_result: Callable[..., Any] | None  # from those that it made, unless that is the first
 
 
 class Shortcuts:

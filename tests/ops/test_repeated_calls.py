@@ -159,3 +159,24 @@ def test_a_warm_call_gives_what_a_first_call_does(dtype):
         first = op(*inputs)
         warm(op, *map(torch.randn_like, inputs))
         assert torch.equal(op(*inputs), first), op
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        (ops.attention, [(1, 2, 141, 24)] * 3),
+        (ops.layer_norm, [(37, 75), (75,), (75,)]),
+        (ops.rms_norm, [(37, 75)]),
+        (ops.add, [(2048, 8), (8,)]),
+    ],
+)
+def test_a_backward_pass_with_scratch_is_planned_once(op, shapes, monkeypatch):
+    def gradients(inputs):
+        inputs = [x.clone().requires_grad_() for x in inputs]
+        return torch.autograd.grad(op(*inputs), inputs, grad)
+
+    inputs, grad = [randn(*shape) for shape in shapes], randn(*shapes[0])
+    first = gradients(inputs)
+    warm(gradients, [torch.randn_like(x) for x in inputs])
+    monkeypatch.delattr(replay, "_plan")
+    assert all(map(torch.equal, gradients(inputs), first))
