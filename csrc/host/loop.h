@@ -88,6 +88,10 @@ PYPTO_INLINE void for_each_stretch(int64_t length, Body body) {
   int64_t start = 0;
   for (; start + kStep * kLanes <= length; start += kStep * kLanes)
     body(Stretch<kStep>{start, kLanes});
+  if (kStep > 2 && start + 2 * kLanes <= length) {
+    body(Stretch<2>{start, kLanes});
+    start += 2 * kLanes;
+  }
   for (; start < length; start += kLanes)
     body(Stretch<1>{start, smaller<int64_t>(kLanes, length - start)});
 }
