@@ -7,7 +7,7 @@
 namespace pypto {
 namespace {
 
-constexpr int kColumns = 4;
+constexpr int kFewRows = 8, kColumns = 4;
 // A right operand stored as [K, N] is taken in blocks, and those in bands. Memory is quickest when
 // it is read in this many streams.
 constexpr int64_t kScaledRows = 128, kScaledColumns = 256, kBandLines = 8;
@@ -135,7 +135,8 @@ void dot_rows(const View& accumulator, const View& left, const View& columns, bo
       for (int c = 0; c < kColumns; ++c) {
         const int64_t position = col + (group * kColumns + c) * spread;
         if (position > last) break;
-        char* const out = accumulator.at(r, position);
+        char* const out =
+            accumulator.by_columns ? accumulator.at(position, r) : accumulator.at(r, position);
         using Total = std::decay_t<decltype(totals[0])>;
         store_bytes(out, accumulates ? load_bytes<Total>(out) + totals[c] : totals[c]);
       }
@@ -269,8 +270,15 @@ thread_local Storage unbroken_left;
 
 bool has_few_rows(const View& left, const View& right) {
   const bool has_dots = left.dtype == DataType::INT8 && right.by_columns;
-  return left.rows <= 8 && right.is_unbroken() &&
+  return left.rows <= kFewRows && right.is_unbroken() &&
          (has_dots || (is_float(left.dtype) && !is_minifloat(left.dtype)));
+}
+
+bool has_few_columns(const View& left, const View& right) {
+  // Below this depth, adding up a dot product's lanes costs more than idle lanes do.
+  constexpr int64_t kLeastDepth = 64;
+  return right.cols <= 4 && right.rows >= kLeastDepth && left.is_row_major() &&
+         left.rows > kFewRows && has_few_rows(right.transposed(), left.transposed());
 }
 
 void multiply_few_rows(const View& accumulator, const View& left, const View& right,

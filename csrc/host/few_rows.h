@@ -6,6 +6,8 @@
 namespace pypto {
 
 bool has_few_rows(const View& left, const View& right);
+// Whether it pays to take the transposed product, which has few rows.
+bool has_few_columns(const View& left, const View& right);
 
 // accumulator (+)= left * right, for operands of which `has_few_rows` holds.
 void multiply_few_rows(const View& accumulator, const View& left, const View& right,

@@ -198,6 +198,9 @@ void multiply_with_vectors(const Sums& out, const View& left, const View& right,
   if (whole.by_columns) {
     multiply_packed({whole.transposed(), whole.transposed()}, right.transposed(), left,
                     manner.accumulates, manner.left_is_stable, chain);
+  } else if (has_few_columns(left, right) && whole == out.partial) {
+    multiply_few_rows(whole.transposed(), right.transposed(), left.transposed(),
+                      manner.accumulates);
   } else if (const auto frozen = find_frozen(weights, right)) {
     multiply_frozen(out, left, *frozen, manner.accumulates);
   } else if (has_few_rows(left, right) && whole == out.partial) {
