@@ -11,6 +11,9 @@ constexpr int kFewRows = 8, kColumns = 4;
 // A right operand stored as [K, N] is taken in blocks, and those in bands. Memory is quickest when
 // it is read in this many streams.
 constexpr int64_t kScaledRows = 128, kScaledColumns = 256, kBandLines = 8;
+// The sums in one lane of a dot product. Longer chains would round worse than PyTorch does, and
+// shorter ones slow the stream of a weight, which only few rows have to read.
+constexpr int64_t kChainForFewRows = 512, kChainForFewColumns = 128;
 constexpr int kMaxRows = kVectorBytes == 64 ? 4 : 2;
 
 // How a dot product takes in elements of type T, `kStep` at a time.
@@ -293,8 +296,15 @@ void multiply_few_rows(const View& accumulator, const View& left, const View& ri
     return multiply_by_dots<std::int8_t>(accumulator, rows, right, accumulates);
   with_float_type(left.dtype, [&](auto type) {
     using T = decltype(type);
-    const auto by_columns = right.cols == 1 ? multiply_by_column<T> : multiply_by_dots<T>;
-    (right.by_columns ? by_columns : multiply_by_scaling<T>)(accumulator, rows, right, accumulates);
+    if (!right.by_columns) return multiply_by_scaling<T>(accumulator, rows, right, accumulates);
+    const auto multiply = right.cols == 1 ? multiply_by_column<T> : multiply_by_dots<T>;
+    const int64_t pass =
+        (accumulator.by_columns ? kChainForFewColumns : kChainForFewRows) * Dot<T>::kStep;
+    for (int64_t k = 0; k < rows.cols; k += pass) {
+      const int64_t depth = std::min(pass, rows.cols - k);
+      multiply(accumulator, rows.part(0, k, rows.rows, depth), right.part(k, 0, depth, right.cols),
+               accumulates || k > 0);
+    }
   });
 }
 

@@ -92,3 +92,13 @@ def test_int8_dot_products_do_not_saturate():
     out = poisoned(3, 3, dtype=torch.int32)
     kernel(extremes, extremes, torch.zeros(1, 3, dtype=torch.int32), out, 203)
     assert torch.equal(out.long(), extremes.long() @ extremes.long().t())
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize(("m", "n"), [(96, 2), (2, 96)])
+def test_long_dot_products_are_summed_in_parts(m, n):
+    """Chains of 512 sums are off by about 4e-7, and one chain in each of 16 lanes by 1.1e-6."""
+    a, b, out = torch.randn(m, 65537), torch.randn(n, 65537), poisoned(m, n)
+    make_kernel(pl.DT_FP32, pl.DT_FP32, 0, 1)(a, b, torch.zeros(1, n), out, a.size(1))
+    exact = a.double() @ b.double().t()
+    assert (out - exact).norm() / exact.norm() < 6e-7
