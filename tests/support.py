@@ -1,5 +1,6 @@
 """Helpers that tests share."""
 
+import contextlib
 import importlib.util
 import re
 import sys
@@ -19,6 +20,16 @@ def randn(*shape, dtype=torch.float32):
 def poisoned(*shape, dtype=torch.float32):
     """An output in which an element that a kernel skips cannot pass for right."""
     return torch.full(shape, float("nan") if dtype.is_floating_point else 111, dtype=dtype)
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def to_double(value):

@@ -23,7 +23,7 @@ from pypto_ops.targets.host.toolchain import uses_amx
 # The position of the weight, and whether it is stored as [N, K].
 _PRODUCTS = {"matmul": (1, False), "addmm": (2, False), "linear": (1, True)}
 _FEW_ROWS = 8  # products of no more than this read a weight where it lies
-_AMX_FP32_SIZE = 32  # about the least M, K and N that `amx::suits` takes
+_AMX_FP32_SIZE = 32  # with M, K or N below this, `amx::suits` seldom holds
 # By engine and orientation, then by parameter: Dynamo runs one graph for every module of a kind.
 _packed: dict[tuple[Path, bool], WeakTensorKeyDictionary] = defaultdict(WeakTensorKeyDictionary)
 

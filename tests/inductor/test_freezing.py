@@ -48,14 +48,14 @@ def test_a_weight_that_moves_is_packed_again():
 @pytest.mark.parametrize(
     ("dtype", "rows", "width", "is_packed"),
     [
-        (torch.float32, 31, 64, True),
-        (torch.float32, 32, 31, True),
-        (torch.float32, 32, 32, False),
+        (torch.float32, 24, 768, True),
+        (torch.float32, 256, 24, True),
+        (torch.float32, 32, 768, False),
         (torch.bfloat16, 9, 31, False),
     ],
 )
 def test_panels_are_for_products_that_amx_leaves(dtype, rows, width, is_packed, monkeypatch):
-    weight = torch.empty(width, 64, dtype=dtype)
+    weight = torch.empty(width, 768, dtype=dtype)
     monkeypatch.setattr(freezing, "uses_amx", lambda _: True)
     assert freezing._gains_from_panels(rows, weight) == is_packed
     monkeypatch.setattr(freezing, "uses_amx", lambda _: False)

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from op_checks import LAYOUTS, check_gradients, gradients, opcheck, with_grad
-from support import check_op, randn
+from support import check_op, randn, threads
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pypto_ops
@@ -269,13 +269,10 @@ def test_memory_is_linear_in_the_sequence(mask_shape):
 @pytest.mark.cpu_only
 def test_results_do_not_depend_on_the_thread_count():
     args, seeds = (*operands(300, 300, heads=(3, 1)), randn(300)), [randn(2, 3, 300, 24)]
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 5):
-            torch.set_num_threads(count)
+    results = []
+    for count in (1, 5):
+        with threads(count):
             results.append((attention(*args), gradients(attention, args, seeds)))
-    finally:
-        torch.set_num_threads(threads)
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from op_checks import LAYOUTS
-from support import randn
+from support import randn, threads
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -88,13 +88,9 @@ def test_a_weight_updated_behind_autograds_back():
 
 def test_a_change_of_thread_count():
     a, b = whole(300, 20), whole(20, 300)
-    threads = torch.get_num_threads()
-    try:
-        for count in (1, 3, 1):
-            torch.set_num_threads(count)
+    for count in (1, 3, 1):
+        with threads(count):
             assert torch.equal(ops.matmul(a, b), a @ b)
-    finally:
-        torch.set_num_threads(threads)
 
 
 def warm(op, *args):

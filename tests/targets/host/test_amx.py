@@ -8,7 +8,7 @@ import math
 
 import pytest
 import torch
-from support import assert_matches_eager, poisoned
+from support import assert_matches_eager, poisoned, threads
 from targets.host.test_products import fetch, make_kernel, tile
 
 import pypto_ops.language as pl
@@ -18,6 +18,13 @@ from pypto_ops.targets.host.toolchain import uses_amx
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 ops = torch.ops.pypto
 INF = math.inf
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    """More threads would get smaller tiles, which are left to vectors."""
+    with threads(2):
+        yield
 
 
 def layouts(a, b):
@@ -40,7 +47,9 @@ def assert_right(ours, a, b):
 
 
 # Half strips, a split inside a square, several passes along K, and a last chunk of one element.
-@pytest.mark.parametrize("shape", [(48, 64, 80), (197, 97, 208), (67, 1100, 143), (256, 3105, 256)])
+@pytest.mark.parametrize(
+    "shape", [(112, 160, 176), (197, 97, 208), (67, 1100, 143), (256, 3105, 256)]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_whole_numbers_multiply_exactly(shape, dtype):
     m, k, n = shape

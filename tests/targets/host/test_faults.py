@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import poisoned
+from support import poisoned, threads
 
 import pypto_ops
 import pypto_ops.language as pl
@@ -112,15 +112,11 @@ def count_runs(runs: pl.Tensor[[pl.DYNAMIC], pl.DT_INT32]):
             runs[block] = runs[block] + 1
 
 
-@pytest.mark.parametrize(("threads", "blocks"), [(2, 3), (2, 101), (5, 4), (5, 1000)])
-def test_each_block_runs_once(threads, blocks):
-    runs, before = torch.zeros(blocks, dtype=torch.int32), torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        with pypto_ops.target("cpu"):
-            count_runs[None, blocks](runs)
-    finally:
-        torch.set_num_threads(before)
+@pytest.mark.parametrize(("count", "blocks"), [(2, 3), (2, 101), (5, 4), (5, 1000)])
+def test_each_block_runs_once(count, blocks):
+    runs = torch.zeros(blocks, dtype=torch.int32)
+    with threads(count), pypto_ops.target("cpu"):
+        count_runs[None, blocks](runs)
     assert runs.tolist() == [20000] * 3 + [1] * (blocks - 3)
 
 
