@@ -75,11 +75,32 @@ struct Packed {
   Exponents exponents;
 };
 
+// Precedes a frozen weight's strips, and each pass of a packed operand.
+struct alignas(kLineBytes) Header {
+  bool is_packed;
+  Exponents exponents;
+};
+
+// Rows that are in strips already. The first may be in the second half of its strip.
+struct ReadyRows {
+  const char* data = nullptr;
+  int64_t strip_bytes = 0, first_row = 0;
+  Exponents exponents;
+
+  const char* at(int64_t row) const {
+    row += first_row;
+    return data + row / kStripRows * strip_bytes + row % kStripRows * kLineBytes;
+  }
+  const char* last_strip_of(int64_t row) const {
+    return data + (first_row + row + kSquareLines) / kStripRows * strip_bytes;
+  }
+};
+
 // The rows of one pass.
 struct Rows {
   View view;
-  View next;                   // those of the pass after, or empty if rows are in the cache already
-  const RepeatedRows* packed;  // or null
+  View next;  // those of the pass after, or empty if rows are in the cache already
+  ReadyRows ready = {};
 };
 
 // Returns how many rows are done. `cold` are the sums, if they may not be in the cache.
@@ -94,14 +115,15 @@ int64_t multiply_pass(Drain& drain, const Rows& given, const Packed& lanes, cons
   for (int64_t count = 0; row < rows.rows; row += count) {
     count = std::min(kStripRows, rows.rows - row);
     const View strip = rows.part(row, 0, count, rows.cols);
-    Strips strips{nullptr, kLineBytes, chunk_bytes(rows.dtype), lanes.strips, chunks, nullptr, 0};
+    Strips strips{nullptr,      kLineBytes, kSquareBytes, chunk_bytes(rows.dtype),
+                  lanes.strips, chunks,     nullptr,      0};
     Exponents exponents;
-    if (given.packed) {
-      strips.rows = given.packed->data + row / kStripRows * bytes;
-      exponents = given.packed->exponents;
+    if (const ReadyRows& ready = given.ready; ready.data) {
+      strips.rows = ready.at(row), strips.half_bytes = ready.at(row + kSquareLines) - ready.at(row);
+      exponents = ready.exponents;
     } else if (can_read_in_place(strip, lanes.rows)) {
-      strips.rows = strip.data, strips.row_bytes = strip.line_bytes(),
-      strips.chunk_bytes = kLineBytes;
+      strips.rows = strip.data, strips.row_bytes = strip.line_bytes();
+      strips.half_bytes = kSquareLines * strips.row_bytes, strips.chunk_bytes = kLineBytes;
     } else {
       char* const packed = own.strip.reserve(bytes);
       exponents = pack(packed, strip, Role::Rows, own.scratch);
@@ -112,7 +134,13 @@ int64_t multiply_pass(Drain& drain, const Rows& given, const Packed& lanes, cons
     if (!given.next.empty()) {
       own.lookahead.clear();
       if (!cold.empty()) own.lookahead.add(cold.part(row, 0, count, cold.cols));
-      own.lookahead.add_next_band(rows, row, kStripRows, given.next);
+      if (!given.ready.data) {
+        own.lookahead.add_next_band(rows, row, kStripRows, given.next);
+      } else if (row + count < rows.rows) {
+        own.lookahead.add(as_cache_lines(given.ready.last_strip_of(row + count), bytes));
+      } else {
+        own.lookahead.add(given.next);
+      }
       strips.later_per_step = (own.lookahead.size() + steps - 1) / steps;
     }
     for (int64_t lane = 0; lane < lanes.rows; lane += kStripRows, strips.lanes += bytes) {
@@ -127,20 +155,34 @@ int64_t multiply_pass(Drain& drain, const Rows& given, const Packed& lanes, cons
   return row;
 }
 
+// `rows` are the pass that starts at `k`. Their `next` is just the first strip that follows.
+Rows frozen_rows(const Operand& operand, const View& rows, int64_t k) {
+  const auto& header = *reinterpret_cast<const Header*>(operand.frozen->packed);
+  const auto from = [&](int64_t start) {
+    return ReadyRows{
+        operand.frozen->packed + sizeof(Header) + strip_bytes(rows.part(0, 0, 0, start)),
+        strip_bytes(operand.view), operand.frozen->first_column, header.exponents};
+  };
+  const char* const next = k + rows.cols < operand.view.cols ? from(k + rows.cols).last_strip_of(0)
+                                                             : from(0).last_strip_of(rows.rows);
+  return {rows, as_cache_lines(next, strip_bytes(rows)), from(k)};
+}
+
 Rows rows_of_pass(const Operand& operand, int64_t k, int64_t step) {
   const View rows =
       operand.view.part(0, k, operand.view.rows, std::min(step, operand.view.cols - k));
-  if (!operand.is_stable) return {rows, {}, nullptr};
+  if (!operand.is_stable) return {rows, {}};
+  if (operand.frozen) return frozen_rows(operand, rows, k);
   RepeatedRows& last = space().repeated;
   if (!(last.operand == rows) || bytes_of_strips(rows) > RepeatedRows::kMostBytes) {
     last.operand = rows, last.data = nullptr;
-    return {rows, next_pass(operand.view, k, step), nullptr};
+    return {rows, next_pass(operand.view, k, step)};
   }
   if (!last.data) {
     last.data = last.strips.reserve(bytes_of_strips(rows));
     last.exponents = pack(last.data, rows, Role::Rows, space().scratch);
   }
-  return {rows, {}, &last};
+  return {rows, {}, {last.data, strip_bytes(rows), 0, last.exponents}};
 }
 
 // Passes are as even as they can be.
@@ -152,27 +194,20 @@ int64_t pass_depth(const View& lanes) {
   return (chunks + passes - 1) / passes * depth;
 }
 
-// Precedes each pass of a packed operand.
-struct alignas(kLineBytes) PassHeader {
-  bool is_packed;
-  Exponents exponents;
-};
-
 // out (+)= rows * lanes^T, or its transpose if it `turns`. Both have K as their columns.
 int64_t multiply_in_passes(const Target& target, bool turns, const Operand& streamed,
                            const Operand& other) {
   Space& own = space();
   const View &rows = streamed.view, &lanes = other.view;
   const int64_t depth = lanes.cols, step = pass_depth(lanes);
-  const int64_t pass_bytes =
-      sizeof(PassHeader) + bytes_of_strips(lanes.part(0, 0, lanes.rows, step));
+  const int64_t pass_bytes = sizeof(Header) + bytes_of_strips(lanes.part(0, 0, lanes.rows, step));
   const int64_t bytes = (depth + step - 1) / step * pass_bytes;
   const bool keeps = other.is_stable && bytes <= KeptPanels::kMaxBytes;
   const auto [start, is_known] =
       keeps ? own.kept.find(lanes, bytes)
             : KeptPanels::Room{own.strips.reserve_unfragmented(pass_bytes), false};
   for (int64_t at = 0; keeps && !is_known && at < bytes; at += pass_bytes)
-    new (start + at) PassHeader{};
+    new (start + at) Header{};
 
   const Place whole(target.top, target.bottom);
   // Halves are in the UBs.
@@ -187,8 +222,8 @@ int64_t multiply_in_passes(const Target& target, bool turns, const Operand& stre
   for (int64_t k = 0, at = 0;; k += step, at += keeps * pass_bytes) {
     const int64_t count = std::min(step, depth - k);
     const bool is_last = k + count == depth;
-    auto& header = *reinterpret_cast<PassHeader*>(start + at);
-    char* const strips = start + at + sizeof(PassHeader);
+    auto& header = *reinterpret_cast<Header*>(start + at);
+    char* const strips = start + at + sizeof(Header);
     if (!keeps || !header.is_packed)
       header = {true, pack(strips, lanes.part(0, k, lanes.rows, count), Role::Lanes, own.scratch)};
     const Place earlier = k > 0 ? partial : target.accumulates ? whole : Place();
@@ -225,10 +260,20 @@ bool suits(const View& left, const View& right) {
 
 int64_t multiply(const Target& target, const Operand& left, const Operand& right) {
   const View &a = left.view, &b = right.view;
-  const Operand columns{b.transposed(), right.is_stable};
-  if (target.accumulates || !is_better_turned(a, b))
-    return multiply_in_passes(target, false, left, columns);
-  return multiply_in_passes(target, true, columns, left) == b.cols ? a.rows : 0;
+  const auto turned = [&](std::optional<FrozenPart> frozen) {
+    return multiply_in_passes(target, true, {b.transposed(), right.is_stable, frozen}, left) ==
+           b.cols;
+  };
+  // One extreme value rules out all of a frozen weight's strips, but only its own tile below.
+  if (right.frozen && !target.accumulates && a.cols > a.rows && turned(right.frozen)) return a.rows;
+  if (!target.accumulates && is_better_turned(a, b)) return turned({}) ? a.rows : 0;
+  return multiply_in_passes(target, false, left, {b.transposed(), right.is_stable});
+}
+
+int64_t frozen_bytes(const View& weight) { return sizeof(Header) + bytes_of_strips(weight); }
+
+void freeze(char* packed, const View& weight) {
+  new (packed) Header{true, pack(packed + sizeof(Header), weight, Role::Rows, space().scratch)};
 }
 
 void forget_operands() {

@@ -1,6 +1,7 @@
 // Products on Intel's matrix unit, AMX.
 #pragma once
 
+#include "host/frozen.h"
 #include "host/view.h"
 
 namespace pypto::amx {
@@ -16,6 +17,7 @@ struct Target {
 struct Operand {
   View view;
   bool is_stable;  // for the rest of the launch, so that it may stay packed
+  std::optional<FrozenPart> frozen = {};
 };
 
 #if defined(__AMX_TILE__)
@@ -29,11 +31,17 @@ int64_t multiply(const Target& target, const Operand& left, const Operand& right
 
 void forget_operands();
 
+// A frozen weight is kept in the form in which it streams by. Here it has K as its columns.
+int64_t frozen_bytes(const View& weight);
+void freeze(char* packed, const View& weight);
+
 #else
 
 inline bool suits(const View&, const View&) { return false; }
 inline int64_t multiply(const Target&, const Operand&, const Operand&) { return 0; }
 inline void forget_operands() {}
+inline int64_t frozen_bytes(const View&) { return 0; }
+inline void freeze(char*, const View&) {}
 
 #endif
 

@@ -58,7 +58,7 @@ PYPTO_INLINE void multiply_squares() {
 
 struct Strips {
   const char* rows;  // packed, or where they lie
-  int64_t row_bytes, chunk_bytes;
+  int64_t row_bytes, half_bytes, chunk_bytes;
   const char* lanes;
   int64_t chunks;
   const char* const* later;  // addresses to bring into the L2 cache
@@ -75,7 +75,7 @@ constexpr int steps_of(DataType dtype) {
 template <DataType Type, int Rows, int Lanes>
 void multiply_strips(const Strips& strips) {
   const char *rows, *lanes;
-  const int64_t row_bytes = strips.row_bytes, half_bytes = kSquareLines * row_bytes;
+  const int64_t row_bytes = strips.row_bytes, half_bytes = strips.half_bytes;
   const int64_t rows_step = strips.chunk_bytes, later_count = strips.later_per_step;
   const char* const* later = strips.later;
   // Shallow lanes fit in the L1 cache beside the rows, and rows in pieces do not fit in any case.

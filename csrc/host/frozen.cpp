@@ -1,5 +1,6 @@
 #include "host/frozen.h"
 
+#include "host/amx.h"
 #include "host/pack.h"
 
 namespace pypto {
@@ -21,29 +22,32 @@ View FrozenWeight::view() const {
 
 FrozenWeights frozen_weights() { return in_use; }
 
-std::optional<FrozenPart> find_frozen(FrozenWeights weights, const View& operand) {
+std::optional<FrozenPart> find_frozen(FrozenWeights weights, const View& operand, bool for_amx) {
   for (const FrozenWeight* weight = weights.first; weight != weights.first + weights.count;
        ++weight) {
-    if (weight->depth != operand.rows || operand.data < weight->data) continue;
+    if (weight->is_for_amx != for_amx || weight->depth != operand.rows ||
+        operand.data < weight->data)
+      continue;
     const int64_t column_bytes =
         weight->bytes_per_element * (weight->by_columns ? weight->depth : 1);
     if (operand.data - weight->data > (weight->width - operand.cols) * column_bytes) continue;
     const int64_t column = (operand.data - weight->data) / column_bytes;
     if (column % kFractal == 0 &&
         weight->view().part(0, column, operand.rows, operand.cols) == operand)
-      return FrozenPart{weight->panels, column};
+      return FrozenPart{weight->packed, column};
   }
   return std::nullopt;
 }
 
 extern "C" int64_t pypto_frozen_bytes(const FrozenWeight* weight) {
-  return even_panel_bytes(weight->view().transposed());
+  return (weight->is_for_amx ? amx::frozen_bytes : even_panel_bytes)(weight->view().transposed());
 }
 
-// The panels start as zeros. Returns false if memory ran out.
+// The packed copy starts as zeros. Returns false if memory ran out.
 extern "C" bool pypto_freeze(const FrozenWeight* weight) {
   try {
-    pack_even_panels(weight->panels, weight->view().transposed());
+    (weight->is_for_amx ? amx::freeze : pack_even_panels)(weight->packed,
+                                                          weight->view().transposed());
   } catch (const std::bad_alloc&) {
     return false;
   }

@@ -13,7 +13,9 @@ struct FrozenWeight {
   int64_t bytes_per_element, is_bf16;
   int64_t depth, width;  // K and N
   int64_t by_columns;
-  char* panels;  // all kPanelLanes wide, and each as deep as the weight
+  int64_t is_for_amx;
+  // Panels that are all kPanelLanes wide, or else AMX's strips. Each is as deep as the weight.
+  char* packed;
 
   View view() const;
 };
@@ -28,10 +30,11 @@ FrozenWeights frozen_weights();
 
 // Some columns of a frozen weight, in all their depth.
 struct FrozenPart {
-  const char* panels;
+  const char* packed;
   int64_t first_column;
 };
 
-std::optional<FrozenPart> find_frozen(FrozenWeights weights, const View& operand);
+std::optional<FrozenPart> find_frozen(FrozenWeights weights, const View& operand,
+                                      bool for_amx = false);
 
 }  // namespace pypto

@@ -16,7 +16,7 @@ constexpr int64_t kResultBytes = 512 << 10;
 thread_local Storage product_results;
 thread_local FrozenWeights frozen_in_launch;
 
-// A frozen weight's panels are made for vectors.
+// A weight that was frozen into panels is meant for vectors.
 bool runs_on_amx(const View& left, const View& right) {
   return amx::suits(left, right) && !find_frozen(frozen_in_launch, right);
 }
@@ -53,7 +53,7 @@ int64_t try_amx(const View& top, const View& bottom, const View& left, const Vie
                 Manner manner) {
   if (!runs_on_amx(left, right)) return 0;
   return amx::multiply({top, bottom, manner.accumulates}, {left, manner.left_is_stable},
-                       {right, manner.right_is_stable});
+                       {right, manner.right_is_stable, find_frozen(frozen_in_launch, right, true)});
 }
 
 // Of `out`, which starts at row `first` of the product, the rows from `done` on.

@@ -20,10 +20,14 @@ void append(std::string& words, std::initializer_list<int64_t> more) {
   words.append(reinterpret_cast<const char*>(more.begin()), more.size() * sizeof(int64_t));
 }
 
-bool holds_frozen(FrozenWeights frozen, const Argument& x) {
-  return std::any_of(frozen.first, frozen.first + frozen.count, [&](const FrozenWeight& weight) {
-    return x.begin <= weight.data && weight.data < x.end;
-  });
+// Which products run on AMX depends on the frozen weights in an argument, and on their forms.
+void describe_frozen(FrozenWeights frozen, const Argument& x, std::string& key) {
+  for (const FrozenWeight* w = frozen.first; w != frozen.first + frozen.count; ++w) {
+    if (w->data < x.begin || w->data >= x.end) continue;
+    append(key, {w->depth, w->width, w->data - x.begin, w->bytes_per_element, w->is_bf16,
+                 w->by_columns, w->is_for_amx});
+  }
+  append(key, {-1});
 }
 
 // All that the course of a launch depends on. Its checks depend on nothing else either.
@@ -34,7 +38,8 @@ void describe(const Launch& launch, std::string& key) {
   append(key, {reinterpret_cast<std::intptr_t>(&kernel), launch.block_count});
   for (int i = 0; i < kernel.pointer_count; ++i) {
     const Argument& x = launch.arguments[i];
-    append(key, {x.data ? x.data - x.begin : -1, x.end - x.begin, holds_frozen(frozen, x)});
+    append(key, {x.data ? x.data - x.begin : -1, x.end - x.begin});
+    describe_frozen(frozen, x, key);
     for (int j = 0; j < i; ++j) {
       const Argument& y = launch.arguments[j];
       if (x.begin < y.end && y.begin < x.end) append(key, {-2 - j, x.begin - y.begin});

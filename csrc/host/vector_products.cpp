@@ -168,7 +168,7 @@ void multiply_frozen(const Sums& sums, const View& left, FrozenPart right, bool 
   const int64_t depth = round_up(left.cols, per_word) / per_word;
   const int64_t first = right.first_column, end = first + sums.whole.cols;
   const auto piece = [&](int64_t column, int64_t k) {
-    return right.panels + (column / kPanelLanes * depth + k / per_word) * kLineBytes;
+    return right.packed + (column / kPanelLanes * depth + k / per_word) * kLineBytes;
   };
   for (int64_t k = 0; k < left.cols; k += step) {
     const Sums out = sums.of_pass(k + step >= left.cols);

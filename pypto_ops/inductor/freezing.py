@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -15,6 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from pypto_ops.inductor.calls import is_plain, name_of
 from pypto_ops.inductor.nodes import value_of
 from pypto_ops.inductor.spec import FLOAT_NAMES
+from pypto_ops.ops.gemm_tiles import MAX_TILE
 from pypto_ops.runtime.selection import target_for
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 from pypto_ops.targets.host.frozen import PackedWeight, Packer
@@ -24,18 +25,25 @@ from pypto_ops.targets.host.toolchain import uses_amx
 _PRODUCTS = {"matmul": (1, False), "addmm": (2, False), "linear": (1, True)}
 _FEW_ROWS = 8  # products of no more than this read a weight where it lies
 _AMX_FP32_SIZE = 32  # with M, K or N below this, `amx::suits` seldom holds
-# By engine and orientation, then by parameter: Dynamo runs one graph for every module of a kind.
-_packed: dict[tuple[Path, bool], WeakTensorKeyDictionary] = defaultdict(WeakTensorKeyDictionary)
 
 
-def find_weights(module: GraphModule, inputs: Sequence[Any]) -> list[tuple[int, bool]]:
-    """The inputs to pack: the position of each, and whether products take its transpose."""
+class _Form(NamedTuple):
+    is_transposed: bool  # by the products that take the weight
+    for_amx: bool
+
+
+# By engine and form, then by parameter: Dynamo runs one graph for every module of a kind.
+_packed: dict[tuple[Path, _Form], WeakTensorKeyDictionary] = defaultdict(WeakTensorKeyDictionary)
+
+
+def find_weights(module: GraphModule, inputs: Sequence[Any]) -> list[tuple[int, _Form]]:
+    """The inputs to pack: the position of each, and its form."""
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
     chosen = [
-        (i, is_transposed)
+        (i, form)
         for i, node in enumerate(placeholders)
         if _is_weight(node, inputs[i])
-        for is_transposed in _orientations(node)
+        for form in _forms(node)
     ]
     return (
         chosen if chosen and not torch.is_grad_enabled() and target_for("cpu").name == "cpu" else []
@@ -43,18 +51,19 @@ def find_weights(module: GraphModule, inputs: Sequence[Any]) -> list[tuple[int, 
 
 
 def with_frozen_weights(
-    compiled: Callable[..., Any], chosen: list[tuple[int, bool]]
+    compiled: Callable[..., Any], chosen: list[tuple[int, _Form]]
 ) -> Callable[..., Any]:
     packer = Packer()
 
-    def packed(weight: torch.Tensor, is_transposed: bool) -> PackedWeight:
-        known = _packed[packer.engine_path, is_transposed]
+    def packed(weight: torch.Tensor, form: _Form) -> PackedWeight:
+        known = _packed[packer.engine_path, form]
         if (result := known.get(weight)) is None or result.address != weight.data_ptr():
-            result = known[weight] = packer.pack(weight.t() if is_transposed else weight)
+            matrix = weight.t() if form.is_transposed else weight
+            result = known[weight] = packer.pack(matrix, form.for_amx)
         return result
 
     def run(*args: Any) -> Any:
-        weights = [packed(args[i], is_transposed) for i, is_transposed in chosen]
+        weights = [packed(args[i], form) for i, form in chosen]
         with packer.using(weights):
             return compiled(*args)
 
@@ -73,7 +82,7 @@ def _is_weight(node: Node, value: Any) -> bool:
     )
 
 
-def _orientations(weight: Node) -> set[bool]:
+def _forms(weight: Node) -> set[_Form]:
     """Of the products that would gain from this weight's being packed."""
     found = set()
     for user in weight.users:
@@ -84,16 +93,23 @@ def _orientations(weight: Node) -> set[bool]:
         rows = result.shape[:-1].numel() if _is_fixed(result) else math.inf
         is_cast = result.dtype is not value_of(weight).dtype  # by autocast, at every call
         is_operand = user.args[position : position + 1] == (weight,)
-        if is_operand and not is_cast and _gains_from_panels(rows, value_of(weight)):
-            found.add(is_transposed)
+        if is_operand and not is_cast and (form := _form(rows, value_of(weight), is_transposed)):
+            found.add(form)
     return found
 
 
-def _gains_from_panels(rows: float, weight: torch.Tensor) -> bool:
-    """Panels are for vectors. AMX is quicker, though it reads a weight where it lies."""
+def _form(rows: float, weight: torch.Tensor, is_transposed: bool) -> _Form | None:
+    """None if a product of so many rows is as quick with the weight as it lies."""
+    if rows <= _FEW_ROWS:
+        return None
     is_small = weight.dtype is torch.float32 and min(rows, *weight.shape) < _AMX_FP32_SIZE
-    suits_amx = uses_amx(FROM_TORCH[weight.dtype]) and not is_small
-    return rows > _FEW_ROWS and not suits_amx
+    if is_small or not uses_amx(FROM_TORCH[weight.dtype]):
+        return _Form(is_transposed, for_amx=False)
+    if weight.is_contiguous() == is_transposed:
+        gains = weight.dtype is not torch.bfloat16  # which AMX reads in place from [N, K]
+    else:
+        gains = rows <= MAX_TILE  # or else tiles share what they pack from [K, N]
+    return _Form(is_transposed, for_amx=True) if gains else None
 
 
 def _is_fixed(tensor: torch.Tensor) -> bool:

@@ -46,20 +46,23 @@ def test_a_weight_that_moves_is_packed_again():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "rows", "width", "is_packed"),
+    ("dtype", "rows", "width", "is_linear", "for_amx"),
     [
-        (torch.float32, 24, 768, True),
-        (torch.float32, 256, 24, True),
-        (torch.float32, 32, 768, False),
-        (torch.bfloat16, 9, 31, False),
+        (torch.float32, 24, 768, True, False),
+        (torch.float32, 256, 24, True, False),
+        (torch.float32, 32, 768, True, True),
+        (torch.bfloat16, 32, 768, True, None),
+        (torch.bfloat16, 256, 768, False, True),
+        (torch.float32, 257, 768, False, None),
     ],
 )
-def test_panels_are_for_products_that_amx_leaves(dtype, rows, width, is_packed, monkeypatch):
+def test_the_form_of_a_weight(dtype, rows, width, is_linear, for_amx, monkeypatch):
     weight = torch.empty(width, 768, dtype=dtype)
     monkeypatch.setattr(freezing, "uses_amx", lambda _: True)
-    assert freezing._gains_from_panels(rows, weight) == is_packed
+    expected = None if for_amx is None else (is_linear, for_amx)
+    assert freezing._form(rows, weight, is_linear) == expected
     monkeypatch.setattr(freezing, "uses_amx", lambda _: False)
-    assert freezing._gains_from_panels(rows, weight)
+    assert freezing._form(rows, weight, is_linear) == (is_linear, False)
 
 
 def test_nothing_is_frozen_while_training():

@@ -12,14 +12,14 @@ import torch
 
 from pypto_ops.targets.host.toolchain import build_engine, host_compiler
 
-_RECORD = struct.Struct("QqqqqqQ")
+_RECORD = struct.Struct("QqqqqqqQ")
 
 
 class PackedWeight(NamedTuple):
     record: bytes
     address: int  # by which the engine knows the weight
     source: torch.Tensor  # so that a weight that replaces this one gets another address
-    panels: torch.Tensor
+    packed: torch.Tensor
 
 
 class Packer:
@@ -32,16 +32,16 @@ class Packer:
         self._engine.pypto_freeze.restype = ctypes.c_bool
         self._engine.pypto_use_frozen.argtypes = (ctypes.c_char_p, ctypes.c_int64)
 
-    def pack(self, weight: torch.Tensor) -> PackedWeight:
+    def pack(self, weight: torch.Tensor, for_amx: bool = False) -> PackedWeight:
         """`weight` is a [K, N] float matrix that is contiguous, or whose transpose is."""
         kind = weight.element_size(), weight.dtype is torch.bfloat16
-        fields = weight.data_ptr(), *kind, *weight.shape, not weight.is_contiguous()
+        fields = weight.data_ptr(), *kind, *weight.shape, not weight.is_contiguous(), for_amx
         size = self._engine.pypto_frozen_bytes(_RECORD.pack(*fields, 0))
-        panels = torch.zeros(size, dtype=torch.uint8, device="cpu")
-        record = _RECORD.pack(*fields, panels.data_ptr())
+        packed = torch.zeros(size, dtype=torch.uint8, device="cpu")
+        record = _RECORD.pack(*fields, packed.data_ptr())
         if not self._engine.pypto_freeze(record):
             raise MemoryError(f"cannot pack a weight of shape {list(weight.shape)}")
-        return PackedWeight(record, weight.data_ptr(), weight.detach(), panels)
+        return PackedWeight(record, weight.data_ptr(), weight.detach(), packed)
 
     @contextlib.contextmanager
     def using(self, weights: Sequence[PackedWeight]) -> Iterator[None]:

@@ -1,21 +1,27 @@
-"""Products read a frozen weight from its panels. Zeroing the weight itself shows that they do."""
+"""Products read a frozen weight from its packed copy.
+
+Zeroing the weight itself shows that they do.
+"""
 
 import pytest
 import torch
-from support import poisoned
+from support import poisoned, threads
 from targets.host.test_products import make_kernel
 
 import pypto_ops
 import pypto_ops.language as pl
+from pypto_ops.ops import gemm_plan
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 from pypto_ops.targets.host.frozen import Packer
+from pypto_ops.targets.host.toolchain import uses_amx
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+needs_amx = pytest.mark.skipif(not uses_amx(pl.DT_FP32), reason="needs AMX")
 
 
 @pytest.fixture(autouse=True)
 def on_cpu():
-    with pypto_ops.target("cpu"):
+    with pypto_ops.target("cpu"), threads(2):
         yield
 
 
@@ -49,6 +55,45 @@ def test_tiles_that_start_inside_a_panel(width):
         with packer.using(packed):
             assert torch.equal(torch.ops.pypto.linear(x, weight), product)
         assert not torch.ops.pypto.linear(x, weight).any()
+
+
+@needs_amx
+@pytest.mark.usefixtures("poisoned_allocations")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("trans_b", [0, 1])
+@pytest.mark.parametrize("tile_n", [144, 256])
+def test_strips_for_amx(dtype, trans_b, tile_n, monkeypatch):
+    """A tile of 144 starts in the middle of a strip, and the second depth takes several passes."""
+    monkeypatch.setattr(gemm_plan, "choose_tiles", lambda *_: (256, tile_n, 2))
+    for m, k, n in [(97, 131, 3 * tile_n - 7), (250, 3105, 2 * tile_n)]:
+        a, packer = whole(m, k, dtype=dtype), Packer()
+        b = whole(n, k, dtype=dtype).t() if trans_b else whole(k, n, dtype=dtype)
+        expected, packed = (a.double() @ b.double()).to(dtype), packer.pack(b, for_amx=True)
+        b.zero_()
+        with packer.using([packed]):
+            for _ in range(3):  # run, recorded and played back
+                assert torch.equal(torch.ops.pypto.matmul(a, b), expected)
+            assert torch.equal(torch.ops.pypto.linear(a, b.t(), a.new_zeros(n)), expected)
+
+
+@needs_amx
+@pytest.mark.parametrize("side", [0, 1])
+def test_strips_are_passed_over_for_an_infinity(side):
+    x, weight = operands = whole(128, 1000), whole(512, 1000)
+    operands[side][100, 900] = float("inf")
+    packer, expected = Packer(), (x.double() @ weight.double().t()).float()
+    with packer.using([packer.pack(weight.t(), for_amx=True)]):
+        ours = torch.ops.pypto.linear(x, weight)
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@needs_amx
+def test_a_recording_is_for_one_form_of_a_weight():
+    a, b = whole(100, 200, dtype=torch.bfloat16), whole(200, 250, dtype=torch.bfloat16)
+    packer, expected = Packer(), (a.double() @ b.double()).bfloat16()
+    for for_amx in (True, True, True, False):
+        with packer.using([packer.pack(b, for_amx)]):
+            assert torch.equal(torch.ops.pypto.matmul(a, b), expected)
 
 
 def test_other_views_of_a_weight_are_read_where_they_lie():
