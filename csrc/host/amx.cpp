@@ -264,7 +264,8 @@ int64_t multiply(const Target& target, const Operand& left, const Operand& right
     return multiply_in_passes(target, true, {b.transposed(), right.is_stable, frozen}, left) ==
            b.cols;
   };
-  // One extreme value rules out all of a frozen weight's strips, but only its own tile below.
+  // Strips give the product transposed, and turning it back pays only with a long K. One extreme
+  // value rules out all of a weight's strips, but below only its own tile.
   if (right.frozen && !target.accumulates && a.cols > a.rows && turned(right.frozen)) return a.rows;
   if (!target.accumulates && is_better_turned(a, b)) return turned({}) ? a.rows : 0;
   return multiply_in_passes(target, false, left, {b.transposed(), right.is_stable});

@@ -20,10 +20,11 @@ void append(std::string& words, std::initializer_list<int64_t> more) {
   words.append(reinterpret_cast<const char*>(more.begin()), more.size() * sizeof(int64_t));
 }
 
-// Which products run on AMX depends on the frozen weights in an argument, and on their forms.
+// Which products run on AMX depends on the frozen weights that an argument reaches, and on their
+// forms.
 void describe_frozen(FrozenWeights frozen, const Argument& x, std::string& key) {
   for (const FrozenWeight* w = frozen.first; w != frozen.first + frozen.count; ++w) {
-    if (w->data < x.begin || w->data >= x.end) continue;
+    if (!w->view().hull().overlaps({x.begin, x.end})) continue;
     append(key, {w->depth, w->width, w->data - x.begin, w->bytes_per_element, w->is_bf16,
                  w->by_columns, w->is_for_amx});
   }

@@ -105,6 +105,8 @@ def _form(rows: float, weight: torch.Tensor, is_transposed: bool) -> _Form | Non
     is_small = weight.dtype is torch.float32 and min(rows, *weight.shape) < _AMX_FP32_SIZE
     if is_small or not uses_amx(FROM_TORCH[weight.dtype]):
         return _Form(is_transposed, for_amx=False)
+    if weight.size(int(is_transposed)) <= min(rows, MAX_TILE):
+        return None  # `amx::multiply` reads strips only if K exceeds a tile's rows
     if weight.is_contiguous() == is_transposed:
         gains = weight.dtype is not torch.bfloat16  # which AMX reads in place from [N, K]
     else:

@@ -53,6 +53,7 @@ def test_a_weight_that_moves_is_packed_again():
         (torch.float32, 32, 768, True, True),
         (torch.bfloat16, 32, 768, True, None),
         (torch.bfloat16, 256, 768, False, True),
+        (torch.bfloat16, 256, 256, False, None),
         (torch.float32, 257, 768, False, None),
     ],
 )

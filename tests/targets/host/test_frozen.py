@@ -88,12 +88,13 @@ def test_strips_are_passed_over_for_an_infinity(side):
 
 
 @needs_amx
-def test_a_recording_is_for_one_form_of_a_weight():
+@pytest.mark.parametrize("first", [0, 16])
+def test_a_recording_is_for_one_form_of_a_weight(first):
     a, b = whole(100, 200, dtype=torch.bfloat16), whole(200, 250, dtype=torch.bfloat16)
-    packer, expected = Packer(), (a.double() @ b.double()).bfloat16()
+    packer, expected = Packer(), (a.double() @ b[:, first:].double()).bfloat16()
     for for_amx in (True, True, True, False):
         with packer.using([packer.pack(b, for_amx)]):
-            assert torch.equal(torch.ops.pypto.matmul(a, b), expected)
+            assert torch.equal(torch.ops.pypto.matmul(a, b[:, first:]), expected)
 
 
 def test_other_views_of_a_weight_are_read_where_they_lie():
