@@ -18,6 +18,8 @@ struct FrozenWeight {
   char* packed;
 
   View view() const;
+  // Each launch asks this of every weight, which is too often to make a view.
+  Hull hull() const { return {data, data + depth * width * bytes_per_element}; }
 };
 
 struct FrozenWeights {

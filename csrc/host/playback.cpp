@@ -24,7 +24,7 @@ void append(std::string& words, std::initializer_list<int64_t> more) {
 // forms.
 void describe_frozen(FrozenWeights frozen, const Argument& x, std::string& key) {
   for (const FrozenWeight* w = frozen.first; w != frozen.first + frozen.count; ++w) {
-    if (!w->view().hull().overlaps({x.begin, x.end})) continue;
+    if (!w->hull().overlaps({x.begin, x.end})) continue;
     append(key, {w->depth, w->width, w->data - x.begin, w->bytes_per_element, w->is_bf16,
                  w->by_columns, w->is_for_amx});
   }
