@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from op_checks import LAYOUTS
+from op_checks import LAYOUTS, gradients
 from support import randn, threads
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -167,12 +167,8 @@ def test_a_warm_call_gives_what_a_first_call_does(dtype):
     ],
 )
 def test_a_backward_pass_with_scratch_is_planned_once(op, shapes, monkeypatch):
-    def gradients(inputs):
-        inputs = [x.clone().requires_grad_() for x in inputs]
-        return torch.autograd.grad(op(*inputs), inputs, grad)
-
-    inputs, grad = [randn(*shape) for shape in shapes], randn(*shapes[0])
-    first = gradients(inputs)
-    warm(gradients, [torch.randn_like(x) for x in inputs])
+    inputs, seeds = [randn(*shape) for shape in shapes], [randn(*shapes[0])]
+    first = gradients(op, inputs, seeds)
+    warm(gradients, op, [torch.randn_like(x) for x in inputs], seeds)
     monkeypatch.delattr(replay, "_plan")
-    assert all(map(torch.equal, gradients(inputs), first))
+    assert all(map(torch.equal, gradients(op, inputs, seeds), first))
