@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import SymFloat, SymInt, Tensor
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
@@ -23,6 +24,7 @@ from pypto_ops.inductor.report import Explanation
 from pypto_ops.ops.library import IMPLEMENTATIONS
 from pypto_ops.runtime.kernel import building_ahead
 from pypto_ops.targets.cache import cache_key
+from pypto_ops.targets.host.toolchain import available_instruction_sets
 
 HOOK = "post_grad_custom_pre_pass"
 
@@ -35,7 +37,7 @@ def compile_with_inductor(
 ) -> Any:
     # Inductor's own attention rewrite gives wrong results when K is permuted straight to
     # [B, H, D, S], so its patterns are off unless the user asks for them.
-    patches = {"pattern_matcher": False, **settings}
+    patches = {"pattern_matcher": False, **_known_vector_support(), **settings}
     # Its C++ wrapper crashes on an op that returns a list of one tensor, as `pypto::fused` does.
     patches["cpp_wrapper"] = False
     theirs = patches.get(HOOK, getattr(config, HOOK)) or []
@@ -43,6 +45,16 @@ def compile_with_inductor(
         list(theirs) if isinstance(theirs, list | tuple) else [theirs], report
     )
     return compile_fx(module, example_inputs, config_patches=patches)
+
+
+def _known_vector_support() -> dict[str, Any]:
+    """Settings that spare Inductor its trial builds, of seconds for each instruction set.
+
+    They ask whether torch's library was built for the CPU's vectors, and torch can say that itself.
+    """
+    best = "AVX512" if "avx512" in available_instruction_sets() else "AVX2"
+    is_known = torch.backends.cpu.get_cpu_capability() == best
+    return {"cpp.vec_isa_ok": True} if is_known and config.cpp.vec_isa_ok is None else {}
 
 
 class FusionPass(CustomGraphPass):

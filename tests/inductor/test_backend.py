@@ -10,10 +10,12 @@ from inductor.harness import (
     run_script,
 )
 from support import randn
+from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.nn import functional as F
 
 import pypto_ops
+from pypto_ops.inductor import with_inductor
 
 
 def layer(x, w, b, r):
@@ -63,13 +65,37 @@ def test_modes_and_options(settings):
     check(layer, *layer_args(), **settings)
 
 
+@pytest.mark.parametrize(
+    ("sets", "capability", "setting", "expected"),
+    [
+        (["avx512", "avx2", "portable"], "AVX512", None, True),
+        (["avx2", "portable"], "AVX2", None, True),
+        (["avx512", "avx2", "portable"], "AVX2", None, None),
+        (["portable"], "DEFAULT", None, None),
+        (["avx2", "portable"], "AVX2", False, False),
+    ],
+)
+def test_trial_builds_are_skipped_only_if_torch_runs_on_the_widest_vectors(
+    sets, capability, setting, expected, monkeypatch
+):
+    def compile_fx(module, inputs, config_patches):
+        with config.patch(config_patches):
+            return config.cpp.vec_isa_ok
+
+    monkeypatch.setattr(with_inductor, "compile_fx", compile_fx)
+    monkeypatch.setattr(with_inductor, "available_instruction_sets", lambda: sets)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    with config.patch({"cpp.vec_isa_ok": setting}):
+        assert with_inductor.compile_with_inductor(None, [], {}, None) is expected
+
+
 def test_a_global_cpp_wrapper_setting_is_harmless_in_both_directions():
     args = [x.requires_grad_() for x in layer_args()]
 
     def gradients(function):
         return lambda *args: torch.autograd.grad(function(*args).square().sum(), args)
 
-    with torch._inductor.config.patch(cpp_wrapper=True):
+    with config.patch(cpp_wrapper=True):
         grads = gradients(torch.compile(layer, backend="pypto"))(*args)
     assert_same_results(grads, gradients(layer), *args)
 
