@@ -8,8 +8,8 @@
 #include <array>
 #include <utility>
 
+#include "host/parts.h"
 #include "host/shuffle.h"
-#include "host/view.h"
 
 namespace pypto {
 
@@ -202,7 +202,6 @@ void microkernel(const MicroTile& tile) {
   } while (++i < count);
 }
 
-using Microkernel = void (*)(const MicroTile&);
 using Microkernels = std::array<Microkernel, kRows * kVectors>;
 
 template <class Kind, int... I>

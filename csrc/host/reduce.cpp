@@ -3,70 +3,14 @@
 
 #include "host/core.h"
 #include "host/elements.h"
-#include "host/functions.h"
+#include "host/parts.h"
 #include "host/recording.h"
-#include "host/shuffle.h"
 #include "host/vector.h"
 
 namespace pypto {
 namespace {
 
 thread_local Storage spare_rows;
-
-// A vector of partial results, whose lanes together make up the result for one line.
-template <class T, class Function>
-PYPTO_INLINE auto reduce_line(const T* line, int64_t length, typename Lanes<T>::Value neutral,
-                              Function combine) {
-  constexpr int64_t kStep = kCount<T>;
-  auto total = neutral;
-  int64_t i = 0;
-  const auto at = [&](int part) PYPTO_LAMBDA { return load_lanes<T>(line + i + part * kStep); };
-  for (; i + kParts * kStep <= length; i += kParts * kStep)
-    total = combine(total, tree(at, combine));
-  for (; i + kStep <= length; i += kStep) total = combine(total, at(0));
-  if (i == length) return total;
-  return combine(total, first_lanes(load_lanes<T>(line + i, length - i), length - i, neutral));
-}
-
-template <class T, class Function>
-void reduce_rows(const View& out, const View& src, bool is_sum, Function combine) {
-  using V = typename Lanes<T>::Value;
-  constexpr int64_t kStep = kCount<T>;
-  V partials[kStep];
-  for_each_vector<kStep>(src.rows, [&](int64_t first, int64_t count) {
-    for (int64_t i = 0; i < count; ++i) {
-      const T* line = reinterpret_cast<const T*>(src.at(first + i, 0));
-      partials[i] =
-          reduce_line(line, src.cols, is_sum ? V{} : load_lanes<T>(line, 1)[0] - V{}, combine);
-    }
-    if (is_sum || count <= 2) {
-      for (int64_t i = 0; i < count; ++i) {
-        const V total = is_sum ? sum_of_lanes(partials[i]) : fold<kStep>(partials[i], combine);
-        store_lanes<T>(out.at(0, first + i), total, 1);
-      }
-      return;
-    }
-    // Transposed, the partials of all these rows are combined at once.
-    std::fill(partials + count, partials + kStep, V{});
-    char* const square = reinterpret_cast<char*>(partials);
-    Square::load_transposed(square, sizeof(V)).store(square, sizeof(V));
-    for (int width = kStep / 2; width > 0; width /= 2) {
-      for (int i = 0; i < width; ++i) partials[i] = combine(partials[i], partials[i + width]);
-    }
-    store_lanes<T>(out.at(0, first), partials[0], count);
-  });
-}
-
-template <class T, class Function>
-void reduce_columns(const View& out, const View& src, Function combine) {
-  for_each_vector<kCount<T>>(src.cols, [&](int64_t col, int64_t count) {
-    auto total = load_lanes<T>(src.at(0, col), count);
-    for (int64_t row = 1; row < src.rows; ++row) {
-      total = combine(total, load_lanes<T>(src.at(row, col), count));
-    }
-    store_lanes<T>(out.at(0, col), total, count);
-  });
-}
 
 // For the rare cases. It combines the rows of `src`, rounding at each step.
 void reduce_slowly(const View& out, const View& src, op::Binary function) {
@@ -84,17 +28,7 @@ void reduce_into(const View& target, const View& source, bool by_row, op::Binary
     return by_row ? reduce_slowly(target.transposed(), source.transposed(), function)
                   : reduce_slowly(target, source, function);
   }
-  with_float_type(source.dtype, [&](auto type) {
-    using T = decltype(type);
-    const auto run = [&](auto combine) {
-      if (!by_row) return reduce_columns<T>(target, source, combine);
-      reduce_rows<T>(target, source, function == op::add, combine);
-    };
-    if (function == op::add) return run([](auto a, auto b) { return a + b; });
-    if (function == op::maximum)
-      return run([](auto a, auto b) { return lanewise<op::maximum>(a, b); });
-    run([](auto a, auto b) { return lanewise<op::minimum>(a, b); });
-  });
+  elementwise_for(source.dtype).reduce(target, source, by_row, function);
 }
 
 // One whole vector for each row, holding that row's value in every lane.

@@ -30,6 +30,18 @@ class Input {
   int64_t mask_;
 };
 
+template <class T, class Function, class... Inputs>
+void map(const View& view, Function function, Inputs... inputs) {
+  const int64_t lines = view.lines(), length = view.length(), line_bytes = view.line_bytes();
+  char* out = view.data;
+  for (int64_t line = 0; line < lines; ++line, out += line_bytes) {
+    for_each_vector<kCount<T>>(length, [&](int64_t i, int64_t count) PYPTO_LAMBDA {
+      store_lanes<T>(out + i * sizeof(T), function(inputs.template load<T>(line, i, count)...),
+                     count);
+    });
+  }
+}
+
 void fill(const View& out, Scalar value);
 void apply(op::Unary function, const View& out, Input src);
 void apply(op::Binary function, const View& out, Input left, Input right);

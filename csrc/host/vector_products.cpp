@@ -8,6 +8,7 @@
 #include "host/lookahead.h"
 #include "host/microkernel.h"
 #include "host/pack.h"
+#include "host/parts.h"
 
 namespace pypto {
 namespace {
@@ -31,17 +32,6 @@ __attribute__((noinline)) Workspace& workspace() {
   return own;
 }
 
-const Microkernels& microkernels_for(DataType dtype) {
-  switch (compute_type(dtype)) {
-    case DataType::BF16:
-      return kMicrokernels<Bf16Pairs>;
-    case DataType::FP32:
-      return kMicrokernels<FloatWords>;
-    default:
-      return kMicrokernels<Int8Quads>;
-  }
-}
-
 int64_t vectors_in_panel(int64_t lanes) { return (next_panel_lanes(lanes) + kLanes - 1) / kLanes; }
 
 std::uint32_t find_excess(const View& rows, int64_t row) {
@@ -59,7 +49,7 @@ std::uint32_t find_excess(const View& rows, int64_t row) {
 // With `is_even`, `sums` is within one panel, and its lines are whole however few lanes are used.
 void multiply_pass(const Sums& sums, const View& rows, const char* panels, DataType dtype,
                    bool accumulates, int64_t chain, bool is_even = false) {
-  const Microkernels& kernels = microkernels_for(dtype);
+  const Microkernel* const kernels = products_for(dtype).microkernels;
   Lookahead& lookahead = workspace().lookahead;
   const View& out = sums.partial;
   const int64_t depth = rows.cols, lanes = out.cols, whole_row_bytes = sums.whole.line_bytes();

@@ -33,13 +33,17 @@ def cache_key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:_KEY_DIGITS]
 
 
+def entry_path(name: str, key: str) -> Path:
+    return cache_directory() / f"{name}-{key}.so"
+
+
 def cached_library(name: str, key: str, build: Callable[[Path], None]) -> Path:
     """The shared library for `key`. On a miss, `build` must write the path that it is given.
 
     That path is in a private directory, and is renamed into place once it is whole. So processes
     need no lock: two that race build the same bytes, and the second replaces the first.
     """
-    path = cache_directory() / f"{name}-{key}.so"
+    path = entry_path(name, key)
     _in_use.add(path)
     try:
         _require_private(path.parent)
@@ -86,8 +90,8 @@ def entries(name: str = "*") -> list[Path]:
 
 def clear() -> int:
     """Removes the entries and counts them. Others' files, and builds under way, stay."""
-    found = [*entries(), *cache_directory().glob(f"tuning-{'[0-9a-f]' * _KEY_DIGITS}.txt")]
-    for path in (*found, *cache_directory().glob(f"tuning-{_ANY_KEY}.txt")):
+    found = [*entries(), *cache_directory().glob(f"tuning-{_ANY_KEY}.txt")]
+    for path in found:
         path.unlink(missing_ok=True)
     _remove_abandoned_builds()
     return len(found)

@@ -27,4 +27,5 @@ class CpuTarget:
 
 def build_executable(kernel: Kernel, timeout: float, traced: bool) -> HostExecutable:
     code = generate(kernel, traced)
-    return HostExecutable(code.legend, build_kernel(kernel.name, code.source, timeout))
+    library = build_kernel(kernel.name, code.source, code.parts, timeout)
+    return HostExecutable(code.legend, library)

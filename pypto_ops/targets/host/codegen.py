@@ -31,6 +31,7 @@ from pypto_ops.targets.c_family import (
     variables_of,
 )
 from pypto_ops.targets.host.loops import FUNCTION_NAMES, LoopWriter
+from pypto_ops.targets.host.parts import Part, parts_for
 from pypto_ops.targets.host.placement import placements
 from pypto_ops.targets.host.recording import is_recordable
 from pypto_ops.targets.host.registers import CallWriter, address_expression
@@ -47,6 +48,7 @@ _ORDERING_FAMILIES = ("flag", "mutex", "barrier")
 class HostCode:
     source: str
     legend: Legend
+    parts: list[Part]
 
 
 def generate(kernel: n.Kernel, traced: bool) -> HostCode:
@@ -55,7 +57,8 @@ def generate(kernel: n.Kernel, traced: bool) -> HostCode:
     body = "".join(line + "\n" for line in printer.file())
     includes = "".join(f'#include "host/{name}.h"\n' for name in sorted(printer.headers))
     source = f"{includes}\n{body}"
-    return HostCode(source, Legend(kernel, printer.sites, printer.slots, printer.pointers))
+    legend = Legend(kernel, printer.sites, printer.slots, printer.pointers)
+    return HostCode(source, legend, parts_for(kernel, printer.headers))
 
 
 class _HostPrinter(CPrinter):

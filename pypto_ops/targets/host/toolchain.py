@@ -7,15 +7,19 @@ import functools
 import os
 import platform
 import shlex
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from pypto_ops.errors import ToolchainError
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.names import identifier
 from pypto_ops.locks import new_lock
-from pypto_ops.targets.cache import cache_key, cached_library
+from pypto_ops.targets.cache import cache_key, cached_library, entry_path
 from pypto_ops.targets.compiler import CSRC, Compiler
+from pypto_ops.targets.host.parts import Part, engine
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
@@ -41,13 +45,9 @@ _ENGINE_FLAGS = (
 )
 # A kernel's arithmetic must round as it is written.
 _KERNEL_FLAGS = ("-O1", "-ffp-contract=off")
-# Vector functions and SIMT are a fifth of the build, which waits for a kernel that uses them.
-_EXTRA_HEADERS = ("registers", "threads")
-# A library's files are compiled in a few units, since their headers take longer than most of them.
-_UNITS = 4
-_SLOW_TO_COMPILE = ("vector", "reduce", "vector_products", "few_rows")
 _ENGINE_TIMEOUT = 1800
-_building_engine = new_lock()
+_building: dict[str, threading.Lock] = {}  # by the name of a part
+_T = TypeVar("_T")
 
 
 @functools.cache
@@ -90,57 +90,68 @@ def host_compiler() -> Compiler:
     return Compiler.find(command, "The cpu target needs a C++17 compiler: install g++, or set CXX.")
 
 
-def build_kernel(name: str, source: str, timeout: float) -> ctypes.CDLL:
+def build_kernel(name: str, source: str, parts: Sequence[Part], timeout: float) -> ctypes.CDLL:
     compiler = host_compiler()
-    libraries = [build_engine(compiler)]
-    if any(f'#include "host/{header}.h"' in source for header in _EXTRA_HEADERS):
-        libraries.append(_build_library("extras", compiler, _extra_files(), libraries))
+    libraries = _build_parts(compiler, parts)
 
     def build(output: Path) -> None:
         file = output.with_name("kernel.cpp")
         file.write_text(source)
         flags = (*_FLAGS, *_KERNEL_FLAGS, *feature_flags(instruction_set()), "-shared")
-        # The entry points are the engine's, so even a kernel that calls none of it is linked to it.
+        # A kernel may call none of these, yet needs the engine's entry points and parts' loops.
         compiler.run(
             [*flags, "-I", CSRC, file, "-Wl,--no-as-needed", *libraries, "-o", output], timeout
         )
 
-    # The library refers to the engine by its path, which covers the compiler, csrc and the CPU.
-    key = cache_key(source, str(libraries[0]), _KERNEL_FLAGS)
+    # The library refers to the parts by their paths, which cover the compiler, csrc and the CPU.
+    key = cache_key(source, libraries, _KERNEL_FLAGS)
     return ctypes.CDLL(str(cached_library(identifier(name)[:64], key, build)))
 
 
 def build_engine(compiler: Compiler) -> Path:
-    files = set((CSRC / "host").glob("*.cpp")) - _extra_files()
-    return _build_library("engine", compiler, files, [])
+    return _build_part(compiler, instruction_set(), engine())
 
 
-def _extra_files() -> set[Path]:
-    return {*(CSRC / "host").glob("register_*.cpp"), CSRC / "host" / "threads.cpp"}
-
-
-def _build_library(name: str, compiler: Compiler, files: set[Path], needed: list[Path]) -> Path:
+def _build_parts(compiler: Compiler, parts: Sequence[Part]) -> list[Path]:
     isa = instruction_set()
-    flags = (*_FLAGS, *_ENGINE_FLAGS, *feature_flags(isa))
+    build = functools.partial(_build_part, compiler, isa)
+    # A warm cache must need no thread, since none can start once Python has begun to exit.
+    missing = [part for part in parts if not entry_path(*_entry(compiler, isa, part)).exists()]
+    _side_by_side(build, missing)
+    return list(map(build, parts))
+
+
+def _side_by_side(function: Callable[[_T], Path], items: Iterable[_T]) -> list[Path]:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(function, items))
+
+
+def _part_flags(isa: str) -> tuple[str, ...]:
+    return (*_FLAGS, *_ENGINE_FLAGS, *feature_flags(isa))
+
+
+def _entry(compiler: Compiler, isa: str, part: Part) -> tuple[str, str]:
+    key = cache_key(_sources(), part, compiler.identity, _part_flags(isa), platform.machine())
+    return f"{part.name}-{isa}", key
+
+
+def _build_part(compiler: Compiler, isa: str, part: Part) -> Path:
+    """It is linked to no other part. A kernel brings together all that it needs."""
 
     def build(output: Path) -> None:
-        def compile_together(unit: list[Path]) -> Path:
-            source = output.with_name(unit[0].name)
-            source.write_text("".join(f'#include "host/{file.name}"\n' for file in unit))
-            result = source.with_suffix(".o")
+        def compile_unit(index: int) -> Path:
+            source, result = output.with_name(f"{index}.cpp"), output.with_name(f"{index}.o")
+            source.write_text(part.units[index])
+            flags = _part_flags(isa)
             compiler.run([*flags, "-I", CSRC, "-c", source, "-o", result], _ENGINE_TIMEOUT)
             return result
 
-        ordered = sorted(files, key=lambda file: (file.stem not in _SLOW_TO_COMPILE, file))
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            objects = list(pool.map(compile_together, (ordered[i::_UNITS] for i in range(_UNITS))))
-        linked: list[str | Path] = ["-shared", "-Wl,-Bsymbolic", *objects, *needed]
-        compiler.run([*linked, "-o", output], _ENGINE_TIMEOUT)
+        objects = _side_by_side(compile_unit, range(len(part.units)))
+        compiler.run(["-shared", "-Wl,-Bsymbolic", *objects, "-o", output], _ENGINE_TIMEOUT)
 
-    key = cache_key(_engine_sources(), compiler.identity, flags, platform.machine(), needed)
     try:
-        with _building_engine:
-            return cached_library(f"{name}-{isa}", key, build)
+        with _building.setdefault(part.name, new_lock()):
+            return cached_library(*_entry(compiler, isa, part), build)
     except ToolchainError as error:
         choices = ", ".join(available_instruction_sets())
         raise ToolchainError(
@@ -150,6 +161,6 @@ def _build_library(name: str, compiler: Compiler, files: set[Path], needed: list
 
 
 @functools.cache
-def _engine_sources() -> str:
+def _sources() -> str:
     files = sorted((CSRC / "host").iterdir())
     return cache_key([(file.name, file.read_bytes()) for file in files])

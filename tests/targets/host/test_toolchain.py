@@ -9,7 +9,7 @@ from support import load_module, poisoned
 import pypto_ops
 import pypto_ops.language as pl
 from pypto_ops.targets.compiler import CSRC
-from pypto_ops.targets.host import toolchain
+from pypto_ops.targets.host import parts, toolchain
 
 
 def make_kernel(value, **options):
@@ -111,7 +111,14 @@ def test_a_launch_releases_the_gil():
 @pytest.mark.parametrize("name", toolchain.available_instruction_sets())
 def test_the_engine_builds_without_warnings(name, tmp_path):
     flags = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror", *toolchain.feature_flags(name)]
-    files = sorted((CSRC / "host").glob("*.cpp"))
+    dtypes = pl.DT_FP32, pl.DT_BF16, pl.DT_FP16, pl.DT_INT8
+    for_dtypes = [
+        *(parts.for_dtype("products", dtype) for dtype in (*dtypes, pl.DT_FP8E5M2)),
+        *(parts.for_dtype("elementwise", dtype) for dtype in (*dtypes, pl.DT_UINT64)),
+    ]
+    for part in for_dtypes:
+        (tmp_path / f"{part.name}.cpp").write_text("".join(part.units))
+    files = sorted([*(CSRC / "host").glob("*.cpp"), *tmp_path.iterdir()])
     command = [*toolchain.host_compiler().command, *flags, "-I", CSRC, "-c", *files]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
