@@ -186,64 +186,6 @@ PYPTO_INLINE auto holds(op::Compare function, V a, V b) {
   }
 }
 
-// Loops take this many vectors in step, whose independent chains of ops hide each op's latency.
-constexpr int kParts = kVectorBytes == 64 ? 4 : 2;
-
-// A tree shortens both the chain of latencies and that of roundings.
-template <class Part, class Function>
-PYPTO_INLINE auto tree(Part part, Function combine) {
-  const auto first = combine(part(0), part(1));
-  if constexpr (kParts == 2) return first;
-  if constexpr (kParts == 4) return combine(first, combine(part(2), part(3)));
-}
-
-template <class V>
-PYPTO_INLINE V first_lanes(V lanes, int64_t count, V otherwise) {
-  V numbers = {};
-  PYPTO_UNROLL
-  for (unsigned lane = 0; lane < sizeof(V) / sizeof(lanes[0]); ++lane) numbers[lane] = lane;
-  return numbers < V{} + std::decay_t<decltype(lanes[0])>(count) ? lanes : otherwise;
-}
-
-template <int Distance, class V, std::size_t... Lane>
-PYPTO_INLINE V swap_lanes(V lanes, std::index_sequence<Lane...>) {
-  return V{lanes[Lane ^ Distance]...};
-}
-
-// Leaves in the first lane the combination of the first Width lanes.
-template <int Width, class V, class Function>
-PYPTO_INLINE V fold(V lanes, Function combine) {
-  if constexpr (Width == 1) {
-    return lanes;
-  } else {
-    const V upper =
-        swap_lanes<Width / 2>(lanes, std::make_index_sequence<sizeof(V) / sizeof(lanes[0])>{});
-    return fold<Width / 2>(combine(lanes, upper), combine);
-  }
-}
-
-// In fp64, so that it rounds once. These additions have the largest operands of a row's sum.
-PYPTO_INLINE Floats sum_of_lanes(Floats lanes) {
-  using Doubles = Vector<double>;
-#if defined(__AVX2__)
-  // Left to itself, GCC converts a quarter at a time, by way of the stack.
-  Doubles low, high;
-#if defined(__AVX512F__)
-  asm("vcvtps2pd %t2, %0; vextractf64x4 $1, %2, %t1; vcvtps2pd %t1, %1"
-      : "=&v"(low), "=v"(high)
-      : "v"(lanes));
-#else
-  asm("vcvtps2pd %x2, %0; vextractf128 $1, %2, %x1; vcvtps2pd %x1, %1"
-      : "=&x"(low), "=x"(high)
-      : "x"(lanes));
-#endif
-#else
-  const Doubles low = {lanes[0], lanes[1]}, high = {lanes[2], lanes[3]};
-#endif
-  const Doubles pairs = low + high;
-  return splat(fold<kLanes / 2>(pairs, [](Doubles a, Doubles b) PYPTO_LAMBDA { return a + b; })[0]);
-}
-
 // The ops on integers alone are rare, so they work on one element at a time.
 template <class T>
 T bitwise(op::Binary function, T a, T b) {

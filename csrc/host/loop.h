@@ -1,7 +1,7 @@
 // For generated loops that carry each vector through a whole run of elementwise ops in registers.
 #pragma once
 
-#include "host/functions.h"
+#include "host/folds.h"
 
 namespace pypto {
 
@@ -171,34 +171,39 @@ PYPTO_INLINE Batch<N> choose(Test<Function, N> test, Batch<N> if_set, Batch<N> i
   });
 }
 
-// The reduction of a row, in the order that reduce.cpp has.
+// The reduction of a row, in the order that part_elementwise.h has.
 template <op::Binary Function>
 class Total {
  public:
   template <int N>
   PYPTO_INLINE void take(Batch<N> values, Stretch<N> at) {
     if constexpr (N < kParts) {
-      for (Floats part : values.parts)
-        total_ = combine(total_, first_lanes(part, at.count, neutral()));
+      for (Floats part : values.parts) {
+        const Floats used = first_lanes(part, at.count, neutral());
+        if (!kIsSum) nans_.note(used, used);
+        total_ = combine(total_, used);
+      }
     } else {
+      PYPTO_UNROLL
+      for (int i = 0; !kIsSum && i < N; i += 2) nans_.note(values.parts[i], values.parts[i + 1]);
       total_ = combine(total_, tree([&](int i) PYPTO_LAMBDA { return values.parts[i]; }, combine));
     }
   }
 
-  PYPTO_INLINE Floats lanes() const { return total_; }
-
-  static PYPTO_INLINE Floats fold_lanes(Floats lanes) {
-    return Function == op::add ? sum_of_lanes(lanes) : fold<kLanes>(lanes, combine);
-  }
+  PYPTO_INLINE Floats lanes() const { return kIsSum ? total_ : nans_.spoil(total_); }
 
  private:
-  static constexpr auto combine = [](Floats a, Floats b)
-                                      PYPTO_LAMBDA { return lanewise<Function>(a, b); };
+  static constexpr bool kIsSum = Function == op::add;
+  // An extreme leaves NaN to `nans_`, which halves its instructions.
+  static constexpr auto combine = [](Floats a, Floats b) PYPTO_LAMBDA {
+    return kIsSum ? a + b : Function == op::maximum ? at_least(a, b) : at_most(a, b);
+  };
   static PYPTO_INLINE Floats neutral() {
-    return splat(Function == op::add ? 0 : (Function == op::maximum ? -1 : 1) * __builtin_inff());
+    return splat(kIsSum ? 0 : (Function == op::maximum ? -1 : 1) * __builtin_inff());
   }
 
   Floats total_ = neutral();
+  NanLanes nans_;
 };
 
 // Folding a row's lanes is one long chain of latencies. So rows wait, and are folded side by side.
@@ -206,16 +211,20 @@ template <op::Binary Function, class T>
 class Totals {
  public:
   PYPTO_INLINE void take(Total<Function> total, Lines to, int64_t row, int64_t rows) {
-    const int64_t last = std::uint64_t(row) % kMost;
+    const int64_t last = std::uint64_t(row) % kLanes;
     waiting_[last] = total.lanes();
-    if (last + 1 < kMost && row + 1 < rows) return;
-    for (int64_t i = 0; i <= last; ++i)
-      store_first<T>(to[row - last + i], Total<Function>::fold_lanes(waiting_[i]));
+    if (last + 1 == kLanes || row + 1 == rows) store({to[row - last], to.stride}, last + 1);
   }
 
  private:
-  static constexpr int64_t kMost = 32;
-  Floats waiting_[kMost];
+  // Out of line, since a kernel's loops share it and would take longer to build.
+  __attribute__((noinline)) void store(Lines to, int64_t count) const {
+    if (count == kLanes && to.stride == sizeof(T))
+      return store_lanes<T>(to.data, reduce_each<Function>(waiting_));
+    for (int64_t i = 0; i < count; ++i) store_first<T>(to[i], reduce_lanes<Function>(waiting_[i]));
+  }
+
+  Floats waiting_[kLanes];
 };
 
 // A value as a later op would read it back from a tile of T.

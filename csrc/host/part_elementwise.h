@@ -1,7 +1,7 @@
 // The loops of elementwise ops and reductions, for one dtype. See parts.h.
 #pragma once
 
-#include "host/functions.h"
+#include "host/folds.h"
 #include "host/parts.h"
 #include "host/shuffle.h"
 
@@ -124,32 +124,18 @@ PYPTO_INLINE auto reduce_line(const T* line, int64_t length, typename Lanes<T>::
   return combine(total, first_lanes(load_lanes<T>(line + i, length - i), length - i, neutral));
 }
 
-template <class T, class Function>
-void reduce_rows(const View& out, const View& src, bool is_sum, Function combine) {
-  using V = typename Lanes<T>::Value;
-  constexpr int64_t kStep = kCount<T>;
-  V partials[kStep];
-  for_each_vector<kStep>(src.rows, [&](int64_t first, int64_t count) {
+template <class T, op::Binary Function>
+void reduce_rows(const View& out, const View& src) {
+  Floats partials[kLanes];
+  for_each_vector<kLanes>(src.rows, [&](int64_t first, int64_t count) {
     for (int64_t i = 0; i < count; ++i) {
       const T* line = reinterpret_cast<const T*>(src.at(first + i, 0));
-      partials[i] =
-          reduce_line(line, src.cols, is_sum ? V{} : load_lanes<T>(line, 1)[0] - V{}, combine);
+      const Floats neutral = Function == op::add ? Floats{} : splat(load_lanes<T>(line, 1)[0]);
+      partials[i] = reduce_line(line, src.cols, neutral, kCombine<Function>);
     }
-    if (is_sum || count <= 2) {
-      for (int64_t i = 0; i < count; ++i) {
-        const V total = is_sum ? sum_of_lanes(partials[i]) : fold<kStep>(partials[i], combine);
-        store_lanes<T>(out.at(0, first + i), total, 1);
-      }
-      return;
-    }
-    // Transposed, the partials of all these rows are combined at once.
-    std::fill(partials + count, partials + kStep, V{});
-    char* const square = reinterpret_cast<char*>(partials);
-    Square::load_transposed(square, sizeof(V)).store(square, sizeof(V));
-    for (int width = kStep / 2; width > 0; width /= 2) {
-      for (int i = 0; i < width; ++i) partials[i] = combine(partials[i], partials[i + width]);
-    }
-    store_lanes<T>(out.at(0, first), partials[0], count);
+    if (count == kLanes) return store_lanes<T>(out.at(0, first), reduce_each<Function>(partials));
+    for (int64_t i = 0; i < count; ++i)
+      store_lanes<T>(out.at(0, first + i), reduce_lanes<Function>(partials[i]), 1);
   });
 }
 
@@ -164,16 +150,17 @@ void reduce_columns(const View& out, const View& src, Function combine) {
   });
 }
 
+template <class T, op::Binary Function>
+void reduce_along(const View& target, const View& source, bool by_row) {
+  if (by_row) return reduce_rows<T, Function>(target, source);
+  reduce_columns<T>(target, source, kCombine<Function>);
+}
+
 template <class T>
 void reduce_floats(const View& target, const View& source, bool by_row, op::Binary function) {
-  const auto run = [&](auto combine) {
-    if (!by_row) return reduce_columns<T>(target, source, combine);
-    reduce_rows<T>(target, source, function == op::add, combine);
-  };
-  if (function == op::add) return run([](auto a, auto b) { return a + b; });
-  if (function == op::maximum)
-    return run([](auto a, auto b) { return lanewise<op::maximum>(a, b); });
-  run([](auto a, auto b) { return lanewise<op::minimum>(a, b); });
+  if (function == op::add) return reduce_along<T, op::add>(target, source, by_row);
+  if (function == op::maximum) return reduce_along<T, op::maximum>(target, source, by_row);
+  reduce_along<T, op::minimum>(target, source, by_row);
 }
 
 template <class T>

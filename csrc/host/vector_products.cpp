@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "host/few_rows.h"
-#include "host/functions.h"
+#include "host/folds.h"
 #include "host/kept.h"
 #include "host/lookahead.h"
 #include "host/microkernel.h"

@@ -134,3 +134,52 @@ def test_an_extreme_element_changes_no_other(dtype):
         assert torch.equal(result[mixed == x], plain[mixed == x])
         close = {"atol": 2**-149, "rtol": torch.finfo(dtype).eps, "equal_nan": True}
         torch.testing.assert_close(result, expected, **close)
+
+
+def make_row_reduction(function):
+    Matrix = pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_FP32]
+
+    @pl.jit()
+    def kernel(x: Matrix, out: Matrix):
+        rows = x.shape[0]
+        values, scratch = (
+            tile(0, pl.DT_FP32, x.shape, [40, 160]),
+            tile(4, pl.DT_FP32, x.shape, [40, 160]),
+        )
+        kind = pl.TileType([40, 1], pl.DT_FP32, layout=pl.DN)
+        column = pl.make_tile_group(type=kind, addrs=0x10000, mutex_ids=[8]).current()
+        pl.set_validshape(column, [rows, 1])
+        with pl.section_vector():
+            pl.load(values, x, [0, 0])
+            pl.mul(values, values, 2.0)
+            function(column, values, scratch)
+            pl.store(out, column, [0, 0])
+
+    return kernel
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize(
+    ("function", "reference"),
+    [(pl.row_sum, torch.sum), (pl.row_max, torch.amax), (pl.row_min, torch.amin)],
+)
+def test_rows_reduce_alike_in_a_group_and_alone(function, reference):
+    kernel = make_row_reduction(function)
+
+    def run(x, target="cpu"):
+        with pypto_ops.target(target):
+            kernel(x, out := poisoned(len(x), 1))
+        return out
+
+    exactly = {"atol": 0, "rtol": 0, "equal_nan": True}
+    for cols in (1, 64, 149):
+        x = randn(37, cols)
+        for row, extreme in enumerate([torch.nan, torch.inf, -torch.inf, torch.nan] * 4):
+            x[2 * row + 3, 11 * row % cols] = extreme
+        result = run(x)
+        torch.testing.assert_close(
+            result, reference(2 * x.double(), 1, True).float(), equal_nan=True
+        )
+        torch.testing.assert_close(result, run(x, "sim"), **exactly)
+        torch.testing.assert_close(result, torch.cat([run(row) for row in x.split(1)]), **exactly)
+    assert "Totals<" in pypto_ops.emit(kernel, x, result, target="cpu")
