@@ -133,11 +133,12 @@ PYPTO_INLINE void store_batch(char* row, Stretch<N> at, Batch<N> values) {
   });
 }
 
-// Hardware foresees rows that follow one another, but not a tile's rows in a wider tensor.
+// Hardware foresees long rows, and those that follow one another, but not short rows of a wider
+// tensor.
 template <class T, int N>
 PYPTO_INLINE void prefetch_later_row(Lines lines, int64_t row, int64_t cols, Stretch<N> at) {
-  constexpr int64_t kRowsAhead = 6, kSize = sizeof(T);
-  if (lines.stride <= cols * kSize) return;
+  constexpr int64_t kRowsAhead = 6, kLongRowBytes = 2048, kSize = sizeof(T);
+  if (lines.stride <= cols * kSize || cols * kSize >= kLongRowBytes) return;
   PYPTO_UNROLL
   for (int i = 0; i < N * kLanes * kSize; i += kCacheLine)
     __builtin_prefetch(lines[row + kRowsAhead] + at.start * kSize + i);
