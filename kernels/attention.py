@@ -110,7 +110,7 @@ def set_up_rows(ub, dtype, width, split):
     )
 
 
-def receive_scores(ub, state, t, at):
+def receive_scores_and_peaks(ub, state, t, at):
     """Fills `ub.scores`, and `state.latest` with each row's largest."""
     receive(ub.inbox)
     if at.my_rows > 0:
@@ -202,7 +202,7 @@ def weigh_block(inputs, l1, ub, state, t, at, step):
         multiply(l1.score_feed, scores, queries, keys, at.rows, t.head_size, at.cols, False)
         send(ub.inbox, scores)
     with pl.section_vector():
-        receive_scores(ub, state, t, at)
+        receive_scores_and_peaks(ub, state, t, at)
         claim_weights()
         block = l1.weights.next()
         if at.my_rows > 0:

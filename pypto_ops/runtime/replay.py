@@ -195,6 +195,8 @@ def _describe(args: Sequence[Any], parts: list[Any], tensors: list[Tensor]) -> N
         elif type(arg) is Tensor or isinstance(arg, Tensor):  # the first test is much quicker
             tensors.append(arg)
             parts += (arg.shape, arg.stride(), arg.dtype, arg.is_cpu or arg.device)
+        elif isinstance(arg, float | complex | bool):
+            parts.append(repr(arg))  # -0.0 equals 0.0, True equals 1, and NaN equals nothing
         else:
             parts.append(arg)
 

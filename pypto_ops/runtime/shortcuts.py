@@ -45,6 +45,8 @@ class Shortcuts:
     def add(self, args: Sequence[Any], tensors: Sequence[Tensor], route: Route) -> None:
         if len(set(map(id, tensors))) < len(tensors):
             return  # the guards turn down a tensor that is given twice
+        if any(type(x) is float and x == 0 for x in args):
+            return  # the other zero would pass for it
         if self.run is _nothing:  # until now there may have been no engine
             getters = operator.attrgetter("shape"), Tensor.data_ptr, self._setting_getters
             table = (self._known, None, Tensor, list, _PLAIN_TYPES, *getters, tally.count_launch)

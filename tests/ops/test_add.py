@@ -103,3 +103,11 @@ def test_forward_mode_is_refused():
     x = torch.ones(3)
     with pytest.raises(pypto_ops.LaunchError, match="forward-mode"):
         torch.func.jvp(lambda x: add(x, x), (x,), (x,))
+
+
+def test_a_repeated_call_tells_equal_alphas_apart():
+    x, y = torch.full((3,), -0.0), torch.ones(3)
+    for alpha in (0.0, -0.0, 0, 1.0, 1):
+        for _ in range(4):
+            ours, eager = torch.ops.pypto.add(x, y, alpha), torch.add(x, y, alpha=alpha)
+            assert torch.equal(ours.view(torch.int32), eager.view(torch.int32))
