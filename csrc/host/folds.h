@@ -89,8 +89,9 @@ PYPTO_INLINE auto fold_each(Source vector, Function combine) {
     const auto a = fold_each<Width, 2 * Distance, First>(vector, combine);
     const auto b = fold_each<Width, 2 * Distance, First + Distance>(vector, combine);
     constexpr auto kAll = std::make_index_sequence<Width>{};
-    return combine(blend<Distance>(a, b, kAll),
-                   swap_lanes<Distance>(blend<Distance>(b, a, kAll), kAll));
+    // The lower lane comes first, since an extreme of two zeros keeps the first one's sign.
+    return combine(blend<Distance>(a, swap_lanes<Distance>(b, kAll), kAll),
+                   blend<Distance>(swap_lanes<Distance>(a, kAll), b, kAll));
   }
 }
 
@@ -136,8 +137,9 @@ class NanLanes {
     seen_ |= (a != a) | (b != b);
 #endif
   }
-  // A lane with all its bits set is a NaN.
-  PYPTO_INLINE Floats spoil(Floats values) const { return Floats(Ints(values) | seen_); }
+  PYPTO_INLINE Floats spoil(Floats values) const {
+    return seen_ ? splat(__builtin_nanf("")) : values;
+  }
 
  private:
   Ints seen_ = {};

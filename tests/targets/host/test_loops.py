@@ -136,17 +136,17 @@ def test_an_extreme_element_changes_no_other(dtype):
         torch.testing.assert_close(result, expected, **close)
 
 
-def make_row_reduction(function):
-    Matrix = pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_FP32]
+def make_row_reduction(function, dtype):
+    Matrix = pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], dtype]
 
     @pl.jit()
     def kernel(x: Matrix, out: Matrix):
         rows = x.shape[0]
         values, scratch = (
-            tile(0, pl.DT_FP32, x.shape, [40, 160]),
-            tile(4, pl.DT_FP32, x.shape, [40, 160]),
+            tile(0, dtype, x.shape, [40, 160]),
+            tile(4, dtype, x.shape, [40, 160]),
         )
-        kind = pl.TileType([40, 1], pl.DT_FP32, layout=pl.DN)
+        kind = pl.TileType([48, 1], dtype, layout=pl.DN)
         column = pl.make_tile_group(type=kind, addrs=0x10000, mutex_ids=[8]).current()
         pl.set_validshape(column, [rows, 1])
         with pl.section_vector():
@@ -163,23 +163,22 @@ def make_row_reduction(function):
     ("function", "reference"),
     [(pl.row_sum, torch.sum), (pl.row_max, torch.amax), (pl.row_min, torch.amin)],
 )
-def test_rows_reduce_alike_in_a_group_and_alone(function, reference):
-    kernel = make_row_reduction(function)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_rows_reduce_alike_in_a_group_and_alone(function, reference, dtype):
+    kernel = make_row_reduction(function, FROM_TORCH[dtype])
 
     def run(x, target="cpu"):
         with pypto_ops.target(target):
-            kernel(x, out := poisoned(len(x), 1))
+            kernel(x, out := poisoned(len(x), 1, dtype=dtype))
         return out
 
-    exactly = {"atol": 0, "rtol": 0, "equal_nan": True}
-    for cols in (1, 64, 149):
-        x = randn(37, cols)
+    for cols in (1, 3, 64, 149):
+        x = randn(37, cols, dtype=dtype)
         for row, extreme in enumerate([torch.nan, torch.inf, -torch.inf, torch.nan] * 4):
             x[2 * row + 3, 11 * row % cols] = extreme
-        result = run(x)
-        torch.testing.assert_close(
-            result, reference(2 * x.double(), 1, True).float(), equal_nan=True
-        )
-        torch.testing.assert_close(result, run(x, "sim"), **exactly)
-        torch.testing.assert_close(result, torch.cat([run(row) for row in x.split(1)]), **exactly)
+        x[::3] = 0 * randn(13, cols)  # zeros of both signs
+        result, expected = run(x), reference(2 * x.double(), 1, True).to(dtype)
+        torch.testing.assert_close(result, expected, equal_nan=True)
+        for other in (run(x, "sim"), torch.cat([run(row) for row in x.split(1)])):
+            assert torch.equal(result.view(torch.uint8), other.view(torch.uint8))
     assert "Totals<" in pypto_ops.emit(kernel, x, result, target="cpu")
