@@ -33,17 +33,13 @@ def cache_key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:_KEY_DIGITS]
 
 
-def entry_path(name: str, key: str) -> Path:
-    return cache_directory() / f"{name}-{key}.so"
-
-
 def cached_library(name: str, key: str, build: Callable[[Path], None]) -> Path:
     """The shared library for `key`. On a miss, `build` must write the path that it is given.
 
     That path is in a private directory, and is renamed into place once it is whole. So processes
     need no lock: two that race build the same bytes, and the second replaces the first.
     """
-    path = entry_path(name, key)
+    path = cache_directory() / f"{name}-{key}.so"
     _in_use.add(path)
     try:
         _require_private(path.parent)

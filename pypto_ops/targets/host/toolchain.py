@@ -8,7 +8,7 @@ import os
 import platform
 import shlex
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -17,7 +17,7 @@ from pypto_ops.errors import ToolchainError
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.names import identifier
 from pypto_ops.locks import new_lock
-from pypto_ops.targets.cache import cache_key, cached_library, entry_path
+from pypto_ops.targets.cache import cache_key, cached_library
 from pypto_ops.targets.compiler import CSRC, Compiler
 from pypto_ops.targets.host.parts import Part, engine
 
@@ -92,7 +92,7 @@ def host_compiler() -> Compiler:
 
 def build_kernel(name: str, source: str, parts: Sequence[Part], timeout: float) -> ctypes.CDLL:
     compiler = host_compiler()
-    libraries = _build_parts(compiler, parts)
+    libraries = _side_by_side(functools.partial(_build_part, compiler, instruction_set()), parts)
 
     def build(output: Path) -> None:
         file = output.with_name("kernel.cpp")
@@ -112,46 +112,35 @@ def build_engine(compiler: Compiler) -> Path:
     return _build_part(compiler, instruction_set(), engine())
 
 
-def _build_parts(compiler: Compiler, parts: Sequence[Part]) -> list[Path]:
-    isa = instruction_set()
-    build = functools.partial(_build_part, compiler, isa)
-    # A warm cache must need no thread, since none can start once Python has begun to exit.
-    missing = [part for part in parts if not entry_path(*_entry(compiler, isa, part)).exists()]
-    _side_by_side(build, missing)
-    return list(map(build, parts))
-
-
-def _side_by_side(function: Callable[[_T], Path], items: Iterable[_T]) -> list[Path]:
+def _side_by_side(function: Callable[[_T], Path], items: Sequence[_T]) -> list[Path]:
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return list(pool.map(function, items))
-
-
-def _part_flags(isa: str) -> tuple[str, ...]:
-    return (*_FLAGS, *_ENGINE_FLAGS, *feature_flags(isa))
-
-
-def _entry(compiler: Compiler, isa: str, part: Part) -> tuple[str, str]:
-    key = cache_key(_sources(), part, compiler.identity, _part_flags(isa), platform.machine())
-    return f"{part.name}-{isa}", key
+        try:
+            results = pool.map(function, items)
+        except RuntimeError:  # a pool takes no work once the main thread has returned
+            pass
+        else:
+            return list(results)
+    return list(map(function, items))
 
 
 def _build_part(compiler: Compiler, isa: str, part: Part) -> Path:
     """It is linked to no other part. A kernel brings together all that it needs."""
+    flags = (*_FLAGS, *_ENGINE_FLAGS, *feature_flags(isa))
 
     def build(output: Path) -> None:
         def compile_unit(index: int) -> Path:
             source, result = output.with_name(f"{index}.cpp"), output.with_name(f"{index}.o")
             source.write_text(part.units[index])
-            flags = _part_flags(isa)
             compiler.run([*flags, "-I", CSRC, "-c", source, "-o", result], _ENGINE_TIMEOUT)
             return result
 
         objects = _side_by_side(compile_unit, range(len(part.units)))
         compiler.run(["-shared", "-Wl,-Bsymbolic", *objects, "-o", output], _ENGINE_TIMEOUT)
 
+    key = cache_key(_sources(), part, compiler.identity, flags, platform.machine())
     try:
         with _building.setdefault(part.name, new_lock()):
-            return cached_library(*_entry(compiler, isa, part), build)
+            return cached_library(f"{part.name}-{isa}", key, build)
     except ToolchainError as error:
         choices = ", ".join(available_instruction_sets())
         raise ToolchainError(

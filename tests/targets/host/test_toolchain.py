@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 import threading
 
 import pytest
@@ -33,6 +34,26 @@ def test_a_warm_cache_runs_no_compiler_and_an_edit_is_a_miss(monkeypatch):
     assert result_of(make_kernel(1.5)) == 1.5
     with pytest.raises(TypeError, match="NoneType"):
         result_of(make_kernel(int.from_bytes(os.urandom(7), "little")))
+
+
+LATE_BUILD = """\
+import threading
+from pypto_ops.targets.host import parts, toolchain
+
+def build():
+    threading.main_thread().join()
+    part = parts.Part("small", ("int one = 1;", "int two = 2;"))
+    library = toolchain.build_kernel("late", "int three = 3;", [part], 60)
+    print(hasattr(library, "two"))
+
+threading.Thread(target=build).start()
+"""
+
+
+def test_parts_build_after_the_main_thread_has_returned(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYPTO_CACHE_DIR", str(tmp_path))
+    result = subprocess.run([sys.executable, "-c", LATE_BUILD], capture_output=True, text=True)
+    assert result.stdout == "True\n", result.stderr
 
 
 def test_a_kernel_that_does_nothing(host_target):
