@@ -48,9 +48,10 @@ def compile_with_inductor(
 
 
 def _known_vector_support() -> dict[str, Any]:
-    """Settings that spare Inductor its trial builds, of seconds for each instruction set.
+    """Settings that spare Inductor its slowest trial builds, of seconds for each instruction set.
 
-    They ask whether torch's library was built for the CPU's vectors, and torch can say that itself.
+    They ask whether torch and the compiler can use the CPU's vectors. Torch can say so itself, and
+    our engine needs a compiler that can.
     """
     best = "AVX512" if "avx512" in available_instruction_sets() else "AVX2"
     is_known = torch.backends.cpu.get_cpu_capability() == best

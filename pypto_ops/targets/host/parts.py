@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir.dtypes import INTEGERS, DataType
 from pypto_ops.ir.enums import AtomicType, MemorySpace
-from pypto_ops.ir.tile_type import TileType
 from pypto_ops.targets.c_family import scalar_type
 from pypto_ops.targets.compiler import CSRC
 
 # Files are compiled in a few units, since their headers take longer than most of them.
 _UNITS = 4
-_COMPUTING_FAMILIES = ("unary", "binary", "reduce", "expand", "partial", "fused")
+_COMPUTING_FAMILIES = ("unary", "binary", "select", "expand", "partial", "fused")
 # As `with_type` in elements.h has them.
 _ELEMENTS = {
     DataType.FP32: "float",
@@ -42,9 +41,9 @@ def parts_for(kernel: n.Kernel, headers: Collection[str]) -> list[Part]:
     operand_spaces = MemorySpace.Left, MemorySpace.Right
     multiplied = {tile.dtype for tile in groups if tile.target_memory in operand_spaces}
     statements = (s for program in kernel.programs for s in n.walk(program.body))
-    computed = {dtype for s in statements if isinstance(s, n.Op) for dtype in _computed_in(s)}
+    computed = {_computed_in(s) for s in statements if isinstance(s, n.Op)}
     parts = [for_dtype("products", dtype) for dtype in multiplied]
-    parts += [for_dtype("elementwise", dtype) for dtype in computed]
+    parts += [for_dtype("elementwise", dtype) for dtype in computed if dtype]
     if "registers" in headers or "threads" in headers:
         parts.append(_of_files("extras", _extra_files()))
     return [engine(), *sorted(parts)]
@@ -58,21 +57,19 @@ def for_dtype(family: str, dtype: DataType) -> Part:
     return Part(f"{family}-{dtype.to_string()}", (unit,))
 
 
-def _computed_in(op: n.Op) -> Iterator[DataType]:
-    """The dtypes in which the op may run an elementwise loop or a reduction."""
+def _computed_in(op: n.Op) -> DataType | None:
+    """The dtype in which the op may run an elementwise loop or a reduction."""
     family, args = op.definition.family, op.args
     adds = args.get("atomic") is AtomicType.AtomicAdd
-    if family in ("compare", "select"):
-        operands = [args["lhs"]]  # and not the mask
+    if family == "compare":
+        operand = args["lhs"]
+    elif family == "reduce":
+        operand = args["src"]
     elif family in _COMPUTING_FAMILIES or adds or args.get("relu_pre_mode") is not None:
-        operands = list(args.values())
+        operand = next(iter(args.values()))  # the destination
     else:
-        return
-    for value in operands:
-        if isinstance(value, n.Tensor):
-            yield value.dtype
-        elif isinstance(value, n.Expr) and isinstance(value.type, TileType):
-            yield value.type.dtype
+        return None
+    return operand.dtype if isinstance(operand, n.Tensor) else operand.type.dtype
 
 
 def _extra_files() -> set[str]:

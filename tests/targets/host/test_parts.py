@@ -1,4 +1,4 @@
-"""A process that has loaded a part keeps it, so only these tests would notice that one is left out."""
+"""A process that has loaded a part keeps it, which hides a missing one from other tests."""
 
 import pytest
 import torch
@@ -22,9 +22,19 @@ def copies(x):
         pl.expands(narrow, 1.0)
 
 
-def adds(x):
+def computes(x):
     with pl.section_vector():
-        pl.add(tile(0, pl.DT_INT32), tile(1, pl.DT_INT32), 1)
+        half, single = tile(0, pl.DT_FP16), tile(1, pl.DT_FP32)
+        short, whole = tile(2, pl.DT_INT16), tile(3, pl.DT_INT32)
+        pl.neg(half, half)
+        pl.addc(single, single, single, single)
+        pl.partadd(short, short, short)
+        pl.add(whole, whole, 1)
+
+
+def expands(x):
+    with pl.section_vector():
+        pl.col_expand_add(tile(0, pl.DT_FP32), tile(1, pl.DT_FP32), tile(2, pl.DT_FP32, rows=1))
 
 
 def reduces(x):
@@ -56,16 +66,27 @@ def stores_through_a_relu(x):
         pl.store(x, tile(0, pl.DT_FP32, S.Acc), [0, 0], relu_pre_mode=pl.ReluPreMode.NormalRelu)
 
 
+def moves_through_a_relu(x):
+    mode, relu = pl.AccToVecMode.SingleModeVec0, pl.ReluPreMode.NormalRelu
+    with pl.section_cube():
+        sums = tile(0, pl.DT_FP32, S.Acc)
+        pl.move(tile(1, pl.DT_FP32), sums, acc_to_vec_mode=mode, relu_pre_mode=relu)
+    with pl.section_vector():
+        pass
+
+
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
         (copies, []),
-        (adds, ["elementwise-int32"]),
+        (computes, [f"elementwise-{name}" for name in ("fp16", "fp32", "int16", "int32")]),
+        (expands, ["elementwise-fp32"]),
         (reduces, ["elementwise-fp32"]),
         (selects, ["elementwise-fp16", "elementwise-fp32"]),
         (stores_atomically, ["elementwise-fp16"]),
         (multiplies, ["products-bf16"]),
-        (stores_through_a_relu, ["elementwise-fp16", "elementwise-fp32"]),
+        (stores_through_a_relu, ["elementwise-fp16"]),
+        (moves_through_a_relu, ["elementwise-fp32"]),
     ],
 )
 def test_a_kernel_links_the_loops_of_the_dtypes_that_it_computes_in(body, expected):
