@@ -56,13 +56,12 @@ def _cpu_cost(problem: Problem, rows: int, cols: int, workers: int) -> float:
     lanes, lines, length = (rows, cols, problem.n) if problem.trans_b else (cols, rows, problem.m)
     count = ceil_div(problem.tiles(rows, cols), workers)
     packs = ceil_div(count, ceil_div(length, lines))
-    # Cores seldom keep pace, and a share of the last tile is lost in waiting.
-    turns = count + 0.25 * (workers > 1)
     if problem.has_amx:
         packing, streaming, spilling = _AMX_COSTS[problem.element_bytes]
         spills = lanes * problem.k * problem.element_bytes > _AMX_CACHE_BYTES
         each = _amx_extent(lines) * _amx_extent(lanes) + streaming * lines + 2048
-        return turns * each * (spilling if spills else 1) + packs * packing * lanes
+        # Cores seldom keep pace, and the last tile's share is lost in waiting.
+        return (count + 0.25) * each * (spilling if spills else 1) + packs * packing * lanes
     vectors = ceil_div(lanes, 16)
     # The register block is 6 lines by 4 vectors, and smaller ones do less for each load.
     sums = (lines + (lines % 6 > 0)) * (16 * vectors + 2 * ceil_div(vectors, 4))
@@ -72,7 +71,7 @@ def _cpu_cost(problem: Problem, rows: int, cols: int, workers: int) -> float:
     streaming = _TURN_COST if problem.trans_a and not problem.trans_b else _STREAM_COST
     streaming += _WIDEN_COST if problem.is_widened else 0
     each = sums * (1.04 if spills else 1) + streaming * lines + 512
-    return turns * each + packs * _PACK_COST * lanes
+    return count * each + packs * _PACK_COST * lanes
 
 
 def _amx_extent(size: int) -> int:
