@@ -98,7 +98,8 @@ def set_up_rows(ub, dtype, width, split):
     else:
         output = make_buffer(shape, dtype, pl.ND, base + 2 * size, 10)
     return pl.make_tuple(
-        seeks_peak_early=width <= 128,  # wider heads leave a GPU no registers for it
+        # Larger shares of a block leave a GPU no registers for it.
+        seeks_peak_early=width <= 128 and ub.rows <= 64,
         peaks=peaks,
         totals=totals,
         latest=latest,

@@ -46,7 +46,6 @@ def test_without_an_npu_it_gives_no_figure(tmp_path):
 
 @pytest.mark.slow
 def test_every_case_is_checked_tabled_and_plotted(tmp_path):
-    pytest.importorskip("matplotlib")
     sizes = ["--tokens", 40, "--heads", 1, "--rounds", 1]
     result = python("-c", DRY_RUN, *sizes, "--plot", tmp_path / "plot.svg")
     assert result.returncode == 0, result.stderr
