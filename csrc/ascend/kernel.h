@@ -16,56 +16,37 @@ using namespace pto;
 
 // Scalars
 
-template <class T>
-PYPTO_DEVICE T quotient(T a, T b) {
-  return T(a / b);
-}
+#define PYPTO_SCALAR PYPTO_DEVICE
+#include "ascend/scalars.h"
+#undef PYPTO_SCALAR
 
-template <class T>
-PYPTO_DEVICE T modulo(T a, T b) {
-  return T(a % b);
-}
-
-template <class T>
-PYPTO_DEVICE T smaller(T a, T b) {
-  return b < a ? b : a;
-}
-
-template <class T>
-PYPTO_DEVICE T larger(T a, T b) {
-  return a < b ? b : a;
-}
-
-PYPTO_DEVICE int64_t round_up(int64_t value, int64_t unit) {
-  return (value + unit - 1) / unit * unit;
-}
-
-// The scalar unit has no conversion for bf16, or between floats and unsigned integers.
-template <class To, class From>
-PYPTO_DEVICE To convert(From value) {
-  if constexpr (std::is_same_v<To, From>) {
-    return value;
-  } else if constexpr (std::is_same_v<From, bfloat16_t>) {
-    const uint32_t bits = uint32_t(__builtin_bit_cast(uint16_t, value)) << 16;
-    return convert<To>(__builtin_bit_cast(float, bits));
-  } else if constexpr (std::is_same_v<To, bfloat16_t>) {
-    const uint32_t bits = __builtin_bit_cast(uint32_t, convert<float>(value));
-    const bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
-    const uint32_t rounded = is_nan ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1);
-    return __builtin_bit_cast(bfloat16_t, uint16_t(rounded >> 16));
-  } else if constexpr (std::is_same_v<To, bool> ||
-                       std::is_integral_v<To> == std::is_integral_v<From>) {
-    return To(value);
-  } else if constexpr (std::is_integral_v<To>) {
-    return To(int64_t(float(value)));
-  } else {
-    return To(float(int64_t(value)));
-  }
-}
+// A SIMT function may call only functions that are marked for it. A kernel that has one asks here.
+#if defined(PYPTO_SIMT) && defined(__DAV_VEC__)
+namespace simt {
+#define PYPTO_SCALAR __simt_callee__ inline __attribute__((always_inline))
+#include "ascend/scalars.h"
+#undef PYPTO_SCALAR
+}  // namespace simt
+#endif
 
 // Stops the kernel where PTO-ISA would carry on and give a wrong answer.
 PYPTO_DEVICE void require(bool condition) {
   if (!condition) trap();
+}
+
+// An earlier op may have left these registers changed, and PTO-ISA's instructions rely on them.
+// The mode for floats that overflow stays, since it is the runtime's choice.
+PYPTO_DEVICE void reset_core(uint64_t control) {
+  constexpr uint64_t kOverflowMode = uint64_t(1) << 48;
+  set_ctrl(control | (get_ctrl() & kOverflowMode));
+  set_atomic_none();
+#if defined(__DAV_VEC__)
+  constexpr uint64_t kOnePass = uint64_t(1) << 21 | 1;
+  set_mask_norm();
+  set_vector_mask(~uint64_t(0), ~uint64_t(0));
+  set_loop_size_outtoub(kOnePass);
+  set_loop_size_ubtoout(kOnePass);
+#endif
 }
 
 // Tiles
@@ -211,6 +192,9 @@ PYPTO_DEVICE auto window(__gm__ T* first, int64_t rows, int64_t cols, int64_t pi
   using Steps =
       std::conditional_t<L == Layout::ND, Stride<1, 1, 1, DYNAMIC, 1>, Stride<1, 1, 1, 1, DYNAMIC>>;
   using Window = GlobalTensor<T, Sizes, Steps, L>;
+  // PTO-ISA works out a pitch's bytes in 32 bits.
+  const bool is_one_line = (L == Layout::ND ? rows : cols) <= 1;
+  require(is_one_line || uint64_t(pitch) < (uint64_t(1) << 31) / sizeof(T));
   return Operand<Window>{Window(first, Sizes(rows, cols), Steps(pitch))};
 }
 

@@ -11,9 +11,9 @@ from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import SaturationFlagMode
 from pypto_ops.ir.nodes import Expr
 from pypto_ops.ir.ops import sync
+from pypto_ops.ir.rules import CONTROL_AT_START
 from pypto_ops.ir.tile_type import is_int
 
-_AT_START = 1 << 60 | 1 << 3  # mirrored in csrc/host/core.h
 # Each flag's bit, and the value of it that means saturation.
 _FLAGS = {
     SaturationFlagMode.FLOAT: (48, 0),
@@ -61,7 +61,7 @@ def set_ctrl_spr(start_bit: int, end_bit: int, value: Any) -> None:
 def reset_ctrl_spr(start_bit: int, end_bit: int) -> None:
     """Gives those bits the values that they start with: 1 for bits 3 and 60, and else 0."""
     _field(start_bit, end_bit)
-    set_ctrl_spr(start_bit, end_bit, _AT_START >> start_bit)
+    set_ctrl_spr(start_bit, end_bit, CONTROL_AT_START >> start_bit)
 
 
 @intrinsic

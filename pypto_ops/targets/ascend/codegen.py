@@ -11,12 +11,13 @@ from pypto_ops.ir import nodes as n
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import CoreKind, MemorySpace, PipeType
 from pypto_ops.ir.names import Names, identifier
+from pypto_ops.ir.rules import CONTROL_AT_START
 from pypto_ops.ir.tile_type import TileType, initial_valid_shape
 from pypto_ops.targets.ascend import register_access, registers, sync
 from pypto_ops.targets.ascend.lowerings import LOWERINGS
 from pypto_ops.targets.ascend.printer import OperandPrinter, pointer_type, refusal
 from pypto_ops.targets.ascend.spelling import call, template, tile_type
-from pypto_ops.targets.ascend.threads import ThreadFunction, includes
+from pypto_ops.targets.ascend.threads import ThreadFunction, has_threads, includes, ub_bytes
 from pypto_ops.targets.c_family import (
     array_declarations,
     indent,
@@ -27,6 +28,7 @@ from pypto_ops.targets.c_family import (
 
 _GUARDS = {CoreKind.CUBE: "__DAV_CUBE__", CoreKind.VECTOR: "__DAV_VEC__"}
 _LONGEST_ARRAY_BY_VALUE = 64
+_TAKE_STATUS = "aclrtGetLastError(ACL_RT_THREAD_LEVEL)"
 
 
 def is_address(param: n.Param) -> bool:
@@ -41,6 +43,7 @@ def generate(kernel: n.Kernel) -> str:
 def _file(kernel: n.Kernel) -> Iterator[str]:
     names = Names()
     cells = {param: _cells(param, names[param]) for param in kernel.params}
+    yield from ["#define PYPTO_SIMT"] * has_threads(kernel)
     yield from ('#include "ascend/kernel.h"', *includes(kernel), "")
     calls = []
     for program in kernel.programs:
@@ -59,11 +62,13 @@ def _file(kernel: n.Kernel) -> Iterator[str]:
     yield from indent(_short_arrays(kernel.params, names))
     yield from (*calls, "}", "", "struct PyptoArguments {")
     yield from indent(f"{_cell_type(p)} {cell};" for p in cells for cell in cells[p])
-    yield from ("};", "")
-    yield 'extern "C" void pypto_launch(uint32_t blocks, void* stream, const PyptoArguments* a) {'
+    yield from ("};", "", '#include "acl/acl.h"', "")
+    yield 'extern "C" int pypto_launch(uint32_t blocks, void* stream, const PyptoArguments* a) {'
+    yield f"  {_TAKE_STATUS};  // which an earlier call may have left"
     arguments = [f"a->{cell}" for p in cells for cell in cells[p]]
-    yield from indent(_wrapped(f"{entry}<<<blocks, nullptr, stream>>>(", arguments, ");"))
-    yield "}"
+    ub = (has_threads(kernel) and ub_bytes(kernel)) or "nullptr"
+    yield from indent(_wrapped(f"{entry}<<<blocks, {ub}, stream>>>(", arguments, ");"))
+    yield from (f"  return {_TAKE_STATUS};", "}")
 
 
 def _cells(param: n.Param, name: str) -> list[str]:
@@ -136,7 +141,7 @@ class _ProgramPrinter(OperandPrinter):
         yield from _wrapped(f"AICORE inline void {name}(", declared, ") {")
         for tile, alias in self._slot_types.items():
             yield f"  using {alias} = Slot<{tile}, {self._mutex_count}>;"
-        yield from indent([*declarations, "", *body])
+        yield from indent([*declarations, "", f"reset_core({CONTROL_AT_START:#x});", *body])
         yield "}"
 
     def _slot_type(self, tile: TileType) -> str:

@@ -8,6 +8,7 @@ from pypto_ops.ir.dtypes import FP4, FP8, DataType
 from pypto_ops.ir.enums import FillPadMode, QuantMode, TensorLayout
 from pypto_ops.ir.nodes import Expr, Op
 from pypto_ops.ir.ops.table import is_tile
+from pypto_ops.ir.rules import MIN_ORDERED_FRACTALS
 from pypto_ops.targets.ascend.printer import OperandPrinter, refusal
 from pypto_ops.targets.ascend.spelling import call, constant, template
 
@@ -182,6 +183,9 @@ def product(p: OperandPrinter, op: Op) -> Iterator[str]:
         yield from _require_in_place(p, op, dst, acc)
     phase = op.args["phase"]
     yield p.unless_empty(call(template(name, phase) if phase else name, *operands), lhs, rhs)
+    # A mutex does not order the instructions of one pipe, and small products overtake each other.
+    fractals = f"({p.valid_shape(lhs)[0]} / 16) * ({p.valid_shape(rhs)[1]} / 16)"
+    yield f"if ({fractals} < {MIN_ORDERED_FRACTALS}) pipe_barrier(PIPE_M);"
 
 
 def _require_in_place(p: OperandPrinter, op: Op, dst: Expr, src: Expr) -> Iterator[str]:

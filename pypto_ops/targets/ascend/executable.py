@@ -38,13 +38,13 @@ class AscendExecutable:
         # With native alignment, as the stub's PyptoArguments has.
         self._pack = struct.Struct("@" + "".join(map(_format, kernel.params))).pack
         try:
-            self._launch = ctypes.CDLL(str(library)).pypto_launch
+            self._library = ctypes.CDLL(str(library))
         except OSError as error:
             raise ToolchainError(
                 f"cannot load {kernel.name}: {error}. Source CANN's set_env.sh first."
             ) from error
+        self._launch = self._library.pypto_launch
         self._launch.argtypes = (ctypes.c_uint32, ctypes.c_void_p, ctypes.c_char_p)
-        self._launch.restype = None
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
         if block_dim > self._most_blocks:
@@ -71,7 +71,13 @@ class AscendExecutable:
                 cells = [x for cell in cells for x in (cell if type(cell) is list else [cell])]
             # Reading the handle drains torch_npu's task queue, so it comes after the last torch op
             # and is never kept. Otherwise this launch could overtake the ops that make its inputs.
-            self._launch(block_dim, stream.npu_stream, self._pack(*cells))
+            status = self._launch(block_dim, stream.npu_stream, self._pack(*cells))
+        if status:
+            self._library.aclGetRecentErrMsg.restype = ctypes.c_char_p
+            reason = (self._library.aclGetRecentErrMsg() or b"").decode(errors="replace")
+            raise LaunchError(
+                f"{self._name}: CANN's runtime refused the launch with error {status}. {reason}"
+            )
 
     def _device(self, tensors: list[torch.Tensor], stream: Any) -> torch.device:
         if stream is None:

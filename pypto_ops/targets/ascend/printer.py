@@ -10,6 +10,7 @@ from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.names import Names
 from pypto_ops.ir.passes.origins import Origins
+from pypto_ops.ir.tile_type import initial_valid_shape
 from pypto_ops.targets.ascend.spelling import call, element_type
 from pypto_ops.targets.c_family import CPrinter, scalar_type
 
@@ -37,13 +38,25 @@ class OperandPrinter(CPrinter):
         self.short_counters: set[n.Expr] = set()  # of the loops in vector functions
         self._origins = Origins(program)
         self._narrowed_at_run_time: set[n.TileGroup] = set()
+        self._lacking_rows = {
+            group
+            for group in program.groups
+            if initial_valid_shape(group.type)[0] < group.type.shape[0]
+        }
         for op in n.walk(program.body):
             if isinstance(op, n.Op) and op.definition.name in ("set_validshape", "subview"):
-                if not all(isinstance(size, n.Const) for size in op.args.get("shape", [None])):
-                    self._narrowed_at_run_time.update(self.groups_of(op.args["tile"]))
+                tile, shape = op.args["tile"], op.args.get("shape", [None])
+                if not all(isinstance(size, n.Const) for size in shape):
+                    self._narrowed_at_run_time.update(self.groups_of(tile))
+                if not isinstance(shape[0], n.Const) or shape[0].value < tile.type.shape[0]:
+                    self._lacking_rows.update(self.groups_of(tile))
 
     def groups_of(self, tile: n.Expr) -> list[n.TileGroup]:
         return [group for group in self._origins.of(tile) if isinstance(group, n.TileGroup)]
+
+    def may_lack_rows(self, tile: n.Expr) -> bool:
+        """Whether its valid shape can have fewer rows than its shape."""
+        return not self._lacking_rows.isdisjoint(self.groups_of(tile))
 
     def unless_empty(self, statement: str, *tiles: n.Expr) -> str:
         doubtful = [t for t in tiles if self._narrowed_at_run_time.intersection(self.groups_of(t))]

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from pypto_ops.errors import CompileError
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir.dtypes import DataType
+from pypto_ops.ir.enums import MemorySpace
 from pypto_ops.ir.ops.table import is_tile
 from pypto_ops.ir.ops.threads import Update
+from pypto_ops.ir.rules import SIMT_UB_BYTES
+from pypto_ops.ir.tile_type import reserved_bytes
 from pypto_ops.targets.ascend.printer import OperandPrinter, pointer_type, refusal
 from pypto_ops.targets.ascend.spelling import call, element_type
 from pypto_ops.targets.c_family import indent, scalar_type, variables_of
@@ -19,6 +23,7 @@ _SYNCHRONIZATIONS = {
     "threadfence": "__threadfence",
     "threadfence_block": "__threadfence_block",
 }
+_ATOMICS = {"Xor": "atomicXOr"}  # where the intrinsic is not the update's name after "atomic"
 _FUNCTIONS = {
     "popcount": "__builtin_popcountll({})",
     "round_to_fp16": "convert<float>(convert<half>({}))",
@@ -58,9 +63,10 @@ class ThreadFunction(OperandPrinter):
             start += [f"const {_type(tile)} {name}{{{name}_data, {name}_rows, {name}_cols}};"]
         start += [f"{self.names[self._launch.counter]} = {_THREAD};"]
         bound = f"__launch_bounds__({self._launch.max_threads})"
+        yield "namespace simt {"
         yield f"__simt_vf__ {bound} inline void {call(self._name, *params)} {{"
         yield from indent([*start, *self.block(self._launch.body)])
-        yield from ("}", "")
+        yield from ("}", "}  // namespace simt", "")
 
     def invocation(self) -> str:
         args = [self._caller.bare(x) for x in self._numbers]
@@ -69,7 +75,7 @@ class ThreadFunction(OperandPrinter):
             args += [f"(__ubuf__ {_element(tile)}*)uint64_t({slot}->address)"]
             args += self._caller.valid_shape(tile)
         shape = f"cce::dim3{{{', '.join(map(str, self._launch.shape))}}}"
-        return call(f"cce::async_invoke<{self._name}>", shape, *args) + ";"
+        return call(f"cce::async_invoke<simt::{self._name}>", shape, *args) + ";"
 
     def expression(self, value: n.Expr) -> str:
         if isinstance(value, n.Call):
@@ -104,11 +110,34 @@ class ThreadFunction(OperandPrinter):
         if update := op.args.get("update"):
             given = value[:2] if update is Update.CAS else value[1:2]
             typed = (call(element_type(dtype), self.element(x, dtype)) for x in given)
-            place = call(f"atomic{update.name}", f"&{place}", *typed)
+            place = call(_ATOMICS.get(update.name, f"atomic{update.name}"), f"&{place}", *typed)
         if op.result is None:
             yield f"{place} = {self.element(value[0], dtype)};"
         else:
             yield f"{self.names[op.result]} = convert<{scalar_type(op.result.type)}>({place});"
+
+
+def has_threads(kernel: n.Kernel) -> bool:
+    return any(type(x) is n.Threads for program in kernel.programs for x in n.walk(program.body))
+
+
+def ub_bytes(kernel: n.Kernel) -> int:
+    """How much of the UB a launch with threads must ask for. The rest becomes their cache."""
+    groups = (group for program in kernel.programs for group in program.groups)
+    ends = {
+        group: max(group.addresses) + reserved_bytes(group.type)
+        for group in groups
+        if group.type.target_memory is MemorySpace.Vec and group.addresses
+    }
+    for group, end in ends.items():
+        if end > SIMT_UB_BYTES:
+            raise CompileError(
+                f"{group.name} ends at byte {end} of the UB, but a kernel with SIMT functions "
+                f"has only the first {SIMT_UB_BYTES}",
+                fix="use a smaller tile, fewer slots or a lower address",
+                location=group.location,
+            )
+    return max(ends.values(), default=0)
 
 
 def includes(kernel: n.Kernel) -> Iterator[str]:

@@ -94,7 +94,7 @@ class Toolchain:
         return cls(
             compiler,
             (*_FLAGS, *tuning, *(f"-I{directory}" for directory in includes)),
-            (f"-L{home / 'lib64'}", "-lruntime", "-lprofapi"),
+            (f"-L{home / 'lib64'}", "-lruntime", "-lprofapi", "-lascendcl"),
             (headers / "pto/pto-inst.hpp").stat().st_mtime_ns,
         )
 
@@ -130,4 +130,4 @@ def _architecture(kernel: Kernel) -> tuple[str, ...]:
 
 @functools.cache
 def _prelude() -> bytes:
-    return (CSRC / "ascend/kernel.h").read_bytes()
+    return b"".join(path.read_bytes() for path in sorted((CSRC / "ascend").glob("*.h")))

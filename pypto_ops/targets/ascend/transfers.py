@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pypto_ops.ir import scalars
-from pypto_ops.ir.dtypes import DataType
+from pypto_ops.ir.dtypes import DataType, size_of
 from pypto_ops.ir.enums import (
     AccToVecMode,
     AtomicType,
@@ -21,7 +21,14 @@ from pypto_ops.ir.nodes import Advance, Const, Convert, Expr, Op, PointerType, T
 from pypto_ops.ir.ops.fixpipe import DUAL_MODES
 from pypto_ops.ir.ops.memory import inserts, mirrors, tile_axes
 from pypto_ops.ir.ops.table import is_tile
-from pypto_ops.ir.tile_type import FRACTAL_ROWS, MX_LAYOUTS, TileType, elements_per_block
+from pypto_ops.ir.rules import FIXPIPE_LINE_BYTES
+from pypto_ops.ir.tile_type import (
+    FRACTAL_ROWS,
+    MX_LAYOUTS,
+    TileType,
+    elements_per_block,
+    pitch_mode,
+)
 from pypto_ops.targets.ascend.printer import OperandPrinter, refusal
 from pypto_ops.targets.ascend.spelling import call, element_type, template
 from pypto_ops.targets.c_family import scalar_type
@@ -134,9 +141,10 @@ def _is(value: Expr, number: int) -> bool:
 
 def move(p: OperandPrinter, op: Op) -> Iterator[str]:
     dst, src, offset = op.args["dst_tile"], op.args["src_tile"], op.args["offset"]
-    if src.type.target_memory is MemorySpace.Acc:
-        leave = _to_vector_cores if dst.type.target_memory is MemorySpace.Vec else _back_to_l1
-        yield leave(p, op, dst, src, offset)
+    if (src.type.target_memory, dst.type.target_memory) == (MemorySpace.Acc, MemorySpace.Vec):
+        yield from _to_vector_cores(p, op, dst, src, offset)
+    elif src.type.target_memory is MemorySpace.Acc:
+        yield _back_to_l1(p, op, dst, src, offset)
     elif src.type.target_memory is MemorySpace.Mat:
         yield _from_l1(p, op, dst, src, offset)
     elif dst.type.target_memory is MemorySpace.Mat:
@@ -239,7 +247,7 @@ def _back_to_l1(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any) -> s
     return p.unless_empty(text, src if is_insert else dst)
 
 
-def _to_vector_cores(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any) -> str:
+def _to_vector_cores(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any) -> Iterator[str]:
     mode = op.args["acc_to_vec_mode"] or AccToVecMode.SingleModeVec0
     relu = op.args["relu_pre_mode"] or ReluPreMode.NoRelu
     phase = op.args["phase"] or STPhase.Unspecified
@@ -251,15 +259,30 @@ def _to_vector_cores(p: OperandPrinter, op: Op, dst: Any, src: Any, offset: Any)
         rows = f"round_up({rows}, 2)"
     elif mode is AccToVecMode.DualModeSplitN:
         cols = f"round_up({cols}, 32)"
-    if offset is None:
-        function = template("move_to_vector", phase, mode, relu)
-        return p.unless_empty(call(function, p.tile(dst), p.tile(src, rows, cols), *scale), src)
+    extract = template("extract_to_vector", mode, relu)
+    if offset is not None:
+        if phase is not STPhase.Unspecified or inserts(dst.type, src.type):
+            raise refusal(op, "a move from Acc with an offset can only extract, and takes no phase")
+        text = call(extract, p.tile(dst), p.tile(src, rows, cols), *map(p.bare, offset), *scale)
+        yield p.unless_empty(text, src if mode in DUAL_MODES else dst)
+        return
 
-    if phase is not STPhase.Unspecified or inserts(dst.type, src.type):
-        raise refusal(op, "a move from Acc with an offset can only extract, and takes no phase")
-    function = template("extract_to_vector", mode, relu)
-    text = call(function, p.tile(dst), p.tile(src, rows, cols), *map(p.bare, offset), *scale)
-    return p.unless_empty(text, src if mode in DUAL_MODES else dst)
+    line = FIXPIPE_LINE_BYTES // size_of(dst.type.dtype)
+    if dst.type.layout is _DN:
+        rows = f"round_up({rows}, {line})"
+    elif dst.type.layout is _ND and mode is not AccToVecMode.DualModeSplitN:
+        cols = f"round_up({cols}, {line})"
+    source = p.tile(src, rows, cols)
+    # TMOV goes by the destination's layout to find the source's pitch, and TEXTRACT by its type.
+    is_misread = p.may_lack_rows(src) and (dst.type.layout is _NZ) == bool(pitch_mode(src.type))
+    if is_misread and dst.type.layout is _ND and phase is STPhase.Unspecified:
+        target = p.tile(dst) if mode in DUAL_MODES else p.tile(dst, rows, cols)
+        yield p.unless_empty(call(extract, target, source, 0, 0, *scale), src)
+        return
+    if is_misread:
+        yield p.unless_empty(f"require(round_up({rows}, 16) == {src.type.shape[0]})", src)
+    function = template("move_to_vector", phase, mode, relu)
+    yield p.unless_empty(call(function, p.tile(dst), source, *scale), src)
 
 
 def describe(p: OperandPrinter, op: Op) -> Iterator[str]:

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).parent
-LAUNCH = re.compile(r"(\w+)<<<blocks, nullptr, stream>>>\(")
+LAUNCH = re.compile(r"(\w+)<<<blocks, \w+, stream>>>\(")
 SIMULATOR_FLAGS = ["-std=c++23", "-O0", "-pthread", "-D__CPU_SIM", "-DPTO_CPU_SIM_ENABLE_BF16"]
 
 
@@ -28,7 +28,7 @@ def main(arguments):
         time.sleep(600)
 
     source = Path(next(word for word in arguments if word.endswith(".cpp"))).read_text()
-    includes = [word for word in arguments if word.startswith("-I")]
+    includes = [word for word in arguments if word.startswith("-I")] + [f"-I{HERE}"]
     output = Path(arguments[arguments.index("-o") + 1])
     if "--simulate" in arguments:
         command, source = simulated(source, includes)

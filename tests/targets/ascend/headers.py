@@ -11,6 +11,12 @@ from pypto_ops.targets.compiler import CSRC
 _UNDECLARED = re.compile(r"^(\S+):(\d+):(\d+): error: use of undeclared identifier '(\w+)'", re.M)
 _LAUNCH_STUB = re.compile(r"^struct PyptoArguments.*", re.M | re.S)
 _CANN_HEADER = re.compile(r'^#include "simt_api/.*', re.M)  # <cmath> stands in for it
+# clang warns of a deprecated function only where the caller is not one too, as a SIMT one is not.
+_ONLY_FOR_THE_CORE = """
+#include <pto/pto-inst.hpp>
+#undef AICORE
+#define AICORE __attribute__((deprecated("a SIMT function cannot call it")))
+"""
 _FLAGS = ["-std=c++17", "-fsyntax-only", "-fdelayed-template-parsing", "-ferror-limit=0"]
 
 
@@ -25,7 +31,7 @@ class HeaderCheck:
 
     def errors(self, *sources):
         """What clang reports, on either kind of core. Warnings in our own code count too."""
-        parts = ['#include "ascend/kernel.h"']
+        parts = [_ONLY_FOR_THE_CORE, "#define PYPTO_SIMT", '#include "ascend/kernel.h"']
         for i, source in enumerate(sources):
             device_code = _CANN_HEADER.sub("", _LAUNCH_STUB.sub("", source))
             parts.append(

@@ -109,6 +109,9 @@ void set_mask_count();
 void set_mask_norm();
 void set_vector_mask(uint64_t high, uint64_t low);
 void set_ctrl(uint64_t);
+void set_atomic_none();
+void set_loop_size_outtoub(uint64_t);
+void set_loop_size_ubtoout(uint64_t);
 uint64_t sbitset0(uint64_t word, int bit);
 uint64_t sbitset1(uint64_t word, int bit);
 template <class Pointer, class... Options>
@@ -123,7 +126,7 @@ auto async_invoke(dim3, Args... args) -> decltype(Function(args...));
 extern const cce::dim3 threadIdx, blockDim;
 #define ATOMIC(name) template <class P, class T, class... U> T atomic##name(P* place, T, U...);
 ATOMIC(Add) ATOMIC(Sub) ATOMIC(Max) ATOMIC(Min) ATOMIC(Exch) ATOMIC(CAS) ATOMIC(Inc) ATOMIC(Dec)
-ATOMIC(And) ATOMIC(Or) ATOMIC(Xor)
+ATOMIC(And) ATOMIC(Or) ATOMIC(XOr)
 #define SHUFFLE(name) template <class T> T name(T value, int32_t lane, int32_t width);
 SHUFFLE(__shfl) SHUFFLE(__shfl_up) SHUFFLE(__shfl_down) SHUFFLE(__shfl_xor)
 #define REDUCE(name) template <class T> T __reduce_##name(T value);

@@ -180,6 +180,16 @@ def test_blocks_that_wait_for_each_other_must_fit_the_chip():
     assert [launch[0] for launch in log()] == [56]
 
 
+def test_a_launch_that_the_runtime_refuses_raises(monkeypatch):
+    takes_one(npu(8))
+    with monkeypatch.context() as refusing:
+        refusing.setenv("FAKE_REFUSAL", "107003")
+        with pytest.raises(pypto_ops.LaunchError, match=r"takes_one: .* 107003\. told to refuse"):
+            takes_one(npu(8))
+    takes_one(npu(8))
+    assert len(log()) == 2
+
+
 def test_cpu_tensors_are_refused():
     with pytest.raises(pypto_ops.LaunchError, match="cannot run on cpu tensors"):
         takes_one(torch.zeros(8))

@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <type_traits>
 
+#include "acl/acl.h"
+
 #define __global__
 #define __gm__
 #define AICORE
@@ -17,6 +19,10 @@ struct Recorder {
 
   template <class... T>
   void operator()(T... arguments) const {
+    if (const char* refusal = std::getenv("FAKE_REFUSAL")) {
+      last_error = std::atoi(refusal);
+      return;
+    }
     std::FILE* log = std::fopen(std::getenv("FAKE_LAUNCHES"), "a");
     std::fprintf(log, "[%u", blocks);
     print(log, stream);

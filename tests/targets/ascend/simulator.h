@@ -296,6 +296,9 @@ void matmul_bias(Tiles&... tiles) {
 enum { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE, CACHELINE_OUT, CACHELINE_UB };
 inline void set_mask_count() {}
 #define set_ctrl(...)
+#define set_atomic_none()
+#define set_loop_size_outtoub(...)
+#define set_loop_size_ubtoout(...)
 
 inline void get_buf(pipe_t pipe, int id, int) {
   sim::check(!(sim::held[pipe] >> id & 1), "one pipe took a mutex twice");

@@ -66,6 +66,7 @@ AICORE inline void run_vector(__gm__ float* x_1, __gm__ float* out_1) {
   int64_t i_1{};
   VecSlot1* tile_1{};
 
+  reset_core(0x1000000000000008);
   halves_cursor_1 = 1;
   for (i_1 = 0; i_1 < 4; i_1 += 1) {
     halves_cursor_1 = (halves_cursor_1 + 1) % 2;
@@ -96,8 +97,12 @@ struct PyptoArguments {
   uint8_t* out_1;
 };
 
-extern "C" void pypto_launch(uint32_t blocks, void* stream, const PyptoArguments* a) {
+#include "acl/acl.h"
+
+extern "C" int pypto_launch(uint32_t blocks, void* stream, const PyptoArguments* a) {
+  aclrtGetLastError(ACL_RT_THREAD_LEVEL);  // which an earlier call may have left
   shared_ids_kernel<<<blocks, nullptr, stream>>>(a->x_1, a->out_1);
+  return aclrtGetLastError(ACL_RT_THREAD_LEVEL);
 }
 """,
     )
@@ -113,7 +118,7 @@ def test_the_cube_signals_and_awaits_both_vector_cores(variants):
 #if defined(__DAV_CUBE__)
 wait_intra_block(PIPE_MTE1, 0);
 wait_intra_block(PIPE_MTE1, 0 + 16);
-move_to_vector<STPhase::Unspecified, AccToVecMode::DualModeSplitM, ReluPreMode::NoRelu>(*tile(by_rows_1), *tile(sums_1, round_up(sums_1->rows, 2), sums_1->cols));
+move_to_vector<STPhase::Unspecified, AccToVecMode::DualModeSplitM, ReluPreMode::NoRelu>(*tile(by_rows_1), *tile(sums_1, round_up(sums_1->rows, 2), round_up(sums_1->cols, 8)));
 move_to_vector<STPhase::Unspecified, AccToVecMode::DualModeSplitN, ReluPreMode::NoRelu>(*tile(by_cols_1), *tile(sums_1, sums_1->rows, round_up(sums_1->cols, 32)));
 set_intra_block(PIPE_FIX, 1);
 set_intra_block(PIPE_FIX, 1 + 16);

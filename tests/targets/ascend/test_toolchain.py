@@ -46,8 +46,8 @@ def test_the_command_line(fake_cann, kernel, flags):
     assert command[:2] == flags
     includes = {f"-I{fake_cann}/include", f"-I{fake_cann}/pkg_inc/runtime", f"-I{CSRC}"}
     assert {"-shared", "-DREGISTER_BASE", "--cce-auto-sync=off", *includes} < set(command)
-    assert command[-6].endswith("kernel.cpp")
-    assert command[-5:-1] == [f"-L{fake_cann}/lib64", "-lruntime", "-lprofapi", "-o"]
+    assert command[-7].endswith("kernel.cpp")
+    assert command[-6:-1] == [f"-L{fake_cann}/lib64", "-lruntime", "-lprofapi", "-lascendcl", "-o"]
 
 
 def test_a_build_is_reused_until_the_flags_or_the_headers_change(fake_cann, monkeypatch):

@@ -1,0 +1,13 @@
+"""Limits of the 950's instructions that PTO-ISA neither states nor checks.
+
+Each names its source. "Ascend C" is the manual in Huawei's asc-devkit.
+"""
+
+# Out of L0C into the UB, an ND row or a DN column is a multiple of this (Ascend C, "Fixpipe").
+FIXPIPE_LINE_BYTES = 32
+# Pipe M needs a barrier after a product of fewer whole 16 x 16 fractals (Ascend C, "Mmad").
+MIN_ORDERED_FRACTALS = 10
+# In a kernel with SIMT code, the rest of the UB is the threads' cache (PTO-ISA, "MSCATTER").
+SIMT_UB_BYTES = 216 * 1024
+# The control register as a kernel finds it (Ascend C, "InitSocState"). csrc/host/core.h mirrors it.
+CONTROL_AT_START = 1 << 60 | 1 << 3
