@@ -81,7 +81,6 @@ class Buffer {
     pending_.clear();
     skipped_.clear();
   }
-  void fill(char value) { std::memset(data_, value, capacity_); }
 
  private:
   struct Write {

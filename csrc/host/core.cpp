@@ -153,6 +153,12 @@ void note_inexact_division(Core& core) {
     sites.push_back(core.program->site);
 }
 
+int64_t watched_index(Core& core, int64_t index, int64_t size, int axis) {
+  if (index < 0 || index >= size)
+    core.launch.trace->add_hazard({0, Hazard::StrayIndex, core.program->site, size, axis, index});
+  return index;
+}
+
 int64_t integer_argument(const Core& core, int64_t cell) { return core.launch.scalars[cell]; }
 
 float real_argument(const Core& core, int64_t cell) {

@@ -140,6 +140,7 @@ struct Prepared {
   Print print;
   int64_t cell_count;
   // The cells follow. An Argument holds an index into `addresses`, nothing, and a size in bytes.
+  // If that size is zero, it holds an address in place of the index.
 };
 
 }  // namespace pypto

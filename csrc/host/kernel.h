@@ -5,6 +5,7 @@
 
 namespace pypto {
 
+constexpr unsigned kTicksPerCheck = 1024;
 void stop_if_asked(Core& core);
 
 // One core's run of a kernel. Its variables are members, so that it can stop at a cross-core wait.
@@ -26,7 +27,7 @@ class Program {
 
   // Each iteration of a loop starts with this, so that an endless one can be stopped.
   PYPTO_INLINE void tick() {
-    if (++ticks_ % 1024 == 0) stop_if_asked(core);
+    if (++ticks_ % kTicksPerCheck == 0) stop_if_asked(core);
   }
 
  private:
@@ -129,6 +130,8 @@ inline void retype(Core&, TileRef view, TileRef tile, Indices shape) {
 
 void begin_op(Core& core, PipeType pipe, std::uint32_t mutexes, int64_t value);
 void note_inexact_division(Core& core);
+// Returns `index`, and notes it if it is outside its axis.
+int64_t watched_index(Core& core, int64_t index, int64_t size, int axis);
 
 // Notes a division whose result on the device is not what it would be in Python.
 template <class T>

@@ -57,7 +57,7 @@ using Cores = std::deque<RunningCore>;
 void start_block(const Launch& launch, Block& block, int64_t index, Cores& cores) {
   const auto reset = [&](Buffer& buffer) {
     buffer.discard_pending();
-    if (launch.trace) buffer.fill(launch.trace->fill);
+    if (launch.trace) launch.trace->fill(buffer.at(0), buffer.hull().end - buffer.at(0));
   };
   const Kernel& kernel = launch.kernel;
   for (Buffer& buffer : block.ub) reset(buffer);
@@ -195,6 +195,7 @@ bool can_restart(const Kernel& kernel, const std::vector<bool>& is_stable) {
 }  // namespace
 
 void stop_if_asked(Core& core) {
+  if (core.launch.trace) core.launch.trace->count_iterations(kTicksPerCheck);
   Run& run = *core.launch.run;
   if (run.interrupts.poll() || core.block.index > run.failed_block)
     fail(FaultKind::Invalid, kNoArgument, "the launch was stopped");
@@ -257,9 +258,13 @@ extern "C" const Fault* pypto_replay(const Prepared* prepared, const int64_t* ad
   std::vector<int64_t> cells(pattern, pattern + prepared->cell_count);
   for (int i = 0; i < prepared->kernel->pointer_count; ++i) {
     int64_t* const argument = &cells[1 + 3 * i];
-    const int64_t address = argument[2] ? addresses[argument[0]] : 0;
-    argument[0] = argument[1] = address;
-    argument[2] = address ? address + argument[2] : 0;
+    // Without a size, the argument already is a null pointer or that of an empty tensor.
+    if (!argument[2]) {
+      argument[1] = argument[2] = argument[0];
+      continue;
+    }
+    argument[0] = argument[1] = addresses[argument[0]];
+    argument[2] += argument[0];
   }
   return pypto_launch(prepared->kernel, cells.data(), prepared->host, nullptr, prepared->print);
 }

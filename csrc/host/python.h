@@ -30,6 +30,7 @@ Object* PyErr_Occurred();
 extern Object* PyExc_Exception;
 Object* PyCFunction_NewEx(Method*, Object* self, Object* module);
 Object* PyObject_Type(Object*);
+Object* PyObject_GetAttr(Object*, Object* name);
 Object* PyObject_CallNoArgs(Object*);
 Object* PyObject_CallObject(Object*, Object* args);
 Object* PyObject_CallFunctionObjArgs(Object*, ...);
@@ -43,6 +44,7 @@ Object* PySequence_Tuple(Object*);
 Object* PyDict_GetItemWithError(Object*, Object* key);
 char* PyBytes_AsString(Object*);
 long long PyLong_AsLongLong(Object*);
+void* PyLong_AsVoidPtr(Object*);
 Object* PyLong_FromVoidPtr(const void*);
 }
 

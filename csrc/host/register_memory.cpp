@@ -123,7 +123,7 @@ const unsigned char* Call::read_outside(Place place, int64_t bytes) {
     footprints_->read(place, inside);
     footprints_->overrun(place, bytes - inside);
     const Trace& trace = *core_.launch.trace;
-    if (trace.fills_stale) std::memset(copy + inside, trace.fill, bytes - inside);
+    if (trace.fills_stale) trace.fill(copy + inside, bytes - inside);
   }
   return copy;
 }

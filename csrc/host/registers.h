@@ -169,4 +169,14 @@ inline void check_counter(int64_t start, int64_t stop) {
   }
 }
 
+// For the simulator. On the device a counter that steps past 65535 wraps, and its loop goes on.
+inline void check_last_step(int64_t start, int64_t stop, int64_t step) {
+  if (start < stop && step > 0xffff - (stop - 1 - (stop - 1 - start) % step)) {
+    fail(FaultKind::Invalid, kNoArgument,
+         "a loop in a vector function counts within 0 to 65535, but the last step of %ld on the "
+         "way to %ld passes that",
+         step, stop);
+  }
+}
+
 }  // namespace pypto::vf

@@ -34,6 +34,9 @@ class Shadow {
     stretches_.erase(std::next(first), last);
   }
 
+  // An estimate: each stretch is a node of a tree, with a short list of users.
+  int64_t bytes() const { return stretches_.size() * 128; }
+
  private:
   // A stretch runs from its key to the next key.
   using Stretches = std::map<char*, History>;

@@ -18,10 +18,21 @@ enum TableField {
   kPlainTypes,
   kShapeOf,
   kAddressOf,
+  kImplName,
+  kStorageGetters,
   kSettingGetters,
   kCountLaunch
 };
-enum ShortcutField { kPattern, kAreAlike, kSettings, kDistances, kAllocators, kSteps, kPickResult };
+enum ShortcutField {
+  kPattern,
+  kAreAlike,
+  kSettings,
+  kExtents,
+  kDistances,
+  kAllocators,
+  kSteps,
+  kPickResult
+};
 enum StepField { kPrepared, kRaiseFault };
 
 // Whether `args` are what the pattern spells out. If so, `tensors` has what stands where it has
@@ -58,6 +69,33 @@ bool suits(Tuple table, Tuple shortcut, Tuple args, std::vector<Object*>& tensor
   return true;
 }
 
+// Two functions of torch's stable C interface. A tensor is passed as the address of a pointer to
+// its TensorImpl.
+struct StorageGetters {
+  int (*bytes)(void** tensor, int64_t* result);
+  int (*offset)(void** tensor, int64_t* result);
+};
+
+struct Extent {
+  int64_t element_bytes, bytes;
+};
+
+// A storage can be resized under its tensor, and torch's guards do not look at it.
+bool have_storage(Tuple table, Object* packed_extents, const std::vector<Object*>& inputs) {
+  const auto* get =
+      reinterpret_cast<const StorageGetters*>(PyBytes_AsString(table[kStorageGetters]));
+  const auto* extent = reinterpret_cast<const Extent*>(PyBytes_AsString(packed_extents));
+  Object* const impl_name = table[kImplName];
+  for (Object* input : inputs) {
+    void* impl = PyLong_AsVoidPtr(Owned(PyObject_GetAttr(input, impl_name)));
+    int64_t bytes, offset;
+    if (get->bytes(&impl, &bytes) || get->offset(&impl, &offset)) return false;
+    if (offset * extent->element_bytes + extent->bytes > bytes) return false;
+    ++extent;
+  }
+  return true;
+}
+
 bool keeps_distances(Tuple distances, const std::vector<int64_t>& addresses) {
   for (Size i = 0, count = distances.size(); i < count; ++i) {
     const auto item = [&](Size which) { return PyLong_AsLongLong(Tuple{distances[i]}[which]); };
@@ -75,6 +113,7 @@ void launch(Tuple step, const int64_t* addresses) {
 }
 
 Object* follow(Tuple table, Tuple shortcut, const std::vector<Object*>& inputs) {
+  if (!have_storage(table, shortcut[kExtents], inputs)) return shared(table[kNone]);
   const Tuple allocators{shortcut[kAllocators]}, steps{shortcut[kSteps]};
   std::vector<int64_t> addresses;
   addresses.reserve(inputs.size() + allocators.size());

@@ -36,14 +36,42 @@ void for_each_run(const RunsIn& runs, Visit visit) {
   for (const ByteRun span : runs.spans) visit(runs.base + span.begin, runs.base + span.end);
 }
 
+template <class Row>
+int64_t bytes_of(const std::vector<Row>& rows) {
+  return rows.size() * sizeof(Row);
+}
+
 }  // namespace
 
+void Trace::fill(char* begin, int64_t bytes) const {
+  const int64_t period = garbage_.size();
+  for (int64_t done = 0; done < bytes; done += period)
+    std::memcpy(begin + done, garbage_.data(), std::min(period, bytes - done));
+}
+
+// An endless loop that runs no op never fills the record.
+void Trace::count_iterations(int64_t count) {
+  constexpr int64_t kMostIterations = 1 << 30;
+  if ((iterations_ += count) > kMostIterations) {
+    fail(FaultKind::Limit, kNoArgument,
+         "sim follows at most %ld loop iterations in a launch. If no loop is endless, use smaller "
+         "inputs or the cpu target",
+         kMostIterations);
+  }
+}
+
+int64_t Trace::record_bytes() const {
+  return bytes_of(events) + bytes_of(agents_) + bytes_of(accesses) + bytes_of(conflicts) +
+         bytes_of(register_work) + global_.bytes();
+}
+
 void Trace::begin_op(Event event, int64_t pipe) {
-  constexpr std::size_t kMostEvents = 1 << 26;  // their analysis would take tens of gigabytes
-  if (events.size() == kMostEvents) {
-    fail(FaultKind::Invalid, kNoArgument,
-         "sim follows at most %zu ops in a launch: use smaller inputs, or the cpu target",
-         kMostEvents);
+  if (record_bytes() >> 20 >= most_mebibytes_) {
+    fail(
+        FaultKind::Limit, kNoArgument,
+        "sim records at most %ld MiB of a launch, and reached that limit after %zu ops. If no loop "
+        "is endless, use smaller inputs or the cpu target, or raise PYPTO_SIM_RECORD_MIB",
+        most_mebibytes_, events.size());
   }
   finish_store();
   events.push_back(event);
@@ -199,7 +227,7 @@ void Trace::mark_stale(Shadow& shadow, const View& older) {
     shadow.for_each(run_begin, run_end, [&](char* begin, char* end, Shadow::History& history) {
       if (history.users.empty()) return;
       history.is_stale = true;
-      if (fills_stale) std::memset(begin, fill, end - begin);
+      if (fills_stale) fill(begin, end - begin);
     });
   });
 }
@@ -211,17 +239,16 @@ struct Table {
   int64_t bytes;
 };
 
-extern "C" Trace* pypto_new_trace(int fill, int fills_stale) {
-  return new Trace(char(fill), fills_stale);
+extern "C" Trace* pypto_new_trace(const char* garbage, int64_t period, bool fills_stale,
+                                  int64_t most_mebibytes) {
+  return new Trace(std::string(garbage, period), fills_stale, most_mebibytes);
 }
 
 extern "C" void pypto_delete_trace(Trace* trace) { delete trace; }
 
 extern "C" Table pypto_trace_table(Trace* trace, int which) {
   trace->finish_store();
-  const auto table = [](const auto& rows) {
-    return Table{rows.data(), int64_t(rows.size() * sizeof(rows[0]))};
-  };
+  const auto table = [](const auto& rows) { return Table{rows.data(), bytes_of(rows)}; };
   const Table tables[] = {table(trace->events),    table(trace->accesses),
                           table(trace->conflicts), table(trace->inexact_divisions),
                           table(trace->hazards),   table(trace->register_work)};

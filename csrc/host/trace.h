@@ -35,10 +35,10 @@ struct Conflict {
 
 // The first time that an op, or an instruction of a vector function, did something doubtful.
 struct Hazard {
-  enum Kind : int64_t { UnorderedLoad, StrayLoad, StrayStore, Overrun, UnsignedScale };
+  enum Kind : int64_t { UnorderedLoad, StrayLoad, StrayStore, Overrun, UnsignedScale, StrayIndex };
   int64_t event;
   Kind kind;
-  int64_t site, other_site, tile, address;
+  int64_t site, other, tile, address;
 };
 
 struct RegisterWork {
@@ -51,9 +51,13 @@ struct ByteRun {
 
 class Trace {
  public:
-  // The second run of a test for garbage also overwrites stale bytes with its fill pattern.
-  Trace(char fill, bool fills_stale) : fill(fill), fills_stale(fills_stale) {}
+  // `garbage` is repeated through memory that nothing has written. With `fills_stale`, it also
+  // replaces stale bytes.
+  Trace(std::string garbage, bool fills_stale, int64_t most_mebibytes)
+      : fills_stale(fills_stale), garbage_(std::move(garbage)), most_mebibytes_(most_mebibytes) {}
 
+  void fill(char* begin, int64_t bytes) const;
+  void count_iterations(int64_t count);
   void begin_op(Event event, int64_t pipe);
   // `refills` marks a load into a whole tile, and not a slice of one.
   void on_chip(Use use, const Tile& tile, int64_t owner, const View& view, char* buffer,
@@ -67,7 +71,6 @@ class Trace {
   void forget_chip();
   void finish_store();
 
-  const char fill;
   const bool fills_stale;
   std::vector<Event> events;
   std::vector<Access> accesses;
@@ -83,6 +86,7 @@ class Trace {
     std::string bytes;
   };
 
+  int64_t record_bytes() const;
   int64_t add(Use use, const View& view, char* base);
   template <class Runs>
   void record(Shadow& shadow, int64_t index, const Runs& runs, char* base);
@@ -91,6 +95,9 @@ class Trace {
   std::size_t add_conflict(int64_t earlier, int64_t later, int64_t address);
   void mark_stale(Shadow& shadow, const View& older);
 
+  const std::string garbage_;
+  const int64_t most_mebibytes_;
+  int64_t iterations_ = 0;
   std::vector<int64_t> agents_;  // per event: its core and pipe as one number
   Shadow global_;
   std::unordered_map<char*, Shadow> chip_;                  // by buffer

@@ -6,21 +6,50 @@ with other garbage, and only a different output counts.
 
 from __future__ import annotations
 
+import random
 from collections import defaultdict, deque
 
 from pypto_ops.analysis.findings import Finding, finding, tile_name
 from pypto_ops.analysis.registers import explain_overrun
 from pypto_ops.ir.enums import TilePad
-from pypto_ops.ir.trace import READ, WRITE, Access, Trace
+from pypto_ops.ir.trace import READ, WRITE, Access, Garbage, Trace
 
-# NaN in every float format shows in the output. The second is finite, because leftovers from valid
-# data are, and a kernel may rightly multiply them by zero.
-FIRST_FILL = 0xFF
-SECOND_FILL = 0x5A
+_PERIOD = 4099  # a prime, so that tiles at round addresses get different noise
+
+# NaN in every float format shows in the output of arithmetic.
+FIRST = Garbage(b"\xff" * _PERIOD, fills_stale=False, is_rerun=False)
+ZEROS = Garbage(bytes(_PERIOD), fills_stale=False, is_rerun=True)
+# A comparison, a maximum or a clamped index can give one answer for NaN and for any one number. So
+# the reruns try large numbers of both signs, zeros, and elements that differ from each other. Stale
+# bytes get finite values only, as valid data left them, and a kernel may multiply them by zero.
+_RERUNS = (
+    Garbage(b"\x5a" * _PERIOD, fills_stale=True, is_rerun=True),
+    Garbage(b"\xda" * _PERIOD, fills_stale=True, is_rerun=True),
+    ZEROS,
+    Garbage(random.Random(0).randbytes(_PERIOD), fills_stale=False, is_rerun=True),
+)
 
 
 def is_garbage(access: Access) -> bool:
     return access.use != WRITE and access.tile >= 0 and bool(access.unwritten or access.stale)
+
+
+def reruns_for(trace: Trace) -> list[Garbage]:
+    """The other garbage that could change what this launch does."""
+    reads = list(filter(is_garbage, trace.accesses))
+    reads_unwritten = any(read.unwritten for read in reads)
+    return [other for other in _RERUNS if reads_unwritten or (reads and other.fills_stale)]
+
+
+def explain_fault(trace: Trace) -> Finding:
+    """For a launch that stopped early, and that runs to its end on other garbage."""
+    assert trace.fault is not None
+    read = next(filter(is_garbage, reversed(trace.accesses)))
+    name = tile_name(trace, read)
+    headline = f"bytes of {name} that nothing wrote stop the launch: {trace.fault.message}"
+    return finding(
+        trace, "uninitialized", headline, [read], f"load or fill {name} before it is read"
+    )
 
 
 def explain_garbage(trace: Trace, rerun: Trace) -> Finding:

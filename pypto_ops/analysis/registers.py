@@ -73,7 +73,7 @@ def _finding(
 
 
 def _unordered_load(trace: Trace, hazard: Hazard) -> Finding:
-    load, store = (trace.legend.sites[site] for site in (hazard.site, hazard.other_site))
+    load, store = (trace.legend.sites[site] for site in (hazard.site, hazard.other))
     core = trace.core_name(trace.events[hazard.event].core)
     return _finding(
         trace,

@@ -6,8 +6,10 @@ import itertools
 from collections.abc import Iterable
 
 from pypto_ops.analysis.findings import Finding
+from pypto_ops.analysis.indices import find_stray_indices
 from pypto_ops.analysis.layouts import find_layout_mistakes
 from pypto_ops.analysis.order import Order
+from pypto_ops.analysis.overlaps import find_partial_overlaps
 from pypto_ops.analysis.races import find_races
 from pypto_ops.analysis.registers import find_register_mistakes
 from pypto_ops.analysis.scales import find_scale_mistakes
@@ -39,10 +41,12 @@ def check(order: Order) -> list[Finding]:
     return _distinct(
         itertools.chain(
             order.pairing.findings,
+            find_stray_indices(order.trace),
             find_races(order),
             find_register_mistakes(order.trace),
             find_scale_mistakes(order.trace),
             find_layout_mistakes(order.trace),
+            find_partial_overlaps(order.trace),
         )
     )
 

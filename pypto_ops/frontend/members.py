@@ -14,7 +14,7 @@ from pypto_ops.frontend.tile_groups import GroupHandle, declare_view
 from pypto_ops.frontend.values import Record, Symbolic, is_static
 from pypto_ops.ir import scalars
 from pypto_ops.ir.enums import TensorLayout
-from pypto_ops.ir.nodes import ArrayItem, Const, Expr, Param, Tensor
+from pypto_ops.ir.nodes import ArrayItem, Bounded, Const, Expr, Param, Tensor
 from pypto_ops.ir.ops import memory
 from pypto_ops.ir.ops.table import is_tile
 
@@ -129,12 +129,15 @@ def _element_offset(value: Any, keys: tuple[Any, ...]) -> Expr:
     if len(keys) != len(sizes):
         raise CompileError(f"{value!r} needs {len(sizes)} indices, got {len(keys)}")
     terms = []
-    for key, size, stride in zip(keys, sizes, strides, strict=True):
+    for axis, (key, size, stride) in enumerate(zip(keys, sizes, strides, strict=True)):
         index = scalars.index(key, "an index")
         if isinstance(index, Const) and (
             index.value < 0 or (isinstance(size, Const) and index.value >= size.value)
         ):
             raise CompileError(f"index {index.value} is outside {value!r}")
+        is_checked = isinstance(index, Const) and (isinstance(size, Const) or index.value == 0)
+        if len(keys) > 1 and not is_checked:
+            index = Bounded(scalars.INT64, index, size, axis)
         terms.append(scalars.binary("*", index, stride))
     return functools.reduce(functools.partial(scalars.binary, "+"), terms)
 

@@ -14,6 +14,7 @@ from pypto_ops.frontend.structs import Items
 from pypto_ops.frontend.tile_groups import GroupHandle
 from pypto_ops.frontend.values import Conflict, Range, children, is_static, rebuild, unify
 from pypto_ops.ir import scalars
+from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.nodes import (
     AddressType,
     Advance,
@@ -157,9 +158,11 @@ def _contains(items: Any, item: Any) -> Any:
 def _is_in_range(items: Range, item: Expr) -> Expr:
     descends = isinstance(items.step, Const) and items.step.value < 0
     distance = scalars.binary("-", *((items.start, item) if descends else (item, items.start)))
-    has_begun = scalars.binary(">=", distance, 0)
+    has_begun = scalars.binary("<=" if descends else ">=", item, items.start)
     has_not_ended = scalars.binary(">" if descends else "<", item, items.stop)
-    remainder = scalars.binary("%", scalars.binary("max", distance, 0), _absolute(items.step))
+    # A distance can need all 64 bits.
+    unsigned = (scalars.convert(x, DataType.UINT64) for x in (distance, _absolute(items.step)))
+    remainder = scalars.binary("%", *unsigned)
     is_on_step = scalars.binary("==", remainder, 0)
     return scalars.binary("&", scalars.binary("&", has_begun, has_not_ended), is_on_step)
 

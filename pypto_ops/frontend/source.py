@@ -6,46 +6,51 @@ import ast
 import builtins
 import contextlib
 import inspect
+import weakref
 from collections import ChainMap
 from types import FunctionType
 from typing import Any
 
 from pypto_ops.errors import CompileError, Location
+from pypto_ops.frontend import texts
+from pypto_ops.frontend.dependencies import Dependencies, is_same
 from pypto_ops.ir.vf import vf
-from pypto_ops.locks import new_lock
 
-_parsing = new_lock()
+# The last function that each `def` has made, for each set of variables around it.
+_latest: weakref.WeakValueDictionary[Any, Source] = weakref.WeakValueDictionary()
 
 
 def parse(text: str) -> ast.Module:
-    """In Python 3.11, `ast.parse` raises a SystemError if another thread's call interrupts it."""
-    with _parsing:
+    with texts.compiling:
         return ast.parse(text)
 
 
 class Source:
-    """Reads the text and the closure's values now. Globals stay live."""
+    """Reads the text and the closure's values now, as Huawei's compiler does. Globals stay live."""
 
     def __init__(self, function: FunctionType):
-        code = function.__code__
-        try:
-            self._lines, self._first_line = inspect.getsourcelines(code)
-        except OSError:
-            raise CompileError(
-                f"the source of {function.__name__} is not available",
-                fix="define kernels and their helpers in a file or a notebook cell",
-            ) from None
+        self._code = code = function.__code__
+        self._lines, self._first_line = texts.lines_of(function), code.co_firstlineno
         self.function = function
         self.tree = self._parse()
         self.local_names = frozenset(code.co_varnames + code.co_cellvars)
         self._closure = _closure_values(function)
+        # A loop that defines a kernel again has moved its variables on for the sake of the new one.
+        self._is_from_earlier_iteration = False
+        if function.__closure__:
+            place = (code, *map(id, function.__closure__))
+            if (earlier := _latest.get(place)) and earlier.function is not function:
+                earlier._is_from_earlier_iteration = True
+            _latest[place] = self
 
     def _parse(self) -> ast.FunctionDef:
         # An enclosing `if` lets an indented function parse with its columns unchanged.
-        indented = self._lines[0][0].isspace()
+        indented = "".join(self._lines[:1])[:1].isspace()
         header = "if True:\n" if indented else "\n"
         node = None
-        with contextlib.suppress(SyntaxError):  # the lines around a lambda need not parse
+        with contextlib.suppress(
+            SyntaxError, IndexError
+        ):  # the lines around a lambda need not parse
             node = parse(header + "".join(self._lines)).body[0]
         if isinstance(node, ast.If):
             node = node.body[0]
@@ -53,9 +58,7 @@ class Source:
         if code.co_name == "<lambda>" or inspect.iscoroutinefunction(self.function):
             raise CompileError(f"{code.co_name} must be defined with a plain `def`")
         if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
-            raise CompileError(
-                f"{code.co_filename} has changed since it was imported", fix="reload it, or restart"
-            )
+            raise CompileError(f"the source of {code.co_name} is not in {code.co_filename}")
         return node
 
     def locate(self, node: Any, caller: Location | None = None) -> Location:
@@ -65,16 +68,34 @@ class Source:
         file = self.function.__code__.co_filename
         return Location(file, self._first_line + row, column, text, caller)
 
+    def dependencies(self) -> Dependencies:
+        return Dependencies([self.function, *self._closure.values()])
+
     def outer_names(self, specialization: dict[str, Any]) -> ChainMap[str, Any]:
+        closure = _closure_values(self.function)
+        self._check_unchanged(closure)
         # The second look at the closure finds what was defined after the function.
         return ChainMap(
             specialization,
             self._closure,
-            _closure_values(self.function),
+            closure,
             self.function.__globals__,
             {"vf": vf},
             vars(builtins),
         )
+
+    def _check_unchanged(self, closure: dict[str, Any]) -> None:
+        """Python would use the new value and Huawei's compiler the old, so neither is safe."""
+        name = self.function.__name__
+        if self.function.__code__ is not self._code:
+            raise CompileError(f"the code of {name} has been replaced", fix=f"define {name} again")
+        for variable, value in closure.items():
+            captured = self._closure.get(variable, value)
+            if not self._is_from_earlier_iteration and not is_same(value, captured):
+                raise CompileError(
+                    f"{variable} has changed since {name} was defined",
+                    fix=f"define {name} again, or pass {variable} as an argument or a tiling key",
+                )
 
 
 def _closure_values(function: FunctionType) -> dict[str, Any]:

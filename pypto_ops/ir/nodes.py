@@ -141,7 +141,8 @@ class Bounded(Expr):
     """An index that is meant to be below `count`. The host checks that it is."""
 
     index: Expr
-    count: int
+    count: int | Expr
+    axis: int | None = None  # of `x[i, j]`. Such an index is checked only by the sanitizer
 
 
 @dataclass(eq=False, repr=False)

@@ -27,7 +27,7 @@ _INTEGER_ONLY = ("//", "%", "<<", ">>", "&", "|", "^")
 
 def to_float32(value: float) -> float:
     try:
-        return float(struct.unpack("<f", struct.pack("<f", value))[0])
+        return float(struct.unpack("<f", struct.pack("<f", float(value)))[0])
     except OverflowError:
         return math.inf if value > 0 else -math.inf
 

@@ -14,7 +14,15 @@ from pypto_ops.ir.nodes import Kernel, Op, Param, Stmt, TileGroup
 
 CORES_PER_BLOCK = 3  # a core's number is 3 * block, plus 0 for the cube or 1 and 2 for the vectors
 READ, WRITE, ATOMIC = range(3)
-UNORDERED_LOAD, STRAY_LOAD, STRAY_STORE, OVERRUN, UNSIGNED_SCALE = range(5)
+UNORDERED_LOAD, STRAY_LOAD, STRAY_STORE, OVERRUN, UNSIGNED_SCALE, STRAY_INDEX = range(6)
+
+
+class Garbage(NamedTuple):
+    """What a run finds in on-chip bytes that it has not written."""
+
+    pattern: bytes  # repeated through each buffer
+    fills_stale: bool  # it also replaces what a smaller load leaves of an earlier one
+    is_rerun: bool
 
 
 class Event(NamedTuple):
@@ -65,9 +73,9 @@ class Hazard(NamedTuple):
     event: int
     kind: int
     site: int
-    other_site: int  # of the store that an unordered load follows
-    tile: int
-    address: int  # or a scale's column
+    other: int  # the site of the store that an unordered load follows, or an axis's size
+    tile: int  # or a stray index's axis
+    address: int  # or a scale's column, or the stray index
 
 
 class RegisterWork(NamedTuple):
@@ -83,7 +91,7 @@ class RegisterWork(NamedTuple):
 class Fault(NamedTuple):
     """Why a launch stopped early. Absent numbers are -1."""
 
-    kind: str  # "invalid", "out-of-bounds" or "deadlock"
+    kind: str  # "invalid", "out-of-bounds", "deadlock", or "limit" if it is too long for `sim`
     argument: int
     site: int
     shape_site: int  # where the valid shape of the tile involved was set

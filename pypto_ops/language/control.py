@@ -13,6 +13,8 @@ from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.nodes import Const, CoreQuery, Expr
 
+_FARTHEST = (1 << 63) - (1 << 39)  # the largest fp32 number that an INT64 can hold
+
 
 @intrinsic
 def section_cube() -> Any:
@@ -35,6 +37,8 @@ def range(*bounds: Any) -> Any:
     if not 1 <= len(bounds) <= 3:
         raise CompileTypeError(f"pl.range takes one to three arguments, got {len(bounds)}")
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if any(isinstance(bound, int) and not -(1 << 63) <= bound < 1 << 63 for bound in bounds):
+        raise CompileError(f"a loop counts in signed 64-bit integers, got pl.range{bounds}")
     step = scalars.index(step, "a loop's step")
     if isinstance(step, Const) and step.value == 0:
         raise CompileError("a loop's step cannot be zero")
@@ -49,10 +53,14 @@ def _loop_end(stop: Any, step: Expr) -> Expr:
         whole = math.floor(stop) if descends else math.ceil(stop)
         if whole != stop:
             warn_at(builder().location, f"the loop bound {stop} is not whole, and acts as {whole}")
-        stop = whole
+        stop = sorted((-_FARTHEST, whole, _FARTHEST))[1]
     bound = scalars.scalar(stop, "a loop's bound")
     if bound.type is not DataType.FP32:
         return scalars.index(bound, "a loop's bound")
+    # A float past the integers' range has no defined conversion. In this order, NaN ends the loop.
+    clamps = [("max", -_FARTHEST), ("min", _FARTHEST)]
+    for symbol, limit in reversed(clamps) if descends else clamps:
+        bound = scalars.binary(symbol, limit, bound)
     bound = builder().snapshot(bound)
     truncated = scalars.convert(bound, DataType.INT64)
     falls_short = scalars.binary(">" if descends else "<", truncated, bound)

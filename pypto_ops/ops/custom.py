@@ -7,12 +7,17 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch._library.autograd import make_autograd_impl
 from torch._library.custom_ops import CustomOpDef
 
+from pypto_ops.errors import LaunchError
 from pypto_ops.ops.fingerprint import fingerprint
 from pypto_ops.runtime.kernel import Kernel
+from pypto_ops.runtime.tensors import check_writable
 
 _TAG = "+pypto-ops:"
+# Each takes precedence over PyTorch's own kernel, which is registered for all devices at once.
+_AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1")
 _defined: dict[str, CustomOpDef] = {}
 
 
@@ -39,10 +44,33 @@ def custom_op(
         register_fake = op.register_fake
         op.register_fake = lambda fake: register_fake(_tagging(fake))  # type: ignore[method-assign]
         op.register_fake(body)
+        if op._opoverload._schema.is_mutable:
+            _refuse_tracked_writes(op)
         _defined[name] = op
         return op
 
     return define
+
+
+def _refuse_tracked_writes(op: CustomOpDef) -> None:
+    """PyTorch lets such a write through, and then differentiates as if it had not happened."""
+    with_autograd = make_autograd_impl(op._opoverload, op)  # type: ignore[arg-type]
+    arguments = enumerate(op._opoverload._schema.arguments)
+    written = {at: x.name for at, x in arguments if x.alias_info and x.alias_info.is_write}
+
+    def call(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        for at, name in written.items():
+            value = args[at] if at < len(args) else None
+            for tensor in value if isinstance(value, list) else [value]:
+                try:
+                    if tensor is not None:
+                        check_writable(tensor)
+                except LaunchError as error:
+                    raise LaunchError(f"{op._qualname}: argument {name}: {error}") from None
+        return with_autograd(keys, *args, **kwargs)
+
+    for key in _AUTOGRAD_KEYS:
+        op._lib.impl(op._name, call, key, with_keyset=True)
 
 
 def _tagging(fake: Callable[..., Any]) -> Callable[..., Any]:

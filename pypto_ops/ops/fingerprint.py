@@ -5,15 +5,15 @@ from __future__ import annotations
 import enum
 import functools
 import hashlib
-import sys
 from collections.abc import Iterator, Sequence
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
+from pypto_ops.frontend.dependencies import cell_contents, is_users, nested_code
+
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype)
-_NOT_THE_USERS = {"torch", "numpy", "pypto_ops", *sys.stdlib_module_names} - {"__main__"}
 
 
 def fingerprint(value: Any) -> str:
@@ -34,7 +34,7 @@ def _describe(value: Any, names: Sequence[str], seen: dict[Any, Any]) -> Iterato
         seen[visit] = value  # kept alive, so that its id is not given to another
         yield type(value).__qualname__
         if isinstance(value, FunctionType):
-            names = _names_in(value.__code__)
+            names = [name for code in nested_code(value.__code__) for name in code.co_names]
         for part in _parts(value, names):
             yield from _describe(part, names, seen)
 
@@ -51,32 +51,16 @@ def _parts(value: Any, names: Sequence[str]) -> list[Any]:
     if isinstance(value, MethodType):
         return [value.__func__]
     if isinstance(value, ModuleType):
-        return _look_up(names, vars(value)) if _is_users(value.__name__) else [value.__name__]
-    if isinstance(value, FunctionType) and _is_users(value.__globals__.get("__name__", "")):
-        cells = map(_contents, value.__closure__ or ())
+        return _look_up(names, vars(value)) if is_users(value.__name__) else [value.__name__]
+    if isinstance(value, FunctionType) and is_users(value.__globals__.get("__name__", "")):
+        cells = map(cell_contents, value.__closure__ or ())
         defaults = [value.__defaults__, value.__kwdefaults__]
         return [value.__code__, *defaults, *cells, *_look_up(names, value.__globals__)]
     if isinstance(value, type):
-        return [value.__qualname__, *(_members(value) if _is_users(value.__module__) else ())]
+        return [value.__qualname__, *(_members(value) if is_users(value.__module__) else ())]
     if callable(value) and (wrapped := getattr(value, "__wrapped__", None)):
         return [wrapped]
     return [getattr(value, "__name__", None) if callable(value) else None, type(value)]
-
-
-def _is_users(module: str) -> bool:
-    return module.partition(".")[0] not in _NOT_THE_USERS
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # the variable has not been assigned yet
-        return None
-
-
-def _names_in(code: CodeType) -> list[str]:
-    nested = (_names_in(const) for const in code.co_consts if isinstance(const, CodeType))
-    return [*code.co_names, *(name for names in nested for name in names)]
 
 
 def _look_up(names: Sequence[str], namespace: dict[str, Any]) -> list[Any]:

@@ -43,7 +43,8 @@ def define(
     `run` must keep to the terms of `Replayed`.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    replayed = REPLAYED[name] = Replayed(run)
+    op = getattr(torch.ops.pypto, name).default
+    replayed = REPLAYED[name] = Replayed(run, op._schema)
     _library.impl(name, replayed.entry(), "CompositeExplicitAutograd")
     qualified = f"pypto::{name}"
 
@@ -53,14 +54,35 @@ def define(
         with torch._C._DisableAutocast():  # the forward pass has settled the dtypes
             return backward(ctx, *grads)
 
-    torch.library.register_fake(qualified, allocate, lib=_library)
-    op = getattr(torch.ops.pypto, name).default
+    torch.library.register_fake(qualified, _on_one_device(allocate, op), lib=_library)
     IMPLEMENTATIONS[op] = run
     with_autograd = make_autograd_impl(op, Info(differentiate, save))
     _library.impl(name, _with_shortcut(with_autograd, replayed), "Autograd", with_keyset=True)
     batching.register(_library, op, vmap)
     if autocast:
         autocasting.register(_library, op, autocast)
+
+
+def _on_one_device(allocate: Callable[..., Any], op: Any) -> Callable[..., Any]:
+    """One meta operand sends a call to the fake, which must not give an unwritten real tensor."""
+    names = [argument.name for argument in op._schema.arguments]
+
+    def fake(*args: Any) -> Any:
+        result = allocate(*args)
+        operands = [
+            (name, x)
+            for name, arg in zip(names, args, strict=False)
+            for x in tree_leaves(arg)
+            if isinstance(x, torch.Tensor)
+        ]
+        # A CPU tensor with no axes goes along with a tensor on any device.
+        placed = [x for _, x in operands if x.dim() or x.device.type != "cpu"]
+        if len({x.device for x in placed + tree_leaves(result)}) > 1:
+            places = ", ".join(f"{name} on {x.device}" for name, x in operands)
+            raise LaunchError(f"pypto.{op._opname}: tensors must share a device: {places}")
+        return result
+
+    return fake
 
 
 def _with_shortcut(with_autograd: Callable[..., Any], replayed: Replayed) -> Callable[..., Any]:

@@ -112,7 +112,7 @@ class Tensor:
 
 
 class Ptr:
-    """`Ptr[dtype]`: the address of any tensor's first element. `make_tensor` gives it a shape."""
+    """`Ptr[dtype]`: the address of a tensor's first element. `make_tensor` gives it a shape."""
 
     def __init__(self, dtype: DataType):
         self.dtype = _dtype(dtype, "Ptr")

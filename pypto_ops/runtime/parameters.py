@@ -17,7 +17,7 @@ from pypto_ops.ir import nodes, scalars
 from pypto_ops.ir.dtypes import INTEGERS, DataType, integer_range, require_supported
 from pypto_ops.ir.enums import TensorLayout
 from pypto_ops.runtime.annotations import Ptr, ShapePolicy, Tensor, nz_shape_problem
-from pypto_ops.runtime.torch_dtypes import TO_TORCH, can_carry
+from pypto_ops.runtime.torch_dtypes import TO_TORCH, can_carry, carriers
 
 MAX_ARRAY_LENGTH = 2048
 _FIELD_TYPES = {"int": DataType.INT64, "float": DataType.FP32, "bool": DataType.BOOL}
@@ -62,6 +62,19 @@ class PointerParameter:
 
     def declare(self, declarations: Declarations) -> Any:
         return declarations.add(nodes.PointerType(self.dtype), self.name)
+
+    def suitable_dtypes(self, accessed: set[DataType], binding: Binding) -> list[torch.dtype]:
+        """The dtypes that a tensor can have, or none if any will do.
+
+        A kernel that views the declared dtype as another means to, and so both are taken.
+        """
+        declared = binding.dtypes.get(self.name, self.dtype)
+        is_untyped = declared is DataType.UINT8 and self.name not in binding.dtypes
+        if is_untyped and not all(dtype.is_float() for dtype in accessed):
+            return []  # it works on the bits
+        viewed = sorted(accessed, key=lambda dtype: (dtype is not declared, dtype.name))
+        dtypes = [given for dtype in (*viewed, declared) for given in carriers(dtype)]
+        return dtypes + [torch.bool] * (torch.uint8 in dtypes or torch.int8 in dtypes)
 
 
 class TensorParameter(PointerParameter):

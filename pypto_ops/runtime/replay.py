@@ -6,6 +6,7 @@ Only the plan is kept. No tensor is, so nothing here can go stale when data chan
 from __future__ import annotations
 
 import functools
+import struct
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -15,10 +16,12 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
+from pypto_ops.errors import LaunchError
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.runtime.selection import CHOICE_GETTERS, target_on
 from pypto_ops.runtime.shortcuts import Route, Shortcuts
 from pypto_ops.runtime.tally import tally
+from pypto_ops.runtime.tensors import check_storage, is_abstract, span
 from pypto_ops.targets.base import Executable
 from pypto_ops.targets.host.executable import HostExecutable, PreparedLaunch
 
@@ -40,6 +43,7 @@ class _Plan:
     def __init__(self, inputs: list[Tensor], made: list[Tensor], result: Any):
         tensors = inputs + made
         self._pick_result = _result_picker(result)
+        self._extents = [(x.element_size(), span(x)) for x in inputs]
         self._allocators = [_allocator(x) for x in made]
         self._steps: list[Callable[[list[Tensor]], None]] = []
         self._on_host: list[PreparedLaunch] = []
@@ -57,7 +61,7 @@ class _Plan:
         values = [None if at in sources else value for at, value in enumerate(launch.values)]
         if isinstance(executable, HostExecutable):
             extents = {
-                at: (number, max(_span(tensors[number]), _span(launch.values[at])))
+                at: (number, max(span(tensors[number]), span(launch.values[at])))
                 for at, number in sources.items()
             }
             self._on_host.append(executable.prepare(values, block_dim, extents))
@@ -77,10 +81,18 @@ class _Plan:
         steps = tuple(self._on_host)
         if len(steps) < len(self._steps):
             return None
-        return Route(tuple(self._distances), tuple(self._allocators), steps, self._pick_result)
+        extents = b"".join(struct.pack("qq", *extent) for extent in self._extents)
+        distances, allocators = tuple(self._distances), tuple(self._allocators)
+        return Route(extents, distances, allocators, steps, self._pick_result)
 
     def run(self, tensors: list[Tensor]) -> Any:
-        """Returns None, having done nothing, if these inputs are not aliased as the first were."""
+        """Returns None, having done nothing, if these inputs are not stored as the first were."""
+        for tensor, (element_size, size) in zip(tensors, self._extents, strict=True):
+            storage = tensor.untyped_storage()
+            if tensor.storage_offset() * element_size + size > storage.nbytes():
+                return None
+            if not storage.data_ptr() or tensor.is_neg():
+                return None
         for i, j, distance in self._distances:
             if _address(tensors[j]) - _address(tensors[i]) != distance:
                 return None
@@ -135,8 +147,9 @@ class Replayed:
     not an input, an output or `fp32_scratch`.
     """
 
-    def __init__(self, run: Callable[..., Any]):
+    def __init__(self, run: Callable[..., Any], schema: torch.FunctionSchema):
         self._run = run
+        self._schema = schema
         self._plans: dict[tuple[Any, ...], _Plan] = {}
 
     def entry(self) -> Callable[..., Any]:
@@ -163,6 +176,7 @@ class Replayed:
         return result
 
     def _run_and_plan(self, args: Sequence[Any]) -> Any:
+        args = [self._readable(x, at) for at, x in enumerate(args)]
         if _recorded.get() is not None:
             return self._run(*args)  # the op that called this one records for both
         call = _Call()
@@ -178,6 +192,24 @@ class Replayed:
                 self._plans.clear()
             self._plans[key] = plan
         return result
+
+    def _readable(self, value: Any, position: int) -> Any:
+        """Checked here and not at the launch, as ATen may copy the tensor first and does not check.
+
+        Compiled graphs call an op without the dispatcher, which would resolve a lazy negation.
+        """
+        if type(value) is list:
+            return [self._readable(item, position) for item in value]
+        if not isinstance(value, Tensor) or is_abstract(value):
+            return value
+        if value._is_zerotensor():
+            return value.clone()
+        try:
+            check_storage(value)
+        except LaunchError as error:
+            op, name = self._schema.name.replace("::", "."), self._schema.arguments[position].name
+            raise type(error)(f"{op}: argument {name}: {error}") from None
+        return value.resolve_neg()
 
 
 def _key(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
@@ -236,10 +268,4 @@ def _allocator(like: Tensor) -> Callable[[], Tensor]:
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    return -_span(b) < _address(b) - _address(a) < _span(a)
-
-
-def _span(tensor: Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+    return -span(b) < _address(b) - _address(a) < span(a)

@@ -58,7 +58,8 @@ def target_named(name: str) -> Target:
 
 
 def target_for(device_type: str) -> Target:
-    name = _chosen.get() or os.environ.get("PYPTO_TARGET") or _BY_DEVICE.get(device_type)
+    name = _chosen.get() or (_from_environment() and os.environ["PYPTO_TARGET"])
+    name = name or _BY_DEVICE.get(device_type)
     if name is None:
         raise LaunchError(f"no target runs on {device_type} tensors")
     result = target_named(name)
@@ -68,7 +69,7 @@ def target_for(device_type: str) -> Target:
 
 
 def target_on(device: torch.device) -> Target:
-    """As `target_for`, at a fifth of the cost."""
+    """As `target_for`, but quicker."""
     return _remembered(device, _chosen.get() or _from_environment())
 
 

@@ -5,10 +5,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch.nn import Parameter
@@ -19,11 +21,16 @@ from pypto_ops.targets.host.executable import PreparedLaunch
 _MAX_SHAPES = 4096
 _MAX_PER_SHAPE = 8
 _PLAIN_TYPES = (Tensor, Parameter)
+_STORAGE_GETTERS = b"".join(
+    bytes(ctypes.CDLL(torch._C.__file__)[f"aoti_torch_get_storage_{name}"])
+    for name in ("size", "offset")
+)
 
 
 class Route(NamedTuple):
     """What a call does. Its tensors are numbered: the inputs, and then those that it makes."""
 
+    extents: bytes  # for each input, the size of an element and the bytes that it spans
     distances: tuple[tuple[int, int, int], ...]  # two inputs, and the bytes from one to the other
     allocators: tuple[Callable[[], Tensor], ...]
     steps: tuple[PreparedLaunch, ...]
@@ -48,7 +55,8 @@ class Shortcuts:
         if any(type(x) is float and x == 0 for x in args):
             return  # the other zero would pass for it
         if self.run is _nothing:  # until now there may have been no engine
-            getters = operator.attrgetter("shape"), Tensor.data_ptr, self._setting_getters
+            of_tensor = operator.attrgetter("shape"), Tensor.data_ptr, "_cdata", _STORAGE_GETTERS
+            getters = *of_tensor, self._setting_getters
             table = (self._known, None, Tensor, list, _PLAIN_TYPES, *getters, tally.count_launch)
             self.run = route.steps[0].executable.shortcut_runner(table)
         if len(self._known) >= _MAX_SHAPES:

@@ -18,7 +18,7 @@ from pypto_ops.errors import KernelWarning, LaunchError, Location, SanitizerErro
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.nodes import Kernel
 from pypto_ops.ir.passes.origins import written_params
-from pypto_ops.ir.trace import Trace
+from pypto_ops.ir.trace import Garbage, Trace
 from pypto_ops.runtime.platform import PlatformInfo
 from pypto_ops.runtime.tally import tally
 from pypto_ops.targets.host import build_executable
@@ -26,6 +26,7 @@ from pypto_ops.targets.host.codegen import generate
 from pypto_ops.targets.host.executable import HostExecutable
 
 _ACTIONS = ("raise", "warn", "off")
+_RECORD_MEBIBYTES = 512  # judging a record takes several times its size
 _action: ContextVar[str | None] = ContextVar("findings", default=None)
 
 # Each is called with every launch that runs to its end.
@@ -52,6 +53,13 @@ def _checked(action: str) -> str:
     return action
 
 
+def _record_limit() -> int:
+    text = os.environ.get("PYPTO_SIM_RECORD_MIB") or str(_RECORD_MEBIBYTES)
+    if not text.isdecimal() or not 0 < int(text) < 1 << 32:
+        raise LaunchError(f"PYPTO_SIM_RECORD_MIB must be a positive number of MiB, got {text!r}")
+    return int(text)
+
+
 class SimTarget:
     name = "sim"
     device_types: tuple[str, ...] = ("cpu",)
@@ -73,7 +81,7 @@ class _Verdict(NamedTuple):
     key: tuple[Any, ...]
     findings: list[Finding]
     advice: list[tuple[Location, str]]
-    reads_garbage: bool
+    reruns: list[Garbage]
 
 
 class Simulation:
@@ -87,8 +95,11 @@ class Simulation:
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
         action = _checked(_action.get() or os.environ.get("PYPTO_FINDINGS") or "raise")
         before = None if action == "off" else _Snapshot([values[i] for i in self._outputs])
-        trace = self._executable.trace(values, block_dim, garbage.FIRST_FILL, fills_stale=False)
-        if trace.fault and trace.fault.kind == "invalid":
+        trace = self._executable.trace(values, block_dim, garbage.FIRST, _record_limit())
+        if trace.fault and before is not None and garbage.reruns_for(trace):
+            if self._rerun(values, block_dim, before, garbage.ZEROS)[0].fault is None:
+                _report([garbage.explain_fault(trace)], "raise")
+        if trace.fault and trace.fault.kind in ("invalid", "limit"):
             raise LaunchError(trace.legend.explain(trace.fault))
         if trace.fault:
             _report([sanitizer.fatal_finding(trace)], "raise")
@@ -97,9 +108,8 @@ class Simulation:
             for observe in observers:
                 observe(order)
         if before is not None:
-            _, found, advice, reads_garbage = self._judge(trace, order, values)
-            if reads_garbage and not found:
-                found = self._find_garbage(trace, values, before)
+            _, found, advice, reruns = self._judge(trace, order, values)
+            found = found or self._find_garbage(trace, values, before, reruns)
             for location, message in advice:
                 warn_at(location, message)
             _report(found, action)
@@ -113,24 +123,31 @@ class Simulation:
                 key,
                 sanitizer.check(order),
                 list(find_advice(order, sizes)),
-                any(map(garbage.is_garbage, trace.accesses)),
+                garbage.reruns_for(trace),
             )
         return verdict
 
     def _find_garbage(
-        self, trace: Trace, values: Sequence[Any], before: _Snapshot
+        self, trace: Trace, values: Sequence[Any], before: _Snapshot, reruns: list[Garbage]
     ) -> list[Finding]:
+        for other in reruns:
+            rerun, agrees = self._rerun(values, trace.block_dim, before, other)
+            if not agrees:
+                return [garbage.explain_garbage(trace, rerun)]
+        return []
+
+    def _rerun(
+        self, values: Sequence[Any], block_dim: int, before: _Snapshot, other: Garbage
+    ) -> tuple[Trace, bool]:
+        """The second run, and whether it gave the first one's outputs. Those are kept."""
         outputs = [values[i] for i in self._outputs]
         result = _Snapshot(outputs)
         before.restore()
         try:
-            rerun = self._executable.trace(
-                values, trace.block_dim, garbage.SECOND_FILL, fills_stale=True
-            )
-            agrees = rerun.fault is None and _Snapshot(outputs).contents == result.contents
+            rerun = self._executable.trace(values, block_dim, other, _record_limit())
+            return rerun, rerun.fault is None and _Snapshot(outputs).contents == result.contents
         finally:
             result.restore()
-        return [] if agrees else [garbage.explain_garbage(trace, rerun)]
 
 
 class _Snapshot:
@@ -143,6 +160,7 @@ class _Snapshot:
                 (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
             )
             for storage in storages
+            if storage.nbytes()
         }
 
     def restore(self) -> None:

@@ -32,8 +32,11 @@ TO_TORCH |= dict.fromkeys((DataType.HF8, DataType.FP4E1M2, DataType.INT4), torch
 _SIGNED = {DataType.UINT16: torch.int16, DataType.UINT32: torch.int32, DataType.UINT64: torch.int64}
 
 
-def can_carry(given: torch.dtype, dtype: DataType) -> bool:
+def carriers(dtype: DataType) -> list[torch.dtype]:
     """Floats of 8 bits, and pairs of 4-bit elements, can also come as plain bytes."""
-    if given is TO_TORCH[dtype]:
-        return True
-    return given is (torch.uint8 if is_storage_only(dtype) else _SIGNED.get(dtype))
+    other = torch.uint8 if is_storage_only(dtype) else _SIGNED.get(dtype)
+    return [TO_TORCH[dtype], other] if other else [TO_TORCH[dtype]]
+
+
+def can_carry(given: torch.dtype, dtype: DataType) -> bool:
+    return given is TO_TORCH[dtype] or given in carriers(dtype)

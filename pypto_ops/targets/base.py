@@ -9,6 +9,8 @@ from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.nodes import Kernel
 
 MAX_BLOCK_DIM = 65535
+# PyTorch gives an empty tensor a null pointer, which a kernel would take for None.
+EMPTY_ADDRESS = 512
 
 
 class Executable(Protocol):

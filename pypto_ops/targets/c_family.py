@@ -114,9 +114,13 @@ class CPrinter(abc.ABC):
         counter = self.names[loop.counter]
         descends = isinstance(loop.step, n.Const) and loop.step.value < 0
         start, stop, step = map(self.expression, (loop.start, loop.stop, loop.step))
-        return (
-            f"{counter} = {start}; {counter} {'>' if descends else '<'} {stop}; {counter} += {step}"
-        )
+        advance = f"{counter} += {step}"
+        if _may_wrap(loop):
+            high, low = (counter, stop) if descends else (stop, counter)
+            stride = f"{'0 - ' if descends else ''}uint64_t({step})"
+            goes_on = f"uint64_t({high}) - uint64_t({low}) > {stride}"
+            advance = f"{counter} = {goes_on} ? {counter} + {step} : {stop}"
+        return f"{counter} = {start}; {counter} {'>' if descends else '<'} {stop}; {advance}"
 
     def bare(self, value: n.Expr) -> str:
         """An expression without its outer parentheses."""
@@ -166,6 +170,16 @@ class CPrinter(abc.ABC):
         assert isinstance(value.type, DataType)
         is_narrow = value.type.is_int() and value.type.get_bit() < 32
         return f"{scalar_type(value.type) if is_narrow else ''}({text})"
+
+
+def _may_wrap(loop: n.For) -> bool:
+    """Whether the last step could take the counter past the end of its type, and so round again."""
+    start, stop, step = (
+        abs(bound.value) if isinstance(bound, n.Const) else math.inf
+        for bound in (loop.start, loop.stop, loop.step)
+    )
+    is_out_of_reach = start < 1 << 62 and step < 1 << 16  # the end is 2 ** 46 iterations away
+    return not (step == 1 or stop + step < 1 << 63 or is_out_of_reach)
 
 
 def _is_plain_int(value: n.Expr) -> bool:

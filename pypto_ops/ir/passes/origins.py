@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.nodes import (
     Advance,
     Assign,
@@ -60,21 +61,25 @@ class Origins:
 
 def written_params(kernel: Kernel) -> set[Param]:
     """The pointer parameters that the kernel may write through."""
-    return _accessed_params(kernel, Role.WRITE)
+    return set(accessed_dtypes(kernel, Role.WRITE))
 
 
 def read_params(kernel: Kernel) -> set[Param]:
-    return _accessed_params(kernel, Role.READ)
+    return set(accessed_dtypes(kernel, Role.READ))
 
 
-def _accessed_params(kernel: Kernel, use: Role) -> set[Param]:
-    found: set[Param] = set()
+def accessed_dtypes(
+    kernel: Kernel, use: Role = Role.READ | Role.WRITE
+) -> dict[Param, set[DataType]]:
+    """For each pointer parameter that the kernel uses so, what it takes the elements for."""
+    found: dict[Param, set[DataType]] = {}
     for program in kernel.programs:
         origins = Origins(program)
         for call in walk(program.body):
             if not isinstance(call, Op):
                 continue
             for _, value in operands(call, use):
-                if isinstance(value, Tensor):
-                    found.update(p for p in origins.of(value.pointer) if isinstance(p, Param))
+                for origin in origins.of(value.pointer) if isinstance(value, Tensor) else ():
+                    if isinstance(origin, Param):
+                        found.setdefault(origin, set()).add(value.dtype)
     return found

@@ -30,6 +30,7 @@ _running: ContextVar[tuple[n.Threads, n.Expr, n.Expr] | None] = ContextVar("thre
 
 class _Entry(values.Symbolic):
     def __init__(self, body: FunctionType, max_threads: int):
+        self.__wrapped__ = body
         self.source = Source(body)
         self.max_threads = max_threads
 

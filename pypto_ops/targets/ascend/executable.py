@@ -18,6 +18,7 @@ from pypto_ops.ir.nodes import Kernel, Param
 from pypto_ops.ir.ops.sync import synchronizes_blocks
 from pypto_ops.targets.ascend.codegen import is_address
 from pypto_ops.targets.ascend.device import get_platform_info, npu
+from pypto_ops.targets.base import EMPTY_ADDRESS
 
 _FORMATS = dict(zip((*SIGNED, *UNSIGNED, DataType.FP32, DataType.BOOL), "bhiqBHIQf?", strict=True))
 _ARRAY_DTYPES = {
@@ -66,7 +67,7 @@ class AscendExecutable:
                 cells[i] = _upload(cells[i], dtype, device, stream)
                 tensors.append(cells[i])
             for i in self._addresses:
-                cells[i] = 0 if cells[i] is None else cells[i].data_ptr()
+                cells[i] = 0 if cells[i] is None else cells[i].data_ptr() or EMPTY_ADDRESS
             if self._has_arrays:
                 cells = [x for cell in cells for x in (cell if type(cell) is list else [cell])]
             # Reading the handle drains torch_npu's task queue, so it comes after the last torch op

@@ -200,12 +200,13 @@ class _HostPrinter(CPrinter):
 
     def loop_header(self, loop: n.For) -> str:
         header = super().loop_header(loop)
+        start, stop, step = map(self.bare, (loop.start, loop.stop, loop.step))
+        checks = [] if isinstance(loop.step, n.Const) else [f"check_range({start}, {stop}, {step})"]
         if self.vector_call:
-            header = f"vf::check_counter({self.bare(loop.start)}, {self.bare(loop.stop)}), {header}"
-        if isinstance(loop.step, n.Const):
-            return header
-        bounds = ", ".join(map(self.bare, (loop.start, loop.stop, loop.step)))
-        return f"check_range({bounds}), {header}"
+            checks.append(f"vf::check_counter({start}, {stop})")
+            if self.traced:
+                checks.append(f"vf::check_last_step({start}, {stop}, {step})")
+        return ", ".join([*checks, header])
 
     def op(self, call: n.Op) -> Iterator[str]:
         name, family = call.definition.name, call.definition.family
@@ -278,6 +279,11 @@ class _HostPrinter(CPrinter):
                 return f"{function_name(value)}({', '.join(map(self.bare, value.operands))})"
             case n.Slot():
                 return f"slot({self.names[value.group]}, {self.bare(value.index)})"
+            case n.Bounded(count=n.Expr() as size) if self.traced:
+                operands = f"{self.bare(value.index)}, {self.bare(size)}, {value.axis}"
+                return f"watched_index(core, {operands})"
+            case n.Bounded(axis=int()):
+                return self.expression(value.index)
             case n.Bounded():
                 return f"checked_index({self.bare(value.index)}, {value.count})"
             case n.ArrayItem(array=n.Param() as array):

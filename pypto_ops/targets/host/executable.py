@@ -14,7 +14,8 @@ from pypto_ops.errors import LaunchError
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.nodes import Param
 from pypto_ops.ir.ops.debug import prints
-from pypto_ops.ir.trace import Fault, Legend, Tables, Trace
+from pypto_ops.ir.trace import Fault, Garbage, Legend, Tables, Trace
+from pypto_ops.targets.base import EMPTY_ADDRESS
 from pypto_ops.targets.host.printing import print_callback, raise_print_failure
 
 _PYTHON_FUNCTIONS = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch")
@@ -26,7 +27,8 @@ _HOST = (ctypes.c_void_p * len(_FUNCTIONS))(*(ctypes.cast(f, ctypes.c_void_p) fo
 os.register_at_fork(after_in_child=lambda: _HOST.__setitem__(0, None))
 
 _FAULT = struct.Struct("iiiiq256s3P")
-_FAULT_KINDS = ("invalid", "out-of-bounds", "deadlock")
+_FAULT_KINDS = ("invalid", "out-of-bounds", "deadlock", "limit")
+_NEW_TRACE_ARGUMENTS = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_bool, ctypes.c_int64)
 
 
 class _Table(ctypes.Structure):
@@ -80,8 +82,11 @@ class HostExecutable:
 
         `sources` gives, for a pointer's position, its index in that list and the bytes behind it.
         """
-        pointers = [sources.get(position, (0, 0)) for position in self._pointer_positions]
-        arguments = [cell for index, size in pointers for cell in (index, 0, size)]
+        arguments: list[int] = []
+        for position in self._pointer_positions:
+            index, size = sources.get(position, (0, 0))
+            is_empty = position in sources and not size
+            arguments += (EMPTY_ADDRESS if is_empty else index, 0, size)
         cells = self._pack(block_dim, *arguments, *self._scalars(values))
         printer = ctypes.cast(self._print, ctypes.c_void_p).value if self._print else 0
         replay = ctypes.cast(self.replay, ctypes.c_void_p).value
@@ -96,8 +101,10 @@ class HostExecutable:
         cells = [block_dim]
         for position in self._pointer_positions:
             tensor = values[position]
-            if tensor is None or not (data := tensor.data_ptr()):
+            if tensor is None:
                 cells += (0, 0, 0)
+            elif not (data := tensor.data_ptr()):
+                cells += (EMPTY_ADDRESS,) * 3
             else:
                 storage = tensor.untyped_storage()
                 begin = storage.data_ptr()
@@ -110,12 +117,18 @@ class HostExecutable:
             return [x for item in scalars for x in (item if isinstance(item, list) else [item])]
         return scalars
 
-    def trace(self, values: Sequence[Any], block_dim: int, fill: int, fills_stale: bool) -> Trace:
-        """Runs a kernel that was generated for tracing. On-chip memory starts as `fill` bytes."""
+    def trace(
+        self, values: Sequence[Any], block_dim: int, garbage: Garbage, most_mebibytes: int
+    ) -> Trace:
+        """Runs a kernel that was generated for tracing."""
         library = self._library
+        library.pypto_new_trace.argtypes = _NEW_TRACE_ARGUMENTS
         library.pypto_new_trace.restype = ctypes.c_void_p
         library.pypto_trace_table.restype = _Table
-        handle = ctypes.c_void_p(library.pypto_new_trace(fill, fills_stale))
+        pattern, fills_stale, is_rerun = garbage
+        handle = ctypes.c_void_p(
+            library.pypto_new_trace(pattern, len(pattern), fills_stale, most_mebibytes)
+        )
 
         def copy_of(which: int) -> bytes:
             table = library.pypto_trace_table(handle, which)
@@ -123,9 +136,13 @@ class HostExecutable:
 
         try:
             cells = self._cells(values, block_dim)
-            printer = None if fills_stale else self._print  # a second run has nothing new to say
+            printer = None if is_rerun else self._print  # a second run has nothing new to say
             address = self._launch(self._kernel, cells, _HOST, handle, printer)
             fault = _read_fault(address) if address else None
+            if fault and fault.kind == "limit":  # nothing will read the record, and it may be huge
+                return Trace(
+                    self.legend, block_dim, Tables._make(b"" for _ in Tables._fields), fault
+                )
             tables = Tables._make(map(copy_of, range(len(Tables._fields))))
             return Trace(self.legend, block_dim, tables, fault)
         finally:
