@@ -169,9 +169,9 @@ def finish(state, dtype, t, at, output, logsumexp):
     total = per_row(state.totals, 0, at.my_rows)
     seen = per_row(state.latest, 0, at.my_rows)
     logarithm = per_row(state.logs, 0, at.my_rows)
-    # The peak has weight 1, so a total is less only if every key is hidden. That row gets zeros.
+    # The peak has weight 1, so a total is less only if every key is hidden.
     pl.minimum(seen.line, total.line, 1.0)
-    pl.maximum(total.line, total.line, 1.0)
+    pl.maximum(total.line, total.line, t.least_total)
     pl.log(logarithm.line, total.line)
     pl.add(logarithm.line, logarithm.line, peak.line)
     pl.mul(logarithm.line, logarithm.line, seen.line)

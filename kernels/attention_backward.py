@@ -61,6 +61,7 @@ from pypto_ops.kernels.attention_slopes import (
     set_up_operands,
     set_up_slopes,
     view_operands,
+    zero_hidden,
 )
 from pypto_ops.kernels.gemm import ceil_div
 
@@ -165,6 +166,7 @@ def attention_dq(
                     if at.my_rows > 0:
                         spare = per_row(state.totals, 0, at.my_rows)
                         recompute_weights(gm, ub, state, t, at, False)
+                        zero_hidden(ub)
                         add_up_rows(ub, weight_totals, spare, at, step)
                     receive(state.inbox)
                     claim_weights()

@@ -65,6 +65,7 @@ class AttentionTiling:
     mask_batches: int = 0
     mask_heads: int = 0
     mask_rows: int = 0
+    least_total: float = 1.0  # of a row's weights. With 0, a row that sees no key is 0 / 0.
 
 
 def strided(pointer, dtype, shape, t, first):

@@ -12,6 +12,7 @@ logarithm drops out of `logsumexp` altogether. So the first kernel to see a whol
 
 import pypto_ops.language as pl
 from pypto_ops.kernels.attention_blocks import (
+    BOOL_MASK,
     GRAD_STRIDES,
     LINE_BYTES,
     OUT_STRIDES,
@@ -156,12 +157,19 @@ def recompute_weights(gm, ub, state, t, at, knows_totals):
         pl.expand_div(ub.scores, ub.scores, totals)
 
 
+def zero_hidden(ub):
+    """What a bool mask hides has no gradient, even in a row of NaN."""
+    if ub.mask_kind == BOOL_MASK:
+        pl.select(ub.scores, ub.bits, ub.scores, 0.0, ub.scratch)
+
+
 def recompute_slopes(gm, ub, state, at):
     """Turns the weights in `ub.scores` into slopes, once `state.inbox` is received."""
     deltas = load_per_row(state.deltas, gm.deltas, at)
     pl.set_validshape(state.inbox.tile, [at.my_rows, at.cols])
     pl.expand_sub(ub.scratch, state.inbox.tile, deltas)
     pl.mul(ub.scores, ub.scores, ub.scratch)
+    zero_hidden(ub)
 
 
 class DeltaKey:
