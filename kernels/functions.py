@@ -23,7 +23,9 @@ def gelu(out, x, t0):
     normal_tails(out, t0, x)
     pl.mul(out, out, t0)
     pl.mul(out, out, 4.0)
-    pl.relu(t0, x)
+    # This is relu(x), but NaN at minus infinity, where eager multiplies that by 0.
+    pl.minimum(t0, x, 0.0)
+    pl.sub(t0, x, t0)
     pl.sub(out, t0, out)
 
 

@@ -6,22 +6,22 @@ inside `nn.MultiheadAttention` or a DTensor, is taken later, as ATen's flash ops
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from pypto_ops.inductor import calls, masks
+from pypto_ops.inductor import calls, masks, scores
 from pypto_ops.inductor.calls import name_of
 from pypto_ops.inductor.nodes import (
     Inserter,
     Unfusable,
     argument,
     erase_unused,
+    is_contiguous,
     known_equal,
     value_of,
 )
@@ -31,6 +31,14 @@ aten, pypto = torch.ops.aten, torch.ops.pypto
 FLASH_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
 FLASH_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
+_FEW_KEYS = 128  # up to here, `is_causal` saves no more than putting its NaNs back costs
+
+
+class _Options(NamedTuple):
+    mask: Any
+    is_causal: bool
+    scale: Any
+    is_sdpa: bool  # or else it is written out
 
 
 def claim_sdpa(node: Node) -> list[Node]:
@@ -40,15 +48,17 @@ def claim_sdpa(node: Node) -> list[Node]:
     _check_shapes(*(value_of(x).shape for x in (q, k, v)))
     if mask is not None and not calls.is_plain(mask):
         raise Unfusable(f"{mask} is a tensor subclass")
-    insert = Inserter(node)
-    _replace(node, _attend(insert, node, q, k, v, mask, is_causal or False, scale), insert)
+    calls.check_result(node)
+    calls.check_saved(node, q, k, v, mask)
+    insert, options = Inserter(node), _Options(mask, is_causal or False, scale, is_sdpa=True)
+    _replace(node, _attend(insert, node, [q, k, v], options), insert)
     erase_unused([node])
     return [node]
 
 
 def claim_written_out(softmax: Node) -> list[Node] | None:
     """matmul, scales and masks, softmax, matmul. None if the softmax is not between products."""
-    before, after = _trace_scores(argument(softmax, 0, "input")), _trace_weights(softmax)
+    before, after = scores.trace(argument(softmax, 0, "input")), _trace_weights(softmax)
     if not before or not after:
         return None
     first, last, chain = before[0], after[-1], [*before, softmax, *after]
@@ -61,21 +71,23 @@ def claim_written_out(softmax: Node) -> list[Node] | None:
             raise Unfusable(f"{node} is also used elsewhere, so it must be stored")
         if not known_equal(value_of(node).shape, value_of(first).shape):
             raise Unfusable(f"{node} broadcasts the scores")
+        if value_of(node).dtype not in (value_of(first).dtype, torch.float32):
+            raise Unfusable(f"{node} rounds to {value_of(node).dtype}, which the kernel would not")
         if name_of(node) == "dropout" and not calls.is_inactive_dropout(node):
             _check_dropout(argument(node, 1, "p", 0.5))
     if value_of(first).dtype != value_of(last).dtype:
         raise Unfusable("its two products differ in dtype")
     shape = value_of(k_transposed).shape
     _check_shapes(value_of(q).shape, (*shape[:-2], *shape[:-3:-1]), value_of(v).shape)
-    steps = [_read_step(node, source) for source, node in itertools.pairwise(before)]
-    _check_steps(steps)
     calls.check_nothing_changes(chain)
+    calls.check_result(last)
+    steps = scores.read(before, shape[-2])
+    calls.check_saved(last, q, k_transposed, v, *(x for x, _ in steps.addends + steps.fills))
 
     insert = Inserter(last)
-    q, mask, scale = _fold_steps(insert, q, steps)
+    options = _Options(steps.mask(insert), False, steps.scale, is_sdpa=False)
     k = insert(aten.transpose.int, k_transposed, -1, -2)
-    result = _attend(insert, last, q, k, v, mask, False, scale)
-    _replace(last, result, insert)
+    _replace(last, _attend(insert, last, [q, k, v], options), insert)
     erase_unused(chain)
     return chain
 
@@ -121,51 +133,76 @@ def _check_shapes(q: Any, k: Any, v: Any) -> None:
         raise Unfusable(f"the attention kernel takes heads of at most {MAX_HEAD_SIZE} elements")
 
 
-def _attend(
-    insert: Inserter, old: Node, q: Any, k: Any, v: Any, mask: Any, is_causal: Any, scale: Any
-) -> Node:
+def _attend(insert: Inserter, old: Node, qkv: list[Any], options: _Options) -> Node:
     """Under autocast, the old node's dtype is not its operands'."""
-    mask, is_causal = masks.simplify(mask, is_causal, value_of(q).size(-2), value_of(k).size(-2))
+    mask, is_causal, scale, is_sdpa = options
     dtype, missing = value_of(old).dtype, 4 - value_of(old).dim()
-    operands = [insert.cast(x, dtype) for x in (q, k, v)]
-    if mask is not None and value_of(mask).dtype not in (torch.bool, dtype):
-        mask = insert.cast(mask, torch.float32)
-    if missing and mask is not None and value_of(mask).dim() == 3:
-        mask = insert(aten.unsqueeze.default, mask, 1)
+    q, k, v = (insert.cast(x, dtype) for x in qkv)
     for _ in range(missing):
-        operands = [insert(aten.unsqueeze.default, x, -3) for x in operands]
-    result = insert(pypto.attention.default, *operands, mask, is_causal, scale)
+        q, k, v = (insert(aten.unsqueeze.default, x, -3) for x in (q, k, v))
+    is_added = mask is not None and (is_sdpa or value_of(mask).dtype is not torch.bool)
+    skips_blocks = _may_skip_blocks(old, q, k, options)
+    if mask is None or skips_blocks or masks.is_open(mask):
+        mask, is_causal = None, is_causal or skips_blocks
+    else:
+        if is_added and value_of(mask).dtype is torch.bool:
+            # SDPA adds minus infinity, which unlike a fill lets a NaN through.
+            zero = insert(aten.new_zeros.default, q, [])
+            mask = insert(aten.where.ScalarOther, mask, zero, -math.inf)
+        elif is_added and value_of(mask).dtype != dtype:
+            mask = insert.cast(mask, torch.float32)
+        if missing and value_of(mask).dim() == 3:
+            mask = insert(aten.unsqueeze.default, mask, 1)
+    if is_sdpa:
+        result = insert(pypto.attention.default, q, k, v, mask, is_causal, scale)
+    else:  # autocast would round the public op's mask, as it does SDPA's
+        pair = insert(pypto._attention_forward.default, q, k, v, mask, is_causal, scale, True)
+        result = insert(operator.getitem, pair, 0)
+    if skips_blocks:
+        result = masks.with_hidden_nans(insert, result, q, k, v, is_added)
     for _ in range(missing):
         result = insert(aten.squeeze.dim, result, -3)
     return result
 
 
+def _may_skip_blocks(old: Node, q: Node, k: Node, options: _Options) -> bool:
+    """Whether `is_causal` can stand for the mask. Hidden NaNs are put back only in the result."""
+    queries, keys = value_of(q).size(2), value_of(k).size(2)
+    return (
+        options.mask is not None
+        and not (options.is_causal or value_of(old).requires_grad)
+        and all(type(size) is int for size in (value_of(q).size(1), value_of(k).size(1)))
+        and masks.is_causal(options.mask, queries, keys)
+        and type(queries) is type(keys) is int
+        and keys > _FEW_KEYS
+        and guard_or_false(value_of(k).numel() > 0)
+        and (options.scale is None or (isinstance(options.scale, float) and options.scale > 0))
+    )
+
+
 def _replace(old: Node, new: Node, insert: Inserter) -> None:
-    # Our result is contiguous once its heads are swapped back, so then any view of it works.
-    suits_users = value_of(old).dim() == 4 and all(map(_swaps_heads_back, old.users))
-    result = new if suits_users else insert.laid_out_like(new, old)
+    if value_of(old).dim() == 4 and all(map(_copies_heads_together, old.users)):
+        result = insert.laid_out(new, (0, 2, 1, 3))  # as our op does, which makes that copy free
+    else:
+        result = insert.laid_out_like(new, old)
     if result is new and value_of(old).requires_grad:
         result = insert(aten.clone.default, new)  # our op saves what the model may overwrite
     old.replace_all_uses_with(result)
+
+
+def _copies_heads_together(node: Node) -> bool:
+    """Whether all that is seen of `node` is one contiguous [B, S, H, D] tensor."""
+    if not (_swaps_heads_back(node) and len(node.users) == len(node.args[0].users) == 1):  # type: ignore[union-attr]
+        return False
+    (user,) = node.users
+    is_copy = name_of(user) in ("contiguous", "reshape", "flatten", "clone")
+    return is_copy and user.args[:1] == (node,) and is_contiguous(value_of(user))
 
 
 def _swaps_heads_back(node: Node) -> bool:
     axes = [x for arg in node.args[1:] for x in (arg if isinstance(arg, list | tuple) else [arg])]
     swaps = {"transpose": ([1, 2], [2, 1]), "permute": ([0, 2, 1, 3],)}
     return axes in swaps.get(name_of(node), ())
-
-
-def _trace_scores(node: Any, budget: int = 8) -> list[Node]:
-    """The nodes from a product to `node`, through casts, scales and masks, if there are such."""
-    name = name_of(node)
-    if name == "matmul" and len(node.args) == 2:
-        return [node]
-    positions = {"add": (0, 1), "mul": (0, 1), "where": (1, 2)}.get(name, (0,))
-    if budget and (name in ("add", "mul", "div", "masked_fill", "where") or calls.is_cast(node)):
-        for source in (node.args[i] for i in positions if i < len(node.args)):
-            if chain := _trace_scores(source, budget - 1):
-                return [*chain, node]
-    return []
 
 
 def _trace_weights(node: Node) -> list[Node]:
@@ -178,56 +215,3 @@ def _trace_weights(node: Node) -> list[Node]:
                 if chain := _trace_weights(user):
                     return [user, *chain]
     return []
-
-
-def _read_step(node: Node, scores: Node) -> tuple[str, Any]:
-    """What `node` does to the scores (mul, div, add, or keep or drop by a mask), and with what."""
-    name, others = name_of(node), [arg for arg in node.args if arg is not scores]
-    if name == "to":
-        return "mul", 1.0
-    in_place = value_of(node) is value_of(node.args[0]) and node.args[0] is not scores
-    is_simple = not (node.kwargs or in_place) and len(others) == len(node.args) - 1
-    if is_simple and name in ("mul", "div") and len(others) == 1:
-        factor = value_of(others[0])
-        if not isinstance(factor, torch.Tensor) or (factor.dim() == 0 and calls.is_plain(factor)):
-            return name, others[0]
-    if is_simple and name == "add" and len(others) == 1 and calls.is_plain(others[0]):
-        if value_of(others[0]).device == value_of(scores).device:
-            return "add", others[0]
-    is_function = name == "masked_fill" or node.op == "call_function"  # x.where has another order
-    if is_simple and name in ("masked_fill", "where") and is_function and len(others) == 2:
-        if calls.is_plain(others[0]) and others[1] == -math.inf:
-            return "keep" if name == "where" and node.args[1] is scores else "drop", others[0]
-    raise Unfusable(f"{node} is not a scale, an added mask or a fill with minus infinity")
-
-
-def _check_steps(steps: list[tuple[str, Any]]) -> None:
-    is_masked = False
-    for kind, operand in steps:
-        is_masked |= kind not in ("mul", "div")
-        is_positive = isinstance(operand, int | float) and operand > 0
-        if kind in ("mul", "div") and not is_positive and (is_masked or operand == 0):
-            raise Unfusable(f"its masked scores are scaled by {operand}")
-
-
-def _fold_steps(insert: Inserter, q: Any, steps: list[tuple[str, Any]]) -> tuple[Node, Any, float]:
-    """The queries, mask and scale that have the steps' effect."""
-    scale, bias, keep = 1.0, None, None
-    for kind, operand in steps:
-        if kind == "add":
-            operand = insert.cast(operand, torch.float32) if bias is not None else operand
-            is_bool = value_of(operand).dtype is torch.bool  # added, it counts as 0 and 1
-            operand = insert.cast(operand, torch.float32) if is_bool else operand
-            bias = operand if bias is None else insert(aten.add.Tensor, bias, operand)
-        elif kind in ("keep", "drop"):
-            kept = operand if kind == "keep" else insert(aten.logical_not.default, operand)
-            keep = kept if keep is None else insert(aten.logical_and.default, keep, kept)
-        elif isinstance(operand, Node):  # known only at run time
-            q = insert(getattr(aten, kind).Tensor, q, operand)
-        elif operand != 1:
-            factor = operand if kind == "mul" else 1 / operand
-            scale *= factor
-            bias = None if bias is None else insert(aten.mul.Tensor, bias, factor)
-    if bias is not None and keep is not None:
-        return q, insert(aten.where.ScalarOther, keep, bias, -math.inf), scale
-    return q, keep if bias is None else bias, scale

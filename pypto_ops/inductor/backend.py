@@ -11,9 +11,11 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from pypto_ops.errors import CompileError
+from pypto_ops.inductor import eager, workarounds
 from pypto_ops.inductor.claims import claim_before_autograd
+from pypto_ops.inductor.derivatives import with_all_derivatives
 from pypto_ops.inductor.freezing import find_weights, with_frozen_weights
-from pypto_ops.inductor.nodes import graph_modules, value_of
+from pypto_ops.inductor.nodes import copy_of, graph_modules, tensors_of, value_of
 from pypto_ops.inductor.report import Explanation
 from pypto_ops.inductor.with_inductor import HOOK, compile_with_inductor
 from pypto_ops.inductor.without_inductor import compile_without_inductor
@@ -33,6 +35,23 @@ def compile_graph(
     if unknown := settings.keys() - set(list_options()) - {HOOK}:
         raise CompileError(f"unknown torch.compile options: {', '.join(sorted(unknown))}")
 
+    if left := eager.find_obstacle(module):
+        if report is not None:
+            report.skipped.append((left.node.name, f"{left.reason}, so the graph runs eagerly"))
+        return module.forward
+    original = copy_of(module)
+    is_training = any(x.grad_fn for node in module.graph.nodes for x in tensors_of(node))
+    with workarounds.for_autograd(module):
+        compiled = _compile(module, example_inputs, settings, report)
+    return with_all_derivatives(compiled, original, is_training)
+
+
+def _compile(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    settings: dict[str, Any],
+    report: Explanation | None,
+) -> Any:
     beside_inductor = _suits_inductor(module)
     for part in graph_modules(module):
         claim_before_autograd(part.graph, beside_inductor, report)

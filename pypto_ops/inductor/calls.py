@@ -13,9 +13,17 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from pypto_ops.inductor.nodes import DEVICES, Unfusable, argument, value_of
+from pypto_ops.inductor.nodes import (
+    DEVICES,
+    Unfusable,
+    argument,
+    memory_order,
+    share_memory,
+    value_of,
+)
 from pypto_ops.inductor.spec import FLOAT_NAMES
 
 _MODULES = ("torch", "torch.nn.functional", "torch._C._nn", "torch.functional", "_operator")
@@ -43,6 +51,10 @@ def name_of(node: Any) -> str:
         name = target.__name__ if getattr(target, "__module__", None) in _MODULES else ""
     name = name.removesuffix("_")
     return _SYNONYMS.get(name, name)
+
+
+def function_of(node: Node) -> Any:
+    return getattr(torch.Tensor, str(node.target)) if node.op == "call_method" else node.target
 
 
 def only_user(node: Node) -> Node | None:
@@ -73,6 +85,29 @@ def check_operands(*nodes: Node) -> None:
             raise Unfusable(f"{node} is {value.dtype}, and kernels take fp32, bf16 and fp16")
         if value.device.type not in DEVICES:
             raise Unfusable(f"no target runs on {value.device.type} tensors")
+    check_sizes(*nodes)
+
+
+def check_sizes(*nodes: Node) -> None:
+    for node in nodes:
+        if has_free_unbacked_symbols(value_of(node)):
+            raise Unfusable(f"the size of {node} depends on data")
+
+
+def check_result(node: Node) -> None:
+    """Whatever takes its place must be given the same strides."""
+    if memory_order(value_of(node)) is None:
+        raise Unfusable(f"the layout of {node} is not known")
+
+
+def check_saved(result: Node, *operands: Any) -> None:
+    """Our op saves its operands for the backward pass, where eager may save copies or nothing."""
+    node = result
+    while value_of(result).requires_grad and (node := node.next).op != "output":
+        for operand in operands:
+            if operand and any(share_memory(x, operand) for x in node.all_input_nodes):
+                if may_have_effects(node):
+                    raise Unfusable(f"{node} may change {operand} before the backward pass")
 
 
 def is_last_axis(axis: Any, node: Node) -> bool:

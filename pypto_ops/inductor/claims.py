@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
 from torch.fx import Graph, Node
 
 from pypto_ops.inductor import attention, norms
 from pypto_ops.inductor.calls import name_of
-from pypto_ops.inductor.nodes import Unfusable
+from pypto_ops.inductor.nodes import Unfusable, argument
 from pypto_ops.inductor.report import Explanation
 
 # The library's op, and a function that puts it in a node's place. That returns the nodes that it
 # replaced, or None if the node is not part of such an op after all.
 Claim = tuple[str, Callable[[Node], list[Node] | None]]
 
+_FORWARD_MODE = ("_enter_dual_level", "_make_dual", "_unpack_dual")
 _ATTENTION: dict[str, Claim] = {
     "scaled_dot_product_attention": ("attention", attention.claim_sdpa),
     "softmax": ("attention", attention.claim_written_out),
@@ -35,9 +37,10 @@ _FLASH: dict[str, Claim] = {
 
 
 def claim_before_autograd(graph: Graph, beside_inductor: bool, report: Explanation | None) -> None:
-    _claim(graph, _ATTENTION, report)
+    obstacle = _higher_derivative(graph)
+    _claim(graph, _ATTENTION, report, obstacle)
     if not beside_inductor:
-        _claim(graph, _NORMS, report)
+        _claim(graph, _NORMS, report, obstacle)
     elif report is not None:
         report.skipped += [
             (node.name, "Inductor fuses norms and softmax with the pointwise ops around them")
@@ -51,10 +54,24 @@ def claim_after_autograd(graph: Graph, report: Explanation | None) -> None:
     _claim(graph, _FLASH, report)
 
 
-def _claim(graph: Graph, claims: dict[str, Claim], report: Explanation | None) -> None:
+def _higher_derivative(graph: Graph) -> str | None:
+    """The library's ops have first derivatives, in reverse mode only."""
+    for node in graph.nodes:
+        if getattr(node.target, "__name__", "") in _FORWARD_MODE:
+            return "the graph takes a derivative in forward mode"
+        if node.target is torch.autograd.grad and argument(node, 4, "create_graph"):
+            return "the graph takes a derivative with create_graph"
+    return None
+
+
+def _claim(
+    graph: Graph, claims: dict[str, Claim], report: Explanation | None, obstacle: str | None = None
+) -> None:
     for node in [node for node in graph.nodes if name_of(node) in claims]:
         op, claim = claims[name_of(node)]
         try:
+            if obstacle:
+                raise Unfusable(obstacle)
             replaced = claim(node)
         except Unfusable as reason:
             if report is not None:

@@ -16,8 +16,9 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
 from pypto_ops.inductor import calls
-from pypto_ops.inductor.nodes import known_equal, value_of
+from pypto_ops.inductor.nodes import Inserter, is_one, known_equal, share_memory, value_of
 
+aten = torch.ops.aten
 _MAX_BYTES = 128 << 20  # of each tensor on the way to the mask
 # Their results are exact, and depend on their arguments alone.
 _PLAIN_CALLS = {
@@ -29,16 +30,49 @@ _PLAIN_CALLS = {
 _VERDICT = "pypto_mask"
 
 
-def simplify(mask: Node | None, is_causal: Any, queries: Any, keys: Any) -> tuple[Node | None, Any]:
-    """A mask and an `is_causal` that have the same effect as these."""
-    if mask is None:
-        return mask, is_causal
+def is_open(mask: Node) -> bool:
+    """Whether it hides nothing."""
+    return _verdict(mask) == "open"
+
+
+def is_causal(mask: Node, queries: Any, keys: Any) -> bool:
+    return _verdict(mask) == "causal" and known_equal(value_of(mask).shape[-2:], (queries, keys))
+
+
+def with_hidden_nans(insert: Inserter, out: Node, q: Node, k: Node, v: Node, added: bool) -> Node:
+    """`out` came from `is_causal`, which reads nothing that it hides. A mask does read it.
+
+    So NaN is put in where a weight of 0 meets a value that is not finite, and, if the mask was
+    `added`, where its minus infinity meets a score of NaN or infinity.
+    """
+
+    def per_query_head(x: Node) -> Node:
+        group = value_of(q).size(1) // value_of(k).size(1)
+        return x if is_one(group) else insert(aten.repeat_interleave.self_int, x, group, 1)
+
+    def positions(x: Node) -> Node:
+        size, device = value_of(x).size(2), value_of(x).device
+        line = insert(aten.arange.default, size, dtype=torch.float32, device=device)
+        return insert(aten.unsqueeze.default, line, 1)
+
+    is_finite = insert(aten.lt.Scalar, insert(aten.abs.default, v), math.inf)
+    spoilers = insert(aten.where.ScalarSelf, is_finite, 0.0, positions(v))
+    last = per_query_head(insert(aten.amax.default, spoilers, [2], True))
+    is_clean = insert(aten.ge.Tensor, positions(q), last)
+    if added:
+        # Each term of a score is largest with the largest key, or with the smallest.
+        ends = [insert(end, k, [2], True) for end in (aten.amax.default, aten.amin.default)]
+        ends = [per_query_head(insert.cast(end, torch.float32)) for end in ends]
+        terms = insert(aten.maximum.default, *(insert(aten.mul.Tensor, q, end) for end in ends))
+        is_bounded = insert(aten.lt.Scalar, insert(aten.amax.default, terms, [3], True), math.inf)
+        is_clean = insert(aten.logical_and.default, is_clean, is_bounded)
+    return insert(aten.where.ScalarOther, is_clean, out, math.nan)
+
+
+def _verdict(mask: Node) -> str:
     if _VERDICT not in mask.meta:
         mask.meta[_VERDICT] = _pattern_of(mask)
-    if mask.meta[_VERDICT] == "open":
-        return None, is_causal
-    is_whole = known_equal(value_of(mask).shape[-2:], (queries, keys))
-    return (None, True) if mask.meta[_VERDICT] == "causal" and is_whole else (mask, is_causal)
+    return mask.meta[_VERDICT]
 
 
 def _pattern_of(mask: Node) -> str:
@@ -87,18 +121,10 @@ def _stay_as_made(sources: list[Node]) -> bool:
         for user in node.users:
             if user.op != "output" and calls.may_have_effects(user):
                 return False
-            if user not in seen and _share_memory(user, node):
+            if user not in seen and share_memory(user, node):
                 seen.add(user)
                 pending.append(user)
     return True
-
-
-def _share_memory(first: Node, second: Node) -> bool:
-    ours, theirs = (
-        [x for x in tree_leaves(value_of(node)) if isinstance(x, Tensor)]
-        for node in (first, second)
-    )
-    return any(torch._C._is_alias_of(x, y) for x in ours for y in theirs)  # type: ignore[attr-defined]
 
 
 def _evaluate(sources: list[Node]) -> Tensor:
@@ -113,8 +139,7 @@ def _evaluate(sources: list[Node]) -> Tensor:
     for node in sources:
         args: Any = map_aggregate(node.args, on_cpu)
         kwargs: Any = map_aggregate(node.kwargs, on_cpu)
-        target: Any = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
-        values[node] = target(*args, **kwargs)
+        values[node] = calls.function_of(node)(*args, **kwargs)
         for source in node.all_input_nodes:
             if last_readers[source] is node:
                 del values[source]

@@ -7,13 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch._guards import CompileContext
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental.symbolic_shapes import (
+    guard_scalar,
+    has_free_unbacked_symbols,
+    statically_known_true,
+)
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 DEVICES = ("cpu", "npu", "cuda")
 _PROVENANCE = ("stack_trace", "nn_module_stack", "torch_fn", "custom")
+_MAX_SPECIALIZED = 4  # compiles of one function, which is half of Dynamo's limit
 
 
 class Unfusable(Exception):
@@ -29,6 +36,30 @@ def value_of(node: Any) -> Any:
 
 def argument(node: Node, index: int, name: str, default: Any = None) -> Any:
     return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
+
+
+def specialized(scalar: Any) -> float:
+    """A number's present value. If it is symbolic, another value will compile the graph again."""
+    value = value_of(scalar)
+    if isinstance(value, int | float):
+        return value
+    if not isinstance(value, torch.SymInt | torch.SymFloat) or has_free_unbacked_symbols(value):
+        raise Unfusable(f"{scalar} is known only at run time")
+    # Without `dynamic=True`, a number is symbolic only because it has been seen to change.
+    compile_id = CompileContext.current_compile_id()
+    has_changed = torch._dynamo.config.assume_static_by_default
+    if has_changed or not compile_id or (compile_id.frame_compile_id or 0) >= _MAX_SPECIALIZED:
+        raise Unfusable(f"{scalar} changes between calls")
+    return guard_scalar(value)
+
+
+def share_memory(first: Node, second: Node) -> bool:
+    ours, theirs = (tensors_of(node) for node in (first, second))
+    return any(torch._C._is_alias_of(x, y) for x in ours for y in theirs)  # type: ignore[attr-defined]
+
+
+def tensors_of(node: Node) -> list[Tensor]:
+    return [x for x in tree_leaves(value_of(node)) if isinstance(x, Tensor)]
 
 
 def known_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
@@ -87,7 +118,9 @@ class Inserter:
 
     def laid_out_like(self, node: Node, old: Node) -> Node:
         """`node`, copied if it lies otherwise than `old`, whose users may take views of it."""
-        order = memory_order(value_of(old))
+        return self.laid_out(node, memory_order(value_of(old)))
+
+    def laid_out(self, node: Node, order: Sequence[int] | None) -> Node:
         if order is None or order == memory_order(value_of(node)):
             return node
         node = self(aten.permute.default, node, list(order))
@@ -104,3 +137,16 @@ def erase_unused(nodes: Iterable[Node]) -> None:
 def graph_modules(root: GraphModule) -> list[GraphModule]:
     """With the bodies of `torch.cond`, checkpoints and the like."""
     return [module for module in root.modules() if isinstance(module, GraphModule)]
+
+
+def copy_of(module: GraphModule) -> GraphModule:
+    """One that can be run, whatever is later done to the graphs of `module`."""
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in graph.nodes:
+        node.meta = {}
+    copy = _LazyGraphModule(module, graph)  # its code is written when it is first run
+    for name, child in list(copy.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(copy, name, copy_of(child))
+    return copy

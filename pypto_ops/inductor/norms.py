@@ -15,6 +15,7 @@ from pypto_ops.inductor.nodes import (
     argument,
     erase_unused,
     known_equal,
+    specialized,
     value_of,
 )
 
@@ -114,6 +115,9 @@ def _replace(nodes: list[Node], op: Any, tensors: list[Any], option: Any) -> lis
     """The last node's dtype stands, whatever autocast does to it or to our op."""
     last = nodes[-1]
     calls.check_operands(last, *(x for x in tensors if x is not None))
+    calls.check_result(last)
+    calls.check_saved(last, *tensors)
+    option = specialized(option)
     dtype = value_of(last).dtype
     dtypes = {dtype, *(value_of(x).dtype for x in tensors if x is not None)}
     common = dtype if len(dtypes) == 1 else torch.float32

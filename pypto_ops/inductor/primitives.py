@@ -59,7 +59,7 @@ PRIMITIVES = {
         for dtype in ("bf16", "fp16")
     },
     "sigmoid": _helper("sigmoid", 4),
-    "gelu": _helper("gelu", 23, ", {t0}"),
+    "gelu": _helper("gelu", 24, ", {t0}"),
     "log1p": _helper("log1p", 9, ", {t0}, {t1}"),
     "tanh": _helper("tanh", 26, ", {t0}, {t1}, mask"),
     "erf": _helper("erf", 39, ", {t0}, {t1}, mask"),

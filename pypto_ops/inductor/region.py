@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from pypto_ops.inductor import pointwise, terms
 from pypto_ops.inductor.allocation import Allocation
-from pypto_ops.inductor.nodes import Unfusable, memory_order, value_of
+from pypto_ops.inductor.nodes import Unfusable, is_one, known_equal, memory_order, value_of
 from pypto_ops.inductor.spec import (
     DTYPE_NAMES,
     MAX_STEPS,
@@ -101,6 +101,17 @@ def _check_fit(spec: Spec) -> None:
         raise Unfusable("with it, the kernel's tiles would not fit the UB")
 
 
+def _check_addend(node: Node) -> None:
+    """Tracing lets through some that eager refuses. ATen's op, if it is left, will refuse them."""
+    addend, result = value_of(node.args[0]), value_of(node)
+    pairs = zip(reversed(addend.shape), reversed(result.shape), strict=False)
+    fits = addend.dim() <= result.dim() and all(
+        is_one(x) or known_equal([x], [y]) for x, y in pairs
+    )
+    if not fits or addend.dtype != value_of(node.args[1]).dtype:
+        raise Unfusable("its addend does not suit the product in shape or dtype")
+
+
 class Builder:
     """Gives a term to each node that is added, and to each tensor that those read."""
 
@@ -128,6 +139,7 @@ class Builder:
             # A factor of zero ignores its term, NaNs and all.
             if alpha == 0:
                 raise Unfusable("alpha is zero, so there is nothing to multiply")
+            _check_addend(node)
             term = terms.mul(self._product(node), alpha)
             if beta != 0:
                 term = terms.add(term, terms.mul(pointwise.as_term(node.args[0], term_of), beta))

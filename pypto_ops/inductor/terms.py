@@ -108,7 +108,8 @@ def _unscaled(term: Term) -> tuple[Term, float]:
     """`term` as a value times a constant."""
     if isinstance(term, Call) and term.function in ("mul", "div"):
         value, factor = term.operands
-        if isinstance(factor, float) and factor != 0:
+        # Any other factor could overflow or vanish where it is moved to.
+        if isinstance(factor, float) and 2**-16 <= abs(factor) <= 2**16:
             return value, factor if term.function == "mul" else 1 / factor
     return term, 1.0
 

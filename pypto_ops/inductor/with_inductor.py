@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, map_arg
 from torch.utils._pytree import tree_leaves
 
-from pypto_ops.inductor import direct_calls
+from pypto_ops.inductor import direct_calls, workarounds
 from pypto_ops.inductor.claims import claim_after_autograd
 from pypto_ops.inductor.fusion import fuse_graph
 from pypto_ops.inductor.nodes import value_of
@@ -35,16 +35,21 @@ def compile_with_inductor(
     settings: dict[str, Any],
     report: Explanation | None,
 ) -> Any:
-    # Inductor's own attention rewrite gives wrong results when K is permuted straight to
-    # [B, H, D, S], so its patterns are off unless the user asks for them.
-    patches = {"pattern_matcher": False, **_known_vector_support(), **settings}
+    patches = {**workarounds.inductor_settings(module), **_known_vector_support(), **settings}
     # Its C++ wrapper crashes on an op that returns a list of one tensor, as `pypto::fused` does.
     patches["cpp_wrapper"] = False
-    theirs = patches.get(HOOK, getattr(config, HOOK)) or []
-    patches[HOOK] = FusionPass(
-        list(theirs) if isinstance(theirs, list | tuple) else [theirs], report
+    ours: dict[str, Callable[[Graph], None]] = {
+        "joint_custom_pre_pass": workarounds.shield_copies,
+        "joint_custom_post_pass": workarounds.remove_shields,
+        HOOK: functools.partial(_fuse, report=report),
+    }
+    for hook, run in ours.items():
+        theirs = patches.get(hook, getattr(config, hook)) or []
+        before = list(theirs) if isinstance(theirs, list | tuple) else [theirs]
+        patches[hook] = _Pass(before, run, is_cached=report is None)
+    return compile_fx(
+        module, example_inputs, config_patches=patches, decompositions=workarounds.decompositions()
     )
-    return compile_fx(module, example_inputs, config_patches=patches)
 
 
 def _known_vector_support() -> dict[str, Any]:
@@ -58,29 +63,32 @@ def _known_vector_support() -> dict[str, Any]:
     return {"cpp.vec_isa_ok": True} if is_known and config.cpp.vec_isa_ok is None else {}
 
 
-class FusionPass(CustomGraphPass):
-    """`before` holds the user's own passes for this hook. A `report` is filled in as it goes."""
+class _Pass(CustomGraphPass):
+    """`before` holds the user's own passes for the same hook."""
 
-    def __init__(self, before: list[Any], report: Explanation | None):
-        self._before = before
-        self._report = report
+    def __init__(self, before: list[Any], run: Callable[[Graph], None], is_cached: bool):
+        self._passes = [*before, run]
+        self._is_cached = is_cached
 
     def __call__(self, graph: Graph) -> None:
-        for other in self._before:
-            other(graph)
-        claim_after_autograd(graph, self._report)
-        fuse_graph(graph, beside_inductor=True, report=self._report)
-        _start_building(graph)
+        for run in self._passes:
+            run(graph)
 
     def uuid(self) -> str | None:
         """Inductor's cache key for this pass. None turns its cache off."""
-        others = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self._before]
-        if self._report is not None or None in others:
+        others = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self._passes[:-1]]
+        if not self._is_cached or None in others:
             return None
         return cache_key(_package_sources(), others)
 
 
-direct_calls.register(lambda: isinstance(getattr(config, HOOK), FusionPass))
+direct_calls.register(lambda: isinstance(getattr(config, HOOK), _Pass))
+
+
+def _fuse(graph: Graph, report: Explanation | None) -> None:
+    claim_after_autograd(graph, report)
+    fuse_graph(graph, beside_inductor=True, report=report)
+    _start_building(graph)
 
 
 def _start_building(graph: Graph) -> None:

@@ -18,19 +18,34 @@ __all__ = ["MAX_HEAD_SIZE"]
 
 
 def _allocate(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    nan_if_hidden: bool = False,
 ) -> tuple[Tensor, Tensor]:
     attention_plan.check(q, k, v, mask)
     return attention_plan.empty_heads(q, v.size(3)), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
 def _run(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    nan_if_hidden: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    """A query that sees no key gives zeros, as in SDPA, or `nan_if_hidden`, as in a softmax."""
     out, logsumexp = _allocate(q, k, v, mask, is_causal, scale)
     if out.numel() == 0 or k.size(2) == 0:
         return out.zero_(), logsumexp.zero_()
     plan = attention_plan.plan_attention(q, k, v, mask, out, out, is_causal, scale)
+    if nan_if_hidden:
+        plan = plan.with_tiling(least_total=0.0)
     if q.size(2) == 1:
         plan = attention_plan.with_heads_as_queries(plan)
     t = plan.tiling
@@ -40,7 +55,7 @@ def _run(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, mask, ctx.is_causal, ctx.scale = inputs
+    q, k, v, mask, ctx.is_causal, ctx.scale, _ = inputs
     ctx.save_for_backward(q, k, v, *output, mask)
     ctx.mark_non_differentiable(output[1])
 
@@ -50,7 +65,7 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     *grads, mask_grad = torch.ops.pypto._attention_backward(
         grad, *ctx.saved_tensors, ctx.is_causal, ctx.scale, needs_mask_grad
     )
-    return *grads, mask_grad if needs_mask_grad else None, None, None
+    return *grads, mask_grad if needs_mask_grad else None, None, None, None
 
 
 def _vmap(op: OpOverload, size: int, args: Sequence[Any], batched: Sequence[bool]) -> Any:
@@ -81,8 +96,8 @@ def _attention(
 
 
 library.define(
-    "_attention_forward(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale) "
-    "-> (Tensor out, Tensor logsumexp)",
+    "_attention_forward(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale, "
+    "bool nan_if_hidden=False) -> (Tensor out, Tensor logsumexp)",
     _run,
     _allocate,
     _save,

@@ -1,0 +1,95 @@
+"""Keeps Inductor and AOTAutograd from the places where their results differ from eager's."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._functorch import config as autograd_config
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import noop_registry
+from torch.fx import Graph, GraphModule, Node
+
+from pypto_ops.inductor import calls
+from pypto_ops.inductor.nodes import graph_modules, share_memory, tensors_of, value_of
+
+aten = torch.ops.aten
+
+
+def for_autograd(module: GraphModule) -> contextlib.AbstractContextManager[Any]:
+    # A backward pass that overwrites what was saved for it refuses `retain_graph`.
+    settings = {"donated_buffer": False}
+    if any(isinstance(value_of(node), torch.SymFloat) for node in module.graph.nodes):
+        # A float may be built into the graph, but the cache neither keys on it nor guards it.
+        settings["enable_autograd_cache"] = False
+    return autograd_config.patch(settings)
+
+
+def inductor_settings(module: GraphModule) -> dict[str, Any]:
+    settings = {
+        # Its attention rewrite is wrong when K is permuted straight to [B, H, D, S].
+        "pattern_matcher": False,
+        # It takes `x * 0` for 0, and `x * ones` for x itself.
+        "joint_graph_constant_folding": False,
+    }
+    if any(_rounds_and_widens(node) for part in graph_modules(module) for node in part.graph.nodes):
+        settings["emulate_precision_casts"] = True  # or else such a pair of casts is dropped
+    return settings
+
+
+def _rounds_and_widens(node: Node) -> bool:
+    if not calls.is_cast(node) or value_of(node).dtype in (
+        torch.float32,
+        value_of(node.args[0]).dtype,
+    ):
+        return False
+    return _is_widened(node)
+
+
+def _is_widened(node: Node) -> bool:
+    return any(
+        _is_widened(user)
+        if share_memory(user, node)
+        else any(
+            x.is_floating_point() and x.dtype != value_of(node).dtype for x in tensors_of(user)
+        )
+        for user in node.users
+    )
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Inductor's, except that a factor of 0 in a small `addmm` ignores its term, NaNs and all."""
+    table = dict(select_decomp_table())
+    table[aten.addmm.default] = functools.partial(_unless_ignoring, table[aten.addmm.default])
+    return table
+
+
+def _unless_ignoring(decompose: Callable[..., Any], *args: Any, **factors: Any) -> Any:
+    return NotImplemented if 0 in factors.values() else decompose(*args, **factors)
+
+
+def shield_copies(graph: Graph) -> None:
+    """Inductor drops a copy that changes no strides, even of an input that is then overwritten.
+
+    It keeps one whose source it knows nothing of. So such a source is put behind a shield, until
+    `remove_shields`.
+    """
+    written = [x.args[0] for x in graph.find_nodes(op="call_function", target=aten.copy_.default)]
+    for node in [node for node in graph.nodes if written and node.target in noop_registry]:
+        for source in node.all_input_nodes:
+            if not share_memory(node, source) and any(share_memory(source, x) for x in written):
+                with graph.inserting_before(node):
+                    node.replace_input_with(source, graph.call_function(_shield, (source,)))
+
+
+def remove_shields(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=_shield):
+        node.replace_all_uses_with(node.args[0])
+        graph.erase_node(node)
+
+
+def _shield(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
