@@ -47,6 +47,8 @@ def register() -> None:
         "convolution_backward": functools.partial(_forward, "convolution_backward"),
         "copy_": _copy,
         "_to_copy": _to_copy,
+        # Forward mode asks for these. The CPU's has no memory that could be relabelled.
+        "_efficientzerotensor": torch.zeros,
         "resize_": _resize,
         "set_": lambda tensor: rebind(tensor, tensor.new_empty(0)),
         "record_stream": lambda tensor, stream: None,
