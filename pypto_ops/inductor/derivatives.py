@@ -6,7 +6,6 @@ It drops the tangents of forward mode without a word, and refuses a second backw
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_leaves
 
+from pypto_ops.errors import LaunchError
 from pypto_ops.inductor.nodes import DEVICES
 
 Function = Callable[..., Any]
@@ -30,59 +30,90 @@ def with_all_derivatives(compiled: Function, original: Function, is_training: bo
             return original(*args)
         if not is_training:
             return compiled(*args)
-        versions = _versions(args)
+        rerun = _Rerun(original, autocast, args)
         outputs = compiled(*args)
         if node := _backward_node(outputs, args):
             # No saved tensor is donated, but AOTAutograd believes that only of an empty list.
             node._forward_cls.metadata.bw_donated_idxs = []
-            node.register_hook(_Rerun(original, autocast, args, versions, outputs, node).hook)
+            rerun.attach(node, outputs)
         return outputs
 
     return run
 
 
+class _Save(torch.autograd.Function):
+    """Its result leads to these tensors, and keeps them as checkpoints and offloading ask."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return torch.empty(0, device="cpu")
+
+
+class _Refuse(torch.autograd.Function):
+    """Makes a gradient depend on `sources`, so that no derivative of it can pass for zero."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, *sources: Tensor) -> Tensor:
+        return grad.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise LaunchError(
+            "this compiled graph has no second derivative, because it draws random numbers, "
+            "its inputs were changed in place, or its results are views of one another"
+        )
+
+
 class _Rerun:
-    """Under `create_graph`, replaces a compiled backward pass's gradients by eager's.
+    """Under `create_graph`, replaces a compiled backward pass's gradients by eager's."""
 
-    That needs the inputs as they were, and a graph that draws no random numbers. Otherwise the
-    compiled gradients stand, and differentiating them raises AOTAutograd's error.
-    """
+    def __init__(self, original: Function, autocast: dict[str, torch.dtype], args: Sequence[Any]):
+        self._original, self._autocast = original, autocast
+        self._versions = _versions(args)
+        self._activations = [i for i, x in enumerate(args) if getattr(x, "grad_fn", None)]
+        self._args = list(args)
+        if self._activations:
+            self._args.append(_Save.apply(*(args[i] for i in self._activations)))
+            for i in self._activations:
+                self._args[i] = None
 
-    def __init__(
-        self,
-        original: Function,
-        autocast: dict[str, torch.dtype],
-        args: Sequence[Any],
-        versions: list[int],
-        outputs: Sequence[Any],
-        node: Any,
-    ):
-        self._original, self._autocast, self._versions = original, autocast, versions
-        # Holding an activation would keep memory that the compiled graph has chosen to free.
-        self._args: list[Any] | None = [
-            weakref.ref(x) if isinstance(x, Tensor) and not x.is_leaf else x for x in args
-        ]
+    def attach(self, node: Any, outputs: Sequence[Any]) -> None:
         self._edges = node.next_functions
         self._places = {
-            x.output_nr: i
-            for i, x in enumerate(outputs)
-            if isinstance(x, Tensor) and x.grad_fn is node
+            x.output_nr: i for i, x in enumerate(outputs) if getattr(x, "grad_fn", None) is node
         }
+        node.register_hook(self._hook)
 
-    def hook(self, grads: Grads, output_grads: Grads) -> Grads | None:
+    def _hook(self, grads: Grads, output_grads: Grads) -> Grads | None:
         if torch.compiler.is_compiling():  # by compiled autograd
             return None
-        result = self._differentiate(grads, output_grads) if torch.is_grad_enabled() else None
+        result = None
+        if torch.is_grad_enabled():
+            sources = list(filter(_requires_grad, (*self._args, *output_grads)))
+            result = self._differentiate(grads, output_grads) or tuple(
+                None if x is None else _Refuse.apply(x, *sources) for x in grads
+            )
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            self._args = None
+            self._args = []
         return result
 
-    def _differentiate(self, grads: Grads, output_grads: Grads) -> Grads | None:
-        args = [x() if isinstance(x, weakref.ref) else x for x in self._args or [None]]
-        given = {number: grad for number, grad in enumerate(output_grads) if grad is not None}
-        if any(x is None for x in args) or _versions(args) != self._versions:
+    def _inputs(self) -> list[Any] | None:
+        """None if one has been changed in place."""
+        args = self._args.copy()
+        if not args or _versions(args[: -1 if self._activations else None]) != self._versions:
             return None
-        if not given or not given.keys() <= self._places.keys():
+        try:
+            saved = args.pop().grad_fn.saved_tensors if self._activations else ()
+        except RuntimeError:
+            return None
+        for i, x in zip(self._activations, saved, strict=True):
+            args[i] = x
+        return args
+
+    def _differentiate(self, grads: Grads, output_grads: Grads) -> Grads | None:
+        given = {number: grad for number, grad in enumerate(output_grads) if grad is not None}
+        if not given or not given.keys() <= self._places.keys() or not (args := self._inputs()):
             return None
         # Views, so that a gradient stops here even if one input was computed from another.
         views = [x.view_as(x) if _requires_grad(x) else x for x in args]
@@ -136,7 +167,9 @@ def _random_states(devices: set[torch.device]) -> list[Tensor]:
 
 
 def _versions(args: Sequence[Any]) -> list[int]:
-    return [x._version for x in args if isinstance(x, Tensor) and not x.is_inference()]
+    """Of the leaves. `_Save` checks those of the rest."""
+    leaves = (x for x in args if isinstance(x, Tensor) and x.is_leaf)
+    return [x._version for x in leaves if not x.is_inference()]
 
 
 def _requires_grad(value: Any) -> bool:
