@@ -67,6 +67,11 @@ class Region:
         builder = Builder(self.seed)
         for node in sorted(self.members):
             builder.add(node, self.members[node])
+            if node.target not in VIEWS and self.is_needed_outside(node):
+                # All users see one value. A backward pass computes again from the stored one.
+                dtype = DTYPE_NAMES[value_of(node).dtype]
+                if dtype != "bool":
+                    builder.terms[node] = terms.rounded(builder.terms[node], dtype)
         results = [x for x in builder.terms if x.target not in VIEWS and self.is_needed_outside(x)]
         frames = [self.members[x] for x in results] + [frame for _, frame in builder.inputs]
         views = [frame for frame in dict.fromkeys(frames) if frame is not None]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as autograd_config
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import noop_registry
@@ -19,13 +20,17 @@ from pypto_ops.inductor.nodes import graph_modules, share_memory, tensors_of, va
 aten = torch.ops.aten
 
 
-def for_autograd(module: GraphModule) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def for_autograd(module: GraphModule) -> Iterator[None]:
     # A backward pass that overwrites what was saved for it refuses `retain_graph`.
     settings = {"donated_buffer": False}
     if any(isinstance(value_of(node), torch.SymFloat) for node in module.graph.nodes):
         # A float may be built into the graph, but the cache neither keys on it nor guards it.
         settings["enable_autograd_cache"] = False
-    return autograd_config.patch(settings)
+    with autograd_config.patch(settings):
+        yield
+    # Or else a float that was built into this graph would be built into every later one.
+    TensorifyState.clear()
 
 
 def inductor_settings(module: GraphModule) -> dict[str, Any]:

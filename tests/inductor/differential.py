@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from inductor.random_graphs import from_seed, lay_out
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 POOLED_DRAWS = 24
 
@@ -117,7 +118,8 @@ def compare(graph, compiled, values, device):
     if ours.tensors.keys() != eager.tensors.keys():
         raise Difference(f"it gives {list(ours.tensors)}, not {list(eager.tensors)}")
 
-    exact, errors = run(graph, graph.function(torch.float64), values, "cpu", True), {}
+    with sdpa_kernel(SDPBackend.MATH):  # which has every derivative
+        exact, errors = run(graph, graph.function(torch.float64), values, "cpu", True), {}
     for name, x in ours.tensors.items():
         y, z = eager.tensors[name], exact.tensors[name]
         if (x.shape, x.dtype) != (y.shape, y.dtype):
@@ -149,10 +151,12 @@ def check(seed, device):
     torch.compiler.reset()
     options = {"backend": "pypto", "fullgraph": True, "dynamic": graph.dynamic or None}
     compiled, pooled = torch.compile(graph.function(), **options), {}
+    # Eager's own kernels disagree on which of the NaNs that `is_causal` hides they let through.
+    is_causal = "is_causal" in graph.source
     try:
         # In one draw eager can be close by luck, so errors are pooled until that is ruled out.
         for draw in range(POOLED_DRAWS):
-            values = graph.values(draw, is_finite=draw not in (1, 2, 3))
+            values = graph.values(draw, is_finite=draw not in (1, 2, 3) or is_causal)
             for name, errors in compare(graph, compiled, values, device).items():
                 pooled[name] = pooled.get(name, 0) + errors
             if draw >= 3 and not _too_far(pooled):

@@ -49,8 +49,8 @@ WRITTEN_OUT = {
     "mask first": lambda q, k, v, m: F.softmax(m + 0.37 * (q @ k.mT), -1) @ v,
     "scaled mask": lambda q, k, v, m: ((q @ k.mT + m) / 3).softmax(-1) @ v,
     "filled": lambda q, k, v, m: (q @ k.mT).masked_fill(m > 1, -math.inf).softmax(-1) @ v,
-    "both": lambda q, k, v, m: torch.where(m < 1, q @ k.mT + m, -math.inf).softmax(-1) @ v,
-    "tensor scale": lambda q, k, v, m: (q @ k.mT / m.abs().max()).softmax(-1) @ v,
+    "kept": lambda q, k, v, m: torch.where(m < 1, q @ k.mT / 3, -math.inf).softmax(-1) @ v,
+    "two masks": lambda q, k, v, m: (q @ k.mT + m + m[:1]).softmax(-1) @ v,
     "in place": in_place,
     "viewed": lambda q, k, v, m: ((q @ k.mT).softmax(-1) @ v).view(B * H, -1),
     "three axes": lambda q, k, v, m: torch.bmm((q[0].bmm(k[0].mT) + m[0]).softmax(2), v[0]),
@@ -103,6 +103,10 @@ LEFT = {
     "fill with minus infinity": (
         lambda q, k, v: (q @ k.mT).masked_fill(k.mT[:, :, :1] > 0, -2.0).softmax(-1) @ v
     ),
+    "one mask": lambda q, k, v: (
+        torch.where((m := k.mT[:, :, :1]) < 1, q @ k.mT + m, -math.inf).softmax(-1) @ v
+    ),
+    "only at run time": lambda q, k, v: (q @ k.mT / v.abs().max()).softmax(-1) @ v,
     "broadcast over the batch": lambda q, k, v: (q @ k[:1].mT).softmax(-1) @ v[:1],
 }
 

@@ -78,7 +78,7 @@ def test_modes_and_options(settings):
 def test_trial_builds_are_skipped_only_if_torch_runs_on_the_widest_vectors(
     sets, capability, setting, expected, monkeypatch
 ):
-    def compile_fx(module, inputs, config_patches):
+    def compile_fx(module, inputs, config_patches, decompositions):
         with config.patch(config_patches):
             return config.cpp.vec_isa_ok
 
@@ -86,7 +86,8 @@ def test_trial_builds_are_skipped_only_if_torch_runs_on_the_widest_vectors(
     monkeypatch.setattr(with_inductor, "available_instruction_sets", lambda: sets)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     with config.patch({"cpp.vec_isa_ok": setting}):
-        assert with_inductor.compile_with_inductor(None, [], {}, None) is expected
+        module = torch.fx.symbolic_trace(lambda x: x)
+        assert with_inductor.compile_with_inductor(module, [], {}, None) is expected
 
 
 def test_a_global_cpp_wrapper_setting_is_harmless_in_both_directions():

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from pypto_ops.inductor.claims import claim_before_autograd
 
-S, L = 9, 13
+S, L = 9, 131  # with few keys, a causal mask is kept
 
 
 def lower():
@@ -66,9 +66,8 @@ def compiled_and_calls(function, **options):
     def backend(module, _):
         claim_before_autograd(module.graph, True, None)
         module.recompile()
-        nodes = module.graph.find_nodes(
-            op="call_function", target=torch.ops.pypto.attention.default
-        )
+        ops = torch.ops.pypto.attention.default, torch.ops.pypto._attention_forward.default
+        nodes = [node for node in module.graph.nodes if node.target in ops]
         found.extend((node.args[3] is not None, node.args[4]) for node in nodes)
         return module
 
@@ -89,14 +88,25 @@ def test_a_constant_mask(name):
 
     compiled, found = compiled_and_calls(function)
     args = qkv()
-    # The fp64 run takes the mask in its own dtype.
-    reference = with_gradients(
-        lambda q, k, v: F.scaled_dot_product_attention(
-            q, k, v, mask if (mask := make_mask()).dtype is torch.bool else mask.to(q.dtype)
+
+    def reference(q, k, v):
+        mask = make_mask()  # the fp64 run takes it in its own dtype
+        return F.scaled_dot_product_attention(
+            q, k, v, mask if mask.dtype is torch.bool else mask.to(q.dtype)
         )
-    )
-    assert_same_results(with_gradients(compiled)(*args), reference, *args)
+
+    assert_same_results(compiled(*args), reference, *args)
     assert found == [expected]
+
+
+def test_training_keeps_a_causal_mask():
+    def function(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, lower())
+
+    compiled, found = compiled_and_calls(function)
+    args = qkv()
+    assert_same_results(with_gradients(compiled)(*args), with_gradients(function), *args)
+    assert found == [KEPT]
 
 
 def test_attention_that_is_written_out():

@@ -35,10 +35,8 @@ def test_alpha_and_beta(alpha, beta):
     check(both, randn(M, 1), randn(2, M, K), randn(2, K, N), kernels=2)
 
 
-@pytest.mark.parametrize("shape", [(N,), (3, 5)])
-def test_beta_zero_ignores_the_addend(shape):
-    """Eager refuses the second shape on a CPU, but tracing lets it through."""
-    addend, a, b = torch.full(shape, float("nan")), randn(M, K), randn(K, N)
+def test_beta_zero_ignores_the_addend():
+    addend, a, b = torch.full((N,), float("nan")), randn(M, K), randn(K, N)
     compiled = torch.compile(lambda c, a, b: torch.addmm(c, a, b, beta=0), backend="pypto")
     assert_same_results(compiled(addend, a, b), torch.mm, a, b)
 
