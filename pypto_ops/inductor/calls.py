@@ -102,12 +102,14 @@ def check_result(node: Node) -> None:
 
 def check_saved(result: Node, *operands: Any) -> None:
     """Our op saves its operands for the backward pass, where eager may save copies or nothing."""
+    tensors = [x for x in operands if x is not None]
+    check_sizes(*tensors)
+    changed = [x for x in tensors if value_of(result).requires_grad and value_of(x)._version]
     node = result
-    while value_of(result).requires_grad and (node := node.next).op != "output":
-        for operand in operands:
-            if operand and any(share_memory(x, operand) for x in node.all_input_nodes):
-                if may_have_effects(node):
-                    raise Unfusable(f"{node} may change {operand} before the backward pass")
+    while changed and (node := node.next).op != "output":
+        for x in changed:
+            if any(share_memory(x, y) for y in node.all_input_nodes) and may_have_effects(node):
+                raise Unfusable(f"{node} may change {x} before the backward pass")
 
 
 def is_last_axis(axis: Any, node: Node) -> bool:

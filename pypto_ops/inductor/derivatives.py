@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import get_gradient_edge
-from torch.utils._pytree import tree_leaves
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.inductor.nodes import DEVICES
@@ -26,7 +25,7 @@ def with_all_derivatives(compiled: Function, original: Function, is_training: bo
     autocast = {x: torch.get_autocast_dtype(x) for x in _devices() if torch.is_autocast_enabled(x)}
 
     def run(*args: Any) -> Any:
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, tree_leaves(args))):
+        if forward_ad._current_level >= 0:
             return original(*args)
         if not is_training:
             return compiled(*args)
@@ -174,7 +173,3 @@ def _versions(args: Sequence[Any]) -> list[int]:
 
 def _requires_grad(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
-
-
-def _has_tangent(value: Any) -> bool:
-    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
