@@ -4,7 +4,7 @@ Without `Centered` the mean is taken to be zero, which makes this RMSNorm.
 """
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.norms import line_at, measure, normalize, open_vector
+from pypto_ops.kernels.norms import line_at, make_mean, measure, normalize, open_vector
 from pypto_ops.kernels.rowwise import (
     WIDTHS,
     RowTiling,
@@ -48,8 +48,8 @@ def norm(
     biases = open_vector(bias, bias_dtype, tiling, shape, CELLS, 3)
     value = make_cell(shape, 4)
     t0 = make_cell(shape, 5)
-    mean = make_statistic(shape, Streamed, 0)
-    scale = make_statistic(shape, Streamed, 1)
+    mean = make_mean(shape, Streamed, 0)
+    scale = make_statistic(shape, Streamed, 2)
 
     with pl.section_vector():
         first, end = my_bands(tiling)

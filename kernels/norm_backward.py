@@ -4,13 +4,22 @@ With n the normalized x, and g = grad * weight:
 
     out = (g - mean(g) - n * mean(g * n)) * scale + extra
 
-`mean(g)` belongs to `Centered` alone. The weight's gradient is the sum of `grad * n` over all rows:
-each band's part of it goes to one row of `parts`, for `sum_rows` to add up.
+`mean(g)` belongs to `Centered` alone. There n sums to zero, so g can lose its pivot before the
+product, and a large mean of g does not cancel. The weight's gradient is the sum of `grad * n` over
+all rows: each band's part of it goes to one row of `parts`, for `sum_rows` to add up.
 """
 
 import pypto_ops.language as pl
 from pypto_ops.kernels.chunks import make_ring
-from pypto_ops.kernels.norms import line_at, measure, normalize, open_vector
+from pypto_ops.kernels.norms import (
+    line_at,
+    make_mean,
+    measure,
+    normalize,
+    open_vector,
+    reset_mean,
+    subtract,
+)
 from pypto_ops.kernels.rowwise import (
     WIDTHS,
     RowTiling,
@@ -28,7 +37,7 @@ from pypto_ops.kernels.rowwise import (
     segment,
     write_chunk,
 )
-from pypto_ops.kernels.statistics import add_up, make_statistic, publish_mean, reset
+from pypto_ops.kernels.statistics import add_up, add_up_both, make_statistic, publish_mean, reset
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
 CELLS = 9
@@ -50,6 +59,12 @@ def store_part(parts, ring, index, col, band, products, unused):
     pl.set_validshape(part, [1, cols])
     pl.sum(part, products, unused, dim=1)
     pl.store(parts, part, [index, col])
+
+
+def find_pivot(pivot, chunk, place):
+    """The mean of a row's first segment, which spares a streamed band another pass."""
+    pl.sum(pivot.column, chunk, pivot.unused, dim=0)
+    pl.div(pivot.line, pivot.line, place.shape[1] * 1.0)
 
 
 @pl.jit(tiling_key=BackwardKey, datatype={"x": "dtype", "weight": "weight_dtype"})
@@ -75,10 +90,10 @@ def norm_backward(
     normed = make_cell(shape, 6)
     slope = make_cell(shape, 7)
     t0 = make_cell(shape, 8)
-    mean = make_statistic(shape, Streamed, 0)
-    scale = make_statistic(shape, Streamed, 1)
-    mean_slope = make_statistic(shape, Streamed, 2)
-    mean_product = make_statistic(shape, Streamed, 3)
+    mean = make_mean(shape, Streamed, 0)
+    scale = make_statistic(shape, Streamed, 2)
+    mean_slope = make_mean(shape, Streamed, 3)
+    mean_product = make_statistic(shape, Streamed, 5)
 
     with pl.section_vector():
         first, end = my_bands(tiling)
@@ -87,7 +102,8 @@ def norm_backward(
             is_held = index > first and not Streamed
             held = measure(normed, xs, dtype, band, mean, scale, eps, Centered, Streamed, t0)
 
-            reset(mean_slope, band, 0.0)
+            if Centered:
+                reset_mean(mean_slope, band)
             reset(mean_product, band, 0.0)
             for col in pl.range(0, tiling.cols, Width):
                 place = segment(band, col)
@@ -96,15 +112,21 @@ def norm_backward(
                 pl.set_validshape(t0, place.shape)
                 if HasParts:
                     pl.mul(t0, slope, normed)
-                    store_part(all_parts, part_ring, index, col, band, t0, mean.unused)
+                    store_part(all_parts, part_ring, index, col, band, t0, scale.unused)
                 if HasWeight:
                     line = line_at(weights, weight_dtype, col, is_held)
                     pl.expand_mul(slope, slope, line, dim=1)
                 if Centered:
-                    add_up(mean_slope, slope, col)
-                pl.mul(t0, slope, normed)
-                add_up(mean_product, t0, col)
-            publish_mean(mean_slope, band)
+                    if not Streamed or col == 0:
+                        find_pivot(mean_slope.pivot, slope, place)
+                    subtract(slope, slope, mean_slope.pivot)
+                    pl.mul(t0, slope, normed)
+                    add_up_both(mean_slope.rest, slope, mean_product, t0, col)
+                else:
+                    pl.mul(t0, slope, normed)
+                    add_up(mean_product, t0, col)
+            if Centered:
+                publish_mean(mean_slope.rest, band)
             publish_mean(mean_product, band)
 
             for col in pl.range(0, tiling.cols, Width):
@@ -115,8 +137,10 @@ def norm_backward(
                     if HasWeight:
                         line = line_at(weights, weight_dtype, col, False)
                         pl.expand_mul(slope, slope, line, dim=1)
+                    if Centered:
+                        subtract(slope, slope, mean_slope.pivot)
                 if Centered:
-                    pl.expand_sub(slope, slope, mean_slope.column, dim=0)
+                    subtract(slope, slope, mean_slope.rest)
                 pl.expand_mul(normed, normed, mean_product.column, dim=0)
                 pl.sub(slope, slope, normed)
                 pl.expand_mul(slope, slope, scale.column, dim=0)

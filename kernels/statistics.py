@@ -9,21 +9,21 @@ from pypto_ops.kernels.chunks import clear, make_column, make_scratch
 from pypto_ops.kernels.rowwise import ROOM_BYTES
 
 BLOCK = 8  # fp32 elements in 32 bytes, the least that a tile's line can hold
-STATISTIC_BYTES = 1024
 # A streamed sum is set aside after this many columns, so that few additions round a large total.
 RUN = 8 * 4096
 
 
 def make_statistic(shape, streamed, number):
-    """The end of the UB has room for four."""
+    """The end of the UB has room for six. Only a streamed one has bytes for `earlier`."""
     height = (shape[0] + BLOCK - 1) // BLOCK * BLOCK
-    address = ROOM_BYTES + number * STATISTIC_BYTES
+    lines = 3 if streamed else 2
+    address = ROOM_BYTES + number * 4 * (lines * height + BLOCK)
     return pl.make_tuple(
         column=make_column(height, address),
         line=make_scratch([1, height], address),
         running=make_scratch([1, height], address + 4 * height),
         earlier=make_scratch([1, height], address + 8 * height),
-        unused=make_scratch([1, BLOCK], address + 12 * height),  # `pl.sum` asks for one
+        unused=make_scratch([1, BLOCK], address + 4 * lines * height),  # `pl.sum` asks for one
         streamed=streamed,
     )
 
@@ -39,6 +39,17 @@ def reset(statistic, band, initial):
 
 def add_up(statistic, chunk, col):
     pl.sum(statistic.column, chunk, statistic.unused, dim=0)
+    carry(statistic, col)
+
+
+def add_up_both(first, first_chunk, second, second_chunk, col):
+    pl.sum(first.column, first_chunk, first.unused, dim=0)
+    pl.sum(second.column, second_chunk, second.unused, dim=0)
+    carry(first, col)
+    carry(second, col)
+
+
+def carry(statistic, col):
     if statistic.streamed:
         if col % RUN == 0:
             pl.add(statistic.earlier, statistic.earlier, statistic.running)
@@ -69,5 +80,9 @@ def publish_mean(statistic, band):
 def publish_inverse_root(statistic, band, eps):
     """1 / sqrt(mean + eps)"""
     publish_mean(statistic, band)
+    invert_root(statistic, eps)
+
+
+def invert_root(statistic, eps):
     pl.add(statistic.line, statistic.line, eps)
     pl.rsqrt(statistic.line, statistic.line)

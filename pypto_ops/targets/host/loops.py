@@ -93,6 +93,9 @@ class LoopWriter:
             choices = ", ".join(self._read(x, out) for x in sources[1:3])
             self._write(out, f"choose({self._operand(sources[0], 'kBits').value}, {choices})")
             return
+        if name == "mul" and isinstance(sources[1], n.Const) and sources[1].value == 1:
+            self._write(out, self._read(sources[0], out))  # how kernels copy between tiles
+            return
         shapes = ["kWhole"] * len(sources)
         if family == "expand":
             axis, _, name = name.split("_")
@@ -116,10 +119,11 @@ class LoopWriter:
         out = self._operand(call.args["out"], "kPerRow")
         out.writes = True
         function = FUNCTION_NAMES[call.definition.name.removeprefix("row_")]
-        self._before_loop.append(f"Totals<op::{function}, {out.element}> totals;")
-        self._before_row.append(f"Total<op::{function}> total;")
-        self._body.append(f"total.take({values}, at);")
-        self._after_row.append(f"totals.take(total, to{out.number}, row, rows);")
+        total, totals = (f"{name}{len(self._after_row)}" for name in ("total", "totals"))
+        self._before_loop.append(f"Totals<op::{function}, {out.element}> {totals};")
+        self._before_row.append(f"Total<op::{function}> {total};")
+        self._body.append(f"{total}.take({values}, at);")
+        self._after_row.append(f"{totals}.take({total}, to{out.number}, row, rows);")
 
     def _store(self, call: n.Op) -> None:
         names = ("dst_tensor", "src_tile", "offsets", "order")

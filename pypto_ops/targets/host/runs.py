@@ -70,7 +70,10 @@ def group_runs(block: n.Block, origins: Origins) -> Iterator[n.Stmt]:
                 run.append(statement)
                 continue
         if isinstance(statement, n.Op) and _consumes_result(statement, run):
-            yield from finish(statement)
+            ending = [statement]
+            while rest and _reduces(statement, run) and _reduces(rest[0], run):
+                ending.append(rest.popleft())
+            yield from finish(*ending)
             continue
         if not _can_overtake(statement, run, origins):
             yield from finish()
@@ -173,13 +176,17 @@ def _find_relay(coming: list[n.Stmt], run: list[n.Op], origins: Origins) -> Rela
     return relay if is_plain and _is_apart(fractals, run, origins) else None
 
 
-def _reduces_result(statement: n.Stmt, run: list[n.Op], relay: Relay, origins: Origins) -> bool:
+def _reduces(statement: n.Stmt, run: list[n.Op]) -> bool:
+    """Whether it is a row reduction of one of the run's results."""
     return (
         isinstance(statement, n.Op)
         and statement.definition.name in _REDUCTIONS
         and _consumes_result(statement, run)
-        and _is_apart(tiles_of(relay.move)[0], [statement], origins)
     )
+
+
+def _reduces_result(statement: Any, run: list[n.Op], relay: Relay, origins: Origins) -> bool:
+    return _reduces(statement, run) and _is_apart(tiles_of(relay.move)[0], [statement], origins)
 
 
 def _continues(run: list[n.Op], call: n.Op) -> bool:
