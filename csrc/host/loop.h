@@ -211,9 +211,14 @@ class Total {
 template <op::Binary Function, class T>
 class Totals {
  public:
-  PYPTO_INLINE void take(Total<Function> total, Lines to, int64_t row, int64_t rows) {
+  PYPTO_INLINE void take(Total<Function> total, int64_t row) {
+    waiting_[std::uint64_t(row) % kLanes] = total.lanes();
+  }
+
+  // Comes after every `take` of a row. A total that had to outlive this call would be summed on the
+  // stack.
+  PYPTO_INLINE void flush(Lines to, int64_t row, int64_t rows) const {
     const int64_t last = std::uint64_t(row) % kLanes;
-    waiting_[last] = total.lanes();
     if (last + 1 == kLanes || row + 1 == rows) store({to[row - last], to.stride}, last + 1);
   }
 

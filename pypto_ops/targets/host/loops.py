@@ -46,6 +46,7 @@ class LoopWriter:
         self._before_row: list[str] = []
         self._body: list[str] = []
         self._after_row: list[str] = []
+        self._flushes: list[str] = []
         writers = {"store": self._store, "reduce": self._reduce, "compare": self._compare}
         for call in run.ops:
             if run.relay and call in run.relay.ops:
@@ -123,7 +124,8 @@ class LoopWriter:
         self._before_loop.append(f"Totals<op::{function}, {out.element}> {totals};")
         self._before_row.append(f"Total<op::{function}> {total};")
         self._body.append(f"{total}.take({values}, at);")
-        self._after_row.append(f"{totals}.take({total}, to{out.number}, row, rows);")
+        self._after_row.append(f"{totals}.take({total}, row);")
+        self._flushes.append(f"{totals}.flush(to{out.number}, row, rows);")
 
     def _store(self, call: n.Op) -> None:
         names = ("dst_tensor", "src_tile", "offsets", "order")
@@ -192,5 +194,5 @@ class LoopWriter:
         yield f"  for_each_stretch<{width}, {is_long}>(cols, [&](auto at) PYPTO_LAMBDA {{"
         yield from indent(indent([*self._body, *stores]))
         yield "  });"
-        yield from indent(self._after_row)
+        yield from indent([*self._after_row, *self._flushes])
         yield "}"
