@@ -46,6 +46,7 @@ class LoopWriter:
         self._before_row: list[str] = []
         self._body: list[str] = []
         self._after_row: list[str] = []
+        self._flushes: list[str] = []
         writers = {"store": self._store, "reduce": self._reduce, "compare": self._compare}
         for call in run.ops:
             if run.relay and call in run.relay.ops:
@@ -93,6 +94,9 @@ class LoopWriter:
             choices = ", ".join(self._read(x, out) for x in sources[1:3])
             self._write(out, f"choose({self._operand(sources[0], 'kBits').value}, {choices})")
             return
+        if name == "mul" and isinstance(sources[1], n.Const) and sources[1].value == 1:
+            self._write(out, self._read(sources[0], out))  # how kernels copy between tiles
+            return
         shapes = ["kWhole"] * len(sources)
         if family == "expand":
             axis, _, name = name.split("_")
@@ -116,10 +120,12 @@ class LoopWriter:
         out = self._operand(call.args["out"], "kPerRow")
         out.writes = True
         function = FUNCTION_NAMES[call.definition.name.removeprefix("row_")]
-        self._before_loop.append(f"Totals<op::{function}, {out.element}> totals;")
-        self._before_row.append(f"Total<op::{function}> total;")
-        self._body.append(f"total.take({values}, at);")
-        self._after_row.append(f"totals.take(total, to{out.number}, row, rows);")
+        total, totals = (f"{name}{len(self._after_row)}" for name in ("total", "totals"))
+        self._before_loop.append(f"Totals<op::{function}, {out.element}> {totals};")
+        self._before_row.append(f"Total<op::{function}> {total};")
+        self._body.append(f"{total}.take({values}, at);")
+        self._after_row.append(f"{totals}.take({total}, row);")
+        self._flushes.append(f"{totals}.flush(to{out.number}, row, rows);")
 
     def _store(self, call: n.Op) -> None:
         names = ("dst_tensor", "src_tile", "offsets", "order")
@@ -188,5 +194,5 @@ class LoopWriter:
         yield f"  for_each_stretch<{width}, {is_long}>(cols, [&](auto at) PYPTO_LAMBDA {{"
         yield from indent(indent([*self._body, *stores]))
         yield "  });"
-        yield from indent(self._after_row)
+        yield from indent([*self._after_row, *self._flushes])
         yield "}"
