@@ -56,6 +56,7 @@ from pypto_ops.kernels.attention_cube import (
     send,
     send_weights,
 )
+from pypto_ops.kernels.chunks import clear
 from pypto_ops.kernels.gemm import ceil_div
 
 
@@ -100,6 +101,8 @@ def set_up_rows(ub, dtype, width, split):
     return pl.make_tuple(
         # Larger shares of a block leave a GPU no registers for it.
         seeks_peak_early=width <= 128 and ub.rows <= 64,
+        # Then every step is alike, and a GPU fetches the first one's operands ahead too.
+        starts_from_zero=not split,
         peaks=peaks,
         totals=totals,
         latest=latest,
@@ -137,10 +140,6 @@ def soften(ub, state, t, at, step, block):
     total = per_row(state.totals, 0, rows)
     latest = per_row(state.latest, 0, rows)
     decay = per_row(state.decays, step % 2, rows)
-    if step == 0:
-        # A finite peak gives a hidden key the weight 0 even if the row has no other.
-        pl.expands(peak.line, t.lowest)
-        pl.expands(total.line, 0.0)
     pl.maximum(latest.line, latest.line, peak.line)
     pl.sub(decay.line, peak.line, latest.line)
     pl.exp(decay.line, decay.line)
@@ -157,7 +156,7 @@ def soften(ub, state, t, at, step, block):
 def accumulate(state, t, rows, step):
     pl.set_validshape(state.inbox.tile, [rows, t.value_size])
     pl.set_validshape(state.result, [rows, t.value_size])
-    if step == 0:
+    if step == 0 and not state.starts_from_zero:
         pl.move(state.result, state.inbox.tile)
     else:
         decay = per_row(state.decays, step % 2, rows)
@@ -191,17 +190,27 @@ def finish(state, dtype, t, at, output, logsumexp):
     pl.store(output, state.output, [at.batch, at.head, at.row + at.skipped, 0])
 
 
+def start_job(inputs, l1, state, t, at):
+    with pl.section_cube():
+        load_rows(l1.queries, inputs.q, at.batch, at.head, at.row, at.rows, t.head_size)
+    with pl.section_vector():
+        if at.my_rows > 0:
+            # A finite peak gives a hidden key the weight 0 even if the row has no other.
+            pl.expands(per_row(state.peaks, 0, at.my_rows).line, t.lowest)
+            pl.expands(per_row(state.totals, 0, at.my_rows).line, 0.0)
+            if state.starts_from_zero:
+                clear(state.result, [at.my_rows, t.value_size])
+
+
 def weigh_block(inputs, l1, ub, state, t, at, step):
     with pl.section_cube():
-        if step == 0:
-            load_rows(l1.queries, inputs.q, at.batch, at.head, at.row, at.rows, t.head_size)
         keys = load_transposed(
             l1.keys, inputs.k, at.batch, at.kv_head, at.col, at.cols, t.head_size
         )
         queries = l1.queries.current()
         scores = l1.scores.next()
         multiply(l1.score_feed, scores, queries, keys, at.rows, t.head_size, at.cols, False)
-        send(ub.inbox, scores)
+        send(ub.inbox, scores, at.rows, at.cols)
     with pl.section_vector():
         receive_scores_and_peaks(ub, state, t, at)
         claim_weights()
@@ -221,7 +230,7 @@ def add_block(inputs, l1, state, t, at, step):
         receive_weights()
         multiply(l1.value_feed, sums, weights, values, at.rows, at.cols, t.value_size, False)
         release_weights()
-        send(state.inbox, sums)
+        send(state.inbox, sums, at.rows, t.value_size)
     with pl.section_vector():
         receive(state.inbox)
         if at.my_rows > 0:
@@ -252,6 +261,8 @@ def attention(
     first, end = my_share(t.batches * t.heads * ceil_div(t.queries, Tile))
     for index in pl.range(first, end):
         job = locate(index, t.heads, t.queries, Tile)
+        whole = block_at(t, job.batch, job.head, job.start, 0, Tile, Split)
+        start_job(inputs, l1, state, t, whole)
         steps = key_blocks(t, job, Tile)
         for step in pl.range(0, steps + lag):
             if step < steps:
@@ -262,7 +273,6 @@ def attention(
                 behind = block_at(t, job.batch, job.head, job.start, col, Tile, Split)
                 add_block(inputs, l1, state, t, behind, step - lag)
         with pl.section_vector():
-            whole = block_at(t, job.batch, job.head, job.start, 0, Tile, Split)
             if whole.my_rows > 0:
                 finish(state, dtype, t, whole, output, logarithms)
 

@@ -36,6 +36,7 @@ from pypto_ops.kernels.attention_cube import (
     close_inbox,
     close_weights,
     load_rows,
+    load_transposed,
     make_buffer,
     make_feed,
     make_operands,
@@ -191,7 +192,7 @@ def attention_dq(
                     multiply(feed, sums, block, keys, job.size, cols, t.head_size, step > lag)
                     release_weights()
         with pl.section_cube():
-            send(result.inbox, sums)
+            send(result.inbox, sums, job.size, t.head_size)
         with pl.section_vector():
             share = share_of(job.size, Split)
             receive(result.inbox)
@@ -250,14 +251,15 @@ def attention_dk_dv(
         blind = pl.min(job.start // Tile, query_tiles - 1) if t.causal == 1 else 0
         per_head = query_tiles - blind
         steps = t.group * per_head
+        with pl.section_cube():
+            load_transposed(l1.keys, gm.k, job.batch, job.head, job.start, job.size, t.head_size)
+            load_transposed(l1.values, gm.v, job.batch, job.head, job.start, job.size, t.value_size)
         for step in pl.range(0, steps + lag):
             if step < steps:
                 head = job.head * t.group + step // per_head
                 row = (blind + step % per_head) * Tile
                 at = block_at(t, job.batch, head, row, job.start, Tile, Split)
                 with pl.section_cube():
-                    if step == 0:
-                        load_key_side(gm, l1, t, at)
                     load_query_side(gm, l1, t, at)
                     send_products(l1, ub, state, t, at)
                 with pl.section_vector():
@@ -288,7 +290,7 @@ def attention_dk_dv(
                     release_weights()
         with pl.section_cube():
             pl.store(value_grads, sums[0], [job.batch, job.head, job.start, 0])
-            send(result.inbox, sums[1])
+            send(result.inbox, sums[1], job.size, t.head_size)
         with pl.section_vector():
             share = share_of(job.size, Split)
             receive(result.inbox)

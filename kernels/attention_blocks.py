@@ -192,10 +192,10 @@ def set_up_vector(mask, dtype, t, tile, mask_kind, split, holds_inbox=False):
     bits_type = pl.TileType(shape=[rows, 32], dtype=pl.DT_UINT8, valid_shape=[-1, -1])
     bits = pl.make_tile(bits_type, addr=5 * size)
     counting = make_per_row(tile, lines, [2])
+    integers_type = pl.TileType(shape=[1, tile], dtype=pl.DT_INT32)
+    integers = pl.make_tile(integers_type, addr=lines + LINE_BYTES)
+    positions = make_scratch([1, tile], lines + 2 * LINE_BYTES)
     with pl.section_vector():
-        integers = pl.make_tile(
-            pl.TileType(shape=[1, tile], dtype=pl.DT_INT32), addr=lines + LINE_BYTES
-        )
         if t.causal == 1:
             pl.fill_index(integers, 0)
             pl.cast(counting.lines[0], integers, mode=pl.RoundMode.CAST_RINT)
@@ -213,7 +213,9 @@ def set_up_vector(mask, dtype, t, tile, mask_kind, split, holds_inbox=False):
         narrow=narrow,
         bits=bits,
         counting=counting,
-        end=lines + 2 * LINE_BYTES,
+        integers=integers,
+        positions=positions,
+        end=lines + 3 * LINE_BYTES,
     )
 
 
@@ -246,13 +248,16 @@ def apply_mask(ub, t, at):
 
 
 def hide_later_keys(ub, t, at):
-    keys = ub.scratch  # each key's position, less the number of its row in this core
-    pl.expands(keys, at.col)
-    across = per_row(ub.counting, 0, at.cols)
-    pl.col_expand_add(keys, keys, across.line)
+    # The keys are counted anew for each block, or a GPU would hold the counts in its registers.
+    pl.fill_index(ub.integers, at.col - at.row - at.skipped)
+    pl.set_validshape(ub.positions, [1, at.cols])
+    pl.cast(ub.positions, ub.integers, mode=pl.RoundMode.CAST_RINT)
+    lead = ub.scratch  # by how much each key comes after each query
+    pl.expands(lead, 0.0)
+    pl.col_expand_add(lead, lead, ub.positions)
     down = per_row(ub.counting, 0, at.my_rows)
-    pl.expand_sub(keys, keys, down.column)
-    pl.le(ub.bits, keys, at.row + at.skipped)
+    pl.expand_sub(lead, lead, down.column)
+    pl.le(ub.bits, lead, 0.0)
     pl.select(ub.scores, ub.bits, ub.scores, t.minus_infinity, ub.scratch)
 
 

@@ -10,7 +10,7 @@ Every tile of a `move` has an id, since Huawei's compiler locks neither tile unl
 """
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.gemm import L0_SLOT_BYTES, tail_type
+from pypto_ops.kernels.gemm import L0_SLOT_BYTES, move_to_ub, order_products, tail_type
 
 # A channel is two cross-core flags: this one says "ready", and the next one "free".
 FIRST_CHANNEL = 0
@@ -81,6 +81,7 @@ def multiply(feed, sums, a, b, m, k, n, accumulates):
             pl.matmul_acc(sums, sums, left, right)
         else:
             pl.matmul(sums, left, right)
+        order_products(m, n)
 
 
 # Products go to the vector cores through an inbox: a tile in each of their UBs.
@@ -94,10 +95,9 @@ def open_inbox(shape, address, channel, split):
     return inbox
 
 
-def send(inbox, sums):
-    mode = pl.AccToVecMode.DualModeSplitM if inbox.split else pl.AccToVecMode.SingleModeVec0
+def send(inbox, sums, rows, cols):
     pl.system.wait_cross_core(pipe=pl.PipeType.FIX, event_id=inbox.channel + 1)
-    pl.move(inbox.tile, sums, acc_to_vec_mode=mode)
+    move_to_ub(inbox.tile, sums, rows, cols, inbox.split)
     pl.system.set_cross_core(pipe=pl.PipeType.FIX, event_id=inbox.channel)
 
 

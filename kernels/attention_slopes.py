@@ -124,7 +124,7 @@ def send_product(l1, a_ring, b_ring, depth, at, inbox):
     a = a_ring.current()
     b = b_ring.current()
     multiply(l1.feed, sums, a, b, at.rows, depth, at.cols, False)
-    send(inbox, sums)
+    send(inbox, sums, at.rows, at.cols)
 
 
 def send_products(l1, ub, state, t, at):

@@ -17,6 +17,9 @@ L1_SLOT_BYTES = 128 * 1024
 L0_SLOT_BYTES = 32 * 1024
 PRODUCT_READY = 0
 PRODUCT_FREE = 1
+# Our compiler keeps to two rules of the chip by itself, and Huawei's leaves them to the kernel.
+# `emit --target pypto` sets this in its copy.
+FOR_HUAWEIS_COMPILER = False
 
 
 class GemmKey:
@@ -163,6 +166,20 @@ def load_operand(ring, tensor, transposed, at, row, col, rows, cols):
     return tile
 
 
+def order_products(rows, cols):
+    """The next product could overtake a small one."""
+    if FOR_HUAWEIS_COMPILER and (rows // 16) * (cols // 16) < 10:
+        pl.system.bar_m()
+
+
+def move_to_ub(product, sums, rows, cols, split):
+    """Rows leave L0C in multiples of 32 bytes. `product` has 4 bytes in each element."""
+    if FOR_HUAWEIS_COMPILER:
+        pl.set_validshape(sums, [rows, ceil_div(cols, 8) * 8])
+    mode = pl.AccToVecMode.DualModeSplitM if split else pl.AccToVecMode.SingleModeVec0
+    pl.move(product, sums, acc_to_vec_mode=mode)
+
+
 def multiply(cube, at):
     """Computes the tile at `at`, and returns the accumulator that holds it."""
     sums = cube.accumulator.current()
@@ -183,6 +200,7 @@ def multiply(cube, at):
                 pl.matmul(sums, left, right)
             else:
                 pl.matmul_acc(sums, sums, left, right)
+            order_products(at.rows, at.cols)
     return sums
 
 
@@ -214,9 +232,8 @@ def produce(product, cube, at, split):
     """Computes a tile into `product`. Returns where this vector core's share of it lies."""
     with pl.section_cube():
         sums = multiply(cube, at)
-        mode = pl.AccToVecMode.DualModeSplitM if split else pl.AccToVecMode.SingleModeVec0
         pl.system.wait_cross_core(pipe=pl.PipeType.FIX, event_id=PRODUCT_FREE)
-        pl.move(product, sums, acc_to_vec_mode=mode)
+        move_to_ub(product, sums, at.rows, at.cols, split)
         pl.system.set_cross_core(pipe=pl.PipeType.FIX, event_id=PRODUCT_READY)
     with pl.section_vector():
         pl.system.wait_cross_core(pipe=pl.PipeType.V, event_id=PRODUCT_READY)

@@ -1,13 +1,18 @@
 import dataclasses
 import importlib
 import inspect
+import re
 import sys
 
 import pytest
+import torch
 
+import pypto_ops
 from pypto_ops.cli import main
-from pypto_ops.cli.prebuild.samples import OPS, library_variants
-from pypto_ops.runtime.emit import write
+from pypto_ops.cli.prebuild.samples import OPS, Operand, Sample, library_variants
+from pypto_ops.kernels import gemm
+from pypto_ops.ops.library import REPLAYED
+from pypto_ops.runtime.emit import captured_variants, write
 
 SCRIPT = """
 import sys, torch, pypto_ops
@@ -64,11 +69,12 @@ def exported(directory, module):
 
 
 @pytest.mark.parametrize("source", ["matmul", pytest.param("library", marks=pytest.mark.slow)])
-def test_the_library_as_plain_pypto_pro_means_the_same(tmp_path, source):
+def test_the_library_as_plain_pypto_pro_means_the_same(tmp_path, source, monkeypatch):
     directory = tmp_path / f"{source}_copy"
     assert main(["emit", "--target", "pypto", "-o", str(directory), source]) == 0
     assert [path.name for path in directory.iterdir() if "pypto_ops" in path.read_text()] == []
     variants = library_variants(OPS if source == "library" else [source])
+    monkeypatch.setattr(gemm, "FOR_HUAWEIS_COMPILER", True)
     for variant in {variant.name: variant for variant in variants}.values():
         original = inspect.unwrap(variant.launcher.kernel)
         module = exported(directory, original.__module__.rpartition(".")[2])
@@ -80,7 +86,24 @@ def test_the_library_as_plain_pypto_pro_means_the_same(tmp_path, source):
         if dataclasses.is_dataclass(tiling):
             tiling = own_class(**vars(tiling))
         copy = dataclasses.replace(variant.launcher, kernel=kernel).translate(*args, tiling)
-        assert write(copy, "ir") == write(variant.translate(), "ir")
+        text = write(copy, "ir")
+        assert text == write(variant.translate(), "ir")
+        assert ("bar_m" in text) == ("matmul_acc" in text)
+
+
+@pytest.mark.parametrize("op", ["linear", pytest.param("attention", marks=pytest.mark.slow)])
+def test_the_copy_for_huaweis_compiler_widens_rows_and_keeps_its_results(op, monkeypatch):
+    shapes = {"linear": [(5, 40), (13, 40), (13,)], "attention": [(1, 1, 3, 20)] * 3}[op]
+    sample = Sample(op, tuple(Operand(shape, torch.float16) for shape in shapes), 3)
+    with pypto_ops.target("sim"):
+        expected = sample.run()
+        monkeypatch.setattr(gemm, "FOR_HUAWEIS_COMPILER", True)
+        for replayed in REPLAYED.values():
+            monkeypatch.setattr(replayed, "_plans", {})
+        with captured_variants() as variants:
+            assert all(map(torch.equal, sample.run(), expected))
+    widened = [x for x in variants if re.search(r"\+ 8\) - 1\) // 8\) \* 8", x.write("ir"))]
+    assert op in {x.name for x in widened}
 
 
 @pytest.mark.slow

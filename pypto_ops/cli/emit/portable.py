@@ -14,9 +14,10 @@ from pypto_ops.runtime.emit import Variant
 
 _LIBRARY = "pypto_ops.kernels"
 _GENERATED = "pypto_generated_"
-_IMPORTS = {
+_REWRITES = {
     r"^from pypto_ops\.kernels\.?(\w*) import": r"from .\1 import",
     r"^(from|import) pypto_ops\.(language|runtime)\b": r"\1 pypto_pro.\2",
+    r"^(FOR_HUAWEIS_COMPILER =) False": r"\1 True",
 }
 
 
@@ -37,7 +38,7 @@ def portable_package(variants: Sequence[Variant]) -> dict[str, str]:
         for module in _library_imports(source):
             if f"{module}.py" not in files:
                 pending[module] = inspect.getsource(importlib.import_module(f"{_LIBRARY}.{module}"))
-        for pattern, replacement in _IMPORTS.items():
+        for pattern, replacement in _REWRITES.items():
             source = re.sub(pattern, replacement, source, flags=re.MULTILINE)
         files[f"{name}.py"] = source
     return files
