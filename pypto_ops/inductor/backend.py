@@ -19,6 +19,7 @@ from pypto_ops.inductor.nodes import copy_of, graph_modules, tensors_of, value_o
 from pypto_ops.inductor.report import Explanation
 from pypto_ops.inductor.with_inductor import HOOK, compile_with_inductor
 from pypto_ops.inductor.without_inductor import compile_without_inductor
+from pypto_ops.runtime.platform import get_platform_info
 
 
 def compile_graph(
@@ -35,6 +36,10 @@ def compile_graph(
     if unknown := settings.keys() - set(list_options()) - {HOOK}:
         raise CompileError(f"unknown torch.compile options: {', '.join(sorted(unknown))}")
 
+    if not _suits_inductor(module) and (chip := get_platform_info()).arch != "a5":
+        if report is not None:
+            report.skipped.append(("graph", f"this NPU is {chip.soc_version}, not an Ascend 950"))
+        return module.forward
     if left := eager.find_obstacle(module):
         if report is not None:
             report.skipped.append((left.node.name, f"{left.reason}, so the graph runs eagerly"))

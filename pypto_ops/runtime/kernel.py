@@ -26,12 +26,13 @@ from pypto_ops.ir.passes.origins import accessed_dtypes, written_params
 from pypto_ops.ir.tile_type import is_int
 from pypto_ops.locks import new_lock
 from pypto_ops.runtime import tracing
+from pypto_ops.runtime.npu_terms import NpuTerms
 from pypto_ops.runtime.parameters import Binding, Declarations, PointerParameter
 from pypto_ops.runtime.replay import note_launch
 from pypto_ops.runtime.selection import target_for
 from pypto_ops.runtime.signature import Signature
 from pypto_ops.runtime.tally import tally
-from pypto_ops.runtime.tensors import check_readable, check_writable, is_abstract
+from pypto_ops.runtime.tensors import check_readable, check_writable, is_abstract, is_on_npu
 from pypto_ops.runtime.tilingkey import TilingKey
 from pypto_ops.runtime.torch_dtypes import TO_TORCH
 from pypto_ops.targets.base import MAX_BLOCK_DIM, Executable, Target
@@ -70,6 +71,7 @@ class _Variant:
     executable: Executable
     outputs: tuple[str, ...]
     pointer_dtypes: dict[str, list[torch.dtype]]  # for each `Ptr` that cannot take every dtype
+    npu_terms: NpuTerms
 
 
 class Kernel:
@@ -200,7 +202,8 @@ class Kernel:
                     kernel = translated or self._translate(key, binding, target)
                     executable = target.build(kernel, self._options.compile_timeout)
                     outputs = tuple(param.name for param in written_params(kernel))
-                    variant = _Variant(executable, outputs, self._pointer_dtypes(kernel, binding))
+                    dtypes = self._pointer_dtypes(kernel, binding)
+                    variant = _Variant(executable, outputs, dtypes, NpuTerms(kernel))
                     self._variants[identity] = variant
         return variant
 
@@ -251,9 +254,13 @@ class Launcher:
         kernel._drop_stale_variants()
         variant = kernel._variant(self._target(tensors), self.key, binding)
         self._check_tensors(variant, tensors)
+        block_dim = self.block_dim
+        if tensors and is_on_npu(next(iter(tensors.values()))):
+            variant.npu_terms.check_formats(tensors)
+            block_dim = variant.npu_terms.block_dim(block_dim, self.stream)
         tally.launches += 1
-        variant.executable.launch(binding.values, self.block_dim, self.stream)
-        note_launch(variant.executable, binding.values, self.block_dim)
+        variant.executable.launch(binding.values, block_dim, self.stream)
+        note_launch(variant.executable, binding.values, block_dim)
         # Autograd must learn of the writes, or it would differentiate with stale values.
         torch._C._increment_version([tensors[name] for name in variant.outputs if name in tensors])
 

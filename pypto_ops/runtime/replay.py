@@ -21,7 +21,8 @@ from pypto_ops.ir.enums import CoreKind
 from pypto_ops.runtime.selection import CHOICE_GETTERS, target_on
 from pypto_ops.runtime.shortcuts import Route, Shortcuts
 from pypto_ops.runtime.tally import tally
-from pypto_ops.runtime.tensors import check_storage, is_abstract, span
+from pypto_ops.runtime.tensors import check_storage, is_abstract, is_on_npu, span
+from pypto_ops.targets.ascend.device import has_private_format, in_base_format
 from pypto_ops.targets.base import Executable
 from pypto_ops.targets.host.executable import HostExecutable, PreparedLaunch
 
@@ -171,7 +172,8 @@ class Replayed:
         tensors: list[Tensor] = []
         plan = self._plans.get(_key(args, tensors))
         result = plan.run(tensors.copy()) if plan else None
-        if result is not None and plan and (route := plan.route()):
+        # A shortcut sees neither an npu tensor's format nor its stream's limit on cores.
+        if result is not None and plan and tensors[0].is_cpu and (route := plan.route()):
             shortcuts.add(args, tensors, route)
         return result
 
@@ -209,13 +211,16 @@ class Replayed:
         except LaunchError as error:
             op, name = self._schema.name.replace("::", "."), self._schema.arguments[position].name
             raise type(error)(f"{op}: argument {name}: {error}") from None
-        return value.resolve_neg()
+        return (in_base_format(value) if is_on_npu(value) else value).resolve_neg()
 
 
 def _key(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
     parts: list[Any] = []
     _describe(args, parts, tensors)
     target = target_on(tensors[0].device)
+    if is_on_npu(tensors[0]):
+        parts.append(target.workers(CoreKind.VECTOR))
+        parts += (is_on_npu(x) and not is_abstract(x) and has_private_format(x) for x in tensors)
     return (target, target.workers(_CUBE), *parts)
 
 

@@ -21,6 +21,7 @@ from pypto_ops.ir.passes.origins import written_params
 from pypto_ops.ir.trace import Garbage, Trace
 from pypto_ops.runtime.platform import PlatformInfo
 from pypto_ops.runtime.tally import tally
+from pypto_ops.targets.ascend.device import core_limit
 from pypto_ops.targets.host import build_executable
 from pypto_ops.targets.host.codegen import generate
 from pypto_ops.targets.host.executable import HostExecutable
@@ -65,8 +66,7 @@ class SimTarget:
     device_types: tuple[str, ...] = ("cpu",)
 
     def workers(self, core: CoreKind) -> int:
-        chip = PlatformInfo()
-        return chip.cube_core_num if core is CoreKind.CUBE else chip.vector_core_num
+        return core_limit(core) or PlatformInfo().cores(core)
 
     def emit(self, kernel: Kernel) -> str:
         return generate(kernel, traced=True).source

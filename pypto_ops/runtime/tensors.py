@@ -23,6 +23,10 @@ def is_abstract(tensor: Tensor) -> bool:
     return tensor.is_meta or (type(tensor) is not Tensor and isinstance(tensor, FakeTensor))
 
 
+def is_on_npu(tensor: Tensor) -> bool:
+    return not tensor.is_cpu and tensor.device.type == "npu"
+
+
 def check_storage(tensor: Tensor) -> None:
     try:
         storage = tensor.untyped_storage()

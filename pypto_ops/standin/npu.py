@@ -9,6 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from pypto_ops.runtime.platform import get_platform_info
+from pypto_ops.standin.limits import get_device_limit as get_device_limit
+from pypto_ops.standin.limits import get_stream_limit as get_stream_limit
+from pypto_ops.standin.limits import reset_stream_limit as reset_stream_limit
+from pypto_ops.standin.limits import set_device_limit as set_device_limit
+from pypto_ops.standin.limits import set_stream_limit as set_stream_limit
 from pypto_ops.standin.memory import Allocation, Device, check_device
 from pypto_ops.standin.streams import Event as Event
 from pypto_ops.standin.streams import Stream as Stream

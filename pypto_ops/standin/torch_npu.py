@@ -8,8 +8,10 @@ from typing import Any, NoReturn
 import torch
 
 from pypto_ops.errors import LaunchError, LaunchTypeError
-from pypto_ops.standin import memory
+from pypto_ops.standin import memory, native
 from pypto_ops.standin import npu as npu
+
+_C = native
 
 # The fields of a quantization parameter.
 _SCALE_MASK = 0xFFFFE000  # an fp32's sign, exponent and top 10 mantissa bits

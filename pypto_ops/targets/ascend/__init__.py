@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.nodes import Kernel
+from pypto_ops.targets.ascend import device
 from pypto_ops.targets.ascend.codegen import generate
-from pypto_ops.targets.ascend.device import get_platform_info, has_real_npu, require_ascend_950
 from pypto_ops.targets.ascend.executable import AscendExecutable
 from pypto_ops.targets.ascend.toolchain import build_kernel
 
@@ -15,13 +15,12 @@ class AscendTarget:
     device_types: tuple[str, ...] = ("npu",)
 
     def workers(self, core: CoreKind) -> int:
-        platform = get_platform_info()
-        return platform.cube_core_num if core is CoreKind.CUBE else platform.vector_core_num
+        return device.core_limit(core) or device.get_platform_info().cores(core)
 
     def emit(self, kernel: Kernel) -> str:
         return generate(kernel)
 
     def build(self, kernel: Kernel, timeout: float) -> AscendExecutable:
-        if has_real_npu():
-            require_ascend_950()
+        if device.has_real_npu():
+            device.require_ascend_950()
         return AscendExecutable(kernel, build_kernel(kernel, timeout))

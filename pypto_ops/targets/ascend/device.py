@@ -1,4 +1,4 @@
-"""Asks torch_npu which chip is present."""
+"""Asks torch_npu about the chip, its streams and its tensors."""
 
 from __future__ import annotations
 
@@ -10,6 +10,11 @@ from typing import Any
 import torch
 
 from pypto_ops.errors import ToolchainError
+from pypto_ops.ir.enums import CoreKind
+from pypto_ops.ir.nodes import Kernel
+
+_ND = 2
+_BASE_FORMATS = (0, 1, _ND, 30)  # NCHW, NHWC, ND and NCDHW lie as their strides say
 
 
 @dataclass(frozen=True)
@@ -22,10 +27,45 @@ class PlatformInfo:
     vector_core_num: int = 56
     arch: str = "a5"
 
+    def cores(self, core: CoreKind) -> int:
+        return self.cube_core_num if core is CoreKind.CUBE else self.vector_core_num
+
 
 def npu() -> Any:
     """`torch.npu`, which torch_npu adds to torch."""
     return torch.npu  # type: ignore[attr-defined]
+
+
+def torch_npu() -> Any:
+    return sys.modules["torch_npu"]
+
+
+def limiting_core(kernel: Kernel) -> CoreKind:
+    """The kind of core of which each block takes one."""
+    uses_cube = any(program.core is CoreKind.CUBE for program in kernel.programs)
+    return CoreKind.CUBE if uses_cube else CoreKind.VECTOR
+
+
+def core_limit(core: CoreKind, stream: Any = None) -> int | None:
+    """The cores that a stream may use, by default the current one, or None if it may use all."""
+    if "torch_npu" not in sys.modules or not npu().is_initialized():
+        return None
+    native = torch_npu()._C
+    if isinstance(stream, npu().Stream):
+        identity = stream.stream_id, stream.device_index, stream.device_type
+    else:
+        identity = native._npu_getCurrentStream(npu().current_device())
+    limit = native._npu_get_stream_res_limit(*identity, int(core is CoreKind.VECTOR))
+    return limit if limit < get_platform_info().cores(core) else None
+
+
+def has_private_format(tensor: torch.Tensor) -> bool:
+    """Whether an npu tensor's bytes lie in another order than its strides say."""
+    return torch_npu().get_npu_format(tensor) not in _BASE_FORMATS
+
+
+def in_base_format(tensor: torch.Tensor) -> torch.Tensor:
+    return torch_npu().npu_format_cast(tensor, _ND) if has_private_format(tensor) else tensor
 
 
 def has_real_npu() -> bool:

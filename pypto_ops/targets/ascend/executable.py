@@ -13,11 +13,10 @@ import torch
 
 from pypto_ops.errors import LaunchError, LaunchTypeError, ToolchainError
 from pypto_ops.ir.dtypes import SIGNED, UNSIGNED, DataType
-from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.nodes import Kernel, Param
 from pypto_ops.ir.ops.sync import synchronizes_blocks
 from pypto_ops.targets.ascend.codegen import is_address
-from pypto_ops.targets.ascend.device import get_platform_info, npu
+from pypto_ops.targets.ascend.device import get_platform_info, limiting_core, npu, torch_npu
 from pypto_ops.targets.base import EMPTY_ADDRESS
 
 _FORMATS = dict(zip((*SIGNED, *UNSIGNED, DataType.FP32, DataType.BOOL), "bhiqBHIQf?", strict=True))
@@ -35,6 +34,7 @@ class AscendExecutable:
         self._addresses = [i for i, param in enumerate(kernel.params) if is_address(param)]
         types = {i: kernel.params[i].type for i in self._addresses}
         self._uploads = {i: _ARRAY_DTYPES[t] for i, t in types.items() if isinstance(t, DataType)}
+        self._captured: list[torch.Tensor] = []
         self._has_arrays = any(param.length for param in kernel.params)
         # With native alignment, as the stub's PyptoArguments has.
         self._pack = struct.Struct("@" + "".join(map(_format, kernel.params))).pack
@@ -56,15 +56,13 @@ class AscendExecutable:
         cells = list(values)
         tensors = [cells[i] for i in self._addresses if isinstance(cells[i], torch.Tensor)]
         device = self._device(tensors, stream)
-        with npu().device(device):
-            if stream is None:
-                stream = npu().current_stream(device)
-            else:
+        with npu().device(device.index):
+            if stream is not None:
                 # Or the allocator would reuse a temporary once its own stream had finished with it.
                 for tensor in tensors:
                     tensor.record_stream(stream)
             for i, dtype in self._uploads.items():
-                cells[i] = _upload(cells[i], dtype, device, stream)
+                cells[i] = self._upload(cells[i], dtype, device, stream)
                 tensors.append(cells[i])
             for i in self._addresses:
                 cells[i] = 0 if cells[i] is None else cells[i].data_ptr() or EMPTY_ADDRESS
@@ -72,13 +70,27 @@ class AscendExecutable:
                 cells = [x for cell in cells for x in (cell if type(cell) is list else [cell])]
             # Reading the handle drains torch_npu's task queue, so it comes after the last torch op
             # and is never kept. Otherwise this launch could overtake the ops that make its inputs.
-            status = self._launch(block_dim, stream.npu_stream, self._pack(*cells))
+            if stream is None:
+                handle = torch_npu()._C._npu_getCurrentRawStream(device.index)
+            else:
+                handle = stream.npu_stream
+            status = self._launch(block_dim, handle, self._pack(*cells))
         if status:
             self._library.aclGetRecentErrMsg.restype = ctypes.c_char_p
             reason = (self._library.aclGetRecentErrMsg() or b"").decode(errors="replace")
             raise LaunchError(
                 f"{self._name}: CANN's runtime refused the launch with error {status}. {reason}"
             )
+
+    def _upload(
+        self, items: list[Any], dtype: torch.dtype, device: torch.device, stream: Any
+    ) -> Any:
+        """A copy from memory that is not pinned would wait for the stream."""
+        staged = torch.tensor(items, dtype=dtype, device="cpu").pin_memory()
+        with npu().stream(stream):
+            if npu().is_current_stream_capturing():
+                self._captured.append(staged)  # each replay of the graph copies it again
+            return staged.to(device, non_blocking=True)
 
     def _device(self, tensors: list[torch.Tensor], stream: Any) -> torch.device:
         if stream is None:
@@ -98,16 +110,7 @@ class AscendExecutable:
 def _most_blocks(kernel: Kernel) -> float:
     if not synchronizes_blocks(kernel):
         return math.inf
-    uses_cube = any(program.core is CoreKind.CUBE for program in kernel.programs)
-    platform = get_platform_info()
-    return platform.cube_core_num if uses_cube else platform.vector_core_num
-
-
-def _upload(items: list[Any], dtype: torch.dtype, device: torch.device, stream: Any) -> Any:
-    """A copy from memory that is not pinned would wait for the stream."""
-    staged = torch.tensor(items, dtype=dtype, device="cpu").pin_memory()
-    with npu().stream(stream):
-        return staged.to(device, non_blocking=True)
+    return get_platform_info().cores(limiting_core(kernel))
 
 
 def _format(param: Param) -> str:

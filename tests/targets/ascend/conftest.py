@@ -69,10 +69,9 @@ def simulator(pto_headers, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PYPTO_PTO_INCLUDE", str(pto_headers))
     monkeypatch.setenv("PYPTO_BISHENG", f"{FAKE_BISHENG} --simulate")
     monkeypatch.setenv("PYPTO_CACHE_DIR", str(home / "simulated"))
-    host = SimpleNamespace(
-        device=contextlib.nullcontext, current_stream=lambda device: SimpleNamespace(npu_stream=0)
-    )
-    monkeypatch.setattr(executable, "npu", lambda: host)
+    native = SimpleNamespace(_npu_getCurrentRawStream=lambda device: 0)
+    monkeypatch.setattr(executable, "npu", lambda: SimpleNamespace(device=contextlib.nullcontext))
+    monkeypatch.setattr(executable, "torch_npu", lambda: SimpleNamespace(_C=native))
     monkeypatch.setattr(target_named("ascend"), "device_types", ("cpu",))
     with pypto_ops.target("ascend"):
         yield

@@ -5,6 +5,7 @@ The stub is real C++, and logs what it would pass to the kernel. No kernel runs.
 
 import json
 import os
+import weakref
 from dataclasses import dataclass
 
 import pytest
@@ -15,6 +16,7 @@ import pypto_ops
 import pypto_ops.language as pl
 from pypto_ops import standin
 from pypto_ops.cli.prebuild.samples import OPS, samples_of
+from pypto_ops.runtime.platform import PlatformInfo
 
 standin.install()
 
@@ -188,6 +190,75 @@ def test_a_launch_that_the_runtime_refuses_raises(monkeypatch):
             takes_one(npu(8))
     takes_one(npu(8))
     assert len(log()) == 2
+
+
+def test_a_warm_launch_builds_no_stream_object(monkeypatch):
+    x = npu(4096, 1024)
+    torch.ops.pypto.add(x, x)
+    monkeypatch.delattr(torch.npu, "current_stream")
+    torch.ops.pypto.add(x, x)
+    takes_one(x)
+    assert len(log()) == 3
+
+
+@pytest.fixture
+def limited():
+    stream = torch.npu.Stream()
+    torch.npu.set_stream_limit(stream, cube_num=5, vector_num=9)
+    return stream
+
+
+def test_ops_keep_to_the_streams_limit_on_cores(limited):
+    x, weight = npu(4096, 1024), npu(1024, 1024)
+    for stream in (None, limited, None):
+        with torch.npu.stream(stream):
+            torch.ops.pypto.add(x, x)
+            torch.ops.pypto.linear(x, weight)
+    torch.npu.set_stream_limit(limited, vector_num=7)
+    with torch.npu.stream(limited):
+        torch.ops.pypto.add(x, x)
+    assert [launch[0] for launch in log()] == [56, 28, 9, 5, 56, 28, 7]
+
+
+def test_a_kernel_gets_fewer_blocks_only_if_it_can_tell(limited):
+    @pl.jit
+    def shares_out(x: pl.Tensor[[8], pl.DT_INT64]):
+        with pl.section_vector():
+            x[0] = pl.get_block_num()
+
+    x = npu(8, dtype=torch.int64)
+    shares_out[limited, 56](x)
+    shares_out[None, 100](x)
+    takes_one[limited, 9](x.float())
+    with pytest.raises(pypto_ops.LaunchError, match="is 10, and the stream is limited to 9 vector"):
+        takes_one[limited, 10](x.float())
+    assert [launch[0] for launch in log()] == [9, 100, 9]
+
+
+def test_another_chips_graph_is_left_to_torch_npu(monkeypatch):
+    other = PlatformInfo("Ascend910B4", 20, 20, 40, arch="")
+    monkeypatch.setattr("pypto_ops.inductor.backend.get_platform_info", lambda: other)
+    x = npu(64, 64) + 1
+    assert torch.equal(torch.compile(lambda x: x @ x + x, backend="pypto")(x), x * 65)
+    assert not os.path.exists(os.environ["FAKE_LAUNCHES"])
+
+
+def test_a_captured_upload_keeps_its_source(monkeypatch):
+    @dataclass
+    class Long:
+        items: "int[100]"
+
+    @pl.jit
+    def kernel(x: pl.Ptr[pl.DT_FP32], tiling: Long):
+        with pl.section_vector():
+            pl.system.bar_all()
+
+    sources = []
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: sources.append(weakref.ref(x)) or x)
+    kernel(npu(8), Long([0] * 100))
+    monkeypatch.setattr(torch.npu, "is_current_stream_capturing", lambda: True)
+    kernel(npu(8), Long([1] * 100))
+    assert [source() is not None for source in sources] == [False, True]
 
 
 def test_cpu_tensors_are_refused():
