@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shlex
 import shutil
@@ -14,6 +15,11 @@ from pathlib import Path
 from pypto_ops.errors import ToolchainError
 
 CSRC = Path(__file__).parents[1] / "csrc"
+_log = logging.getLogger(__name__)
+
+
+class CompilerFailed(ToolchainError):
+    output = ""
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Compiler:
 
     def run(self, arguments: Sequence[str | Path], timeout: float) -> None:
         command = [*self.command, *map(str, arguments)]
+        _log.info("%s", shlex.join(command))
         # In a process group of its own, so that a time-out also stops the programs that it starts.
         with subprocess.Popen(
             command,
@@ -49,5 +56,9 @@ class Compiler:
             finally:
                 if process.poll() is None:
                     os.killpg(process.pid, signal.SIGKILL)
+        if output:
+            _log.info("%s", output)
         if process.returncode:
-            raise ToolchainError(f"the compiler failed: {shlex.join(command)}\n{output[-4000:]}")
+            error = CompilerFailed(f"the compiler failed: {shlex.join(command)}\n{output[-4000:]}")
+            error.output = output
+            raise error

@@ -2,7 +2,8 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from targets.ascend.conftest import fake_cann  # noqa: F401
+from cli.test_selftest import on_the_stand_in
+from targets.ascend.conftest import fake_cann, pto_headers, simulator  # noqa: F401
 from targets.ascend.test_device import chip  # noqa: F401
 
 from pypto_ops.cli import doctor, main
@@ -29,8 +30,34 @@ def test_without_cann_the_host_targets_are_ready_and_each_gap_has_a_fix(monkeypa
 @pytest.mark.usefixtures("fake_cann", "chip")
 def test_with_everything_in_place_ascend_is_ready(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(__version__="2.13.0"))
-    assert main(["doctor", "ascend"]) == 0
-    assert "NPU: Ascend950DT_9581, 32 cube and 64 vector cores" in capsys.readouterr().out
+    assert main(["doctor"]) == 0
+    report = capsys.readouterr().out
+    assert "ascend: ready" in report and "NPU: Ascend950DT_9581, 32 cube and 64 vector" in report
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("fake_cann")
+@pytest.mark.parametrize(
+    "variable, value, step, reason",
+    [
+        ("PYPTO_BISHENG_FLAGS", "--fail", "compile it", "told to fail"),
+        ("FAKE_REFUSAL", "7", "launch it", "told to refuse"),
+        ("FAKE_SIGNAL", "11", "launch it", "SIGSEGV"),
+        ("FAKE_NOTHING", "", "get the right result", "elements are wrong"),
+    ],
+)
+def test_the_first_step_that_fails_is_named(monkeypatch, variable, value, step, reason):
+    monkeypatch.setenv(variable, value)
+    result = on_the_stand_in("doctor", "ascend")
+    assert result.returncode == 1 and result.stdout.count("  failed   ") == 1
+    assert f"a vector kernel: could not {step}" in result.stdout and reason in result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("simulator")
+def test_a_kernel_of_each_kind_runs():
+    result = on_the_stand_in("doctor", "ascend")
+    assert result.returncode == 0 and result.stdout.count("launched and right") == 3, result.stdout
 
 
 def test_each_gap_of_the_triton_target_has_a_fix(monkeypatch, capsys):

@@ -1,27 +1,23 @@
 import os
+import re
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 from targets.ascend.conftest import fake_cann, pto_headers, simulator  # noqa: F401
 
 from pypto_ops.cli import main
-
-# The command refuses the stand-in, so its check for a chip is taken out.
-ON_THE_STAND_IN = """
-import sys, pypto_ops.standin
-from pypto_ops.cli import main, selftest
-pypto_ops.standin.install()
-selftest.device.require_ascend_950 = lambda: None
-selftest._CALLS_PER_OP = 2
-sys.exit(main(["selftest", "--ops", "matmul"]))
-"""
+from pypto_ops.cli.prebuild.samples import Sample
+from pypto_ops.cli.selftest.compare import mismatch
 
 
-def on_the_stand_in():
+def on_the_stand_in(*args):
     # New memory is poisoned, so an output that no kernel wrote cannot be right by chance.
     environment = os.environ | {"MALLOC_PERTURB_": "1"}
-    command = [sys.executable, "-c", ON_THE_STAND_IN]
+    command = [sys.executable, Path(__file__).with_name("on_the_stand_in.py"), *map(str, args)]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
@@ -31,17 +27,46 @@ def test_without_an_npu_it_says_so(capsys):
     assert "no NPU was found" in printed.err and printed.out == ""
 
 
+def test_a_mismatch_names_the_first_wrong_element():
+    expected = torch.ones(3, 5)
+    actual = expected + 1e-7
+    assert mismatch(Sample("add", (), 0), [actual], [expected]) == ""
+    actual[1, 2], actual[2, 4] = torch.nan, 9
+    problem = mismatch(Sample("add", (), 0), [expected, actual], [expected, expected])
+    assert re.match(r"result 1 .* 2 of 15 .* at \[1, 2\], is nan and not 1$", problem)
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("fake_cann")
-def test_kernels_that_compute_nothing_fail():
-    result = on_the_stand_in()
+def test_kernels_that_compute_nothing_fail_and_the_report_says_how(tmp_path):
+    report = tmp_path / "report"
+    report.write_text("an earlier run\n")
+    result = on_the_stand_in("selftest", "--ops", "matmul", "--report", report)
     assert result.returncode == 1
     assert result.stdout.count("FAILED, result 0 is off") == 2
+    parts = ("an earlier run", torch.__version__, "fake bisheng", "PYPTO_BISHENG=", "The first, at")
+    for part in (*parts, "--cce-aicore-arch=dav-c310-cube", "0 of 2 calls match"):
+        assert part in report.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("fake_cann")
+@pytest.mark.parametrize(
+    "number, problem",
+    [(signal.SIGSEGV, "the process ended with SIGSEGV"), (signal.SIGSTOP, "no answer within")],
+)
+def test_it_carries_on_past_a_crash_or_a_hang(tmp_path, monkeypatch, number, problem):
+    args = ("selftest", "--ops", "add", "swiglu", "--report", tmp_path / "report")
+    on_the_stand_in(*args)  # so that the time limit need not allow for builds
+    monkeypatch.setenv("FAKE_SIGNAL", str(number.value))
+    result = on_the_stand_in(*args, "--timeout", 30)
+    assert result.returncode == 1
+    assert result.stdout.count(f"FAILED, {problem}") == result.stdout.count("not run") == 2
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("simulator")
-def test_kernels_in_the_pto_isa_simulator_pass():
-    result = on_the_stand_in()
+def test_kernels_in_the_pto_isa_simulator_pass(tmp_path):
+    result = on_the_stand_in("selftest", "--ops", "matmul", "--report", tmp_path / "report")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "2 of 2 calls match sim" in result.stdout

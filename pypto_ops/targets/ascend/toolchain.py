@@ -16,11 +16,11 @@ from pypto_ops.ir.nodes import Kernel
 from pypto_ops.ir.ops.debug import prints
 from pypto_ops.targets.ascend.codegen import generate
 from pypto_ops.targets.cache import any_library, cache_key, cached_library
-from pypto_ops.targets.compiler import CSRC, Compiler
+from pypto_ops.targets.compiler import CSRC, Compiler, CompilerFailed
 
 _SET_UP_CANN = "Install the CANN toolkit and source its set_env.sh"
 
-_FLAGS = ("-xcce", "-std=c++17", "-fPIC", "-shared", "-DREGISTER_BASE")
+_FLAGS = ("-std=c++17", "-fPIC", "-shared", "-DREGISTER_BASE")
 _LLVM_OPTIONS = (
     "-cce-aicore-stack-size=0x8000",
     "-cce-aicore-function-stack-size=0x8000",
@@ -38,6 +38,9 @@ _TUNING_FLAGS = (
     "--enable-pto-tile-fusion",
     *(word for option in _LLVM_OPTIONS for word in ("-mllvm", option)),
 )
+# A later bisheng takes these, and calls `-xcce` legacy.
+_ASC = ("--npu-arch=dav-3510", "-xasc")
+_NO_CCE = re.compile(r"error: .*('cce'|-xcce|--cce-aicore-arch|--cce-fatobj-link)")
 _PRINT_FLAGS = ("--cce-enable-print", "-D_DEBUG", "-DCCEBlockMaxSize=1048576")
 _INCLUDES = (
     "include",
@@ -113,19 +116,43 @@ def build_kernel(kernel: Kernel, timeout: float) -> Path:
 
     def build(output: Path) -> None:
         file = output.with_name("kernel.cpp")
-        file.write_text(source)
         printing = _PRINT_FLAGS if prints(kernel) else ()
-        flags = (*_architecture(kernel), *printing, *toolchain.flags, f"-I{CSRC}")
-        toolchain.compiler.run([*flags, file, *toolchain.libraries, "-o", output], timeout)
+        architecture, flags = _architecture(kernel), (*printing, *toolchain.flags, f"-I{CSRC}")
+        file.write_text(source)
+        while True:
+            try:
+                arguments = [*architecture, *flags, file, *toolchain.libraries, "-o", output]
+                return toolchain.compiler.run(arguments, timeout)
+            except CompilerFailed as error:
+                if "tile-fusion" in error.output and flags != _without_fusion(flags):
+                    flags = _without_fusion(flags)
+                elif _NO_CCE.search(error.output) and architecture != _ASC:
+                    architecture = _ASC
+                    file.write_text(_with_asc_entry(source, kernel))
+                else:
+                    raise
 
     return cached_library(name, cache_key(toolchain), build)
 
 
 def _architecture(kernel: Kernel) -> tuple[str, ...]:
     if kernel.is_mixed:
-        return "--cce-aicore-arch=dav-c310", "--cce-fatobj-link"
+        return "--cce-aicore-arch=dav-c310", "--cce-fatobj-link", "-xcce"
     is_cube = kernel.programs[0].core is CoreKind.CUBE
-    return (f"--cce-aicore-arch=dav-c310-{'cube' if is_cube else 'vec'}",)
+    return f"--cce-aicore-arch=dav-c310-{'cube' if is_cube else 'vec'}", "-xcce"
+
+
+def _without_fusion(flags: tuple[str, ...]) -> tuple[str, ...]:
+    """An older bisheng has no tile fusion."""
+    dropped = {at for at, flag in enumerate(flags) if "tile-fusion" in flag and flag[:2] != "-I"}
+    dropped |= {at - 1 for at in dropped if flags[at - 1] == "-mllvm"}
+    return tuple(flag for at, flag in enumerate(flags) if at not in dropped)
+
+
+def _with_asc_entry(source: str, kernel: Kernel) -> str:
+    """Under `-xasc`, the entry says which cores it runs on."""
+    cores = "__mix__(1, 2)" if kernel.is_mixed else f"__{kernel.programs[0].core.value}__"
+    return re.sub(r"(?m)^__global__ AICORE ", f"__global__ {cores} ", source)
 
 
 @functools.cache

@@ -24,10 +24,16 @@ def main(arguments):
             print(json.dumps(arguments), file=file)
     if "--fail" in arguments:
         sys.exit("kernel.cpp:1:1: error: told to fail")
+    if "--version" in arguments:
+        return print("fake bisheng")
+    if unknown := [word for word in arguments if os.environ.get("FAKE_UNKNOWN", "\0") in word]:
+        sys.exit(f"bisheng: error: unsupported option '{unknown[0]}'")
     if "--hang" in arguments:
         time.sleep(600)
 
     source = Path(next(word for word in arguments if word.endswith(".cpp"))).read_text()
+    if "-xasc" in arguments:
+        source = source.replace(f"__global__ {os.environ['FAKE_ENTRY']} void", "void")
     includes = [word for word in arguments if word.startswith("-I")] + [f"-I{HERE}"]
     output = Path(arguments[arguments.index("-o") + 1])
     if "--simulate" in arguments:

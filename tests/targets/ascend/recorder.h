@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <csignal>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -23,6 +24,7 @@ struct Recorder {
       last_error = std::atoi(refusal);
       return;
     }
+    if (const char* number = std::getenv("FAKE_SIGNAL")) std::raise(std::atoi(number));
     std::FILE* log = std::fopen(std::getenv("FAKE_LAUNCHES"), "a");
     std::fprintf(log, "[%u", blocks);
     print(log, stream);

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -59,6 +60,25 @@ def test_a_build_is_reused_until_the_flags_or_the_headers_change(fake_cann, monk
     first, second, _ = commands()
     assert {"-O3", "-mllvm"} < set(first) - set(second)
     assert set(second) >= {"-O1", "-DA=b c", "-xcce"}
+
+
+def test_an_older_compiler_is_not_asked_to_fuse_tiles(monkeypatch):
+    monkeypatch.setenv("FAKE_UNKNOWN", "tile-fusion")
+    build_kernel(VECTOR, 60)
+    first, second = (" ".join(command[:-6]) for command in commands())
+    fusion = r" (-mllvm -tile-fusion\S*|--enable-pto-tile-fusion)"
+    assert re.subn(fusion, "", first) == (second, 3)
+
+
+@pytest.mark.parametrize(
+    "kernel, cores", [(VECTOR, "__vector__"), (CUBE, "__cube__"), (MIXED, "__mix__(1, 2)")]
+)
+def test_a_later_compiler_gets_the_asc_dialect(monkeypatch, kernel, cores):
+    monkeypatch.setenv("FAKE_UNKNOWN", "--cce-aicore-arch")
+    monkeypatch.setenv("FAKE_ENTRY", cores)
+    build_kernel(kernel, 60)
+    assert commands()[1][:2] == ["--npu-arch=dav-3510", "-xasc"]
+    assert "-xcce" not in commands()[1]
 
 
 def test_a_kernel_that_moves_keeps_its_entry():

@@ -12,6 +12,7 @@ from collections.abc import Callable
 import torch
 
 import pypto_ops
+from pypto_ops.cli.doctor import probes
 from pypto_ops.errors import ToolchainError
 from pypto_ops.targets.ascend import device, toolchain
 from pypto_ops.targets.cache import cache_directory
@@ -95,18 +96,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "target",
         nargs="?",
         choices=_CHECKS,
-        help="check only this one, and fail if it is not ready",
+        help="check only this one, and fail if it is not ready; ascend also runs three kernels",
     )
 
 
 def run(args: argparse.Namespace) -> int:
     versions = f"torch {torch.__version__}, Python {platform.python_version()}"
     print(f"pypto-ops {pypto_ops.__version__}, {versions}")
-    ready = [_report(name) for name in ([args.target] if args.target else _CHECKS)]
+    ready = [
+        _report(name, runs_kernels=args.target == "ascend")
+        for name in ([args.target] if args.target else _CHECKS)
+    ]
     return 0 if any(ready) else 1
 
 
-def _report(target: str) -> bool:
+def _report(target: str, runs_kernels: bool) -> bool:
     lines, is_ready = [], True
     for name, check in _CHECKS[target].items():
         try:
@@ -114,5 +118,12 @@ def _report(target: str) -> bool:
         except ToolchainError as error:
             lines.append(f"  missing  {name}: {error}")
             is_ready = False
+    for kind in probes.KINDS if runs_kernels and is_ready else ():
+        try:
+            lines.append(f"  ran      a {kind} kernel: {probes.probe(kind)}")
+        except ToolchainError as error:
+            lines.append(f"  failed   a {kind} kernel: {error}")
+            is_ready = False
+            break
     print(f"\n{target}: {'ready' if is_ready else 'not ready'}", *lines, sep="\n")
     return is_ready

@@ -1,0 +1,64 @@
+"""Takes a tiny kernel of each kind from its source to its result, on the NPU."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+import pypto_ops
+from pypto_ops.cli.prebuild.samples import Operand, Sample
+from pypto_ops.cli.selftest.compare import mismatch
+from pypto_ops.cli.selftest.isolation import Stopped, isolated
+from pypto_ops.errors import ToolchainError
+from pypto_ops.runtime.emit import rehearsal
+from pypto_ops.targets.ascend.executable import AscendExecutable
+from pypto_ops.targets.ascend.toolchain import build_kernel
+
+_SECONDS_PER_STEP = 300
+_X = Operand((32, 32), torch.float16)
+# Each is a call of an op, and what PyTorch makes of the same arguments.
+KINDS = {
+    "vector": (Sample("add", (_X, _X), 0), torch.add),
+    "cube": (Sample("matmul", (_X, _X), 0), torch.matmul),
+    "mixed": (Sample("linear", (_X, _X, None, "relu"), 0), lambda x, w, *_: (x @ w.T).relu()),
+}
+
+
+def probe(kind: str) -> str:
+    """Raises a `ToolchainError` that names the first step that failed."""
+    step = "start Python"
+    with tempfile.NamedTemporaryFile() as file:
+        log = Path(file.name)
+        try:
+            for step in isolated(functools.partial(_steps, kind), log, _SECONDS_PER_STEP):  # noqa: B007
+                pass
+        except Stopped as stop:
+            output = log.read_text(errors="replace")[-6000:]
+            raise ToolchainError(f"could not {step}: {stop}\n{output}") from None
+    return "compiled, launched and right"
+
+
+def _steps(kind: str) -> Iterator[str]:
+    """Names each step before it takes it."""
+    sample, reference = KINDS[kind]
+    yield "compile it"
+    with rehearsal("ascend") as variants:
+        sample.run()
+    kernel = variants[0].translate()
+    library = build_kernel(kernel, _SECONDS_PER_STEP)
+    yield "load it"
+    AscendExecutable(kernel, library)
+    yield "copy a tensor to the NPU and back"
+    torch.ones(1).to("npu").cpu()
+    yield "launch it"
+    with pypto_ops.target("ascend"):
+        (result,) = sample.run(lambda x: x.to("npu"))
+    yield "run it to its end"
+    result = result.cpu()
+    yield "get the right result"
+    if problem := mismatch(sample, [result], sample.run(torch.Tensor.double, reference)):
+        raise SystemExit(problem)

@@ -1,0 +1,15 @@
+"""The command, on the stand-in device. The processes that it starts run this file's top level too."""
+
+import sys
+
+import pypto_ops.standin
+from pypto_ops.cli import main, selftest
+from pypto_ops.targets.ascend import device
+
+pypto_ops.standin.install()
+sys.modules["torch_npu"].__version__ = "a stand-in"
+device.require_ascend_950 = lambda: None  # it refuses the stand-in
+selftest._CALLS_PER_OP = 2
+
+if __name__ == "__main__":
+    sys.exit(main())
