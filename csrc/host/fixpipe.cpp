@@ -24,13 +24,13 @@ View staged_like(const View& view, DataType dtype, Storage& storage) {
 
 void write_scaled(char* to, DataType dtype, float value, std::uint64_t word, ReluPreMode relu) {
   const auto bits = std::uint32_t(word);
-  value *= load_bytes<float>(&bits);
-  if (dtype == DataType::INT8)
-    value += int64_t(word << (64 - kOffsetShift - kOffsetBits)) >> (64 - kOffsetBits);
-  if (relu == ReluPreMode::NormalRelu && value < 0) value = 0;
+  // ReLU goes by the sign of the sum, and the offset is added to a whole number of 9 bits.
+  value = relu == ReluPreMode::NormalRelu && value < 0 ? 0 : value * load_bytes<float>(&bits);
   if (dtype == DataType::INT8) {
-    const float lowest = word & kSigned ? -128 : 0;
-    *to = char(value == value ? int(__builtin_rintf(std::clamp(value, lowest, lowest + 255))) : 0);
+    const int offset = int64_t(word << (64 - kOffsetShift - kOffsetBits)) >> (64 - kOffsetBits);
+    const int whole = value == value ? int(__builtin_rintf(std::clamp(value, -256.f, 255.f))) : 0;
+    const int lowest = word & kSigned ? -128 : 0;
+    *to = char(std::clamp(whole + offset, lowest, lowest + 255));
   } else if (is_minifloat(dtype)) {
     const RoundMode mode = dtype == DataType::HF8 ? RoundMode::CAST_ROUND : RoundMode::CAST_RINT;
     *to = char(encode_minifloat(value, dtype, mode, true));

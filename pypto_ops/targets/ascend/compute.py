@@ -139,6 +139,8 @@ def reduce(p: OperandPrinter, op: Op) -> Iterator[str]:
 
 def expand(p: OperandPrinter, op: Op) -> Iterator[str]:
     out, src, line = op.args.values()
+    if op.definition.name.endswith("div") and out.type.dtype in (_D.INT8, _D.UINT8, _D.BF16):
+        raise refusal(op, f"no instruction divides {out.type.dtype}", "cast to a wider dtype first")
     # The instruction tells the matrix from the line by which has the destination's valid shape.
     yield call(_instruction(op), p.vec(out, out), p.vec(src, out), _line(p, op, line, out)) + ";"
 

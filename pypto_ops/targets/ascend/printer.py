@@ -36,6 +36,8 @@ class OperandPrinter(CPrinter):
         self.program = program
         self.is_mixed = kernel.is_mixed
         self.short_counters: set[n.Expr] = set()  # of the loops in vector functions
+        self.respelled: dict[n.Expr, str] = {}  # what is worked out before a vector function
+        self.narrowed: set[n.Binary] = set()  # its divisions that fit 32 bits
         self._origins = Origins(program)
         self._narrowed_at_run_time: set[n.TileGroup] = set()
         self._lacking_rows = {
@@ -83,6 +85,12 @@ class OperandPrinter(CPrinter):
         return f"convert<{element_type(dtype)}>({self.bare(value)})"
 
     def expression(self, value: n.Expr) -> str:
+        if value in self.respelled:
+            return self.respelled[value]
+        if isinstance(value, n.Binary) and value in self.narrowed:
+            function = "quotient" if value.operator == "//" else "modulo"
+            operands = f"{self.bare(value.left)}, {self.bare(value.right)}"
+            return f"{scalar_type(value.type)}({function}<int32_t>({operands}))"
         if value in self.short_counters:
             return f"int64_t({super().expression(value)})"
         if isinstance(value, n.Convert) and isinstance(value.type, DataType):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from pypto_ops.ir.dtypes import DataType, size_of
 from pypto_ops.ir.vf.calls import own_variables
 from pypto_ops.ir.vf.casts import layout_count
 from pypto_ops.ir.vf.enums import VFRoundMode
+from pypto_ops.ir.vf.limits import ScalarPlan
 from pypto_ops.targets.ascend import register_access
 from pypto_ops.targets.ascend.printer import OperandPrinter, refusal
 from pypto_ops.targets.ascend.register_access import (
@@ -43,7 +43,9 @@ _PARITIES = ("PART_EVEN", "PART_ODD")
 
 def vector_call(p: OperandPrinter, op: n.VectorCall) -> Iterator[str]:
     """Addresses and other scalars are worked out in front of the scope, as far as possible."""
-    setup = list(itertools.takewhile(lambda x: isinstance(x, n.Assign), op.body))
+    plan = ScalarPlan(op)
+    for error in plan.errors():
+        raise error
     counters = [loop.counter for loop in n.walk(op.body) if isinstance(loop, n.For)]
     outside, inside = [], []
     for variable in own_variables(op.body):
@@ -55,8 +57,15 @@ def vector_call(p: OperandPrinter, op: n.VectorCall) -> Iterator[str]:
         elif kind.kind != "offset":
             inside.append(f"{_SPECIAL_TYPES.get(kind.kind) or register_type(kind.dtype)} {name};")
     p.short_counters.update(counters)
-    scope = ["__VEC_SCOPE__ {", *indent([*inside, *p.block(op.body[len(setup) :])]), "}"]
-    yield from ("{", *indent([*outside, *p.block(setup), *scope]), "}")
+    outside += p.block(plan.setup)
+    for value in plan.hoisted:
+        name = p.names.fresh("known")
+        outside.append(f"const auto {name} = {p.bare(value)};")
+        p.respelled[value] = name
+    p.narrowed = plan.narrowed
+    scope = ["__VEC_SCOPE__ {", *indent([*inside, *p.block(plan.body)]), "}"]
+    p.respelled, p.narrowed = {}, set()
+    yield from ("{", *indent([*outside, *scope]), "}")
 
 
 def loop(p: OperandPrinter, statement: n.For) -> Iterator[str]:

@@ -95,9 +95,12 @@ def check_scaled():
     (bits,) = struct.unpack("I", struct.pack("f", -1.5))
     scaled(a, b, words_of(scales, offsets)[None], out, 0.5, bits)
     sums = (a @ b).float()
-    by_column = sums * (scales.view(torch.int32) & ~0x1FFF).view(torch.float32) + offsets
+    factors = (scales.view(torch.int32) & ~0x1FFF).view(torch.float32)
+    by_column, rectified = (
+        (x * factors).clamp(-256, 255).round() + offsets for x in (sums, sums.relu())
+    )
     expected = [3 * sums, sums.relu() / 2, -1.5 * sums, by_column, (sums / 8).round() + 1]
-    assert torch.equal(out[:7], to_int8(torch.stack([*expected, sums / 2, by_column.relu()])))
+    assert torch.equal(out[:7], to_int8(torch.stack([*expected, sums / 2, rectified])))
     assert torch.equal(out[7, :16], to_int8(sums[16:] / 2))
 
 
