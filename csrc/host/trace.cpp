@@ -43,10 +43,10 @@ int64_t bytes_of(const std::vector<Row>& rows) {
 
 }  // namespace
 
-void Trace::fill(char* begin, int64_t bytes) const {
+void Trace::fill(void* begin, int64_t bytes) const {
   const int64_t period = garbage_.size();
   for (int64_t done = 0; done < bytes; done += period)
-    std::memcpy(begin + done, garbage_.data(), std::min(period, bytes - done));
+    std::memcpy(static_cast<char*>(begin) + done, garbage_.data(), std::min(period, bytes - done));
 }
 
 // An endless loop that runs no op never fills the record.

@@ -56,7 +56,7 @@ class Trace {
   Trace(std::string garbage, bool fills_stale, int64_t most_mebibytes)
       : fills_stale(fills_stale), garbage_(std::move(garbage)), most_mebibytes_(most_mebibytes) {}
 
-  void fill(char* begin, int64_t bytes) const;
+  void fill(void* begin, int64_t bytes) const;
   void count_iterations(int64_t count);
   void begin_op(Event event, int64_t pipe);
   // `refills` marks a load into a whole tile, and not a slice of one.

@@ -12,6 +12,7 @@ import dis
 import enum
 import functools
 import operator
+import pickle
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -144,11 +145,10 @@ class Dependencies:
         else:
             classes = self._visit_classes(type(value), _CONSTRUCTORS)
             has_state = classes or (_namespace(value) and not _is_ours(value))
-            holders = [value, *classes] if has_state or hasattr(value, "__wrapped__") else []
+            holders = [value, *classes] if has_state or "__wrapped__" in _namespace(value) else []
         for holder in holders:
             self._holders.append((holder, set()))
-            if not isinstance(holder, ModuleType):  # a new attribute can hide one of its class's
-                self._watch(len, _namespace(holder))
+            self._watch(len, _namespace(holder))  # a new attribute can hide a default
 
     def _visit_classes(self, cls: type, skipped: tuple[str, ...]) -> list[Any]:
         """Special methods run without being named, but an instance is already constructed."""
@@ -205,8 +205,7 @@ def _numbers(value: Any) -> tuple[Any, ...]:
     if not isinstance(value, torch.Tensor):
         value = np.asarray(value)
         return value.shape, value.dtype.str, value.tobytes()
-    is_small = (
-        type(value) is torch.Tensor and value.is_cpu and value.numel() <= _MAX_COMPARED_ELEMENTS
-    )
-    version = None if value.is_inference() else value._version
-    return tuple(value.shape), value.dtype, repr(value.tolist()) if is_small else version
+    is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
+    if is_plain and value.numel() <= _MAX_COMPARED_ELEMENTS:
+        return tuple(value.shape), value.dtype, pickle.dumps(value.tolist())
+    return tuple(value.shape), value.dtype, None if value.is_inference() else value._version

@@ -125,6 +125,31 @@ def test_more_blocks_than_cores_cannot_all_meet():
     assert caught.value.kind == "deadlock"
 
 
+@pl.jit()
+def endless(out: Matrix, stores: pl.DT_BOOL):
+    with pl.section_vector():
+        while out.shape[0] > 0:
+            if stores:
+                out[0, 0] = 1.0
+
+
+@pytest.mark.slow
+def test_an_endless_kernel_stops_at_the_default_limits():
+    with pytest.raises(pypto_ops.LaunchError, match="at most 1073741824 loop iterations"):
+        endless(poisoned(1, 1), False)
+    with pytest.raises(pypto_ops.LaunchError, match="at most 512 MiB"):
+        endless(poisoned(1, 1), True)
+
+
+def test_an_endless_kernel_stops_at_a_chosen_limit(monkeypatch):
+    monkeypatch.setenv("PYPTO_SIM_RECORD_MIB", "3")
+    with pypto_ops.findings("off"), pytest.raises(pypto_ops.LaunchError, match="at most 3 MiB"):
+        endless(poisoned(1, 1), True)
+    monkeypatch.setenv("PYPTO_SIM_RECORD_MIB", "lots")
+    with pytest.raises(pypto_ops.LaunchError, match="positive number of MiB, got 'lots'"):
+        endless(poisoned(1, 1), True)
+
+
 # What must not raise an alarm
 
 

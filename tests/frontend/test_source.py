@@ -1,4 +1,4 @@
-"""Kernels that are not in a module's file."""
+"""Kernels whose text is not in a file, or no longer is."""
 
 import __future__
 
@@ -6,6 +6,7 @@ import linecache
 
 import pytest
 import torch
+from support import load_module
 
 import pypto_ops
 
@@ -51,3 +52,47 @@ def test_an_error_names_the_cell(monkeypatch):
 def test_text_given_to_exec_has_no_source():
     with pytest.raises(pypto_ops.CompileError, match="in a file or a notebook cell"):
         exec(HELPER.format(1) + KERNEL, {})
+
+
+FACTORY = """\
+import pypto_ops.language as pl
+from {helpers} import value
+
+def own():
+    return 1.0
+
+def make():
+    @pl.jit()
+    def kernel(out: pl.Tensor[[1], pl.DT_FP32]):
+        with pl.section_vector():
+            out[0] = value() + own()
+    return kernel
+
+kernel = make()
+"""
+
+
+def edit(path, old, new):
+    path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize("change", [("1.0", "50.0"), (" + ", " - "), ("import", "(")])
+def test_an_edit_to_a_kernels_file_waits_for_a_reload(change, tmp_path):
+    load_module(tmp_path / "unedited_helpers.py", HELPER.format(5))
+    module = load_module(tmp_path / "edited.py", FACTORY.format(helpers="unedited_helpers"))
+    edit(tmp_path / "edited.py", *change)
+    for kernel in (module.kernel, module.make()):
+        kernel(out := torch.zeros(1))
+        assert out.item() == 6
+
+
+def test_an_edit_to_a_file_that_has_not_been_read_is_named(tmp_path):
+    path, out = tmp_path / "edited_helpers.py", torch.zeros(1)
+    load_module(path, HELPER.format("pl.get_block_num()") + "pl = lang\n")
+    module = load_module(tmp_path / "unedited.py", FACTORY.format(helpers="edited_helpers"))
+    edit(path, "num", "idx")
+    with pytest.raises(pypto_ops.CompileError, match=r"edited_helpers\.py has changed since value"):
+        module.kernel(out)
+    module.value = load_module(path, HELPER.format(5)).value
+    module.kernel(out)
+    assert out.item() == 6

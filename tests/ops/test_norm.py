@@ -1,8 +1,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from op_checks import LAYOUTS, check_gradients, check_outputs, opcheck, stepped
-from support import FLOATS, randn
+from op_checks import (
+    LAYOUTS,
+    assert_all_match,
+    check_gradients,
+    check_outputs,
+    gradients,
+    opcheck,
+    stepped,
+)
+from support import FLOATS, assert_matches_eager, randn
 
 import pypto_ops
 
@@ -73,6 +81,42 @@ def test_rows_of_one_element_or_of_zeros():
 @pytest.mark.parametrize("shape", [(300, 769), (50, 9001)])
 def test_a_mean_far_from_zero(shape):
     check(layer_norm, randn(*shape) + 1e4, *randn(2, shape[-1]))
+
+
+@pytest.mark.parametrize("cols", [30, 768, 9001])
+@pytest.mark.parametrize("eps", [1e-5, 1e-12])
+def test_a_constant_row(cols, eps):
+    x = torch.tensor([3.3, 1e-20, 10_000.1, -7.7e9, 1e18])[:, None].repeat(1, cols)
+    weight, bias = randn(2, cols)
+    assert torch.equal(ops.layer_norm(x, weight, bias, eps), bias.expand_as(x))
+    assert torch.equal(ops.layer_norm(x * 1e12, weight, bias, eps), bias.expand_as(x))
+
+    grad = torch.randn_like(x)
+    grad_x, grad_weight, _ = gradients(ops.layer_norm, [x, weight, bias, eps], [grad])
+    slope = grad.double() * weight
+    exact = (slope - slope.mean(-1, keepdim=True)) / eps**0.5
+    assert (grad_x - exact).norm() <= 2 * torch.finfo().eps * exact.norm()
+    assert not grad_weight.any()
+    assert not gradients(ops.layer_norm, [x, None, None, eps], [torch.full_like(x, 3.3)])[0].any()
+
+
+@pytest.mark.parametrize("cols", [30, 768, 9001])
+@pytest.mark.parametrize("offset", [10, 1e3, 1e5])
+def test_no_offset_costs_accuracy(cols, offset):
+    """The result is as close as eager's is on the same rows without their offset."""
+    x, grad = randn(2, 8, cols) + offset
+    near, small, exact = x - offset, grad - offset, x.double() - offset
+    assert_matches_eager(ops.layer_norm(x), layer_norm(near), layer_norm(exact))
+    assert_all_match(
+        gradients(ops.layer_norm, [x], [grad]),
+        gradients(layer_norm, [near], [small]),
+        gradients(layer_norm, [exact], [grad.double() - offset]),
+    )
+
+
+@pytest.mark.parametrize("cols", [30, 768, 9001])
+def test_a_spread_of_a_few_last_places(cols):
+    check(layer_norm, randn(8, cols) + 1e7, *randn(2, cols), 1e-12)
 
 
 def test_fp16_squares_do_not_overflow():

@@ -182,3 +182,30 @@ def test_rows_reduce_alike_in_a_group_and_alone(function, reference, dtype):
         for other in (run(x, "sim"), torch.cat([run(row) for row in x.split(1)])):
             assert torch.equal(result.view(torch.uint8), other.view(torch.uint8))
     assert "Totals<" in pypto_ops.emit(kernel, x, result, target="cpu")
+
+
+def test_a_run_can_end_in_several_reductions():
+    Matrix = pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_FP32]
+
+    @pl.jit()
+    def kernel(x: Matrix, out: Matrix):
+        a, b, scratch = (
+            tile(0, x.dtype, x.shape),
+            tile(1, x.dtype, x.shape),
+            tile(2, x.dtype, [1, 8]),
+        )
+        kind = pl.TileType([8, 1], pl.DT_FP32, layout=pl.DN)
+        columns = pl.make_tile_group(type=kind, addrs=0x8000, mutex_ids=[4, 5])
+        with pl.section_vector():
+            pl.load(a, x, [0, 0])
+            pl.mul(a, a, 1.0)
+            pl.mul(b, a, a)
+            pl.maximum(columns[0], a, scratch, dim=0)
+            pl.sum(columns[1], b, scratch, dim=0)
+            pl.store(out, columns[0], [0, 0])
+            pl.store(out, columns[1], [8, 0])
+
+    x, out = torch.randint(-99, 99, (8, 149)).float(), poisoned(16, 1)
+    kernel(x, out)
+    assert torch.equal(out[:, 0], torch.cat([x.amax(1), x.square().sum(1)]))
+    assert pypto_ops.emit(kernel, x, out, target="cpu").count(".flush(") == 2
