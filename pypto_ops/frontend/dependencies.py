@@ -74,6 +74,7 @@ class Dependencies:
 
     def __init__(self, roots: Iterable[Any]):
         self._watched: list[tuple[Callable[[], Any], Any]] = []
+        self.attributes: list[tuple[str, Any]] = []  # those of instances, with their values
         self._pending = list(roots)
         self._names = {"__wrapped__"}  # of the attributes that the code seen so far mentions
         self._holders: list[tuple[Any, set[str]]] = []  # each with the names already looked up
@@ -126,7 +127,7 @@ class Dependencies:
             self._names.update(code.co_names, (x for x in code.co_consts if type(x) is str))
             steps = dis.get_instructions(code)
             reads |= {(x.opname, x.argval) for x in steps if x.opcode in dis.hasname}
-        for operation, name in reads:
+        for operation, name in sorted(reads):
             if operation == "LOAD_GLOBAL":
                 self._watch_item(function.__globals__, name)
             elif operation == "IMPORT_NAME":
@@ -161,11 +162,17 @@ class Dependencies:
 
     def _watch_attributes(self, holder: Any, names: set[str]) -> None:
         namespace = _namespace(holder)
-        for name in names:
+        for name in sorted(names):
             if name in namespace:
                 self._watch_item(namespace, name)
+                value = namespace[name]
             elif isinstance(getattr(type(holder), name, None), MemberDescriptorType):  # a slot
                 self._watch(getattr, holder, name, _ABSENT)
+                value = getattr(holder, name, None)
+            else:
+                continue
+            if not isinstance(holder, type | ModuleType):
+                self.attributes.append((name, value))
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

@@ -54,7 +54,7 @@ def custom_op(
 
 def _refuse_tracked_writes(op: CustomOpDef) -> None:
     """PyTorch lets such a write through, and then differentiates as if it had not happened."""
-    with_autograd = make_autograd_impl(op._opoverload, op)  # type: ignore[arg-type]
+    with_autograd = make_autograd_impl(op._opoverload, op)
     arguments = enumerate(op._opoverload._schema.arguments)
     written = {at: x.name for at, x in arguments if x.alias_info and x.alias_info.is_write}
 

@@ -9,19 +9,20 @@ from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
-from pypto_ops.frontend.dependencies import cell_contents, is_users, nested_code
+from pypto_ops.frontend.dependencies import Dependencies, cell_contents, is_users, nested_code
 
-_PLAIN = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype)
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, np.generic)
 
 
 def fingerprint(value: Any) -> str:
-    """Follows globals, closures, defaults and the attributes of modules and classes.
-
-    Other objects, tensors among them, count only by their class.
-    """
-    return hashlib.sha256("\0".join(_describe(value, (), {})).encode()).hexdigest()[:32]
+    """Follows globals, closures, defaults, tensors, and the attributes that the code mentions."""
+    with _disable_current_modes():  # a real tensor is read while PyTorch traces
+        parts = _describe([value, Dependencies([value]).attributes], (), {})
+        return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
 
 
 def _describe(value: Any, names: Sequence[str], seen: dict[Any, Any]) -> Iterator[str]:
@@ -44,6 +45,11 @@ def _parts(value: Any, names: Sequence[str]) -> list[Any]:
         return [len(value), *value]
     if isinstance(value, dict):
         return list(value.items())
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return [value.shape, value.dtype.str, hashlib.sha256(value.tobytes()).digest()]
+    if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
+        flat = value.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
+        return [tuple(value.shape), value.dtype, flat.view(torch.uint8).numpy()]
     if isinstance(value, CodeType):
         return [value.co_code, *value.co_consts, *value.co_names]
     if isinstance(value, functools.partial):

@@ -29,8 +29,8 @@ def check_storage(tensor: Tensor) -> None:
         address, size, needed = storage.data_ptr(), storage.nbytes(), span(tensor)
     except RuntimeError:  # such as one of `torch.vmap`
         address, size, needed = 0, 1, 1
-    if needed and (needed := needed + tensor.storage_offset() * tensor.element_size()) > size:
-        raise LaunchError(f"its storage has {size} bytes, and its shape and strides need {needed}")
+    if needed and (end := needed + tensor.storage_offset() * tensor.element_size()) > size:
+        raise LaunchError(f"its storage has {size} bytes, and its shape and strides need {end}")
     if needed and not address:
         raise LaunchTypeError(
             f"this {type(tensor).__name__} has no memory of its own. Pass a plain tensor, or wrap "

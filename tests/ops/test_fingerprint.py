@@ -9,7 +9,9 @@ SLOPE = 1
 def other(x): return x + 2
 """
 MAIN = """
-import functools, torch
+import functools, numpy, torch, types
+config = types.SimpleNamespace(scale='x', unused='y')
+DATA = torch.tensor([True]), numpy.array([None is None])
 TABLE = {"a": [3]}
 class Tiling:
     @staticmethod
@@ -19,7 +21,7 @@ def cached(): return 5
 def make(captured):
     def function(x, default=6):
         inner = lambda: helpers.other(x) * helpers.SLOPE
-        return inner(), TABLE, Tiling.size(), cached(), captured, activation, function, 7
+        return inner(), TABLE, Tiling.size(), cached(), captured, activation, function, 7, config.scale, DATA
     return function
 activation = torch.relu
 function = make(8)
@@ -34,10 +36,14 @@ def digest(old="", new=""):
     return fingerprint(main.function)
 
 
-@pytest.mark.parametrize("edit", [*((digit, "9") for digit in "12345678"), ("relu", "tanh")])
+EDITS = [("relu", "tanh"), ("'x'", "'z'"), ("[True]", "[False]"), ("None is", "None is not")]
+
+
+@pytest.mark.parametrize("edit", [*((digit, "9") for digit in "12345678"), *EDITS])
 def test_an_edit_to_anything_that_is_reached_changes_it(edit):
     assert digest(*edit) != digest()
 
 
 def test_other_edits_do_not():
     assert digest("TABLE =", "# A remark.\nUNUSED = 0\nTABLE =") == digest()
+    assert digest("'y'", "'z'") == digest()

@@ -279,8 +279,8 @@ class _HostPrinter(CPrinter):
                 return f"{function_name(value)}({', '.join(map(self.bare, value.operands))})"
             case n.Slot():
                 return f"slot({self.names[value.group]}, {self.bare(value.index)})"
-            case n.Bounded(count=n.Expr() as size) if self.traced:
-                operands = f"{self.bare(value.index)}, {self.bare(size)}, {value.axis}"
+            case n.Bounded(count=n.Expr() as count) if self.traced:
+                operands = f"{self.bare(value.index)}, {self.bare(count)}, {value.axis}"
                 return f"watched_index(core, {operands})"
             case n.Bounded(axis=int()):
                 return self.expression(value.index)
