@@ -12,6 +12,7 @@ import dis
 import enum
 import functools
 import operator
+import pickle
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -73,6 +74,7 @@ class Dependencies:
 
     def __init__(self, roots: Iterable[Any]):
         self._watched: list[tuple[Callable[[], Any], Any]] = []
+        self.attributes: list[tuple[str, Any]] = []  # those of instances, with their values
         self._pending = list(roots)
         self._names = {"__wrapped__"}  # of the attributes that the code seen so far mentions
         self._holders: list[tuple[Any, set[str]]] = []  # each with the names already looked up
@@ -125,7 +127,7 @@ class Dependencies:
             self._names.update(code.co_names, (x for x in code.co_consts if type(x) is str))
             steps = dis.get_instructions(code)
             reads |= {(x.opname, x.argval) for x in steps if x.opcode in dis.hasname}
-        for operation, name in reads:
+        for operation, name in sorted(reads):
             if operation == "LOAD_GLOBAL":
                 self._watch_item(function.__globals__, name)
             elif operation == "IMPORT_NAME":
@@ -144,11 +146,10 @@ class Dependencies:
         else:
             classes = self._visit_classes(type(value), _CONSTRUCTORS)
             has_state = classes or (_namespace(value) and not _is_ours(value))
-            holders = [value, *classes] if has_state or hasattr(value, "__wrapped__") else []
+            holders = [value, *classes] if has_state or "__wrapped__" in _namespace(value) else []
         for holder in holders:
             self._holders.append((holder, set()))
-            if not isinstance(holder, ModuleType):  # a new attribute can hide one of its class's
-                self._watch(len, _namespace(holder))
+            self._watch(len, _namespace(holder))  # a new attribute can hide a default
 
     def _visit_classes(self, cls: type, skipped: tuple[str, ...]) -> list[Any]:
         """Special methods run without being named, but an instance is already constructed."""
@@ -161,11 +162,17 @@ class Dependencies:
 
     def _watch_attributes(self, holder: Any, names: set[str]) -> None:
         namespace = _namespace(holder)
-        for name in names:
+        for name in sorted(names):
             if name in namespace:
                 self._watch_item(namespace, name)
+                value = namespace[name]
             elif isinstance(getattr(type(holder), name, None), MemberDescriptorType):  # a slot
                 self._watch(getattr, holder, name, _ABSENT)
+                value = getattr(holder, name, None)
+            else:
+                continue
+            if not isinstance(holder, type | ModuleType):
+                self.attributes.append((name, value))
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -205,8 +212,7 @@ def _numbers(value: Any) -> tuple[Any, ...]:
     if not isinstance(value, torch.Tensor):
         value = np.asarray(value)
         return value.shape, value.dtype.str, value.tobytes()
-    is_small = (
-        type(value) is torch.Tensor and value.is_cpu and value.numel() <= _MAX_COMPARED_ELEMENTS
-    )
-    version = None if value.is_inference() else value._version
-    return tuple(value.shape), value.dtype, repr(value.tolist()) if is_small else version
+    is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
+    if is_plain and value.numel() <= _MAX_COMPARED_ELEMENTS:
+        return tuple(value.shape), value.dtype, pickle.dumps(value.tolist())
+    return tuple(value.shape), value.dtype, None if value.is_inference() else value._version
