@@ -15,7 +15,14 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_map
 
 from pypto_ops.inductor import calls
-from pypto_ops.inductor.nodes import DEVICES, graph_modules, tensors_of, value_of
+from pypto_ops.inductor.nodes import (
+    DEVICES,
+    graph_modules,
+    is_one,
+    known_equal,
+    tensors_of,
+    value_of,
+)
 
 # Their real kernels check dtypes, shapes or the range of a scalar, and their fake ones may not.
 _CHECKED = {
@@ -47,6 +54,8 @@ def find_obstacle(module: GraphModule) -> Obstacle | None:
         for x in tensors_of(node):
             if x.is_neg() or (x.is_conj() and node.op == "placeholder"):
                 return Obstacle(node, "its sign is only a flag, which compiled code does not read")
+        if _may_write_to_broadcast(node):
+            return Obstacle(node, "it may write to a broadcast tensor, which eager can refuse")
         call = _tiny_call(node) if calls.name_of(node) in _CHECKED else None
         if call is None or (text := repr((node.target, call))) in tried:
             continue
@@ -59,6 +68,15 @@ def find_obstacle(module: GraphModule) -> Obstacle | None:
         if error:
             return Obstacle(node, f"eager refuses it ({error})")
     return None
+
+
+def _may_write_to_broadcast(node: Node) -> bool:
+    if not (node.op.startswith("call") and node.args and calls.is_plain(node.args[0])):
+        return False
+    x = value_of(node.args[0])
+    axes = zip(x.shape, x.stride(), strict=True)
+    is_broadcast = any(known_equal([step], [0]) and not is_one(size) for size, step in axes)
+    return is_broadcast and x._version > 0 and calls.may_have_effects(node)
 
 
 def _tiny_call(node: Node) -> Any:

@@ -58,6 +58,13 @@ def share_memory(first: Node, second: Node) -> bool:
     return any(torch._C._is_alias_of(x, y) for x in ours for y in theirs)  # type: ignore[attr-defined]
 
 
+def base_of(node: Node) -> Node:
+    """The node that made the memory which this one is a view of, or else itself."""
+    while sources := [x for x in node.all_input_nodes if share_memory(x, node)]:
+        node = sources[0]
+    return node
+
+
 def tensors_of(node: Node) -> list[Tensor]:
     return [x for x in tree_leaves(value_of(node)) if isinstance(x, Tensor)]
 

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, map_arg
 from torch.utils._pytree import tree_leaves
 
-from pypto_ops.inductor import direct_calls, workarounds
+from pypto_ops.inductor import copies, direct_calls, workarounds
 from pypto_ops.inductor.claims import claim_after_autograd
 from pypto_ops.inductor.fusion import fuse_graph
 from pypto_ops.inductor.nodes import value_of
@@ -39,8 +39,10 @@ def compile_with_inductor(
     # Its C++ wrapper crashes on an op that returns a list of one tensor, as `pypto::fused` does.
     patches["cpp_wrapper"] = False
     ours: dict[str, Callable[[Graph], None]] = {
-        "joint_custom_pre_pass": workarounds.shield_copies,
-        "joint_custom_post_pass": workarounds.remove_shields,
+        "joint_custom_pre_pass": functools.partial(
+            copies.shield, overwritten=copies.overwritten_inputs(module)
+        ),
+        "joint_custom_post_pass": copies.remove_shields,
         HOOK: functools.partial(_fuse, report=report),
     }
     for hook, run in ours.items():
@@ -88,6 +90,7 @@ direct_calls.register(lambda: isinstance(getattr(config, HOOK), _Pass))
 def _fuse(graph: Graph, report: Explanation | None) -> None:
     claim_after_autograd(graph, report)
     fuse_graph(graph, beside_inductor=True, report=report)
+    workarounds.keep_strides(graph)
     _start_building(graph)
 
 

@@ -17,6 +17,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from pypto_ops.inductor import copies
 from pypto_ops.inductor.claims import claim_after_autograd, claim_before_autograd
 from pypto_ops.inductor.fusion import fuse_graph
 from pypto_ops.inductor.nodes import graph_modules
@@ -31,11 +32,17 @@ def compile_without_inductor(
         _fuse(part, report)
         return make_boxed_func(part.forward)
 
+    overwritten = copies.overwritten_inputs(module)
+
+    def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        # Recomputing a chain in the backward pass saves writing out each of its values.
+        copies.forbid_recomputing(joint.graph, overwritten)
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
     return aot_autograd(
         fw_compiler=compile_part,
         decompositions=get_decompositions(COMPOSITES),
-        # Recomputing a chain in the backward pass saves writing out each of its values.
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
     )(module, example_inputs)
 
 

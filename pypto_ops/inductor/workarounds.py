@@ -11,11 +11,17 @@ import torch
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as autograd_config
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.fx_passes.post_grad import noop_registry
 from torch.fx import Graph, GraphModule, Node
 
 from pypto_ops.inductor import calls
-from pypto_ops.inductor.nodes import graph_modules, share_memory, tensors_of, value_of
+from pypto_ops.inductor.nodes import (
+    base_of,
+    graph_modules,
+    memory_order,
+    share_memory,
+    tensors_of,
+    value_of,
+)
 
 aten = torch.ops.aten
 
@@ -76,25 +82,10 @@ def _unless_ignoring(decompose: Callable[..., Any], *args: Any, **factors: Any) 
     return NotImplemented if 0 in factors.values() else decompose(*args, **factors)
 
 
-def shield_copies(graph: Graph) -> None:
-    """Inductor drops a copy that changes no strides, even of an input that is then overwritten.
-
-    It keeps one whose source it knows nothing of. So such a source is put behind a shield, until
-    `remove_shields`.
-    """
-    written = [x.args[0] for x in graph.find_nodes(op="call_function", target=aten.copy_.default)]
-    for node in [node for node in graph.nodes if written and node.target in noop_registry]:
-        for source in node.all_input_nodes:
-            if not share_memory(node, source) and any(share_memory(source, x) for x in written):
-                with graph.inserting_before(node):
-                    node.replace_input_with(source, graph.call_function(_shield, (source,)))
-
-
-def remove_shields(graph: Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=_shield):
-        node.replace_all_uses_with(node.args[0])
-        graph.erase_node(node)
-
-
-def _shield(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
+def keep_strides(graph: Graph) -> None:
+    """Inductor lays out what a result is a view of as it likes, and that shows if it has gaps."""
+    for result in graph.output_node().all_input_nodes:
+        if calls.is_plain(result) and memory_order(value_of(result)) is None:
+            base = base_of(result)
+            if base is not result and base.op == "call_function" and calls.is_plain(base):
+                base.meta["inductor_realize_to_strides"] = True

@@ -89,6 +89,8 @@ WRITE = [
         *("r = {x}.mul_(2)", "r = {x}.add_(row)", "r = {x}.clone()\n{x}.add_(1)"),
         "r = {x}.clone()\n{x}.copy_({y})\n{y}.copy_(r)",
         "r = {x}\nr[:, :, 1:] = r[:, :, :-1].clone()",
+        "r = {x} @ weight\nr[:, :, 1:] = r[:, :, :-1].clone()",
+        "r = {x}.clone()\n{x}.mul_(2)\nr = r @ weight",
         "{y}.copy_({x})\nr = {x}.neg_()",
         "r = {x} * row\n{x}[:, 0].zero_()",
     )
@@ -97,6 +99,7 @@ BLOCKS = [*[WRITTEN_OUT] * 5, *[SDPA] * 2, *[PRODUCT] * 3, *[NORM] * 2, CHAIN, V
 ENDINGS = (
     *["kept.append({x})"] * 3,
     "kept.append({x}.transpose(1, 2))",
+    "kept += [{x}.clone(), {x}.clone()]",
     "kept.append({x}.transpose(1, 2).flatten(2))",
     "kept.append({x}.transpose(1, 2).contiguous().mul_(2))",
     "t = {x}.transpose(1, 2)\nkept += [t, t.contiguous().mul_(2)]",
@@ -215,7 +218,8 @@ def from_seed(seed):
         names,
         dtype,
         autocast=dtype is torch.float32 and rng.random() < 0.3,
-        dynamic=rng.random() < 0.08,
+        # Dynamo cannot trace `make_dual` with symbolic sizes, whatever the backend.
+        dynamic=rng.random() < 0.08 and derivative != "tangent inside",
         derivative=derivative,
         shape=(2, rng.choice([1, 3, 3, 3]), rng.choice([*[9] * 8, 3, 140]), 16),
         layouts={name: rng.choice([*layouts, "negated"]) for name in NAMES[:3]},

@@ -274,3 +274,22 @@ class TestFaultsOfInductor:
             z[1:] = z[:-1].clone()
 
         same_as_eager(function, randn(8, 8), randn(8, 8), randn(8, 8))
+
+    def test_copies_of_a_product(self):
+        def function(x, y):
+            product = x @ y
+            shifted = x @ x
+            shifted[1:] = shifted[:-1].clone()
+            return product.clone(), product.clone(), shifted @ y
+
+        same_as_eager(function, *randn(2, 8, 8))
+        first, second, _ = compiled(function)(*randn(2, 8, 8))
+        assert first.data_ptr() != second.data_ptr()
+
+    def test_the_backward_pass_does_not_read_an_overwritten_argument(self):
+        def function(x, y):
+            before = x.clone()
+            x.mul_(2)
+            return before @ y
+
+        same_as_eager(function, *randn(2, 8, 8), wrap=gradients)
