@@ -5,6 +5,7 @@ pypto-ops run -m inductor.differential 0 500             # on the stand-in npu
 """
 
 import argparse
+import gc
 import itertools
 import sys
 import warnings
@@ -178,6 +179,7 @@ def main():
     parser.add_argument("end", type=int)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
+    gc.set_threshold(100_000)  # or collecting takes much of the time
     failures = 0
     for seed in range(args.first, args.end):
         if seed % 50 == 0:

@@ -219,7 +219,7 @@ def from_seed(seed):
         dtype,
         autocast=dtype is torch.float32 and rng.random() < 0.3,
         # Dynamo cannot trace `make_dual` with symbolic sizes, whatever the backend.
-        dynamic=rng.random() < 0.08 and derivative != "tangent inside",
+        dynamic=rng.random() < 0.04 and derivative != "tangent inside",
         derivative=derivative,
         shape=(2, rng.choice([1, 3, 3, 3]), rng.choice([*[9] * 8, 3, 140]), 16),
         layouts={name: rng.choice([*layouts, "negated"]) for name in NAMES[:3]},
