@@ -18,8 +18,7 @@ from pypto_ops.inductor import calls
 from pypto_ops.inductor.nodes import (
     DEVICES,
     graph_modules,
-    is_one,
-    known_equal,
+    share_memory,
     tensors_of,
     value_of,
 )
@@ -30,6 +29,7 @@ _CHECKED = {
     *("add", "sub", "rsub", "neg", "abs", "pow", "addcmul", "addcdiv", "relu", "gelu", "silu"),
     *("clamp", "clamp_min", "clamp_max", "where", "masked_fill", "softmax", "layer_norm"),
 }
+_BROADCASTS = ("expand", "expand_as", "broadcast_to", "broadcast_tensors")
 
 
 class Obstacle(NamedTuple):
@@ -55,7 +55,7 @@ def find_obstacle(module: GraphModule) -> Obstacle | None:
             if x.is_neg() or (x.is_conj() and node.op == "placeholder"):
                 return Obstacle(node, "its sign is only a flag, which compiled code does not read")
         if _may_write_to_broadcast(node):
-            return Obstacle(node, "it may write to a broadcast tensor, which eager can refuse")
+            return Obstacle(node, "it may write through a broadcast")
         call = _tiny_call(node) if calls.name_of(node) in _CHECKED else None
         if call is None or (text := repr((node.target, call))) in tried:
             continue
@@ -71,12 +71,15 @@ def find_obstacle(module: GraphModule) -> Obstacle | None:
 
 
 def _may_write_to_broadcast(node: Node) -> bool:
-    if not (node.op.startswith("call") and node.args and calls.is_plain(node.args[0])):
+    """Eager may refuse that. Tracing accepts it, as `old + (new - old)`, even if no axis grew."""
+    view: Any = node.args[0] if node.op.startswith("call") and node.args else None
+    if not (calls.is_plain(view) and value_of(view)._version and calls.may_have_effects(node)):
         return False
-    x = value_of(node.args[0])
-    axes = zip(x.shape, x.stride(), strict=True)
-    is_broadcast = any(known_equal([step], [0]) and not is_one(size) for size, step in axes)
-    return is_broadcast and x._version > 0 and calls.may_have_effects(node)
+    while calls.name_of(view) not in _BROADCASTS:
+        if not (sources := [x for x in view.all_input_nodes if share_memory(x, view)]):
+            return False
+        view = sources[0]
+    return True
 
 
 def _tiny_call(node: Node) -> Any:
