@@ -15,7 +15,13 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_map
 
 from pypto_ops.inductor import calls
-from pypto_ops.inductor.nodes import DEVICES, graph_modules, tensors_of, value_of
+from pypto_ops.inductor.nodes import (
+    DEVICES,
+    graph_modules,
+    share_memory,
+    tensors_of,
+    value_of,
+)
 
 # Their real kernels check dtypes, shapes or the range of a scalar, and their fake ones may not.
 _CHECKED = {
@@ -23,6 +29,7 @@ _CHECKED = {
     *("add", "sub", "rsub", "neg", "abs", "pow", "addcmul", "addcdiv", "relu", "gelu", "silu"),
     *("clamp", "clamp_min", "clamp_max", "where", "masked_fill", "softmax", "layer_norm"),
 }
+_BROADCASTS = ("expand", "expand_as", "broadcast_to", "broadcast_tensors")
 
 
 class Obstacle(NamedTuple):
@@ -47,6 +54,8 @@ def find_obstacle(module: GraphModule) -> Obstacle | None:
         for x in tensors_of(node):
             if x.is_neg() or (x.is_conj() and node.op == "placeholder"):
                 return Obstacle(node, "its sign is only a flag, which compiled code does not read")
+        if _may_write_to_broadcast(node):
+            return Obstacle(node, "it may write through a broadcast")
         call = _tiny_call(node) if calls.name_of(node) in _CHECKED else None
         if call is None or (text := repr((node.target, call))) in tried:
             continue
@@ -59,6 +68,18 @@ def find_obstacle(module: GraphModule) -> Obstacle | None:
         if error:
             return Obstacle(node, f"eager refuses it ({error})")
     return None
+
+
+def _may_write_to_broadcast(node: Node) -> bool:
+    """Eager may refuse that. Tracing accepts it, as `old + (new - old)`, even if no axis grew."""
+    view: Any = node.args[0] if node.op.startswith("call") and node.args else None
+    if not (calls.is_plain(view) and value_of(view)._version and calls.may_have_effects(node)):
+        return False
+    while calls.name_of(view) not in _BROADCASTS:
+        if not (sources := [x for x in view.all_input_nodes if share_memory(x, view)]):
+            return False
+        view = sources[0]
+    return True
 
 
 def _tiny_call(node: Node) -> Any:
