@@ -14,11 +14,14 @@ from pypto_ops.inductor import fused_op as _fused_op  # noqa: F401
 from pypto_ops.inductor.report import explain
 from pypto_ops.ops.autotune import autotune
 from pypto_ops.ops.custom import custom_op
+from pypto_ops.runtime import huawei_kernels as _huawei_kernels
 from pypto_ops.runtime.emit import emit
 from pypto_ops.runtime.platform import get_platform_info
 from pypto_ops.runtime.profiler import profile
 from pypto_ops.runtime.selection import target
 from pypto_ops.runtime.simulation import findings
+
+_huawei_kernels.guard()
 
 __version__ = "0.1.0"
 

@@ -13,6 +13,7 @@ import torch
 from pypto_ops.errors import LaunchTypeError
 from pypto_ops.ir import nodes
 from pypto_ops.ir.printer import format_kernel
+from pypto_ops.runtime.huawei_kernels import NOT_OURS, is_huaweis
 from pypto_ops.runtime.kernel import Kernel, Launcher
 from pypto_ops.runtime.selection import target as on_target
 from pypto_ops.runtime.selection import target_named
@@ -27,6 +28,8 @@ def emit(kernel: Kernel | Launcher, *args: Any, target: str) -> str:
         args: As for a launch. No tensor's data matters, so meta tensors will do.
         target: A target's name, or `"ir"`.
     """
+    if is_huaweis(kernel):
+        raise LaunchTypeError(NOT_OURS)
     launcher = kernel[None, 1] if isinstance(kernel, Kernel) else kernel
     if not isinstance(launcher, Launcher):
         raise LaunchTypeError(f"emit takes a @pl.jit kernel, got {kernel!r}")

@@ -57,9 +57,13 @@ def target_named(name: str) -> Target:
     return pkgutil.resolve_name(_TARGETS[name])()
 
 
+def chosen_name() -> str | None:
+    """The target that overrides the tensors' own, if any does."""
+    return _chosen.get() or (os.environ["PYPTO_TARGET"] if _from_environment() else None)
+
+
 def target_for(device_type: str) -> Target:
-    name = _chosen.get() or (_from_environment() and os.environ["PYPTO_TARGET"])
-    name = name or _BY_DEVICE.get(device_type)
+    name = chosen_name() or _BY_DEVICE.get(device_type)
     if name is None:
         raise LaunchError(f"no target runs on {device_type} tensors")
     result = target_named(name)
