@@ -209,7 +209,7 @@ class Replayed:
         except LaunchError as error:
             op, name = self._schema.name.replace("::", "."), self._schema.arguments[position].name
             raise type(error)(f"{op}: argument {name}: {error}") from None
-        return value.resolve_neg()
+        return value.resolve_neg() if value.is_neg() else value
 
 
 def _key(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:

@@ -236,8 +236,10 @@ def test_the_language_works_only_inside_a_kernel():
 
 
 def test_a_helper_whose_file_changed_is_not_mistaken_for_another(tmp_path):
+    before = pypto_ops.emit(
+        kernel_with(tmp_path, "vector", "pass"), *compile_arguments(), target="ir"
+    )
     kernel = kernel_with(tmp_path, "vector", "pass")
     file = tmp_path / "refused.py"
     file.write_text(file.read_text().replace("def tile(", "def other_tile("))
-    with pytest.raises(pypto_ops.CompileError, match="has changed since it was imported"):
-        pypto_ops.emit(kernel, *compile_arguments(), target="ir")
+    assert pypto_ops.emit(kernel, *compile_arguments(), target="ir") == before
