@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from pypto_ops.errors import CompileError, LaunchError, LaunchTypeError
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ops.fingerprint import fingerprint
+from pypto_ops.runtime import tracing
 from pypto_ops.runtime.profiler import profile
 from pypto_ops.runtime.selection import target_on
 from pypto_ops.targets.cache import cache_key, store_choice, stored_choice
@@ -40,7 +41,10 @@ def autotune(keys: Sequence[Key]) -> Callable[[Callable[..., Any]], Callable[...
         chosen: dict[Any, Key] = {}
 
         @functools.wraps(launch)
+        @tracing.skipped_by_dynamo
         def tuned(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                torch._dynamo.graph_break(msg=tracing.NEEDS_AN_OP)
             tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
             if not tensors or any(x.is_meta or isinstance(x, FakeTensor) for x in tensors):
                 return launch(keys[0], *args, **kwargs)

@@ -56,7 +56,11 @@ class PointerParameter:
         binding.values.append(value)
         if value is None:
             return
-        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        if (
+            not isinstance(value, torch.Tensor)
+            or value.layout is not torch.strided
+            or value.is_nested
+        ):
             raise LaunchTypeError(f"expected a dense torch.Tensor, got {_describe(value)}")
         binding.tensors[self.name] = value
 

@@ -88,10 +88,9 @@ class _Plan:
     def run(self, tensors: list[Tensor]) -> Any:
         """Returns None, having done nothing, if these inputs are not stored as the first were."""
         for tensor, (element_size, size) in zip(tensors, self._extents, strict=True):
-            storage = tensor.untyped_storage()
-            if tensor.storage_offset() * element_size + size > storage.nbytes():
+            if tensor.storage_offset() * element_size + size > tensor.untyped_storage().nbytes():
                 return None
-            if not storage.data_ptr() or tensor.is_neg():
+            if tensor.is_neg() or tensor._is_zerotensor():
                 return None
         for i, j, distance in self._distances:
             if _address(tensors[j]) - _address(tensors[i]) != distance:

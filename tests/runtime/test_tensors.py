@@ -140,6 +140,8 @@ def test_an_op_on_its_first_and_its_later_calls(name, route):
             for small in (shrunk(x.clone(), 0), shrunk(at_the_end, 2 * x.nbytes - 4)):
                 with pytest.raises(LaunchError, match=f"pypto.{name}: argument .* storage has"):
                     op(*before, small, *after)
+            zeros = torch._efficientzerotensor(x.shape), torch.zeros_like(x)
+            assert torch.equal(*(op(*before, zero, *after) for zero in zeros))
             assert torch.equal(op(*args), expected)
 
 

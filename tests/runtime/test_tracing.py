@@ -38,6 +38,7 @@ def doubled_by_a_kept_launcher(x):
     return out
 
 
+tuned = pypto_ops.autotune([{}])(lambda key, x: doubled(x))
 op = pypto_ops.custom_op("pypto_tests::doubled")(doubled)
 op.register_autograd(lambda ctx, grad: op(grad))
 
@@ -85,7 +86,8 @@ def test_a_launch_in_an_op_is_traced(tracer):
     assert torch.equal(traced(x), 2 * x)
 
 
-@pytest.mark.parametrize("function", [doubled, doubled_by_a_kept_launcher])
+@pytest.mark.parametrize("function", [doubled, doubled_by_a_kept_launcher, tuned])
+@pytest.mark.filterwarnings("error:Dynamo")
 def test_a_launch_runs_at_a_graph_break(function):
     compiled = torch.compile(lambda x: function(x + 1) * 3, backend="aot_eager")
     for x in torch.randn(2, 16, 64):
