@@ -34,6 +34,9 @@ def gemm_tiles(problem: Problem, layout: object, out: Tensor) -> Iterator[tuple[
     ]
     filling = [size for size in sizes if problem.tiles(*size[:2]) >= _BLOCKS_TO_FILL_A_GPU]
     options = list(dict.fromkeys(filling + sizes[::-1]))[:3]
+    if largest == 1 and problem.tiles(*_GEMM_TILES[0]) >= _BLOCKS_TO_FILL_A_GPU:
+        # It may spill a few registers in the epilogue, and still be the fastest.
+        options[2:] = [(_fitted(128, problem.m), _fitted(256, problem.n), depth)]
     return _tuned(options, problem.tiles(*sizes[-1][:2]), problem, layout, out)
 
 

@@ -19,7 +19,8 @@ class Layer(nn.Module):
 
     def forward(self, x):
         h = self.norms[0](x)
-        q, k, v = (f(h).unflatten(-1, (-1, HEAD)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        heads = (torch.unflatten(f(h), -1, (-1, HEAD)) for f in (self.q, self.k, self.v))
+        q, k, v = (x.transpose(1, 2) for x in heads)
         if self.written_out:
             future = torch.ones(TOKENS, TOKENS, dtype=torch.bool, device=x.device).triu(1)
             h = (q @ k.mT / math.sqrt(HEAD)).masked_fill(future, -math.inf).softmax(-1) @ v

@@ -98,7 +98,7 @@ def test_a_comparison_sees_the_rounded_product():
 def test_inputs_that_broadcast_in_different_views(rows):
     def function(x, w, b, positions, per_head):
         h = F.linear(x, w, b) + positions
-        return (h.unflatten(-1, (7, 10)) * per_head).flatten(0, 1) - b[:10]
+        return (torch.unflatten(h, -1, (7, 10)) * per_head).flatten(0, 1) - b[:10]
 
     _, w, b = operands()
     args = randn(3, rows, K), w, b, randn(rows, N), randn(7, 1)

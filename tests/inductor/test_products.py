@@ -99,6 +99,7 @@ def test_empty_axes(m, k, n):
     assert torch.equal(torch.compile(torch.addmm, backend="pypto")(*args), torch.addmm(*args))
 
 
+@pytest.mark.cpu_only  # a GPU has no product of int64
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
 def test_other_dtypes_are_left_to_inductor(dtype):
     a = torch.arange(16).reshape(4, 4).to(dtype)

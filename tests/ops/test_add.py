@@ -71,6 +71,7 @@ def test_alpha(alpha, dtype):
 )
 def test_promotion(dtype, other):
     x = randn(99, dtype=dtype)
+    other = other.to(x.device) if other.dim() else other
     torch.testing.assert_close(add(x, other), x + other, rtol=0, atol=0)
 
 

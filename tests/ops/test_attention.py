@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import math
 
@@ -28,9 +29,12 @@ def sdpa(q, k, v, mask=None, is_causal=False, scale=None):
         is_causal = False
     if mask is not None:
         mask = mask[(None,) * (4 - mask.dim())]
-    return F.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True
-    )
+    # PyTorch's fused CUDA kernels raise on these masks.
+    is_odd = mask is not None and (mask.size(-1) == 1 or mask.dtype not in (q.dtype, torch.bool))
+    with sdpa_kernel(SDPBackend.MATH) if q.is_cuda and is_odd else contextlib.nullcontext():
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True
+        )
 
 
 def operands(queries, keys, dtype=FP32, *, heads=(2, 2), size=24, value_size=None, batches=2):

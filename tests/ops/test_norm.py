@@ -127,9 +127,11 @@ def test_nan_stays_in_its_row():
     x = randn(9, 30)
     x[2, 5], x[7, 29] = torch.nan, torch.inf
     torch.testing.assert_close(ops.layer_norm(x), layer_norm(x), equal_nan=True)
-    torch.testing.assert_close(ops.rms_norm(x), rms_norm(x), equal_nan=True)
+    # PyTorch's CUDA kernel makes NaN of the whole row that has an infinity.
+    torch.testing.assert_close(ops.rms_norm(x).cpu(), rms_norm(x.cpu()), equal_nan=True)
 
 
+@pytest.mark.cpu_only  # PyTorch's CUDA kernel refuses this mixture
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
 def test_fp32_weights_on_bf16_rows():
     check_all(randn(67, 769, dtype=torch.bfloat16), *randn(2, 769))

@@ -66,6 +66,7 @@ class Loop:
     carried: list[Choice]
     birth: int  # symbols from this number on are made inside it, or later
     may_prefetch: bool
+    is_entered: bool  # whether it is sure to run at least once
     prologue: Block = field(default_factory=list)
     body: Block = field(default_factory=list)
 
@@ -124,10 +125,18 @@ def live_parts(block: Block) -> set[Any]:
     return live
 
 
+def _products(body: Block) -> set[Name | None]:
+    lines = (x for x in body if isinstance(x, Line))
+    return {x.target for x in lines if x.text.template.startswith(("tl.dot(", "fp32_dot("))}
+
+
+def has_product(body: Block) -> bool:
+    return bool(_products(body))
+
+
 def branches_on_product(body: Block) -> bool:
     """Whether a branch uses a product made before it. Triton 3.6 fails to pipeline such a loop."""
-    lines = (x for x in body if isinstance(x, Line))
-    products = {x.target for x in lines if x.text.template.startswith("tl.dot(")}
+    products = _products(body)
     pending: list[Any] = [x for x in body if isinstance(x, If)]
     while pending:
         if (part := pending.pop()) in products:

@@ -56,7 +56,7 @@ _CONSTRUCTS = {
 }
 _LAYOUTS = (TensorLayout.ND, TensorLayout.DN, TensorLayout.NZ, TensorLayout.ZN)
 _PRELUDE = (
-    *("clamped", "larger", "off_tie", "plus", "quotient", "remainder", "round_away"),
+    *("clamped", "fp32_dot", "larger", "off_tie", "plus", "quotient", "remainder", "round_away"),
     *("round_inwards", "round_to_even", "saturated", "shifted", "smaller"),
 )
 _MODULE = """\
@@ -83,6 +83,7 @@ class Generated:
     guards: list[Scalar]
     largest_value: int  # in elements
     has_product: bool
+    has_fp32_product: bool
     is_repeatable: bool  # whether a second launch changes nothing
 
 
@@ -159,6 +160,7 @@ def generate(
         list(guards.conditions),
         largest_value=printer.largest_value,
         has_product=traits.least_side > 1,
+        has_fp32_product="fp32_dot(" in lines,
         is_repeatable=not (unstable or is_atomic),
     )
 
@@ -250,7 +252,9 @@ class _Lowering:
         # Triton moves loads ahead of earlier iterations' stores, whatever they may overlap.
         accesses = (_tensors(calls_in(loop.body), role) for role in (Role.READ, Role.WRITE))
         may_overlap = all(any(x.position in self.traits.unstable for x in xs) for xs in accesses)
-        statement = code.Loop(loop.extent, list(loop.carried), loop.birth, not may_overlap)
+        statement = code.Loop(
+            loop.extent, list(loop.carried), loop.birth, not may_overlap, loop.is_entered
+        )
         head = self.memory.open_loop(_written(loop.body), statement, loop)
         with self.code.inside(statement.body):
             self.body(loop.body)

@@ -39,8 +39,16 @@ BINARY = {
     "shr": "{0} >> {1}",
 }
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_APPROXIMATE = {"exp": "tl.exp({0})", "recip": "1.0 / {0}", "div": "{0} / {1}"}
+_APPROXIMATE = {
+    "exp": "tl.exp2({0} * 1.4426950408889634)",
+    "recip": "1.0 / {0}",
+    "div": "{0} / {1}",
+}
 _INTEGER = {"neg": "-{0}", "div": "tl.where({1} == 0, ~{1}, quotient({0}, {1}))"}
+_PRODUCTS = {
+    FP32: "fp32_dot({}, {}, {}, PRECISION)",
+    DataType.INT8: "tl.dot({}, {}, {}, out_dtype=tl.int32)",
+}
 _LONG_NAMES = {"max": "maximum", "min": "minimum"}
 _WHOLE = {
     RoundMode.CAST_NONE: "round_to_even({})",
@@ -245,11 +253,10 @@ def _product(site: Site, dst: Tile, lhs: Tile, rhs: Tile, addend: Tile | None) -
         start = site.memory.read_or_restart(want, site.call.restarts, facts)
     elif addend is not None:
         start = site.read(_as_compact(addend, m, n), (m, n), shape)
-    options = {FP32: ", input_precision=PRECISION", DataType.INT8: ", out_dtype=tl.int32"}
     # Hopper would sum products of 8-bit floats in fewer bits than fp32 has.
     if a.dtype in FP8:
         a, b = (Text("{}.to(tl.float16)", x) for x in (a, b))  # type: ignore[assignment]
-    text = Text("tl.dot({}, {}, {}{})", a, b, start, options.get(lhs.type.dtype, ""))
+    text = Text(_PRODUCTS.get(lhs.type.dtype, "tl.dot({}, {}, {})"), a, b, start)
     # A product of no depth writes nothing.
     rows = facts.resolve(symbolic.select(k > 0, m, ZERO))
     site.write(_as_compact(dst, m, n), (rows, n), code.value(dst.name, dtype, shape, text))

@@ -27,6 +27,8 @@ class _Prepared:
 
     code: Generated
     function: Any
+    numbers: list[int | float]  # the function's scalar arguments
+    floats: list[int]  # the places of those that can differ from launch to launch
     binaries: gpu.Binaries = field(default_factory=dict)
 
 
@@ -53,10 +55,14 @@ class TritonExecutable:
         values = [*values, block_dim]
         prepared = self._prepared.get(key) or self._prepare(key, values, unstable)
         code, function = prepared.code, prepared.function
+        numbers = prepared.numbers.copy()
+        for at in prepared.floats:
+            numbers[at] = _number(code.scalars[at], values)
+        pointers = [_tensor(values[position], device) for position in code.pointers]
         args = [
-            *(_tensor(values[position], device) for position in code.pointers),
-            *(_number(scalar, values) for scalar in code.scalars),
-            "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee",
+            *pointers,
+            *numbers,
+            gpu.fp32_precision(device) if code.has_fp32_product else "ieee",
         ]
         if device.type == "cuda":
             with gpu.made_current(device, stream):
@@ -92,7 +98,10 @@ class TritonExecutable:
             self._versions.append((unstable, code))
         if len(self._prepared) >= _MAX_REMEMBERED:
             self._prepared.clear()
-        prepared = self._prepared[key] = _Prepared(code, _load(code.name, code.source))
+        numbers = [_number(scalar, values) for scalar in code.scalars]
+        floats = [at for at, scalar in enumerate(code.scalars) if scalar.dtype.is_float()]
+        prepared = _Prepared(code, _load(code.name, code.source), numbers, floats)
+        self._prepared[key] = prepared
         return prepared
 
 

@@ -29,9 +29,24 @@ def options_for(code: Generated) -> list[Options]:
     """The likeliest to be best comes first."""
     if code.has_product:
         warps = 8 if code.largest_value >= 128 * 128 else 4
-        return [Options(warps, stages) for stages in (3, 4, 2)]
+        # With 4 warps, two blocks of 128 x 128 share a multiprocessor and fill each other's gaps.
+        halved = [Options(4, 3)] if code.largest_value == 128 * 128 else []
+        return [*(Options(warps, stages) for stages in (3, 4, 2)), *halved]
     warps = min(max(code.largest_value // 512, 1), 16)
     return [Options(n, 1) for n in dict.fromkeys((warps, max(warps // 2, 1), min(2 * warps, 16)))]
+
+
+def fp32_precision(device: torch.device) -> str:
+    """How products of fp32 are computed."""
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "tf32"
+    return "fp64" if device.type == "cuda" and _has_fast_fp64(device) else "ieee"
+
+
+@functools.cache
+def _has_fast_fp64(device: torch.device) -> bool:
+    """The tensor cores of an A100 or an H100 do fp64 as fast as its other cores do fp32."""
+    return torch.cuda.get_device_capability(device) in ((8, 0), (9, 0))
 
 
 def launch(
@@ -112,8 +127,10 @@ def _shared_bytes(driver: Any, device: torch.device) -> int:
     return driver.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
-def made_current(device: torch.device, stream: Any) -> contextlib.ExitStack:
+def made_current(device: torch.device, stream: Any) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current stream of the current device."""
+    if stream is None and device.index == torch.cuda.current_device():
+        return contextlib.nullcontext()
     is_usable = isinstance(stream, torch.cuda.Stream) and stream.device == device
     if stream is not None and not is_usable:
         raise LaunchTypeError(

@@ -30,13 +30,38 @@ def remainder(a, b):
 
 
 @triton.jit
+def fp32_dot(a, b, start, precision: tl.constexpr):
+    """`start + a @ b`. One running fp32 sum over all of K would be less exact than cuBLAS is."""
+    if precision == "tf32":
+        result = tl.dot(a, b, start, input_precision="tf32")
+    elif precision == "fp64":
+        wide = tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64)
+        if start is not None:
+            wide += start.to(tl.float64)
+        result = wide.to(tl.float32)
+    else:
+        # This keeps the ops that make `a` out of the product's layout, which Triton cannot compile.
+        a, _ = tl.split(tl.join(a, a))
+        # Triton would fold a plain `+` into the product's own sum.
+        result = tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, 0.0 if start is None else start)
+    return result
+
+
+@triton.jit
 def shifted(x, start, size: tl.constexpr, axis: tl.constexpr):
     """`size` rows or columns of `x`, from `start` on. Those outside it repeat its edge."""
     chosen = tl.minimum(tl.maximum(tl.arange(0, size) + start, 0), x.shape[axis] - 1)
+    rows: tl.constexpr = x.shape[0]
+    cols: tl.constexpr = x.shape[1]
+    # Triton 3.6 can fail on a gather that is longer than its source, so the source is repeated.
     if axis == 0:
-        index = tl.broadcast_to(chosen[:, None], (size, x.shape[1]))
+        index = tl.broadcast_to(chosen[:, None], (size, cols))
+        if size > rows:
+            x = tl.broadcast_to(x[None, :, :], (size // rows, rows, cols)).reshape(size, cols)
     else:
-        index = tl.broadcast_to(chosen[None, :], (x.shape[0], size))
+        index = tl.broadcast_to(chosen[None, :], (rows, size))
+        if size > cols:
+            x = tl.broadcast_to(x[:, None, :], (rows, size // cols, cols)).reshape(rows, size)
     return tl.gather(x, index, axis)
 
 

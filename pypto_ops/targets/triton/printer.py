@@ -18,6 +18,7 @@ from pypto_ops.targets.triton.code import (
     Loop,
     Text,
     Value,
+    has_product,
     live_parts,
     parts_of,
 )
@@ -128,6 +129,10 @@ class Printer:
         self._hoist_divisions(loop.body, loop.birth, set())
         if isinstance(extent, Range):
             bounds = [self._text(x) for x in (extent.start, extent.stop, extent.step)]
+            ascends = extent.step.op != "const" or extent.step.data > 0
+            if loop.is_entered and ascends and has_product(loop.body):
+                # With a way round the loop, ptxas waits for each `wgmma` before it starts the next.
+                self._line(f"tl.assume({self._text(typed(extent.start))} < {bounds[1]})")
             bounds += [] if loop.may_prefetch else ["num_stages=1"]
             counter = self.names.fresh("i")
             header = f"for {counter} in tl.range({', '.join(bounds)}):"

@@ -54,6 +54,13 @@ def resources(cubin):
     return int(usage["REG"]), (int(usage["STACK"]) + int(usage["LOCAL"])) // 4
 
 
+def disassembled(binary):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, file.name], text=True)
+
+
 class Stream:
     def __init__(self, handle, device=DEVICE):
         self.handle, self.device = handle, device
@@ -73,6 +80,7 @@ class MockGpu:
             "Event": lambda enable_timing: _Event(self),
             "device": lambda device: contextlib.nullcontext(),
             "current_device": self.get_current_device,
+            "get_device_capability": lambda device: (9, 0),
             "get_device_name": lambda device: "a mock",
             "is_current_stream_capturing": lambda: self.is_capturing,
             "_sleep": lambda cycles: None,

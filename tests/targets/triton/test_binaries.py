@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from targets.ascend import graphs
-from targets.triton.mock_gpu import H100_SHARED_BYTES
+from targets.triton.mock_gpu import H100_SHARED_BYTES, disassembled
 
 from pypto_ops.cli.prebuild.samples import OPS, samples_of
 
@@ -40,6 +40,11 @@ def assert_at_home_on_hopper(launches, names):
         ptx = launch.binary.asm["ptx"]
         assert ".target sm_90a" in ptx
         assert "wgmma.mma_async" in ptx and "cp.async" in ptx, launch.name
+        # Where ptxas gives up on overlapping them, it waits after each `wgmma`.
+        sass = disassembled(launch.binary)
+        assert sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA") + sass.count("IGMMA"), (
+            launch.name
+        )
         assert launch.binary.metadata.shared <= H100_SHARED_BYTES, launch.name
     assert [(x.name, x.binary.n_spills) for x in launches if x.binary.n_spills] == []
 
@@ -106,6 +111,15 @@ def test_row_ops_move_16_bytes_at_a_time(gpu):
         accesses = re.findall(r"(?:ld|st)\.global\S*", launch.binary.asm["ptx"])
         assert set(accesses) == {"ld.global.v4.b32", "st.global.v4.b32"}, launch.name
         assert launch.binary.n_spills == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_fast_fp64", [True, False])
+def test_fp32_attention_compiles_with_and_without_fp64(gpu, monkeypatch, has_fast_fp64):
+    monkeypatch.setattr("pypto_ops.targets.triton.gpu._has_fast_fp64", lambda _: has_fast_fp64)
+    q, kv = empty(2, 4, 131, 24, dtype=torch.float32), torch.empty(2, 2, 150, 24)
+    train(ops.attention(q, kv, kv, torch.empty(131, 150, dtype=torch.bool), True))
+    assert (".f64" in gpu.launches[-1].binary.asm["ptx"]) == has_fast_fp64
 
 
 @pytest.mark.slow

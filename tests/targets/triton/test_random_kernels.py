@@ -125,5 +125,6 @@ def test_triton_does_as_sim_does(seed, tmp_path, on_triton):
 def test_they_compile_for_a_gpu(seed, tmp_path, gpu):
     """The compiler is stricter than the interpreter about types and scopes."""
     kernel, _ = random_kernel(seed, tmp_path)
-    kernel[None, 2](torch.empty(32, 64), torch.zeros(4).long(), torch.empty(2, 6, 6, 24), 1)
-    assert len(gpu.launches) == 1
+    for given in (0, 2):
+        kernel[None, 1](torch.empty(32, 64), torch.zeros(4).long(), torch.empty(2, 6, 6, 24), given)
+    assert len(gpu.launches) == 2
