@@ -15,6 +15,12 @@ DEVICE = default_device()
 sdpa = F.scaled_dot_product_attention
 
 
+@pytest.fixture(params=["op by op", pytest.param("beside Inductor", marks=pytest.mark.slow)])
+def each_route(request):
+    if request.param == "op by op":
+        request.getfixturevalue("op_by_op")
+
+
 def randn(*shape, dtype=torch.float32):
     return torch.randn(shape).to(DEVICE, dtype)
 
@@ -73,6 +79,7 @@ def why_left(function, *args):
     return " ".join(reason for _, reason in pypto_ops.explain(function, *args).skipped)
 
 
+@pytest.mark.usefixtures("each_route")
 class TestPrecisionAndRange:
     def test_autocast_leaves_an_fp32_bias_unrounded(self):
         bias = 0.5 * torch.arange(1024.0, device=DEVICE)
@@ -99,10 +106,8 @@ class TestPrecisionAndRange:
             lambda q, k, v: (q @ k.mT).half().float().softmax(-1) @ v, *qkv()
         )
 
-    def test_a_pair_of_casts_rounds(self):
-        same_as_eager(lambda x: (x.bfloat16().float() - x) * 1000, randn(8, 8))
 
-
+@pytest.mark.usefixtures("each_route")
 class TestNonFiniteValues:
     def test_a_fill_hides_nan_keys_beside_a_bias(self):
         def function(q, k, v, bias, hidden):
@@ -142,13 +147,8 @@ class TestNonFiniteValues:
         bias = torch.tensor([math.inf, -math.inf] * 8, device=DEVICE)
         same_as_eager(lambda x, w, b: F.gelu(F.linear(x, w, b)), randn(9, 16), randn(16, 16), bias)
 
-    def test_factors_of_zero(self):
-        def function(bad, a, b):
-            return bad * 0, torch.addmm(bad, a, b, beta=0)
 
-        same_as_eager(function, randn(1, 4) * math.nan, randn(1, 4), randn(4, 4))
-
-
+@pytest.mark.usefixtures("each_route")
 class TestStridesAndAliases:
     def test_contiguous_copies_where_it_does_in_eager(self):
         def function(q, k, v):
@@ -171,6 +171,7 @@ class TestStridesAndAliases:
         same_as_eager(function, *qkv(), randn(9, 9), wrap=gradients)
 
 
+@pytest.mark.usefixtures("each_route")
 class TestDerivativesAndErrors:
     def test_a_tangent_passes_through_attention(self):
         def function(q, k, v, tangent):
@@ -241,8 +242,8 @@ class TestDerivativesAndErrors:
         with pytest.raises(RuntimeError, match=message):
             compiled(function)(randn(12, 16), randn(16, 24))
 
-    @pytest.mark.parametrize("dynamic", [None, True])
-    def test_a_temperature_does_not_use_up_the_recompile_limit(self, dynamic, op_by_op):
+    @pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.slow)])
+    def test_a_temperature_does_not_use_up_the_recompile_limit(self, dynamic):
         def function(q, k, v, heat):
             return (q @ k.mT / heat).softmax(-1) @ v
 
@@ -293,3 +294,12 @@ class TestFaultsOfInductor:
             return before @ y
 
         same_as_eager(function, *randn(2, 8, 8), wrap=gradients)
+
+    def test_a_pair_of_casts_rounds(self):
+        same_as_eager(lambda x: (x.bfloat16().float() - x) * 1000, randn(8, 8))
+
+    def test_factors_of_zero(self):
+        def function(bad, a, b):
+            return bad * 0, torch.addmm(bad, a, b, beta=0)
+
+        same_as_eager(function, randn(1, 4) * math.nan, randn(1, 4), randn(4, 4))

@@ -1,0 +1,28 @@
+"""Random graphs against eager. `differential.py` runs any other range of seeds."""
+
+from pathlib import Path
+
+import pytest
+from inductor.differential import check, default_device
+from inductor.harness import run_python
+
+# Attention with an fp32 bias under autocast, a hidden row, a write to its result, and a tangent.
+# A change to `random_graphs.py` gives a seed another graph, so choose these again after one.
+CHOSEN = [1034, 478, 627, 743]
+ON_STAND_IN = ("-m", "pypto_ops", "run", "--target", "cpu", "-m")
+
+
+@pytest.mark.parametrize("seed", [*CHOSEN, 2000, 2001])
+def test_a_graph(seed):
+    check(seed, default_device())
+
+
+@pytest.mark.parametrize("end", [8, pytest.param(200, marks=pytest.mark.slow)])
+def test_graphs_on_the_stand_in(end):
+    assert f"0 of {end} graphs differ" in run_python(*ON_STAND_IN, "inductor.differential", 0, end)
+
+
+@pytest.mark.slow
+def test_known_cases_on_the_stand_in():
+    cases = Path(__file__).with_name("test_like_eager.py")
+    run_python(*ON_STAND_IN, "pytest", "-q", "--show-capture=no", cases)
