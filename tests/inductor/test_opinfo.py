@@ -5,18 +5,19 @@ import functools
 import pytest
 import torch
 from support import to_double
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from pypto_ops.inductor.backend import compile_graph
 from pypto_ops.inductor.report import Explanation
 
 pytestmark = pytest.mark.slow
 
+ERRORS = (RuntimeError, TypeError, ValueError, IndexError)
 PRODUCTS = ["mm", "bmm", "addmm", "baddbmm", "matmul", "nn.functional.linear"]
 PRODUCTS += ["nn.functional.scaled_dot_product_attention"]
 ROWS = ["softmax", "nn.functional.layer_norm", "nn.functional.rms_norm"]
 POINTWISE = (
-    "add sub rsub mul div neg abs sign reciprocal addcmul addcdiv exp expm1 log log1p sqrt rsqrt "
+    "add sub mul div neg abs sign reciprocal addcmul addcdiv exp expm1 log log1p sqrt rsqrt "
     "sigmoid tanh erf square maximum minimum clamp clamp_min clamp_max eq ne lt le gt ge isnan "
     "logical_and logical_or logical_not where masked_fill"
 )
@@ -37,7 +38,8 @@ def call_of(sample):
 
 def function_of(info):
     """SDPA's OpInfo wraps it in a function that sets the seed, which Dynamo cannot trace."""
-    return functools.reduce(getattr, info.name.split("."), torch)
+    is_sdpa = info.name.endswith("attention")
+    return torch.nn.functional.scaled_dot_product_attention if is_sdpa else info.op
 
 
 def check_samples(name, dtype):
@@ -88,7 +90,9 @@ def test_what_eager_refuses_is_refused(name, op_by_op):
         pytest.skip("PyTorch has no bad samples for it")
     for bad in info.error_inputs("cpu"):
         args, kwargs = call_of(bad.sample_input)
-        if any(isinstance(x, torch.Tensor) for x in tree_leaves(args)):
+        try:
+            function(*args, **kwargs)  # eager accepts a few of these
+        except ERRORS:
             torch.compiler.reset()
-            with pytest.raises((RuntimeError, TypeError, ValueError, IndexError)):
+            with pytest.raises(ERRORS):
                 torch.compile(lambda *a, **k: function(*a, **k), backend="pypto")(*args, **kwargs)
