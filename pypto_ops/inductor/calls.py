@@ -20,6 +20,7 @@ from pypto_ops.inductor.nodes import (
     DEVICES,
     Unfusable,
     argument,
+    may_be_written,
     memory_order,
     share_memory,
     value_of,
@@ -104,7 +105,7 @@ def check_saved(result: Node, *operands: Any) -> None:
     """Our op saves its operands for the backward pass, where eager may save copies or nothing."""
     tensors = [x for x in operands if x is not None]
     check_sizes(*tensors)
-    changed = [x for x in tensors if value_of(result).requires_grad and value_of(x)._version]
+    changed = [x for x in tensors if value_of(result).requires_grad and may_be_written(value_of(x))]
     node = result
     while changed and (node := node.next).op != "output":
         for x in changed:

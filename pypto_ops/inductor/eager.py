@@ -18,6 +18,7 @@ from pypto_ops.inductor import calls
 from pypto_ops.inductor.nodes import (
     DEVICES,
     graph_modules,
+    may_be_written,
     share_memory,
     tensors_of,
     value_of,
@@ -73,7 +74,9 @@ def find_obstacle(module: GraphModule) -> Obstacle | None:
 def _may_write_to_broadcast(node: Node) -> bool:
     """Eager may refuse that. Tracing accepts it, as `old + (new - old)`, even if no axis grew."""
     view: Any = node.args[0] if node.op.startswith("call") and node.args else None
-    if not (calls.is_plain(view) and value_of(view)._version and calls.may_have_effects(node)):
+    if not (calls.is_plain(view) and may_be_written(value_of(view))):
+        return False
+    if not calls.may_have_effects(node):
         return False
     while calls.name_of(view) not in _BROADCASTS:
         if not (sources := [x for x in view.all_input_nodes if share_memory(x, view)]):

@@ -54,7 +54,8 @@ def specialized(scalar: Any) -> float:
 
 
 def share_memory(first: Node, second: Node) -> bool:
-    ours, theirs = (tensors_of(node) for node in (first, second))
+    # Sparse tensors have no storage to compare, and nor have those under vmap.
+    ours, theirs = (list(filter(torch._C._has_storage, tensors_of(x))) for x in (first, second))
     return any(torch._C._is_alias_of(x, y) for x in ours for y in theirs)  # type: ignore[attr-defined]
 
 
@@ -63,6 +64,11 @@ def base_of(node: Node) -> Node:
     while sources := [x for x in node.all_input_nodes if share_memory(x, node)]:
         node = sources[0]
     return node
+
+
+def may_be_written(tensor: Tensor) -> bool:
+    """Anywhere in Dynamo's graph. An inference tensor does not count its writes."""
+    return tensor.is_inference() or tensor._version > 0
 
 
 def tensors_of(node: Node) -> list[Tensor]:

@@ -303,3 +303,20 @@ class TestFaultsOfInductor:
             return bad * 0, torch.addmm(bad, a, b, beta=0)
 
         same_as_eager(function, randn(1, 4) * math.nan, randn(1, 4), randn(4, 4))
+
+    def test_a_write_through_a_broadcast_that_adds_nothing(self):
+        def function(x):
+            return x.expand(1, 4).mul_(2) + 1
+
+        same_as_eager(function, torch.tensor([1.0, math.inf, 1e-9, 3.0], device=DEVICE))
+
+
+def test_tensors_with_no_version_or_no_storage(op_by_op):
+    def function(x, w):
+        with torch.inference_mode():
+            y = (x @ w).add_(1).relu()
+        return y, torch.vmap(torch.sum)(x.bfloat16())
+
+    same_as_eager(function, randn(9, 16), randn(16, 16))
+    with torch.inference_mode():
+        same_as_eager(plain, *qkv())
