@@ -17,10 +17,10 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from pypto_ops.inductor import copies
+from pypto_ops.inductor import copies, matmuls
 from pypto_ops.inductor.claims import claim_after_autograd, claim_before_autograd
 from pypto_ops.inductor.fusion import fuse_graph
-from pypto_ops.inductor.nodes import graph_modules
+from pypto_ops.inductor.nodes import graph_modules, tensors_of
 from pypto_ops.inductor.pointwise import COMPOSITES
 from pypto_ops.inductor.report import Explanation
 
@@ -41,7 +41,7 @@ def compile_without_inductor(
 
     return aot_autograd(
         fw_compiler=compile_part,
-        decompositions=get_decompositions(COMPOSITES),
+        decompositions=_decompositions(module),
         partition_fn=partition,
     )(module, example_inputs)
 
@@ -55,13 +55,23 @@ def fuse_program(program: ExportedProgram) -> ExportedProgram:
     _rename_outputs(program)
 
     decompositions = torch.export.default_decompositions()
-    decompositions.update(get_decompositions(COMPOSITES))
+    decompositions.update(_decompositions(program.graph_module))
     program = program.run_decompositions(decompositions)
     for module in graph_modules(program.graph_module):
         _drop_metadata_checks(module)
     _fuse(program.graph_module, None)
     _rename_outputs(program)
     return program
+
+
+def _decompositions(root: GraphModule) -> dict[Any, Any]:
+    table = dict(get_decompositions(COMPOSITES))
+    nodes = [node for module in graph_modules(root) for node in module.graph.nodes]
+    if any(x.device.type == "npu" for node in nodes for x in tensors_of(node)):
+        table |= matmuls.DECOMPOSITIONS
+        # torch_npu's dropout mask is packed into bits, which only its own op can read.
+        del table[torch.ops.aten.native_dropout_backward.default]
+    return table
 
 
 def _fuse(root: GraphModule, report: Explanation | None) -> None:

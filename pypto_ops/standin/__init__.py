@@ -12,7 +12,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from pypto_ops.errors import LaunchError
 from pypto_ops.runtime.kernel import Kernel
 from pypto_ops.runtime.selection import adopt_host_device
-from pypto_ops.standin import aten, autocast, memory, npu, pypto, torch_npu
+from pypto_ops.standin import aten, attention, autocast, memory, npu, overrides, pypto, rng, torch_npu
 
 __all__ = ["install"]
 
@@ -33,6 +33,9 @@ def install() -> None:
     _setup_privateuseone_for_python_backend("npu", npu)
     memory.intercept_storage_allocation()
     aten.register()
+    overrides.register()
+    attention.register()
+    rng.register()
     autocast.register()
     torch.accelerator.synchronize = npu.synchronize
     # A backward pass on a device thread would not see the caller's `with target(...)`.

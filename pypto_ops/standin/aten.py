@@ -10,6 +10,7 @@ import torch
 from torch._ops import OpOverload
 
 from pypto_ops.errors import LaunchError
+from pypto_ops.runtime.tracing import skipped_by_dynamo
 from pypto_ops.standin import memory
 from pypto_ops.standin.memory import CPU_KERNEL, HOST, on_device, on_host, rebind
 
@@ -29,7 +30,7 @@ _VIEWS = {
     "view_as_real",
 }
 # Without hardware support, ATen's 16-bit CPU products are many times slower than fp32 ones.
-_PRODUCTS = {"mm", "bmm", "mv", "addmm", "addbmm", "baddbmm", "addmv", "convolution"}
+_PRODUCTS = {"matmul", "mm", "bmm", "mv", "addmm", "addbmm", "baddbmm", "addmv", "convolution"}
 _HALVES = ({torch.float16}, {torch.bfloat16})
 
 _library = torch.library.Library("aten", "IMPL")
@@ -41,16 +42,16 @@ def register() -> None:
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, name = qualified.split("::")
         if namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "CPU"):
-            kernels[name] = functools.partial(_redispatch if name in _VIEWS else _forward, name)
+            kernels[name] = functools.partial(_redispatch if name in _VIEWS else forward, name)
     kernels |= {
-        "convolution": functools.partial(_forward, "convolution"),
-        "convolution_backward": functools.partial(_forward, "convolution_backward"),
+        "convolution": functools.partial(forward, "convolution"),
+        "convolution_backward": functools.partial(forward, "convolution_backward"),
         "copy_": _copy,
         "_to_copy": _to_copy,
-        # Forward mode asks for these. The CPU's has no memory that could be relabelled.
+        # Some derivatives ask for these. The CPU's has no memory that could be relabelled.
         "_efficientzerotensor": torch.zeros,
         "resize_": _resize,
-        "set_": lambda tensor: rebind(tensor, tensor.new_empty(0)),
+        "set_": skipped_by_dynamo(lambda tensor: rebind(tensor, tensor.new_empty(0))),
         "record_stream": lambda tensor, stream: None,
     }
     for name, kernel in kernels.items():
@@ -64,11 +65,14 @@ def _overload(name: str) -> OpOverload:
     return getattr(getattr(aten, packet), overload or "default")
 
 
+@skipped_by_dynamo
 def _redispatch(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return _overload(name).redispatch(CPU_KERNEL, *args, **kwargs)
 
 
-def _forward(name: str, /, *args: Any, **kwargs: Any) -> Any:
+@skipped_by_dynamo
+def forward(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the CPU's kernel of this op on npu tensors."""
     op = _overload(name)
     call = _HostCall(op, args, kwargs)
     is_product = name.partition(".")[0].rstrip("_") in _PRODUCTS
@@ -153,6 +157,7 @@ class _HostCall:
         return on_device(value)
 
 
+@skipped_by_dynamo
 def _copy(out: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     to, origin = (x if x.is_cpu else on_host(x) for x in (out, source))
     to.copy_(origin)
@@ -161,11 +166,13 @@ def _copy(out: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -
     return out
 
 
+@skipped_by_dynamo
 def _to_copy(tensor: torch.Tensor, non_blocking: bool = False, **options: Any) -> torch.Tensor:
     """Always blocks, or ATen would ask for pinned memory, which a Python device cannot supply."""
     return _redispatch("_to_copy", tensor, **options)
 
 
+@skipped_by_dynamo
 def _resize(tensor: torch.Tensor, size: list[int], **options: Any) -> torch.Tensor:
     needed = (tensor.storage_offset() + torch.Size(size).numel()) * tensor.element_size()
     old = on_host(tensor).untyped_storage()

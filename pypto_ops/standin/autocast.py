@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from pypto_ops.runtime.tracing import skipped_by_dynamo
+
 _KEY = "AutocastPrivateUse1"
 _LOWERED = (
     *("mm", "bmm", "mv", "addmm", "addbmm", "baddbmm", "addmv", "matmul", "linear"),
@@ -24,6 +26,7 @@ def register() -> None:
         _aten.impl(name, functools.partial(_cast_and_call, name), _KEY)
 
 
+@skipped_by_dynamo
 def _cast_and_call(name: str, /, *args: Any, **kwargs: Any) -> Any:
     dtype = torch.get_autocast_dtype("npu") if name in _LOWERED else torch.float32
     op = getattr(torch.ops.aten, name.partition(".")[0])

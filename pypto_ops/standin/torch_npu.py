@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -51,6 +51,5 @@ def npu_trans_quant_param(scale: torch.Tensor, offset: torch.Tensor | None = Non
     return words | (offset.round().clamp(-256, 255).long() & _OFFSET_MASK) << _OFFSET_SHIFT
 
 
-def npu_fusion_attention(*args: Any, **kwargs: Any) -> NoReturn:
-    """`transformers` imports this name wherever it finds torch_npu."""
-    raise NotImplementedError("the stand-in has no npu_fusion_attention")
+def npu_fusion_attention(*args: Any, **kwargs: Any) -> Any:
+    return torch.ops.npu.npu_fusion_attention(*args, **kwargs)
