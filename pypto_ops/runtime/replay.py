@@ -60,7 +60,8 @@ class _Plan:
         """`sources` gives the number of the tensor at each position in the launch's values."""
         executable, block_dim = launch.executable, launch.block_dim
         values = [None if at in sources else value for at, value in enumerate(launch.values)]
-        if isinstance(executable, HostExecutable):
+        # On the stand-in npu, a launch takes the path that a capture of its stream can see.
+        if isinstance(executable, HostExecutable) and tensors[0].is_cpu:
             extents = {
                 at: (number, max(span(tensors[number]), span(launch.values[at])))
                 for at, number in sources.items()
