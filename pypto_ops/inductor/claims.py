@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch.fx import Graph, Node
 
-from pypto_ops.inductor import attention, norms
+from pypto_ops.inductor import attention, multi_head, norms
 from pypto_ops.inductor.calls import name_of
 from pypto_ops.inductor.nodes import Unfusable, argument
 from pypto_ops.inductor.report import Explanation
@@ -19,6 +19,7 @@ Claim = tuple[str, Callable[[Node], list[Node] | None]]
 _FORWARD_MODE = ("_enter_dual_level", "_make_dual", "_unpack_dual")
 _ATTENTION: dict[str, Claim] = {
     "scaled_dot_product_attention": ("attention", attention.claim_sdpa),
+    "multi_head_attention_forward": ("attention", multi_head.claim),
     "softmax": ("attention", attention.claim_written_out),
 }
 _NORMS: dict[str, Claim] = {
