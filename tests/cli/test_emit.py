@@ -31,6 +31,7 @@ torch.compile(lambda x: x @ x + x, backend="pypto")(x)
 def restore_the_process(monkeypatch):
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("pypto_ops.standin.install", lambda: None)  # it cannot be undone
 
 
 @pytest.mark.parametrize(

@@ -50,3 +50,14 @@ except pypto_ops.PyptoError as error:
     assert re.search(
         "'npu' holds it.*TORCH_DEVICE_BACKEND_AUTOLOAD=0.* False", python("-c", program)
     )
+
+
+def test_emit_takes_a_script_written_for_a_board(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("""
+import torch, torch_npu, pypto_ops
+torch.npu.set_device(0)
+x = torch.ones(3, 5).npu()
+assert torch.ops.pypto.add(x, x).sum() == 30
+""")
+    assert "TADD(" in python("-m", "pypto_ops", "emit", script)

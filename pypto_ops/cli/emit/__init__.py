@@ -9,6 +9,9 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import torch
+
+from pypto_ops import standin
 from pypto_ops.cli.emit.portable import portable_package
 from pypto_ops.cli.prebuild.samples import OPS, library_variants
 from pypto_ops.errors import LaunchError
@@ -72,6 +75,8 @@ def _variants_of(argv: list[str], target: str) -> list[Variant]:
         return library_variants(OPS if source == "library" else [source], target)
     if not Path(source).is_file():
         raise LaunchError(f"{source!r} is neither a script, library, nor one of {', '.join(OPS)}")
+    if not hasattr(torch, "npu"):  # or else torch_npu has provided the real device
+        standin.install()
     sys.argv = argv
     sys.path.insert(0, str(Path(source).resolve().parent))
     with captured_variants() as variants, contextlib.redirect_stdout(sys.stderr):
