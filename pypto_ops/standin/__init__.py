@@ -12,7 +12,18 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from pypto_ops.errors import LaunchError
 from pypto_ops.runtime.kernel import Kernel
 from pypto_ops.runtime.selection import adopt_host_device
-from pypto_ops.standin import aten, attention, autocast, memory, npu, overrides, pypto, rng, torch_npu
+from pypto_ops.standin import (
+    aten,
+    attention,
+    autocast,
+    memory,
+    npu,
+    overrides,
+    profiler,
+    pypto,
+    rng,
+    torch_npu,
+)
 
 __all__ = ["install"]
 
@@ -32,7 +43,7 @@ def install() -> None:
         )
     _setup_privateuseone_for_python_backend("npu", npu)
     memory.intercept_storage_allocation()
-    aten.register()
+    aten.register(overrides.kernels())
     overrides.register()
     attention.register()
     rng.register()
@@ -42,6 +53,7 @@ def install() -> None:
     torch.autograd.set_multithreading_enabled(False)
     adopt_host_device("npu")
     sys.modules.update({"torch_npu": torch_npu, "torch_npu.npu": npu, "pypto": pypto})
+    sys.modules["torch_npu.profiler"] = profiler
     # Scripts count and clear a kernel's compiled variants through these private names of Huawei's.
     for name in ("_compiled_by_signature", "_kernel_def_by_static_signature"):
         setattr(Kernel, name, property(lambda kernel: kernel._variants))

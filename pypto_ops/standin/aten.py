@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.runtime.tracing import skipped_by_dynamo
-from pypto_ops.standin import memory
+from pypto_ops.standin import capture, memory, streams
 from pypto_ops.standin.memory import CPU_KERNEL, HOST, on_device, on_host, rebind
 
 aten = torch.ops.aten
@@ -36,7 +36,7 @@ _HALVES = ({torch.float16}, {torch.bfloat16})
 _library = torch.library.Library("aten", "IMPL")
 
 
-def register() -> None:
+def register(replacements: dict[str, Callable[..., Any]]) -> None:
     """One kernel per op, because a catch-all Python fallback trips an assertion in Inductor."""
     kernels: dict[str, Callable[..., Any]] = {}
     for qualified in torch._C._dispatch_get_all_op_names():
@@ -54,7 +54,7 @@ def register() -> None:
         "set_": skipped_by_dynamo(lambda tensor: rebind(tensor, tensor.new_empty(0))),
         "record_stream": lambda tensor, stream: None,
     }
-    for name, kernel in kernels.items():
+    for name, kernel in (kernels | replacements).items():
         _library.impl(name, kernel, "PrivateUse1")
     _library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
 
@@ -73,8 +73,14 @@ def _redispatch(name: str, /, *args: Any, **kwargs: Any) -> Any:
 @skipped_by_dynamo
 def forward(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Runs the CPU's kernel of this op on npu tensors."""
-    op = _overload(name)
-    call = _HostCall(op, args, kwargs)
+    if recording := streams.current_capture():
+        op = _HostCall(_overload(name), args, kwargs).op  # which checks the operands' devices
+        return capture.record_op(recording, op, functools.partial(_run, name), args, kwargs)
+    return _run(name, *args, **kwargs)
+
+
+def _run(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    call = _HostCall(_overload(name), args, kwargs)
     is_product = name.partition(".")[0].rstrip("_") in _PRODUCTS
     with torch._C._DisableAutocast():  # or the CPU's autocast would act on npu tensors
         return call.run_in_fp32() if is_product and call.dtypes in _HALVES else call.run()
@@ -159,6 +165,11 @@ class _HostCall:
 
 @skipped_by_dynamo
 def _copy(out: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    if recording := streams.current_capture():
+        if (out.is_cpu or source.is_cpu) and not non_blocking:
+            raise capture.refusal("a blocking copy to or from the host")
+        recording.steps.append(functools.partial(_copy, memory.alias(out), memory.alias(source)))
+        return out
     to, origin = (x if x.is_cpu else on_host(x) for x in (out, source))
     to.copy_(origin)
     if not out.is_cpu:
@@ -169,6 +180,9 @@ def _copy(out: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -
 @skipped_by_dynamo
 def _to_copy(tensor: torch.Tensor, non_blocking: bool = False, **options: Any) -> torch.Tensor:
     """Always blocks, or ATen would ask for pinned memory, which a Python device cannot supply."""
+    if non_blocking and streams.current_capture():
+        options.pop("pin_memory", None)
+        return _copy(torch.empty_like(tensor, **options), tensor, non_blocking)
     return _redispatch("_to_copy", tensor, **options)
 
 

@@ -87,6 +87,13 @@ def rebind(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return _view_like(source, tensor, source.untyped_storage())
 
 
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The same elements, whatever later becomes of this tensor's shape or storage."""
+    if tensor.is_cpu:
+        return tensor.detach()
+    return rebind(torch._C._acc.create_empty_tensor((0,), tensor.dtype), tensor)
+
+
 def intercept_storage_allocation() -> None:
     """`deepcopy` and `torch.load` allocate bare storages, for which a Python device crashes."""
     allocate = torch.UntypedStorage.__new__

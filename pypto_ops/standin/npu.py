@@ -9,6 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from pypto_ops.runtime.platform import get_platform_info
+from pypto_ops.standin import capture
+from pypto_ops.standin.graphs import NPUGraph as NPUGraph
+from pypto_ops.standin.graphs import graph as graph
+from pypto_ops.standin.graphs import graph_pool_handle as graph_pool_handle
+from pypto_ops.standin.graphs import is_current_stream_capturing as is_current_stream_capturing
 from pypto_ops.standin.limits import get_device_limit as get_device_limit
 from pypto_ops.standin.limits import get_stream_limit as get_stream_limit
 from pypto_ops.standin.limits import reset_stream_limit as reset_stream_limit
@@ -74,6 +79,8 @@ class device:
 
 def synchronize(device: Device = None) -> None:
     check_device(device)
+    if capture.active:
+        raise capture.refusal("torch.npu.synchronize")
 
 
 def get_device_name(device: Device = None) -> str:
@@ -93,10 +100,6 @@ def get_soc_version() -> int:
 
 def is_bf16_supported() -> bool:
     return True
-
-
-def is_current_stream_capturing() -> bool:
-    return False
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch._C import DispatchKey
 from torch._prims import rng_prims
 from torch._subclasses import FakeTensorMode

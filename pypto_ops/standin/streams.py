@@ -9,6 +9,7 @@ import time
 import torch
 
 from pypto_ops.errors import LaunchError
+from pypto_ops.standin import capture
 from pypto_ops.standin.memory import Device, check_device
 
 _handles = itertools.count()
@@ -36,13 +37,16 @@ class Stream(torch.Stream):
         return True
 
     def synchronize(self) -> None:
-        pass
+        if capture.of(self):
+            raise capture.refusal("Stream.synchronize")
 
     def wait_event(self, event: Event | torch.Event) -> None:
-        pass
+        if isinstance(event, Event):
+            event.wait(self)
 
     def wait_stream(self, stream: torch.Stream) -> None:
-        pass
+        if recording := capture.of(stream):
+            recording.streams.add(self.stream_id)
 
     def record_event(self, event: Event | None = None) -> Event:  # type: ignore[override]
         event = event or Event()
@@ -56,18 +60,22 @@ class Event:
     ):
         self._timed = enable_timing
         self._seconds: float | None = None
+        self._capture: capture.Capture | None = None
 
     def record(self, stream: Stream | None = None) -> None:
+        self._capture = capture.of(stream or current_stream())
         self._seconds = time.perf_counter()
 
     def query(self) -> bool:
         return True
 
     def synchronize(self) -> None:
-        pass
+        if self._capture in capture.active:
+            raise capture.refusal("Event.synchronize")
 
     def wait(self, stream: Stream | None = None) -> None:
-        pass
+        if self._capture is not None:
+            self._capture.streams.add((stream or current_stream()).stream_id)
 
     def elapsed_time(self, end_event: Event) -> float:
         """Milliseconds on the host's clock, which say nothing about an NPU."""
@@ -89,6 +97,10 @@ def default_stream(device: Device = None) -> Stream:
 
 def current_stream(device: Device = None) -> Stream:
     return getattr(_thread, "stream", default_stream(device))
+
+
+def current_capture() -> capture.Capture | None:
+    return capture.of(current_stream()) if capture.active else None
 
 
 def set_stream(stream: Stream | None) -> None:

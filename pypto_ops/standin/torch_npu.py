@@ -10,6 +10,7 @@ import torch
 from pypto_ops.errors import LaunchError, LaunchTypeError
 from pypto_ops.standin import memory, native
 from pypto_ops.standin import npu as npu
+from pypto_ops.standin import profiler as profiler
 
 _C = native
 
@@ -36,9 +37,10 @@ def npu_format_cast(tensor: torch.Tensor, acl_format: int) -> torch.Tensor:
         raise LaunchError(f"the stand-in has formats 2 (ND) and 29 (FRACTAL_NZ), got {acl_format}")
     if acl_format == get_npu_format(tensor):
         return tensor
-    return (
-        tensor.clone() if acl_format == Format.ND else memory.nz_on_device(memory.on_host(tensor))
-    )
+    if acl_format == Format.ND:
+        return tensor.clone()
+    result = memory.nz_on_device(memory.on_host(tensor))
+    return result.copy_(tensor.detach()) if npu.is_current_stream_capturing() else result
 
 
 def npu_trans_quant_param(scale: torch.Tensor, offset: torch.Tensor | None = None) -> torch.Tensor:

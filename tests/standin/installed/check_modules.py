@@ -1,6 +1,7 @@
 """`torch_npu`, `pypto` and `pypto_pro`, as scripts import them."""
 
 import ctypes
+import json
 
 import pypto
 import pypto_pro.language
@@ -73,3 +74,21 @@ def test_a_transformers_model_matches_cpu():
     tokens = torch.randint(50, (2, 9))
     expected = model(tokens).last_hidden_state
     torch.testing.assert_close(model.npu()(tokens.npu()).last_hidden_state.cpu(), expected)
+
+
+def test_the_profiler_writes_the_scheduled_steps(tmp_path):
+    from torch_npu.profiler import ProfilerActivity, profile, schedule, tensorboard_trace_handler
+
+    level = torch_npu.profiler.ProfilerLevel.Level1
+    with profile(
+        activities=[ProfilerActivity.CPU, ProfilerActivity.NPU],
+        schedule=schedule(wait=0, warmup=1, active=1, repeat=1),
+        on_trace_ready=tensorboard_trace_handler(str(tmp_path)),
+        experimental_config=torch_npu.profiler._ExperimentalConfig(profiler_level=level),
+    ) as profiler:
+        for op in (torch.sin, torch.cos, torch.tan):
+            op(torch.ones(2, device="npu"))
+            profiler.step()
+    (trace,) = tmp_path.glob("*_ascend_pt/ASCEND_PROFILER_OUTPUT/trace_view.json")
+    names = {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}
+    assert names & {"aten::sin", "aten::cos", "aten::tan"} == {"aten::cos"}
