@@ -18,10 +18,21 @@ import pypto_ops
 from pypto_ops.cli.demo import Block
 
 
+def run_on_npu(*args, **environment):
+    args = [Path(__file__).with_name(x) if x.endswith(".py") else x for x in args]
+    pytest_args = "-q", "--show-capture=no", *args
+    run_python("-m", "pypto_ops", "run", "-m", "pytest", *pytest_args, **environment)
+
+
 def test_npu_tensors():
     """The stand-in device cannot be removed again, so it gets a process of its own."""
-    cases = Path(__file__).with_name("on_npu.py")
-    run_python("-m", "pypto_ops", "run", "-m", "pytest", "-q", "--show-capture=no", cases)
+    run_on_npu("-m", "not slow", "on_npu.py", "on_torch_npu.py")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("compatible", "marks"), [("0", "slow"), ("1", "slow or not slow")])
+def test_torch_npus_graphs_in_both_of_its_modes(compatible, marks):
+    run_on_npu("-m", marks, "on_torch_npu.py", TORCH_NPU_USE_COMPATIBLE_IMPL=compatible)
 
 
 def test_an_exported_program_runs_in_a_new_process(tmp_path):

@@ -1,0 +1,191 @@
+"""The backend on the graphs that torch_npu gives. `test_without_inductor.py` runs this."""
+
+import os
+
+import pytest
+import torch
+from inductor.harness import assert_same_results, profiled, with_gradients
+from support import randn
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import pypto_ops
+
+slow = pytest.mark.slow
+
+
+def npu(*shape):
+    return randn(*shape).npu()
+
+
+def calls_of(function, *args, wrap=with_gradients, **options):
+    """Checks that the compiled function matches eager, and leaves no product to torch_npu."""
+    compiled = wrap(torch.compile(function, backend="pypto", fullgraph=True, **options))
+    compiled(*args)
+    ours, calls = profiled(compiled, *args)
+    assert_same_results(ours, wrap(function), *args)
+    assert not [op for op in calls if op.endswith(("mm", "matmul", "matmul_backward", "::mv"))]
+    assert not [op for op in calls if op.startswith(("npu::npu_fusion", "aten::_native_multi"))]
+    return calls
+
+
+def without_gradients(function):
+    return torch.inference_mode()(function)
+
+
+def block(x, up, down):
+    return x + F.linear(F.silu(F.linear(x, up)), down)
+
+
+def test_matmul_stays_whole_and_is_fused_all_the_same():
+    seen = set()
+
+    def note(module, inputs):
+        seen.update(node.target for node in module.graph.nodes)
+        return module
+
+    args = npu(2, 8, 64), npu(96, 64), npu(64, 96)
+    torch.compile(block, backend=aot_autograd(fw_compiler=note))(*args)
+    is_compatible = os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1"
+    assert (torch.ops.aten.matmul.default in seen) != is_compatible
+    assert len(pypto_ops.explain(block, *args).kernels) == 2
+
+
+@slow
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_block_trains_on_fused_kernels(dynamic):
+    calls = calls_of(block, npu(2, 8, 64), npu(96, 64), npu(64, 96), dynamic=dynamic)
+    assert calls["pypto::fused"] >= 6 and "aten::silu_backward" not in calls
+
+
+@slow
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        *[((5, 7), (7, 3)), ((2, 5, 7), (7, 3)), ((5, 7), (2, 7, 3)), ((1, 5, 7), (2, 7, 3))],
+        *[((2, 1, 5, 7), (3, 7, 4)), ((7,), (7, 3)), ((7,), (2, 7, 3))],
+    ],
+)
+def test_matmul_broadcasts_in_both_passes(a, b):
+    calls_of(lambda a, b: (a @ b).tanh(), npu(*a), npu(*b))
+
+
+@slow
+@pytest.mark.parametrize("a", [(7,), (5, 7), (2, 5, 7)])
+def test_a_product_with_a_vector(a):
+    args, function = (npu(*a), npu(7)), lambda a, b: (a @ b).tanh()
+    ours = with_gradients(torch.compile(function, backend="pypto"))(*args)
+    assert_same_results(ours, with_gradients(function), *args)
+
+
+@slow
+def test_inference_mode():
+    def function(x, w):
+        q = F.linear(x, w).repeat_interleave(2, 1)
+        return F.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+    calls = calls_of(function, npu(2, 1, 5, 8), npu(8, 8), wrap=without_gradients)
+    assert calls["pypto::fused"] == calls["pypto::_attention_forward"] == 1
+
+
+def multi_head(module, **options):
+    def function(x):
+        weights = {name: weight.to(x.dtype) for name, weight in module.named_parameters()}
+        options["need_weights"] = options.get("need_weights", False)
+        return torch.func.functional_call(module, weights, (x, x, x), options)[0]
+
+    module.npu().requires_grad_(False)
+    return function
+
+
+PADDING = torch.arange(9) >= torch.tensor([[9], [4]])
+FUTURE = torch.ones(9, 9, dtype=torch.bool).triu(1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"key_padding_mask": PADDING},
+        pytest.param({}, marks=slow),
+        pytest.param({"attn_mask": FUTURE, "is_causal": True}, marks=slow),
+        pytest.param({"attn_mask": FUTURE, "key_padding_mask": PADDING}, marks=slow),
+    ],
+)
+def test_attention_inside_a_torch_module(options):
+    options = {name: x.npu() if torch.is_tensor(x) else x for name, x in options.items()}
+    function = multi_head(nn.MultiheadAttention(32, 2, batch_first=True), **options)
+    calls = calls_of(function, npu(2, 9, 32))
+    assert calls["pypto::_attention_forward"] == calls["pypto::_attention_backward"] == 1
+
+
+@slow
+def test_a_torch_module_in_evaluation():
+    function = multi_head(nn.MultiheadAttention(32, 2, 0.5, batch_first=True).eval())
+    calls = calls_of(function, npu(2, 9, 32), wrap=without_gradients)
+    assert calls["pypto::_attention_forward"] == 1
+
+
+@slow
+@pytest.mark.parametrize(
+    ("dropout", "need_weights", "reason"), [(0.5, False, "no dropout"), (0, True, "need_weights")]
+)
+def test_a_torch_module_that_is_left(dropout, need_weights, reason):
+    function = multi_head(nn.MultiheadAttention(32, 2, dropout), need_weights=need_weights)
+    report = pypto_ops.explain(function, npu(9, 2, 32))
+    assert not report.ops and reason in dict(report.skipped)["multi_head_attention_forward"]
+
+
+@pytest.mark.parametrize("is_checkpointed", [pytest.param(False, marks=slow), True])
+def test_the_backward_pass_reads_dropouts_packed_mask(is_checkpointed):
+    def dropped(x, weight):
+        return F.dropout(x @ weight, 0.5)
+
+    def function(*args):
+        return (
+            checkpoint(dropped, *args, use_reentrant=False) if is_checkpointed else dropped(*args)
+        )
+
+    x, weight = npu(12, 16).requires_grad_(), npu(16, 24).requires_grad_()
+    result = torch.compile(function, backend="pypto", fullgraph=True)(x, weight)
+    result.sum().backward()
+    torch.testing.assert_close(x.grad, 2.0 * (result != 0) @ weight.t(), atol=1e-4, rtol=1e-4)
+
+
+def test_dynamo_does_not_trace_the_stand_in():
+    def function(x):
+        for _ in range(2):
+            x = x.sin().view(-1).softmax(0)
+            torch._dynamo.graph_break()  # in a loop, so the whole frame runs eagerly
+        return x
+
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    torch.compile(function, backend="pypto")(npu(4))
+    assert counters["stats"]["unique_graphs"] == 0
+
+
+@slow
+def test_a_compiled_function_is_captured():
+    compiled, graph = torch.compile(block, backend="pypto"), torch.npu.NPUGraph()
+    args = npu(2, 8, 64), npu(96, 64), npu(64, 96)
+    compiled(*args)
+    with torch.npu.graph(graph):
+        result = compiled(*args)
+    assert not torch.equal(result, compiled(*args))
+    args[0].mul_(-2)
+    graph.replay()
+    assert_same_results(result, block, *args)
+
+
+@slow
+def test_an_exported_program():
+    class Block(nn.Module):
+        def forward(self, *args):
+            return block(*args)
+
+    args = npu(2, 8, 64), npu(96, 64), npu(64, 96)
+    ours, calls = profiled(pypto_ops.fuse(torch.export.export(Block(), args)).module(), *args)
+    assert_same_results(ours, block, *args)
+    assert calls["pypto::fused"] == 2 and "aten::matmul" not in calls
