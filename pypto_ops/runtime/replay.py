@@ -212,7 +212,8 @@ class Replayed:
         except LaunchError as error:
             op, name = self._schema.name.replace("::", "."), self._schema.arguments[position].name
             raise type(error)(f"{op}: argument {name}: {error}") from None
-        return (in_base_format(value) if is_on_npu(value) else value).resolve_neg()
+        value = in_base_format(value) if is_on_npu(value) else value
+        return value.resolve_neg() if value.is_neg() else value
 
 
 def _key(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
