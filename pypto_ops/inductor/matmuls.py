@@ -11,11 +11,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx import Graph
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from pypto_ops.inductor.nodes import is_one, known_equal
+from pypto_ops.inductor.nodes import is_one, known_equal, value_of
 from pypto_ops.inductor.spec import FLOAT_NAMES
 
 aten = torch.ops.aten
+
+
+def spell_out(graph: Graph) -> None:
+    """For an exported program, where a decomposition never reaches an op with a device's kernel."""
+    for node in graph.find_nodes(op="call_function", target=aten.matmul.default):
+        operands = [value_of(x) for x in node.args]
+        if not _suits_kernels(*operands):
+            continue
+        with operands[0].fake_mode, enable_python_dispatcher():
+            steps = make_fx(_matmul)(*operands).graph
+        for step in steps.nodes:
+            step.meta = node.meta | {"val": value_of(step)}
+        inputs = dict(zip(steps.find_nodes(op="placeholder"), node.args, strict=True))
+        with graph.inserting_before(node):
+            node.replace_all_uses_with(graph.graph_copy(steps, inputs))  # type: ignore[arg-type]
+        graph.erase_node(node)
 
 
 def _matmul(a: Tensor, b: Tensor) -> Any:

@@ -55,10 +55,11 @@ def fuse_program(program: ExportedProgram) -> ExportedProgram:
     _rename_outputs(program)
 
     decompositions = torch.export.default_decompositions()
-    decompositions.update(_decompositions(program.graph_module))
+    decompositions.update(get_decompositions(COMPOSITES))
     program = program.run_decompositions(decompositions)
     for module in graph_modules(program.graph_module):
         _drop_metadata_checks(module)
+        matmuls.spell_out(module.graph)
     _fuse(program.graph_module, None)
     _rename_outputs(program)
     return program

@@ -91,9 +91,10 @@ def test_inference_mode():
 
 
 def multi_head(module, **options):
+    options.setdefault("need_weights", False)
+
     def function(x):
         weights = {name: weight.to(x.dtype) for name, weight in module.named_parameters()}
-        options["need_weights"] = options.get("need_weights", False)
         return torch.func.functional_call(module, weights, (x, x, x), options)[0]
 
     module.npu().requires_grad_(False)
