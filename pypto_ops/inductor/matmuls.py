@@ -33,7 +33,7 @@ def spell_out(graph: Graph) -> None:
             step.meta = node.meta | {"val": value_of(step)}
         inputs = dict(zip(steps.find_nodes(op="placeholder"), node.args, strict=True))
         with graph.inserting_before(node):
-            node.replace_all_uses_with(graph.graph_copy(steps, inputs))  # type: ignore[arg-type]
+            node.replace_all_uses_with(graph.graph_copy(steps, inputs))
         graph.erase_node(node)
 
 

@@ -66,7 +66,7 @@ def fuse_program(program: ExportedProgram) -> ExportedProgram:
 
 
 def _decompositions(root: GraphModule) -> dict[Any, Any]:
-    table = dict(get_decompositions(COMPOSITES))
+    table: dict[Any, Any] = dict(get_decompositions(COMPOSITES))
     nodes = [node for module in graph_modules(root) for node in module.graph.nodes]
     if any(x.device.type == "npu" for node in nodes for x in tensors_of(node)):
         table |= matmuls.DECOMPOSITIONS

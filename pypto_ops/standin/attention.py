@@ -91,10 +91,9 @@ def _sdpa(
 
     if is_causal and mask is not None:
         raise LaunchError("attn_mask must be None when is_causal is true")
+    hidden = None if mask is None else _expanded(mask, q, k).logical_not()
     if is_causal:
         hidden = q.new_ones((_TRIANGLE_SIZE, _TRIANGLE_SIZE), dtype=torch.bool).triu(1)
-    else:
-        hidden = None if mask is None else _expanded(mask, q, k).logical_not()
     return npu.npu_fusion_attention(
         *(q, k, v, int(q.size(1)), "BNSD"),
         atten_mask=hidden,

@@ -107,7 +107,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         op = _gather_backward if torch.is_grad_enabled() else npu.npu_gather_backward
-        return None, op(grad, ctx.shape, ctx.dim, *ctx.saved_tensors, False), None, None
+        return None, op(grad, ctx.shape, ctx.dim, ctx.saved_tensors[0], False), None, None
 
 
 class _RepeatInterleave(torch.autograd.Function):

@@ -90,6 +90,18 @@ def test_inference_mode():
     assert calls["pypto::fused"] == calls["pypto::_attention_forward"] == 1
 
 
+@slow
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_that_torch_npu_refuses_is_refused(mode):
+    x, compiled = npu(1, 2, 5, 8).bfloat16(), torch.compile(sdpa, backend="pypto")
+    with mode(), pytest.raises(Exception, match="attn_mask must be bool or"):
+        compiled(x, x, x, npu(5, 5))
+
+
+def sdpa(*args):
+    return F.scaled_dot_product_attention(*args)
+
+
 def multi_head(module, **options):
     options.setdefault("need_weights", False)
 
