@@ -13,6 +13,7 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from pypto_ops.errors import LaunchError, LaunchTypeError
 from pypto_ops.runtime.tracing import skipped_by_dynamo
 from pypto_ops.standin import overrides
+from pypto_ops.standin.derivatives import has_tangent
 
 aten, npu = torch.ops.aten, torch.ops.npu
 _FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -89,6 +90,8 @@ def _sdpa(
             q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )[0]
 
+    if not torch.is_inference_mode_enabled() and has_tangent(q, k, v):
+        raise NotImplementedError("npu_fusion_attention has no derivative in forward mode")
     if is_causal and mask is not None:
         raise LaunchError("attn_mask must be None when is_causal is true")
     hidden = None if mask is None else _expanded(mask, q, k).logical_not()

@@ -17,6 +17,11 @@ _aten = torch.library.Library("aten", "IMPL")
 _npu = torch.library.Library("npu", "FRAGMENT")
 
 
+def has_tangent(*tensors: Tensor) -> bool:
+    """A traced graph enters forward mode without `forward_ad` knowing, so the level is given."""
+    return any(forward_ad.unpack_dual(x, level=0).tangent is not None for x in tensors)
+
+
 def register_matmul() -> None:
     for name in ("matmul", "matmul.out"):
         _aten.impl(name, functools.partial(forward, name), "PrivateUse1")
@@ -28,7 +33,7 @@ def register_matmul() -> None:
 
     @skipped_by_dynamo
     def matmul(keys: torch._C.DispatchKeySet, a: Tensor, b: Tensor) -> Tensor:
-        if forward_ad._current_level >= 0:
+        if has_tangent(a, b):
             return aten.matmul.default.decompose(a, b)
         return differentiate.call_boxed(keys, a, b)
 
@@ -36,7 +41,7 @@ def register_matmul() -> None:
     def matmul_backward(grad: Tensor | None, *args: Any) -> Any:
         if grad is None:
             return None, None
-        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        if torch.is_grad_enabled() or has_tangent(grad, *args[:2]):
             return _matmul_backward(grad, *args)
         with torch._C._AutoDispatchBelowAutograd():
             return aten.matmul_backward(grad, *args)
@@ -85,7 +90,7 @@ def _derive(op: Any, function: type[torch.autograd.Function]) -> None:
 
     @skipped_by_dynamo
     def kernel(keys: torch._C.DispatchKeySet, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if forward_ad._current_level >= 0 or torch._C._functorch.peek_interpreter_stack():
+        if torch._C._functorch.peek_interpreter_stack() or has_tangent(x):
             return original.call_boxed(keys, x, *args, **kwargs)
 
         def run() -> Tensor:

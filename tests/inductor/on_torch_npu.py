@@ -8,6 +8,7 @@ from inductor.harness import assert_same_results, profiled, with_gradients
 from support import randn
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -65,7 +66,7 @@ def test_a_block_trains_on_fused_kernels(dynamic):
     ("a", "b"),
     [
         *[((5, 7), (7, 3)), ((2, 5, 7), (7, 3)), ((5, 7), (2, 7, 3)), ((1, 5, 7), (2, 7, 3))],
-        *[((2, 1, 5, 7), (3, 7, 4)), ((7,), (7, 3)), ((7,), (2, 7, 3))],
+        *[((2, 1, 5, 7), (3, 7, 4)), ((7,), (7, 3))],
     ],
 )
 def test_matmul_broadcasts_in_both_passes(a, b):
@@ -73,9 +74,12 @@ def test_matmul_broadcasts_in_both_passes(a, b):
 
 
 @slow
-@pytest.mark.parametrize("a", [(7,), (5, 7), (2, 5, 7)])
-def test_a_product_with_a_vector(a):
-    args, function = (npu(*a), npu(7)), lambda a, b: (a @ b).tanh()
+@pytest.mark.parametrize(
+    ("a", "b"), [((7,), (7,)), ((5, 7), (7,)), ((2, 5, 7), (7,)), ((7,), (2, 7, 3))]
+)
+def test_a_product_with_a_vector(a, b):
+    """In torch_npu's compatible mode these become `dot` and `mv`, which are left to it."""
+    args, function = (npu(*a), npu(*b)), lambda a, b: (a @ b).tanh()
     ours = with_gradients(torch.compile(function, backend="pypto"))(*args)
     assert_same_results(ours, with_gradients(function), *args)
 
@@ -100,6 +104,18 @@ def test_a_mask_that_torch_npu_refuses_is_refused(mode):
 
 def sdpa(*args):
     return F.scaled_dot_product_attention(*args)
+
+
+@slow
+def test_tangents_inside_a_graph():
+    def function(x, w):
+        with forward_ad.dual_level():
+            product = forward_ad.make_dual(x + 1, x * 2) @ w
+            return forward_ad.unpack_dual(product.repeat_interleave(2, 0)).tangent
+
+    args = npu(5, 7), npu(7, 3)
+    compiled = torch.compile(function, backend="pypto", fullgraph=True)
+    assert_same_results(compiled(*args), lambda x, w: (x * 2 @ w).repeat_interleave(2, 0), *args)
 
 
 def multi_head(module, **options):

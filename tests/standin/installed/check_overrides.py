@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 import torch_npu
 from support import assert_matches_eager, randn
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_ops
@@ -100,6 +100,8 @@ def test_sdpa_refuses_what_torch_npu_refuses():
         sdpa(x, x, x, mask)
     with pytest.raises(pypto_ops.PyptoError, match="must be None when is_causal"):
         sdpa(x, x, x, mask.bool(), is_causal=True)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        sdpa(forward_ad.make_dual(x, x), x, x)
 
 
 def test_the_fused_op_as_transformers_calls_it():
