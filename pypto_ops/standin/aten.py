@@ -10,7 +10,8 @@ import torch
 from torch._ops import OpOverload
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.standin import memory
+from pypto_ops.runtime.tracing import skipped_by_dynamo
+from pypto_ops.standin import capture, memory, streams
 from pypto_ops.standin.memory import CPU_KERNEL, HOST, on_device, on_host, rebind
 
 aten = torch.ops.aten
@@ -29,31 +30,31 @@ _VIEWS = {
     "view_as_real",
 }
 # Without hardware support, ATen's 16-bit CPU products are many times slower than fp32 ones.
-_PRODUCTS = {"mm", "bmm", "mv", "addmm", "addbmm", "baddbmm", "addmv", "convolution"}
+_PRODUCTS = {"matmul", "mm", "bmm", "mv", "addmm", "addbmm", "baddbmm", "addmv", "convolution"}
 _HALVES = ({torch.float16}, {torch.bfloat16})
 
 _library = torch.library.Library("aten", "IMPL")
 
 
-def register() -> None:
+def register(replacements: dict[str, Callable[..., Any]]) -> None:
     """One kernel per op, because a catch-all Python fallback trips an assertion in Inductor."""
     kernels: dict[str, Callable[..., Any]] = {}
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, name = qualified.split("::")
         if namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "CPU"):
-            kernels[name] = functools.partial(_redispatch if name in _VIEWS else _forward, name)
+            kernels[name] = functools.partial(_redispatch if name in _VIEWS else forward, name)
     kernels |= {
-        "convolution": functools.partial(_forward, "convolution"),
-        "convolution_backward": functools.partial(_forward, "convolution_backward"),
+        "convolution": functools.partial(forward, "convolution"),
+        "convolution_backward": functools.partial(forward, "convolution_backward"),
         "copy_": _copy,
         "_to_copy": _to_copy,
-        # Forward mode asks for these. The CPU's has no memory that could be relabelled.
+        # Some derivatives ask for these. The CPU's has no memory that could be relabelled.
         "_efficientzerotensor": torch.zeros,
         "resize_": _resize,
-        "set_": lambda tensor: rebind(tensor, tensor.new_empty(0)),
+        "set_": skipped_by_dynamo(lambda tensor: rebind(tensor, tensor.new_empty(0))),
         "record_stream": lambda tensor, stream: None,
     }
-    for name, kernel in kernels.items():
+    for name, kernel in (kernels | replacements).items():
         _library.impl(name, kernel, "PrivateUse1")
     _library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
 
@@ -64,13 +65,22 @@ def _overload(name: str) -> OpOverload:
     return getattr(getattr(aten, packet), overload or "default")
 
 
+@skipped_by_dynamo
 def _redispatch(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return _overload(name).redispatch(CPU_KERNEL, *args, **kwargs)
 
 
-def _forward(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    op = _overload(name)
-    call = _HostCall(op, args, kwargs)
+@skipped_by_dynamo
+def forward(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the CPU's kernel of this op on npu tensors."""
+    if recording := streams.current_capture():
+        op = _HostCall(_overload(name), args, kwargs).op  # which checks the operands' devices
+        return capture.record_op(recording, op, functools.partial(_run, name), args, kwargs)
+    return _run(name, *args, **kwargs)
+
+
+def _run(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    call = _HostCall(_overload(name), args, kwargs)
     is_product = name.partition(".")[0].rstrip("_") in _PRODUCTS
     with torch._C._DisableAutocast():  # or the CPU's autocast would act on npu tensors
         return call.run_in_fp32() if is_product and call.dtypes in _HALVES else call.run()
@@ -153,7 +163,13 @@ class _HostCall:
         return on_device(value)
 
 
+@skipped_by_dynamo
 def _copy(out: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    if recording := streams.current_capture():
+        if (out.is_cpu or source.is_cpu) and not non_blocking:
+            raise capture.refusal("a blocking copy to or from the host")
+        recording.steps.append(functools.partial(_copy, memory.alias(out), memory.alias(source)))
+        return out
     to, origin = (x if x.is_cpu else on_host(x) for x in (out, source))
     to.copy_(origin)
     if not out.is_cpu:
@@ -161,11 +177,16 @@ def _copy(out: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -
     return out
 
 
+@skipped_by_dynamo
 def _to_copy(tensor: torch.Tensor, non_blocking: bool = False, **options: Any) -> torch.Tensor:
     """Always blocks, or ATen would ask for pinned memory, which a Python device cannot supply."""
+    if non_blocking and streams.current_capture():
+        options.pop("pin_memory", None)
+        return _copy(torch.empty_like(tensor, **options), tensor, non_blocking)
     return _redispatch("_to_copy", tensor, **options)
 
 
+@skipped_by_dynamo
 def _resize(tensor: torch.Tensor, size: list[int], **options: Any) -> torch.Tensor:
     needed = (tensor.storage_offset() + torch.Size(size).numel()) * tensor.element_size()
     old = on_host(tensor).untyped_storage()
