@@ -14,6 +14,6 @@ def builder(a5, pto_headers, tmp_path_factory):
 
 
 @pytest.fixture
-def chip(builder, poisoned_allocations):
+def chip(builder):
     with on_chip(builder) as target:
         yield target

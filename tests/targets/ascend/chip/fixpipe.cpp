@@ -56,7 +56,8 @@ uint64_t element(const Move& move, int64_t row, int64_t col) {
   const int64_t address = move.src.address + 4 * nz_index(row, col, move.src_stride, 16);
   double value = decode(move.src.type, get_bits(block.l0c.read(address, 4), 0, 32));
   if (move.relu && value < 0) value = 0;
-  const bool saturates = !core->control_bit(kFloatsOverflow);
+  // asc_copy_l0c2gm: the modes from int32 to fp16 have no infinity.
+  const bool saturates = !core->control_bit(kFloatsOverflow) || move.quant == DEQF16 || move.quant == VDEQF16;
   if (move.quant < DEQF16) return encode(move.type, value, Rounding::R, saturates);
 
   const auto of_column = [&] {

@@ -148,6 +148,7 @@ using vector_f4e2m1x2 = chip::Vector<float4_e2m1x2_t>;
 using vector_f4e1m2x2 = chip::Vector<float4_e1m2x2_t>;
 
 constexpr int CCE_VL = chip::kRegisterBytes;
+constexpr int ELE_CNT_B8 = 256, ELE_CNT_B16 = 128, ELE_CNT_B32 = 64;
 
 // clang-format off
 enum pipe_t { PIPE_S, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_ALL, PIPE_FIX };

@@ -6,13 +6,13 @@ import struct
 from unittest import mock
 
 import torch
+from targets.ascend.chip.build import runtime
 
 import pypto_ops
 from pypto_ops.ir.dtypes import SIGNED, UNSIGNED, DataType
 from pypto_ops.runtime import selection
 from pypto_ops.targets.ascend import AscendTarget
 from pypto_ops.targets.ascend.codegen import is_address
-from targets.ascend.chip.build import runtime
 
 _FORMATS = dict(zip((*SIGNED, *UNSIGNED, DataType.FP32, DataType.BOOL), "bhiqBHIQf?", strict=True))
 # As in the selftest: sums go in different orders, and exp is approximated differently.

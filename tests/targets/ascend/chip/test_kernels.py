@@ -16,7 +16,7 @@ SELFTEST_CALLS = [x for op in OPS for x in random.Random(0).sample(samples_of(op
 
 
 @pytest.mark.parametrize("sample", SELFTEST_CALLS, ids=str)
-def test_library_ops_and_their_gradients(chip, sample):
+def test_library_ops_and_their_gradients(chip, poisoned_allocations, sample):
     results = sample.run()
     assert chip.launches
     with pypto_ops.target("sim"):
@@ -28,7 +28,7 @@ def test_library_ops_and_their_gradients(chip, sample):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("graph", graphs.GRAPHS)
-def test_generated_kernels(chip, graph, dtype):
+def test_generated_kernels(chip, poisoned_allocations, graph, dtype):
     check_op(graphs.compiled(graph), graph, *graphs.inputs(dtype))
     assert chip.launches
 
