@@ -1,17 +1,12 @@
-import contextlib
-import os
 import shlex
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from targets.ascend.headers import HeaderCheck, clang
 
 import pypto_ops
-from pypto_ops.runtime.selection import target_named
-from pypto_ops.targets.ascend import executable
 from pypto_ops.targets.ascend.toolchain import pto_include
 
 FAKE_BISHENG = shlex.join([sys.executable, str(Path(__file__).with_name("fake_bisheng.py"))])
@@ -57,21 +52,3 @@ def fake_cann(tmp_path, monkeypatch):
     monkeypatch.setenv("FAKE_COMMANDS", str(tmp_path / "commands"))
     monkeypatch.setenv("FAKE_LAUNCHES", str(tmp_path / "launches"))
     return home
-
-
-@pytest.fixture
-def simulator(pto_headers, tmp_path_factory, monkeypatch):
-    """Runs launches on CPU tensors through the ascend target and PTO-ISA's CPU simulator."""
-    gxx = shlex.split(os.environ.get("PYPTO_TEST_GXX", "g++"))
-    require_compiler(gxx, "__GNUC__", 14, "needs g++ 14 or later: set PYPTO_TEST_GXX")
-    home = tmp_path_factory.getbasetemp()
-    monkeypatch.setenv("ASCEND_HOME_PATH", str(home))
-    monkeypatch.setenv("PYPTO_PTO_INCLUDE", str(pto_headers))
-    monkeypatch.setenv("PYPTO_BISHENG", f"{FAKE_BISHENG} --simulate")
-    monkeypatch.setenv("PYPTO_CACHE_DIR", str(home / "simulated"))
-    native = SimpleNamespace(_npu_getCurrentRawStream=lambda device: 0)
-    monkeypatch.setattr(executable, "npu", lambda: SimpleNamespace(device=contextlib.nullcontext))
-    monkeypatch.setattr(executable, "torch_npu", lambda: SimpleNamespace(_C=native))
-    monkeypatch.setattr(target_named("ascend"), "device_types", ("cpu",))
-    with pypto_ops.target("ascend"):
-        yield

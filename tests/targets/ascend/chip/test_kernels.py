@@ -13,6 +13,12 @@ from pypto_ops.cli.prebuild.samples import OPS, Operand, samples_of
 pytestmark = pytest.mark.slow
 
 SELFTEST_CALLS = [x for op in OPS for x in random.Random(0).sample(samples_of(op), 8)]
+# Where sim, or what we emit, is at odds with Ascend C's manual.
+DISAGREEMENTS = {
+    "check_scaled": "sim applies fixpipe's ReLU after the offset, and the chip before the scale",
+    "check_small_floats": "sim saturates a scaled fp8 result, where the chip gives NaN",
+    "check_bytes_by_row": "TROWEXPANDDIV takes bytes, but vdiv does not",
+}
 
 
 @pytest.mark.parametrize("sample", SELFTEST_CALLS, ids=str)
@@ -34,6 +40,8 @@ def test_generated_kernels(chip, poisoned_allocations, graph, dtype):
 
 
 @pytest.mark.parametrize("check", catalog.CHECKS)
-def test_every_op(chip, check):
+def test_every_op(chip, check, request):
+    if reason := DISAGREEMENTS.get(check.__name__):
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     check()
     assert chip.launches
