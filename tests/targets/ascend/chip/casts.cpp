@@ -61,8 +61,9 @@ void cast_lanes(Lanes dst, Lanes src, const Mask& mask, CastOptions options) {
     if (!mask.bits[(place(from_bits) - i % together) * from_bits / 8]) continue;
     const uint64_t bits = get_bits(src.data->bytes, place(from_bits), from_bits);
     set_bits(result.bytes, place(to_bits), to_bits,
-             is_float(from) || is_float(to) ? encode(to, decode(from, bits), options.rounding, clamps)
-                                            : from_integer(to, to_integer(from, bits), clamps));
+             is_float(from) || is_float(to)
+                 ? encode(to, decode(from, bits), options.rounding, clamps)
+                 : from_integer(to, to_integer(from, bits), clamps));
   }
   result.loaded_from = -1;
   *dst.data = result;
@@ -71,5 +72,6 @@ void cast_lanes(Lanes dst, Lanes src, const Mask& mask, CastOptions options) {
 void vtrc(Lanes dst, Lanes src, Rounding rounding, const Mask& mask, Mode mode) {
   REQUIRE(src.type >= F32 && src.type <= BF16, "vtrc does not take %s", name_of(src.type));
   use(src, mask.bits[0]);
-  fill(dst, mask, mode, [&](int i) { return encode(dst.type, round_to_integer(real_at(src, i), rounding)); });
+  fill(dst, mask, mode,
+       [&](int i) { return encode(dst.type, round_to_integer(real_at(src, i), rounding)); });
 }

@@ -19,7 +19,8 @@ namespace chip {
 #define REQUIRE(condition, ...) ((condition) ? void() : fail(__VA_ARGS__))
 
 inline void require_range(const char* what, int64_t value, int64_t least, int64_t most) {
-  REQUIRE(least <= value && value <= most, "%s is %ld, outside [%ld, %ld]", what, value, least, most);
+  REQUIRE(least <= value && value <= most, "%s is %ld, outside [%ld, %ld]", what, value, least,
+          most);
 }
 
 inline void require_multiple(const char* what, int64_t value, int64_t unit) {
@@ -93,7 +94,8 @@ struct Core {
   std::map<std::array<int, 3>, Clock> flags;  // those that are set, by their two pipes and id
   std::deque<Clock> signals[32];              // from the other cores of the block
   int arrivals[16] = {}, waits[16] = {}, barrier_modes[16] = {};
-  std::map<uint64_t, std::pair<uint64_t, uint32_t>> stores;  // MTE3's ranges of GM, with their times
+  std::map<uint64_t, std::pair<uint64_t, uint32_t>>
+      stores;  // MTE3's ranges of GM, with their times
 };
 
 struct Block {
@@ -103,7 +105,7 @@ struct Block {
   std::optional<Core> cores[3];
   Buffer l1, l0a, l0b, l0c, scales_a, scales_b, bias, fix_buffer;
   std::vector<bool> unit_flags;  // one for each fractal of L0C
-  Clock unit_clocks[2]{};  // of the last product and the last move that turned them over
+  Clock unit_clocks[2]{};        // of the last product and the last move that turned them over
   Clock barrier_clocks[16]{};
 };
 

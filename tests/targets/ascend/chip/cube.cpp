@@ -22,14 +22,16 @@ void load_fractals(Buffer& to, uint64_t dst, InL1 src, CHIP_FRACTALS, bool trans
   for (int k = 0; k < k_step; ++k) {
     for (int m = 0; m < m_step; ++m) {
       const int64_t fractal = (k_start + k) * src_stride + m_start + m;
-      const uint8_t* from = core->block.l1.read(src.address + kFractalBytes * fractal, kFractalBytes);
+      const uint8_t* from =
+          core->block.l1.read(src.address + kFractalBytes * fractal, kFractalBytes);
       if (!transposes) {
         uint8_t* place = to.write(dst + kFractalBytes * (k * dst_stride + m), kFractalBytes);
         std::memcpy(place, from, kFractalBytes);
         continue;
       }
       for (int i = 0; i < 16 * width; ++i) {
-        const int64_t index = nz_index(k * width + i % width, 16 * m + i / width, 16 * dst_stride, width);
+        const int64_t index =
+            nz_index(k * width + i % width, 16 * m + i / width, 16 * dst_stride, width);
         uint8_t* line = to.write(dst + index / width * 32, 32);
         set_bits(line, index % width, bits, get_bits(from, i, bits));
       }
@@ -57,13 +59,15 @@ std::vector<double> operand(Buffer& buffer, Buffer* scales, uint64_t address, Ty
   const int64_t height = is_vector ? 1 : round_up(lines, 16);
   require_multiple("a product's operand: the address", address, scales && bits == 8 ? 1024 : 512);
   const uint8_t* data = buffer.read(address, 32 * height * ceil_div(k, width));
-  const uint8_t* factors = scales ? scales->read(address / 16, round_up(lines, 16) * k / 32) : nullptr;
+  const uint8_t* factors =
+      scales ? scales->read(address / 16, round_up(lines, 16) * k / 32) : nullptr;
   std::vector<double> values(lines * k);
   for (int line = 0; line < lines; ++line) {
     for (int i = 0; i < k; ++i) {
       double& value = values[line * k + i];
       value = decode(type, get_bits(data, nz_index(line, i, height, width), bits));
-      if (scales) value *= decode(E8M0, factors[line / 16 * k / 2 + nz_index(line % 16, i / 32, 16, 2)]);
+      if (scales)
+        value *= decode(E8M0, factors[line / 16 * k / 2 + nz_index(line % 16, i / 32, 16, 2)]);
     }
   }
   return values;
@@ -73,7 +77,8 @@ bool has_product(Type c, Type a, Type b, bool is_mx) {
   const auto both = [&](Type x, Type y) { return (a == x || a == y) && (b == x || b == y); };
   if (c == S32) return both(S8, S8) && !is_mx;
   if (is_mx) return c == F32 && (both(E4M3, E5M2) || both(E2M1, E1M2));
-  return c == F32 && (both(E4M3, E5M2) || (a == b && (a == F32 || a == F16 || a == BF16 || a == HIF8)));
+  return c == F32 &&
+         (both(E4M3, E5M2) || (a == b && (a == F32 || a == F16 || a == BF16 || a == HIF8)));
 }
 
 // The pages on Mmad and MmadMx. They leave the order of a sum open, so it is rounded only once.
@@ -95,7 +100,8 @@ void product(InL0C c, InL0A a, InL0B b, int m, int k, int n, int unit_flag, bool
   pass_unit_flags(PIPE_M, unit_flag, address, m, n, height);
   const auto left = operand(block.l0a, is_mx ? &block.scales_a : nullptr, a.address, a.type, m, k,
                             m == 1 && !no_gemv);
-  const auto right = operand(block.l0b, is_mx ? &block.scales_b : nullptr, b.address, b.type, n, k, false);
+  const auto right =
+      operand(block.l0b, is_mx ? &block.scales_b : nullptr, b.address, b.type, n, k, false);
   const uint8_t* bias = nullptr;
   if (adds_bias && !clears) {
     require_multiple("a product's bias: the address", bias_address, 64);
@@ -107,7 +113,8 @@ void product(InL0C c, InL0A a, InL0B b, int m, int k, int n, int unit_flag, bool
       const int64_t index = nz_index(row, col, height, 16);
       uint64_t result = ~0ul;  // whole fractals are written, and the rest of them is undefined
       if (row < m && col < n) {
-        double sum = clears ? 0 : decode(c.type, bias ? get_bits(bias, col, 32) : get_bits(sums, index, 32));
+        double sum =
+            clears ? 0 : decode(c.type, bias ? get_bits(bias, col, 32) : get_bits(sums, index, 32));
         for (int i = 0; i < k; ++i) sum += left[row * k + i] * right[col * k + i];
         result = encode(c.type, sum, Rounding::R, true);
       }
@@ -144,8 +151,8 @@ void load_cbuf_to_cb_mx(uint64_t dst, InL1 src, CHIP_FRACTALS) {
   load_scales(core->block.scales_b, dst, src, FRACTALS);
 }
 
-void mad(InL0C c, InL0A a, InL0B b, int m, int k, int n, int unit_flag, bool no_gemv, bool adds_bias,
-         bool clears) {
+void mad(InL0C c, InL0A a, InL0B b, int m, int k, int n, int unit_flag, bool no_gemv,
+         bool adds_bias, bool clears) {
   product(c, a, b, m, k, n, unit_flag, no_gemv, adds_bias, clears, false);
 }
 

@@ -31,8 +31,9 @@ bool converts(uint64_t quant, Type from, Type to) {
 
 void start(const Move& move) {
   issue(PIPE_FIX);
-  REQUIRE(converts(move.quant, move.src.type, move.type), "fixpipe's mode %lu does not turn %s into %s",
-          move.quant, name_of(move.src.type), name_of(move.type));
+  REQUIRE(converts(move.quant, move.src.type, move.type),
+          "fixpipe's mode %lu does not turn %s into %s", move.quant, name_of(move.src.type),
+          name_of(move.type));
   require_multiple("fixpipe: the address in L0C", move.src.address, 64);
   require_range("fixpipe: nSize", move.n, 0, 4095);
   require_range("fixpipe: mSize", move.m, 0, move.to_nd ? 8192 : 65535);
@@ -40,8 +41,10 @@ void start(const Move& move) {
   require_range("fixpipe: the ReLU mode", move.relu, 0, 1);
   if (move.to_nd || move.to_dn) {
     REQUIRE(!move.splits, "fixpipe splits channels only into NZ");
-    REQUIRE(field(core->matrices.get(), 0, 16) == 1, "a move of several matrices has no host version");
-    REQUIRE(!move.to_dn || core->channels.get() >> 48 == 1, "a move that skips rows has no host version");
+    REQUIRE(field(core->matrices.get(), 0, 16) == 1,
+            "a move of several matrices has no host version");
+    REQUIRE(!move.to_dn || core->channels.get() >> 48 == 1,
+            "a move that skips rows has no host version");
   } else {
     require_multiple("fixpipe into NZ: nSize", move.n, move.splits ? 8 : 16);
   }
@@ -57,7 +60,8 @@ uint64_t element(const Move& move, int64_t row, int64_t col) {
   double value = decode(move.src.type, get_bits(block.l0c.read(address, 4), 0, 32));
   if (move.relu && value < 0) value = 0;
   // asc_copy_l0c2gm: the modes from int32 to fp16 have no infinity.
-  const bool saturates = !core->control_bit(kFloatsOverflow) || move.quant == DEQF16 || move.quant == VDEQF16;
+  const bool saturates =
+      !core->control_bit(kFloatsOverflow) || move.quant == DEQF16 || move.quant == VDEQF16;
   if (move.quant < DEQF16) return encode(move.type, value, Rounding::R, saturates);
 
   const auto of_column = [&] {
@@ -81,7 +85,8 @@ void drain(const Move& move, int64_t row, int64_t col, int64_t m, int64_t n, Put
   const int64_t width = move.width(), lines = move.to_nd ? m : move.to_dn ? n : ceil_div(n, width);
   const int64_t length = move.to_nd ? n : move.to_dn ? m : m * width;
   REQUIRE(lines <= 1 || length <= move.dst_stride,
-          "fixpipe writes lines of %ld elements %ld apart, so they overlap", length, move.dst_stride);
+          "fixpipe writes lines of %ld elements %ld apart, so they overlap", length,
+          move.dst_stride);
   for (int64_t i = 0; i < m; ++i) {
     for (int64_t j = 0; j < n; ++j) {
       // The last 16 columns of bytes have nothing to merge with.
@@ -128,7 +133,8 @@ void copy_matrix_cc_to_gm(InGm dst, InL0C src, uint64_t shape, uint64_t options)
   });
 }
 
-#define MOVE src, dst.type, n, m, dst_stride, src_stride, unit_flag, quant, relu, splits, to_nd, to_dn
+#define MOVE \
+  src, dst.type, n, m, dst_stride, src_stride, unit_flag, quant, relu, splits, to_nd, to_dn
 
 void copy_matrix_cc_to_cbuf(InL1 dst, InL0C src, int, int n, int m, uint32_t dst_stride,
                             int src_stride, int, CHIP_FIXPIPE) {
@@ -144,8 +150,10 @@ void copy_matrix_cc_to_ub(InUb dst, InL0C src, int, int n, int m, uint32_t dst_s
   REQUIRE(!clip_relu, "a clipped ReLU has no host version");
   REQUIRE(core->block.vector_count, "a move from L0C to the UB needs vector cores");
   start(move);
-  if (to_nd) require_multiple("from L0C to the UB, the bytes of an ND row", n * size_of(dst.type), 32);
-  if (to_dn) require_multiple("from L0C to the UB, the bytes of a DN column", m * size_of(dst.type), 32);
+  if (to_nd)
+    require_multiple("from L0C to the UB, the bytes of an ND row", n * size_of(dst.type), 32);
+  if (to_dn)
+    require_multiple("from L0C to the UB, the bytes of a DN column", m * size_of(dst.type), 32);
   const auto ub = [](int index) -> Buffer& { return core->block.cores[1 + index]->ub; };
   if (!dual) return drain_into(ub(subblock), dst.address, move, 0, 0, m, n);
 

@@ -67,7 +67,8 @@ void create_cbuf_matrix(InL1, int64_t config, Scalar);
 void create_cbuf_matrix_bf16(InL1, int64_t config, Scalar);
 
 // cube.cpp
-#define CHIP_FRACTALS int m_start, int k_start, int m_step, int k_step, int src_stride, int dst_stride
+#define CHIP_FRACTALS \
+  int m_start, int k_start, int m_step, int k_step, int src_stride, int dst_stride
 void load_cbuf_to_ca(InL0A, InL1, CHIP_FRACTALS, bool transposes);
 void load_cbuf_to_cb(InL0B, InL1, CHIP_FRACTALS, bool transposes);
 void load_cbuf_to_ca_s4(InL0A, InL1, CHIP_FRACTALS, bool transposes);
@@ -101,6 +102,7 @@ void ppack(Mask&, Mask, Half), punpack(Mask&, Mask, Half);
 void pintlv_b8(Mask&, Mask&, Mask, Mask), pdintlv_b8(Mask&, Mask&, Mask, Mask);
 void pintlv_b16(Mask&, Mask&, Mask, Mask), pdintlv_b16(Mask&, Mask&, Mask, Mask);
 void pintlv_b32(Mask&, Mask&, Mask, Mask), pdintlv_b32(Mask&, Mask&, Mask, Mask);
+void movvp(Mask&, Lanes, int16_t part);
 void plds(Mask&, InUb, int32_t bytes, Dist, PostUpdate = {});
 void psts(const Mask&, InUb, int32_t bytes, Dist, PostUpdate = {});
 
@@ -115,6 +117,7 @@ void vldas(Unaligned&, InUb), vldus(Lanes, Unaligned&, InUb, int32_t step = 0, P
 void vstus(Unaligned&, uint32_t count, Lanes, InUb, PostUpdate = {});
 void vstas(Unaligned&, InUb, int32_t offset, PostUpdate = {});
 void vstur(Unaligned&, Lanes, InUb, PostUpdate), vstar(Unaligned&, InUb);
+void pstu(Unaligned&, const Mask&, InUb);
 void sprclr(Spr), sprsts(Spr, InUb, int32_t bytes);
 int64_t get_ar();
 void vgather2(Lanes, InUb, Lanes index, const Mask&);
@@ -139,8 +142,8 @@ CHIP_BINARY(vshr) CHIP_BINARY(vmula) CHIP_BINARY(vmadd) CHIP_BINARY(vprelu) CHIP
 CHIP_WITH_SCALAR(vadds) CHIP_WITH_SCALAR(vmuls) CHIP_WITH_SCALAR(vmaxs) CHIP_WITH_SCALAR(vmins)
 CHIP_WITH_SCALAR(vshls) CHIP_WITH_SCALAR(vshrs) CHIP_WITH_SCALAR(vlrelu) CHIP_WITH_SCALAR(vaxpy)
 CHIP_COMPARE(eq) CHIP_COMPARE(ne) CHIP_COMPARE(lt) CHIP_COMPARE(le) CHIP_COMPARE(gt) CHIP_COMPARE(ge)
-// clang-format on
-void vexpdif(Lanes, Lanes, Lanes, const Mask&, Part);
+    // clang-format on
+    void vexpdif(Lanes, Lanes, Lanes, const Mask&, Part);
 void vmull(Lanes low, Lanes high, Lanes, Lanes, const Mask&);
 void vaddc(Mask& carry, Lanes, Lanes, Lanes, Mask), vsubc(Mask& carry, Lanes, Lanes, Lanes, Mask);
 void vaddcs(Mask& carry, Lanes, Lanes, Lanes, Mask carry_in, Mask);
@@ -153,7 +156,7 @@ void vmov(Lanes, Lanes), vmov(Lanes, Lanes, const Mask&, Mode);
 void vsel(Lanes, Lanes, Lanes, const Mask&), vselr(Lanes, Lanes, Lanes index);
 void vintlv(Lanes, Lanes, Lanes, Lanes), vdintlv(Lanes, Lanes, Lanes, Lanes);
 void vpack(Lanes, Lanes, Half, Mode = {}), vunpack(Lanes, Lanes, Half);
-void vsqz(Lanes, Lanes, const Mask&, Stored);
+void vsqz(Lanes, Lanes, const Mask&, Stored), vusqz(Lanes, const Mask&);
 void chistv2(Lanes, Lanes, const Mask&, Bins), dhistv2(Lanes, Lanes, const Mask&, Bins);
 
 // casts.cpp
@@ -176,6 +179,11 @@ void vcvt(Lanes dst, Lanes src, const Mask& mask, Options... options) {
   (all.take(options), ...);
   cast_lanes(dst, src, mask, all);
 }
+
+#define vcvt_s42f16 vcvt
+#define vcvt_s42bf16 vcvt
+#define vcvt_s42s16 vcvt
+#define vcvt_f162s4 vcvt
 
 // sort.cpp
 void vbitsort(InUb dst, InUb scores, InUb indices, int repeats);

@@ -9,7 +9,9 @@ namespace chip {
 
 inline int count_of(Lanes x) { return kRegisterBytes / size_of(x.type); }
 inline bool is_on(const Mask& mask, Lanes x, int lane) { return mask.bits[lane * size_of(x.type)]; }
-inline uint64_t bits_at(Lanes x, int lane) { return get_bits(x.data->bytes, lane, 8 * size_of(x.type)); }
+inline uint64_t bits_at(Lanes x, int lane) {
+  return get_bits(x.data->bytes, lane, 8 * size_of(x.type));
+}
 inline double real_at(Lanes x, int lane) { return decode(x.type, bits_at(x, lane)); }
 inline int64_t integer_at(Lanes x, int lane) { return to_integer(x.type, bits_at(x, lane)); }
 
@@ -50,7 +52,8 @@ struct Broadcast {
 // The address of an access, which is `bytes` on from the pointer unless those are a post-update.
 inline int64_t step(InUb pointer, int64_t bytes, PostUpdate post, int alignment) {
   issue(PIPE_V);
-  require_multiple("the address of a register's load or store", pointer.address + (post ? 0 : bytes), alignment);
+  require_multiple("the address of a register's load or store",
+                   pointer.address + (post ? 0 : bytes), alignment);
   if (!post) return pointer.address + bytes;
   const uint64_t next = pointer.address + bytes;
   std::memcpy(pointer.variable, &next, sizeof(next));

@@ -34,7 +34,8 @@ const uint64_t* arguments;
 std::string failure;
 
 std::string name_of(const Core& core) {
-  const std::string kind = core.is_cube() ? "cube core" : "vector core " + std::to_string(core.place - 1);
+  const std::string kind =
+      core.is_cube() ? "cube core" : "vector core " + std::to_string(core.place - 1);
   return "block " + std::to_string(core.block.index) + ", " + kind;
 }
 
@@ -89,7 +90,7 @@ std::deque<Block> blocks;
 
 // A register's load may run past the 248 KiB that a kernel has, into the 8 KiB that are reserved.
 Core::Core(Block& block, int place)
-    : block(block), place(place), ub("the UB", place ? 248 * kKiB : 0, 8 * kKiB) {}
+    : block(block), place(place), ub("the UB", place ? 248 * kKiB : 0, place, 8 * kKiB) {}
 
 Block::Block(int index, bool has_cube, int vector_count)
     : index(index),
@@ -131,7 +132,8 @@ extern "C" const char* launch(int block_count, Entry cube, Entry vector, const u
   arguments = cells;
   failure.clear();
   allocations.clear();
-  for (int i = 0; i < allocation_count; ++i) allocations.push_back({bounds[2 * i], bounds[2 * i + 1]});
+  for (int i = 0; i < allocation_count; ++i)
+    allocations.push_back({bounds[2 * i], bounds[2 * i + 1]});
   std::deque<Task> tasks;
   for (int index = 0; index < block_count; ++index) {
     for (auto& each : blocks.emplace_back(index, cube, !vector ? 0 : cube ? 2 : 1).cores) {

@@ -26,11 +26,14 @@ Mask first_lanes(int size, uint32_t& count) {
 }
 
 Mask from_vector_mask(int size) {
-  return mask_of([&](int i) { return field(core->mask_halves[i / size / 64].get(), i / size % 64, 1); });
+  return mask_of(
+      [&](int i) { return field(core->mask_halves[i / size / 64].get(), i / size % 64, 1); });
 }
 
 void interleave(int size, Mask& low, Mask& high, const Mask& a, const Mask& b) {
-  const auto bit = [&](int i) { return (i / size % 2 ? b : a).bits[i / size / 2 * size + i % size]; };
+  const auto bit = [&](int i) {
+    return (i / size % 2 ? b : a).bits[i / size / 2 * size + i % size];
+  };
   low = mask_of(bit);
   high = mask_of([&](int i) { return bit(i + kRegisterBytes); });
 }
@@ -43,10 +46,10 @@ void deinterleave(int size, Mask& even, Mask& odd, const Mask& a, const Mask& b)
 
 }  // namespace
 
-#define FOR_WIDTH(bits)                                                                     \
-  Mask pset_b##bits(Pattern pattern) { return patterned(bits / 8, pattern); }               \
-  Mask pge_b##bits(Pattern pattern) { return patterned(bits / 8, pattern); }                \
-  Mask plt_b##bits(uint32_t& count, PostUpdate) { return first_lanes(bits / 8, count); }    \
+#define FOR_WIDTH(bits)                                                                       \
+  Mask pset_b##bits(Pattern pattern) { return patterned(bits / 8, pattern); }                 \
+  Mask pge_b##bits(Pattern pattern) { return patterned(bits / 8, pattern); }                  \
+  Mask plt_b##bits(uint32_t& count, PostUpdate) { return first_lanes(bits / 8, count); }      \
   void pintlv_b##bits(Mask& x, Mask& y, Mask a, Mask b) { interleave(bits / 8, x, y, a, b); } \
   void pdintlv_b##bits(Mask& x, Mask& y, Mask a, Mask b) { deinterleave(bits / 8, x, y, a, b); }
 FOR_WIDTH(8)
@@ -82,6 +85,17 @@ void ppack(Mask& dst, Mask a, Half part) {
 
 void punpack(Mask& dst, Mask a, Half part) {
   dst = mask_of([&](int i) { return i % 2 == 0 && a.bits[128 * part + i / 2]; });
+}
+
+// The page on MaskGenWithRegTensor: one part of the register holds a bit for each lane.
+void movvp(Mask& dst, Lanes src, int16_t part) {
+  const int size = size_of(src.type);
+  require_range("movvp: the part", part, 0, 8 * size - 1);
+  use(src);
+  dst = mask_of([&](int i) {
+    const int bit = part * count_of(src) + i / size;
+    return src.data->bytes[bit / 8] >> bit % 8 & 1;
+  });
 }
 
 // The pages on LoadAlign and StoreAlign for masks

@@ -93,13 +93,11 @@ const uint8_t* Buffer::read(int64_t address, int64_t count) {
 uint8_t* Buffer::write(int64_t address, int64_t count) {
   const uint8_t* bytes = peek(address, count);
   REQUIRE(address + count <= size_, "%ld bytes at %#lx are outside %s", count, address, name_);
-  int owner = 0;
-  for (const auto& other : core->block.cores) owner = other && &other->ub == this ? other->place : owner;
   for (int64_t block = address / kBlockBytes; block * kBlockBytes < address + count; ++block) {
     History& last = history_[block];
     require_written(last, block, "writes");
     for (int pipe = 0; pipe < kPipes; ++pipe) {
-      const int reader = owner * kPipes + pipe;
+      const int reader = owner_ * kPipes + pipe;
       REQUIRE(reader == current.actor || last.read_at[pipe] <= known()[reader],
               "pipe %s writes %s at %#lx, and nothing makes it wait for the read by pipe %s",
               name_of(current.pipe), name_, block * kBlockBytes, name_of(pipe_t(pipe)));
@@ -129,7 +127,8 @@ void store_global(uint64_t address, const uint8_t* bytes, int64_t count) {
   const Type type = std::array{F32, F16, S16, S32, S8, BF16}[code - 1];
   const int bits = bits_of(type);
   for (int64_t i = 0; i < count / size_of(type); ++i) {
-    const double sum = decode(type, get_bits(place, i, bits)) + decode(type, get_bits(bytes, i, bits));
+    const double sum =
+        decode(type, get_bits(place, i, bits)) + decode(type, get_bits(bytes, i, bits));
     set_bits(place, i, bits, encode(type, sum));
   }
 }

@@ -32,9 +32,9 @@ const char* name_of(pipe_t);
 
 class Buffer {
  public:
-  // `spare` bytes after the end can be read but not written.
-  Buffer(const char* name, int64_t size, int64_t spare = 0)
-      : name_(name), size_(size), spare_(spare) {}
+  // `owner` is the place of the core that reads it. `spare` bytes after the end are read-only.
+  Buffer(const char* name, int64_t size, int owner = 0, int64_t spare = 0)
+      : name_(name), owner_(owner), size_(size), spare_(spare) {}
 
   const uint8_t* read(int64_t address, int64_t count);
   uint8_t* write(int64_t address, int64_t count);
@@ -43,7 +43,7 @@ class Buffer {
   void release() { bytes_ = std::vector<uint8_t>(), history_ = std::vector<History>(); }
 
  private:
-  // The last accesses of a 32-byte block. Only the buffer's own core reads it.
+  // The last accesses of a 32-byte block.
   struct History {
     uint32_t written_at, read_at[kPipes];
     uint8_t writer;
@@ -53,6 +53,7 @@ class Buffer {
   void require_written(const History&, int64_t block, const char* verb) const;
 
   const char* name_;
+  int owner_;
   int64_t size_, spare_;
   std::vector<uint8_t> bytes_;
   std::vector<History> history_;

@@ -70,7 +70,8 @@ uint64_t encode_float(Type type, double value, Rounding rounding, bool saturates
   if (value == 0) return sign;
   if (std::isfinite(value)) {
     const int exponent = std::max(std::ilogb(value), 1 - format.bias);
-    const double steps = round_to_integer(std::ldexp(value, format.mantissa_bits - exponent), rounding);
+    const double steps =
+        round_to_integer(std::ldexp(value, format.mantissa_bits - exponent), rounding);
     const uint64_t bits =
         (uint64_t(exponent + format.bias - 1) << format.mantissa_bits) + uint64_t(std::abs(steps));
     if (bits <= format.largest) return sign | bits;
@@ -83,9 +84,9 @@ uint64_t encode_float(Type type, double value, Rounding rounding, bool saturates
 }  // namespace
 
 const char* name_of(Type type) {
-  static const char* const kNames[] = {"int8",   "uint8", "int16",  "uint16", "int32", "uint32",
-                                       "int64",  "uint64", "int4",  "fp32",   "fp16",  "bf16",
-                                       "e4m3",   "e5m2",  "e8m0",   "hif8",   "e2m1",  "e1m2"};
+  static const char* const kNames[] = {"int8",  "uint8",  "int16", "uint16", "int32", "uint32",
+                                       "int64", "uint64", "int4",  "fp32",   "fp16",  "bf16",
+                                       "e4m3",  "e5m2",   "e8m0",  "hif8",   "e2m1",  "e1m2"};
   return kNames[type];
 }
 

@@ -96,14 +96,14 @@ struct Scalar {
 };
 
 // `variable` is the caller's own pointer, which a post-update advances.
-#define CHIP_POINTER(Name, space)                                                      \
-  struct Name {                                                                        \
-    template <class T>                                                                 \
-    Name(space T* const& p)                                                            \
+#define CHIP_POINTER(Name, space)                                                          \
+  struct Name {                                                                            \
+    template <class T>                                                                     \
+    Name(space T* const& p)                                                                \
         : address(uint64_t(p)), type(kTypeOf<std::remove_cv_t<T>>), variable((void*)&p) {} \
-    uint64_t address;                                                                  \
-    Type type;                                                                         \
-    void* variable;                                                                    \
+    uint64_t address;                                                                      \
+    Type type;                                                                             \
+    void* variable;                                                                        \
   }
 CHIP_POINTER(InGm, __gm__);
 CHIP_POINTER(InUb, __ubuf__);

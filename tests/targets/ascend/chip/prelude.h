@@ -12,7 +12,7 @@
 #define __CCE_AICORE__
 #define __NPU_ARCH__ 3510
 #define PTO_COMM_NOT_SUPPORTED
-#define _DEBUG  // turns on PTO-ISA's own assertions
+#define _DEBUG               // turns on PTO-ISA's own assertions
 #define __PTO_TPRINT_A2A3__  // leaves out the printing of tiles, which is not standard C++
 
 #define __global__

@@ -18,7 +18,8 @@ constexpr uint32_t kWords = set_of(S16, U16, S32, U32, S64, U64), kBf16 = set_of
 constexpr uint32_t kSigned = kFloats | set_of(S8, S16, S32, S64);
 constexpr uint32_t kAll = kFloats | kBf16 | kBytes | kWords, kAny = ~0u;
 
-void begin(const char* name, uint32_t types, const Mask& mask, std::initializer_list<Lanes> sources) {
+void begin(const char* name, uint32_t types, const Mask& mask,
+           std::initializer_list<Lanes> sources) {
   for (Lanes x : sources) {
     REQUIRE(types >> x.type & 1, "%s does not take %s", name, name_of(x.type));
     use(x, mask.bits[0]);
@@ -26,7 +27,8 @@ void begin(const char* name, uint32_t types, const Mask& mask, std::initializer_
 }
 
 uint64_t rounded(Type type, double value) {
-  const bool saturates = core->control_bit(kGlobalSaturation) && !core->control_bit(kFloatsOverflow);
+  const bool saturates =
+      core->control_bit(kGlobalSaturation) && !core->control_bit(kFloatsOverflow);
   return encode(type, value, Rounding::R, saturates && type == F16);
 }
 
@@ -40,11 +42,13 @@ __int128 whole_at(Lanes x, int lane) {
 
 // Applies `f` to the lanes of `a`, `b` and `dst`, as doubles or as integers.
 template <class F>
-void map(const char* name, uint32_t types, Lanes dst, Lanes a, Lanes b, const Mask& mask, Mode mode, F f) {
+void map(const char* name, uint32_t types, Lanes dst, Lanes a, Lanes b, const Mask& mask, Mode mode,
+         F f) {
   begin(name, types, mask, {a, b});
   REQUIRE(dst.type == a.type && a.type == b.type, "%s takes registers of one dtype", name);
   fill(dst, mask, mode, [&](int i) {
-    if (is_float(dst.type)) return rounded(dst.type, f(real_at(a, i), real_at(b, i), real_at(dst, i)));
+    if (is_float(dst.type))
+      return rounded(dst.type, f(real_at(a, i), real_at(b, i), real_at(dst, i)));
     return rounded(dst.type, f(whole_at(a, i), whole_at(b, i), whole_at(dst, i)));
   });
 }
@@ -55,7 +59,8 @@ void map_flushing(const char* name, Lanes dst, Lanes a, Lanes b, const Mask& mas
   begin(name, kFloats, mask, {a, b});
   const Type type = dst.type;
   fill(dst, mask, mode, [&](int i) {
-    const double exact = f(flush_subnormal(type, real_at(a, i)), flush_subnormal(type, real_at(b, i)));
+    const double exact =
+        f(flush_subnormal(type, real_at(a, i)), flush_subnormal(type, real_at(b, i)));
     return rounded(type, flush_subnormal(type, decode(type, rounded(type, exact))));
   });
 }
@@ -68,7 +73,8 @@ void map_bits(Lanes dst, Lanes a, Lanes b, const Mask& mask, Mode mode, F f) {
 }
 
 // A negative count shifts the other way.
-void shift_left(Lanes dst, Lanes a, const Mask& mask, Mode mode, std::function<int64_t(int)> count) {
+void shift_left(Lanes dst, Lanes a, const Mask& mask, Mode mode,
+                std::function<int64_t(int)> count) {
   begin("a shift", kBytes | kWords, mask, {a});
   fill(dst, mask, mode, [&](int i) {
     const int by = std::clamp<int64_t>(count(i), -64, 64);
@@ -93,7 +99,8 @@ void compare(Mask& dst, Lanes a, Lanes b, const Mask& mask, F f) {
   begin("a comparison", kAll, mask, {a, b});
   Mask result;
   for (int i = 0; i < count_of(a); ++i) {
-    const bool holds = is_float(a.type) ? f(real_at(a, i), real_at(b, i)) : f(whole_at(a, i), whole_at(b, i));
+    const bool holds =
+        is_float(a.type) ? f(real_at(a, i), real_at(b, i)) : f(whole_at(a, i), whole_at(b, i));
     result.bits[i * size_of(a.type)] = holds && is_on(mask, a, i);
   }
   dst = result;
@@ -124,7 +131,9 @@ uint64_t sum(Type type, Lanes src, const Mask& mask, int first, int count) {
 
 void sum_groups(const char* name, Lanes dst, Lanes src, const Mask& mask, int group) {
   begin(name, kFloats | kWords, mask, {src});
-  fill(dst, [&](int i) { return i * group < count_of(src) ? sum(dst.type, src, mask, i * group, group) : 0; });
+  fill(dst, [&](int i) {
+    return i * group < count_of(src) ? sum(dst.type, src, mask, i * group, group) : 0;
+  });
 }
 
 // The extreme of some lanes, and the first lane that has it. `sign` is -1 for the smallest.
@@ -156,30 +165,32 @@ void reduce_blocks(const char* name, Lanes dst, Lanes src, const Mask& mask, dou
 // In a formula, `a` and `b` are the operands and `d` is the destination.
 #define FORMULA(formula) \
   [](auto a, [[maybe_unused]] auto b, [[maybe_unused]] auto d) -> decltype(a) { return formula; }
-#define UNARY(name, types, formula)                               \
-  void name(Lanes dst, Lanes src, const Mask& mask, Mode mode) {  \
+#define UNARY(name, types, formula)                                 \
+  void name(Lanes dst, Lanes src, const Mask& mask, Mode mode) {    \
     map(#name, types, dst, src, src, mask, mode, FORMULA(formula)); \
   }
-#define BINARY(name, types, formula)                                     \
+#define BINARY(name, types, formula)                                    \
   void name(Lanes dst, Lanes x, Lanes y, const Mask& mask, Mode mode) { \
     map(#name, types, dst, x, y, mask, mode, FORMULA(formula));         \
   }
-#define WITH_SCALAR(name, types, formula)                                             \
-  void name(Lanes dst, Lanes x, Scalar y, const Mask& mask, Mode mode) {              \
+#define WITH_SCALAR(name, types, formula)                                                \
+  void name(Lanes dst, Lanes x, Scalar y, const Mask& mask, Mode mode) {                 \
     map(#name, types, dst, x, Broadcast(x.type, y).lanes, mask, mode, FORMULA(formula)); \
   }
-#define FLUSHING(name, function)                                                        \
-  void name(Lanes dst, Lanes src, const Mask& mask, Mode mode) {                        \
+#define FLUSHING(name, function)                                                                  \
+  void name(Lanes dst, Lanes src, const Mask& mask, Mode mode) {                                  \
     map_flushing(#name, dst, src, src, mask, mode, [](double a, double) { return function(a); }); \
   }
 #define BITWISE(name, Function)                                         \
   void name(Lanes dst, Lanes x, Lanes y, const Mask& mask, Mode mode) { \
     map_bits(dst, x, y, mask, mode, Function());                        \
   }
-#define COMPARE(name, Function)                                                                  \
-  void vcmp_##name(Mask& dst, Lanes x, Lanes y, const Mask& mask) { compare(dst, x, y, mask, Function()); } \
-  void vcmps_##name(Mask& dst, Lanes x, Scalar y, const Mask& mask) {                            \
-    compare(dst, x, Broadcast(x.type, y).lanes, mask, Function());                               \
+#define COMPARE(name, Function)                                       \
+  void vcmp_##name(Mask& dst, Lanes x, Lanes y, const Mask& mask) {   \
+    compare(dst, x, y, mask, Function());                             \
+  }                                                                   \
+  void vcmps_##name(Mask& dst, Lanes x, Scalar y, const Mask& mask) { \
+    compare(dst, x, Broadcast(x.type, y).lanes, mask, Function());    \
   }
 
 // clang-format off
@@ -269,13 +280,31 @@ void vsubcs(Mask& carry, Lanes dst, Lanes x, Lanes y, Mask carry_in, Mask mask) 
   add_with_carry(carry, dst, x, y, ~0u, carry_in, mask);
 }
 
-void vaddc(Mask& carry, Lanes dst, Lanes x, Lanes y, Mask mask) { vaddcs(carry, dst, x, y, Mask(), mask); }
-void vsubc(Mask& carry, Lanes dst, Lanes x, Lanes y, Mask mask) { vsubcs(carry, dst, x, y, mask, mask); }
+void vaddc(Mask& carry, Lanes dst, Lanes x, Lanes y, Mask mask) {
+  vaddcs(carry, dst, x, y, Mask(), mask);
+}
+void vsubc(Mask& carry, Lanes dst, Lanes x, Lanes y, Mask mask) {
+  vsubcs(carry, dst, x, y, mask, mask);
+}
 
-void vcadd(Lanes dst, Lanes src, const Mask& mask, Mode) { sum_groups("vcadd", dst, src, mask, count_of(src)); }
-void vcgadd(Lanes dst, Lanes src, const Mask& mask, Mode) { sum_groups("vcgadd", dst, src, mask, count_of(src) / 8); }
-void vcpadd(Lanes dst, Lanes src, const Mask& mask, Mode) { sum_groups("vcpadd", dst, src, mask, 2); }
-void vcmax(Lanes dst, Lanes src, const Mask& mask, Mode) { reduce_whole("vcmax", dst, src, mask, 1); }
-void vcmin(Lanes dst, Lanes src, const Mask& mask, Mode) { reduce_whole("vcmin", dst, src, mask, -1); }
-void vcgmax(Lanes dst, Lanes src, const Mask& mask, Mode) { reduce_blocks("vcgmax", dst, src, mask, 1); }
-void vcgmin(Lanes dst, Lanes src, const Mask& mask, Mode) { reduce_blocks("vcgmin", dst, src, mask, -1); }
+void vcadd(Lanes dst, Lanes src, const Mask& mask, Mode) {
+  sum_groups("vcadd", dst, src, mask, count_of(src));
+}
+void vcgadd(Lanes dst, Lanes src, const Mask& mask, Mode) {
+  sum_groups("vcgadd", dst, src, mask, count_of(src) / 8);
+}
+void vcpadd(Lanes dst, Lanes src, const Mask& mask, Mode) {
+  sum_groups("vcpadd", dst, src, mask, 2);
+}
+void vcmax(Lanes dst, Lanes src, const Mask& mask, Mode) {
+  reduce_whole("vcmax", dst, src, mask, 1);
+}
+void vcmin(Lanes dst, Lanes src, const Mask& mask, Mode) {
+  reduce_whole("vcmin", dst, src, mask, -1);
+}
+void vcgmax(Lanes dst, Lanes src, const Mask& mask, Mode) {
+  reduce_blocks("vcgmax", dst, src, mask, 1);
+}
+void vcgmin(Lanes dst, Lanes src, const Mask& mask, Mode) {
+  reduce_blocks("vcgmin", dst, src, mask, -1);
+}

@@ -110,7 +110,8 @@ void vlds(Lanes dst, InUb src, int32_t offset, Dist dist, PostUpdate post) {
 }
 
 void vlds(Lanes even, Lanes odd, InUb src, int32_t offset, Dist dist, PostUpdate post) {
-  require_range("vlds into two registers: the distribution", int(dist), int(DINTLV_B8()), int(DINTLV_B32()));
+  require_range("vlds into two registers: the distribution", int(dist), int(DINTLV_B8()),
+                int(DINTLV_B32()));
   const int size = 1 << (int(dist) - int(DINTLV_B8()));
   const int64_t address = step(src, int64_t(offset) * size_of(src.type), post, 32);
   load(even, address, {size, 2, 1, size, 32});
@@ -181,6 +182,15 @@ void vstus(Unaligned& rest, uint32_t count, Lanes src, InUb dst, PostUpdate post
   store_unaligned(rest, src, step(dst, bytes, post, 1), bytes);
 }
 
+// Stores a bit for each lane, whose size is that of the pointer's elements.
+void pstu(Unaligned& rest, const Mask& mask, InUb dst) {
+  const int size = size_of(dst.type), bytes = 32 / size;
+  vector_u8 packed;
+  std::memset(packed.bytes, 0, bytes);
+  for (int i = 0; i < 8 * bytes; ++i) packed.bytes[i / 8] |= mask.bits[i * size] << i % 8;
+  store_unaligned(rest, packed, step(dst, bytes, POST_UPDATE, 1), bytes);
+}
+
 void vstas(Unaligned& rest, InUb dst, int32_t offset, PostUpdate post) {
   flush(rest, step(dst, int64_t(offset) * size_of(dst.type), post, 1));
 }
@@ -226,7 +236,8 @@ void vscatter(Lanes src, InUb base, Lanes index, const Mask& mask) {
   std::set<uint64_t> seen;
   for (int i = 0; i < kRegisterBytes / lane; ++i) {
     if (!mask.bits[i * lane]) continue;
-    REQUIRE(seen.insert(bits_at(index, i)).second, "vscatter has index %lu twice", bits_at(index, i));
+    REQUIRE(seen.insert(bits_at(index, i)).second, "vscatter has index %lu twice",
+            bits_at(index, i));
     store(first + size * bits_at(index, i), src.data->bytes + i * lane, size);
   }
 }

@@ -11,7 +11,9 @@ void shuffle(Lanes x, Lanes y, Lanes a, Lanes b, Source source) {
   use(a);
   Register both[2] = {*a.data, *b.data};
   const int count = count_of(x);
-  const auto lane = [&](int i) { return bits_at({&both[source(i) / count], x.type}, source(i) % count); };
+  const auto lane = [&](int i) {
+    return bits_at({&both[source(i) / count], x.type}, source(i) % count);
+  };
   fill(x, lane);
   fill(y, [&](int i) { return lane(count + i); });
 }
@@ -23,7 +25,8 @@ void count_bytes(Lanes dst, Lanes src, const Mask& mask, Bins bins, bool is_cumu
     const int bin = 128 * bins + i;
     uint64_t count = bits_at(dst, i);
     for (int j = 0; j < kRegisterBytes; ++j) {
-      count += mask.bits[j] && (is_cumulative ? src.data->bytes[j] <= bin : src.data->bytes[j] == bin);
+      count +=
+          mask.bits[j] && (is_cumulative ? src.data->bytes[j] <= bin : src.data->bytes[j] == bin);
     }
     return count;
   });
@@ -47,7 +50,8 @@ void vdup(Lanes dst, Scalar value, const Mask& mask, Mode mode) {
 
 void vdup(Lanes dst, Lanes src, const Mask& mask, Position position, Mode mode) {
   use(src);
-  fill(dst, mask, mode, [&](int) { return bits_at(src, position == POS_LOWEST ? 0 : count_of(src) - 1); });
+  fill(dst, mask, mode,
+       [&](int) { return bits_at(src, position == POS_LOWEST ? 0 : count_of(src) - 1); });
 }
 
 void vmov(Lanes dst, Lanes src) { *dst.data = *src.data; }
@@ -96,5 +100,15 @@ void vsqz(Lanes dst, Lanes src, const Mask& mask, Stored stored) {
   fill(dst, [&](int i) { return kept[i]; });
 }
 
-void chistv2(Lanes dst, Lanes src, const Mask& mask, Bins bins) { count_bytes(dst, src, mask, bins, true); }
-void dhistv2(Lanes dst, Lanes src, const Mask& mask, Bins bins) { count_bytes(dst, src, mask, bins, false); }
+// Each lane counts the lanes before it that are on.
+void vusqz(Lanes dst, const Mask& mask) {
+  int count = 0;
+  fill(dst, [&](int i) { return std::exchange(count, count + is_on(mask, dst, i)); });
+}
+
+void chistv2(Lanes dst, Lanes src, const Mask& mask, Bins bins) {
+  count_bytes(dst, src, mask, bins, true);
+}
+void dhistv2(Lanes dst, Lanes src, const Mask& mask, Bins bins) {
+  count_bytes(dst, src, mask, bins, false);
+}

@@ -5,7 +5,9 @@ using namespace chip;
 
 namespace {
 
-double score_of(Type type, uint64_t record) { return decode(type, field(record, 0, bits_of(type))); }
+double score_of(Type type, uint64_t record) {
+  return decode(type, field(record, 0, bits_of(type)));
+}
 
 }  // namespace
 
@@ -13,7 +15,8 @@ void vbitsort(InUb dst, InUb scores, InUb indices, int repeats) {
   issue(PIPE_V);
   const int bits = bits_of(scores.type);
   require_range("vbitsort: the count of repeats", repeats, 0, 255);
-  for (InUb each : {dst, scores, indices}) require_multiple("vbitsort: an address", each.address, 32);
+  for (InUb each : {dst, scores, indices})
+    require_multiple("vbitsort: an address", each.address, 32);
   for (int repeat = 0; repeat < repeats; ++repeat) {
     const uint8_t* values = core->ub.read(scores.address + 4 * bits * repeat, 4 * bits);
     const uint8_t* labels = core->ub.read(indices.address + 128 * repeat, 128);
@@ -54,7 +57,8 @@ void merge_lists(InUb dst, const uint64_t* lists, uint64_t lengths, uint64_t con
       int best = -1;
       for (int list = 0; list < count; ++list) {
         if (taken[list] == length(list)) continue;
-        if (best < 0 || score_of(dst.type, head(list)) > score_of(dst.type, head(best))) best = list;
+        if (best < 0 || score_of(dst.type, head(list)) > score_of(dst.type, head(best)))
+          best = list;
       }
       set_bits(core->ub.write(dst.address + 8 * (start + i), 8), 0, 64, head(best));
       if (++taken[best] == length(best) && stops_when_exhausted) break;

@@ -23,10 +23,11 @@ bool is_member(const Core& other, int mode) {
 
 void chip::require_clean_exit() {
   for (const auto& [flag, clock] : core->flags) {
-    fail("flag %d from pipe %s to %s is set and never waited for", flag[2], name_of(pipe_t(flag[0])),
-         name_of(pipe_t(flag[1])));
+    fail("flag %d from pipe %s to %s is set and never waited for", flag[2],
+         name_of(pipe_t(flag[0])), name_of(pipe_t(flag[1])));
   }
-  for (int id = 0; id < 32; ++id) REQUIRE(core->mutexes[id].holder < 0, "mutex %d is never released", id);
+  for (int id = 0; id < 32; ++id)
+    REQUIRE(core->mutexes[id].holder < 0, "mutex %d is never released", id);
   if (!core->is_cube()) return;
   for (bool is_set : core->block.unit_flags) REQUIRE(!is_set, "a unit flag of L0C is left set");
 }
@@ -109,6 +110,7 @@ void wait_flag_dev(pipe_t pipe, int id) {
     }
   }
   const auto has_arrived = [&](const Core* other) { return other->arrivals[id] >= round; };
-  wait_until([&] { return std::all_of(members.begin(), members.end(), has_arrived); }, "barrier", id);
+  wait_until([&] { return std::all_of(members.begin(), members.end(), has_arrived); }, "barrier",
+             id);
   acquire(pipe, core->block.barrier_clocks[id]);
 }

@@ -17,7 +17,8 @@ void in_loops(const Loops& loops, Move move) {
   for (uint64_t word : {first, second}) require_multiple("a DMA loop's stride", word >> 40, 32);
   for (int64_t i = 0; i < outer; ++i) {
     for (int64_t j = 0; j < inner; ++j) {
-      move(i * field(second, 0, 40) + j * field(first, 0, 40), i * (second >> 40) + j * (first >> 40));
+      move(i * field(second, 0, 40) + j * field(first, 0, 40),
+           i * (second >> 40) + j * (first >> 40));
     }
   }
 }
@@ -55,7 +56,9 @@ void load_bursts(Buffer& buffer, const Loops& loops, const Setting* padding, uin
       const int64_t count = (is_compact && i + 1 < bursts ? end : round_up(end, 32)) - start;
       uint8_t* to = buffer.write(start, count);
       if (count > length) {
-        const uint64_t fill = padding ? padding->get() : left || right ? ~0ul : get_bits(from, 0, 8 * size);
+        const uint64_t fill = padding         ? padding->get()
+                              : left || right ? ~0ul
+                                              : get_bits(from, 0, 8 * size);
         for (int64_t j = 0; j < count / size; ++j) set_bits(to, j, 8 * size, fill);
       }
       std::memcpy(to + before, from, length);
@@ -115,8 +118,8 @@ void copy_blocks(Buffer& to, uint64_t dst, uint64_t src, int bursts, int64_t blo
 void copy_gm_to_ubuf_align_v2(InUb dst, InGm src, int, uint32_t bursts, uint32_t length, int left,
                               int right, bool pads_with_value, int, uint64_t src_stride,
                               uint32_t dst_stride) {
-  load_bursts(core->ub, core->to_ub, pads_with_value ? &core->ub_padding : nullptr, dst.address, src,
-              bursts, length, left, right, src_stride, dst_stride);
+  load_bursts(core->ub, core->to_ub, pads_with_value ? &core->ub_padding : nullptr, dst.address,
+              src, bursts, length, left, right, src_stride, dst_stride);
 }
 
 void copy_gm_to_cbuf_align_v2(InL1 dst, InGm src, int, uint32_t bursts, uint32_t length, int left,
@@ -197,7 +200,8 @@ void create_cbuf_matrix(InL1 dst, int64_t config, Scalar value) {
   require_range("a fill of L1: a count or the gap", std::max({repeats, blocks, gap}), 0, 32767);
   for (int64_t i = 0; i < repeats; ++i) {
     uint8_t* to = core->block.l1.write(dst.address + 32 * i * (blocks + gap), 32 * blocks);
-    for (int64_t j = 0; j < 256 * blocks / bits; ++j) set_bits(to, j, bits, encode(dst.type, value));
+    for (int64_t j = 0; j < 256 * blocks / bits; ++j)
+      set_bits(to, j, bits, encode(dst.type, value));
   }
 }
 
