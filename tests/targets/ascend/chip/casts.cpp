@@ -69,6 +69,13 @@ void cast_lanes(Lanes dst, Lanes src, const Mask& mask, CastOptions options) {
   *dst.data = result;
 }
 
+// The page on MulsCast
+void vmulscvt(Lanes dst, Lanes src, Scalar factor, const Mask& mask, Part part) {
+  vector_f32 product;
+  vmuls(product, src, factor, mask);
+  vcvt(dst, product, mask, ROUND_A, part);
+}
+
 void vtrc(Lanes dst, Lanes src, Rounding rounding, const Mask& mask, Mode mode) {
   REQUIRE(src.type >= F32 && src.type <= BF16, "vtrc does not take %s", name_of(src.type));
   use(src, mask.bits[0]);

@@ -171,6 +171,7 @@ struct CastOptions {
   Mode mode{};
 };
 void cast_lanes(Lanes, Lanes, const Mask&, CastOptions);
+void vmulscvt(Lanes, Lanes, Scalar, const Mask&, Part);
 void vtrc(Lanes, Lanes, Rounding, const Mask&, Mode = {});
 
 template <class... Options>
