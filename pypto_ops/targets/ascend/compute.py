@@ -15,7 +15,7 @@ from pypto_ops.targets.ascend.spelling import call, constant, template
 _D = DataType
 # What TCVT converts each dtype to.
 _CASTS = {
-    _D.FP32: (_D.FP16, _D.BF16, _D.INT16, _D.INT32, _D.INT64, *FP8, _D.HF8),
+    _D.FP32: (_D.FP32, _D.FP16, _D.BF16, _D.INT16, _D.INT32, _D.INT64, *FP8, _D.HF8),
     _D.FP16: (_D.FP32, _D.INT8, _D.UINT8, _D.INT16, _D.INT32, _D.HF8),
     _D.BF16: (_D.FP32, _D.FP16, _D.INT32, *FP4),
     **dict.fromkeys((*FP8, _D.HF8), (_D.FP32,)),
@@ -91,7 +91,7 @@ def cast(p: OperandPrinter, op: Op) -> Iterator[str]:
     out, src, mode = op.args.values()
     to, source = out.type.dtype, src.type.dtype
     operands = p.vec(out, out), p.vec(src, out)
-    if to is source:
+    if to is source and to is not _D.FP32:  # which rounds to whole numbers
         yield call("TMOV", *operands) + ";"
         return
     if to not in _CASTS.get(source, ()):

@@ -181,6 +181,7 @@ def rearranged(
     narrow: pl.Tensor[[4, 16], F16],
     small: pl.Tensor[[4, 16], pl.DT_INT16],
     counts: pl.Tensor[[20], I32],
+    whole: pl.Tensor[[4, 16], F32],
 ):
     with pl.section_vector():
         a = loaded(one([16, 32], F32, 0, 0), x, [16, 32], [0, 0])
@@ -197,6 +198,8 @@ def rearranged(
         pl.cast(shorts, part, mode=pl.RoundMode.CAST_FLOOR)
         pl.store(narrow, halves, [0, 0])
         pl.store(small, shorts, [0, 0])
+        pl.cast(part, part, mode=pl.RoundMode.CAST_CEIL)
+        pl.store(whole, part, [0, 0])
         index = one([1, 32], I32, 0x5000, 5)
         pl.set_validshape(index, [1, 20])
         pl.fill_index(index, 5)
@@ -207,13 +210,14 @@ def check_rearranged():
     x, counts = randn(16, 32), torch.full((20,), 100, dtype=torch.int32)
     turned, narrow = poisoned(32, 16), poisoned(4, 16, dtype=torch.float16)
     small = poisoned(4, 16, dtype=torch.int16)
-    rearranged(x, turned, narrow, small, counts)
+    rearranged(x, turned, narrow, small, counts, whole := poisoned(4, 16))
     part = x[2:6, 3:19] * 65536
     x[10:14, 8:24] = x[2:6, 3:19]
     x[:3, 8:13] = 9
     assert torch.equal(turned, x.T)
     assert narrow.isinf().any() and torch.equal(narrow, part.half())
     assert torch.equal(small, part.floor().clamp(-32768, 32767).short())
+    assert torch.equal(whole, part.ceil())
     assert counts.tolist() == list(range(105, 125))
 
 
