@@ -13,7 +13,7 @@ from pypto_ops.ir.enums import CoreKind, MemorySpace, PipeType
 from pypto_ops.ir.names import Names, identifier
 from pypto_ops.ir.rules import CONTROL_AT_START
 from pypto_ops.ir.tile_type import TileType, initial_valid_shape
-from pypto_ops.targets.ascend import register_access, registers, sync
+from pypto_ops.targets.ascend import compute, register_access, registers, sync
 from pypto_ops.targets.ascend.lowerings import LOWERINGS
 from pypto_ops.targets.ascend.printer import OperandPrinter, pointer_type, refusal
 from pypto_ops.targets.ascend.spelling import call, template, tile_type
@@ -195,6 +195,7 @@ class _ProgramPrinter(OperandPrinter):
         lower = LOWERINGS.get(op.definition.name) or LOWERINGS.get(op.definition.family)
         if lower is None:
             raise refusal(op, f"{op.definition.name} is not supported yet")
+        compute.refuse_64_bits(op)
         yield from self._locked(op.pipe, self._locks[op], lower(self, op))
 
     def _locked(

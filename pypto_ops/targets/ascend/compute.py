@@ -27,6 +27,20 @@ _CASTS = {
     _D.UINT32: (_D.UINT8, _D.INT16, _D.UINT16),
     _D.INT64: (_D.FP32, _D.INT32),
 }
+# For 64-bit tiles, these write 64 elements to each row, however long it is.
+_WRONG_IN_64_BITS = {"binary", "partial", "fill", "compare", "select", "reduce", "indexed"}
+
+
+def refuse_64_bits(op: Op) -> None:
+    if op.definition.family not in _WRONG_IN_64_BITS:
+        return
+    for tile in filter(is_tile, op.args.values()):
+        if tile.type.dtype.get_bit() == 64:
+            raise refusal(
+                op,
+                f"{op.definition.name} does not take {tile.type.dtype} tiles",
+                "cast them to 32 bits, or use a vector function",
+            )
 
 
 def _instruction(op: Op) -> str:

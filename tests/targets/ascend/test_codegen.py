@@ -240,7 +240,15 @@ def part_of_a_bias(x: pl.Tensor[[64, 64], F32]):
         pl.move(one([1, 16], F32, 0, 0, Space.Bias), row, [0, 16])  # <-
 
 
+@pl.jit
+def sum_in_64_bits(x: pl.Tensor[[64, 64], F32]):
+    with pl.section_vector():
+        counts = one([4, 16], pl.DT_INT64, 0, 0)
+        pl.add(counts, counts, 1)  # <-
+
+
 REFUSED = {
+    sum_in_64_bits: "add does not take DT_INT64 tiles",
     strided_load: "rows need a stride of 1, and not 2",
     missing_cast: "no instruction casts DT_INT8 to DT_FP32.*cast to DT_FP16 first",
     nd_into_l1: "cannot convert ND to NZ",
