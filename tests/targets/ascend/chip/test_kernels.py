@@ -15,9 +15,7 @@ pytestmark = pytest.mark.slow
 SELFTEST_CALLS = [x for op in OPS for x in random.Random(0).sample(samples_of(op), 8)]
 # Where sim, or what we emit, is at odds with Ascend C's manual.
 DISAGREEMENTS = {
-    "check_scaled": "sim applies fixpipe's ReLU after the offset, and the chip before the scale",
     "check_small_floats": "sim saturates a scaled fp8 result, where the chip gives NaN",
-    "check_bytes_by_row": "TROWEXPANDDIV takes bytes, but vdiv does not",
 }
 
 
