@@ -15,7 +15,7 @@ from pypto_ops.targets.ascend.spelling import call, constant, template
 _D = DataType
 # What TCVT converts each dtype to.
 _CASTS = {
-    _D.FP32: (_D.FP16, _D.BF16, _D.INT16, _D.INT32, _D.INT64, *FP8, _D.HF8),
+    _D.FP32: (_D.FP32, _D.FP16, _D.BF16, _D.INT16, _D.INT32, _D.INT64, *FP8, _D.HF8),
     _D.FP16: (_D.FP32, _D.INT8, _D.UINT8, _D.INT16, _D.INT32, _D.HF8),
     _D.BF16: (_D.FP32, _D.FP16, _D.INT32, *FP4),
     **dict.fromkeys((*FP8, _D.HF8), (_D.FP32,)),
@@ -27,6 +27,20 @@ _CASTS = {
     _D.UINT32: (_D.UINT8, _D.INT16, _D.UINT16),
     _D.INT64: (_D.FP32, _D.INT32),
 }
+# For 64-bit tiles, these write 64 elements to each row, however long it is.
+_WRONG_IN_64_BITS = {"binary", "partial", "fill", "compare", "select", "reduce", "indexed"}
+
+
+def refuse_64_bits(op: Op) -> None:
+    if op.definition.family not in _WRONG_IN_64_BITS:
+        return
+    for tile in filter(is_tile, op.args.values()):
+        if tile.type.dtype.get_bit() == 64:
+            raise refusal(
+                op,
+                f"{op.definition.name} does not take {tile.type.dtype} tiles",
+                "cast them to 32 bits, or use a vector function",
+            )
 
 
 def _instruction(op: Op) -> str:
@@ -91,7 +105,7 @@ def cast(p: OperandPrinter, op: Op) -> Iterator[str]:
     out, src, mode = op.args.values()
     to, source = out.type.dtype, src.type.dtype
     operands = p.vec(out, out), p.vec(src, out)
-    if to is source:
+    if to is source and to is not _D.FP32:  # which rounds to whole numbers
         yield call("TMOV", *operands) + ";"
         return
     if to not in _CASTS.get(source, ()):
