@@ -54,7 +54,7 @@ def _guard_module(module: ModuleType) -> None:
     for kind in list(vars(module).values()):
         if isinstance(kind, type) and {"__getitem__", "__call__"} <= vars(kind).keys():
             kind.__call__ = _guarded(kind.__call__)  # type: ignore[method-assign]
-            kind.__getitem__ = _with_guarded_result(kind.__getitem__)  # type: ignore[attr-defined]
+            kind.__getitem__ = _with_guarded_result(kind.__getitem__)  # type: ignore[index]
 
 
 def _with_guarded_result(configure: Callable[..., Any]) -> Callable[..., Any]:

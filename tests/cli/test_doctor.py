@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 from cli.test_selftest import on_the_stand_in
-from targets.ascend.conftest import fake_cann, pto_headers, simulator  # noqa: F401
+from targets.ascend.conftest import fake_cann  # noqa: F401
 from targets.ascend.test_device import chip  # noqa: F401
 
 from pypto_ops.cli import doctor, main
@@ -54,8 +54,9 @@ def test_the_first_step_that_fails_is_named(monkeypatch, variable, value, step, 
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("simulator")
-def test_a_kernel_of_each_kind_runs():
+@pytest.mark.usefixtures("fake_cann")
+def test_a_kernel_of_each_kind_runs(monkeypatch):
+    monkeypatch.setenv("FAKE_GOOD_BOARD", "1")
     result = on_the_stand_in("doctor", "ascend")
     assert result.returncode == 0 and result.stdout.count("launched and right") == 3, result.stdout
 

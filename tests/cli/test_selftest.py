@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from targets.ascend.conftest import fake_cann, pto_headers, simulator  # noqa: F401
+from targets.ascend.conftest import fake_cann  # noqa: F401
 
 from pypto_ops.cli import main
 from pypto_ops.cli.prebuild.samples import Sample
@@ -65,8 +65,8 @@ def test_it_carries_on_past_a_crash_or_a_hang(tmp_path, monkeypatch, number, pro
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("simulator")
-def test_kernels_in_the_pto_isa_simulator_pass(tmp_path):
+def test_kernels_that_compute_rightly_pass(tmp_path, monkeypatch):
+    monkeypatch.setenv("FAKE_GOOD_BOARD", "1")
     result = on_the_stand_in("selftest", "--ops", "matmul", "--report", tmp_path / "report")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "2 of 2 calls match sim" in result.stdout

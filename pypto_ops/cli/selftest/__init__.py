@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         raise LaunchError(f"cannot write the report: {error}") from None
     with report:
         print("==== pypto-ops selftest", *describe_machine(), sep="\n", file=report)
-        passed = []
+        passed: list[bool] = []
         for op in args.ops:
             samples = samples_of(op)
             if not args.all:

@@ -84,7 +84,7 @@ class ScalarPlan:
                 a, b = self._bound(value.left, seen), self._bound(value.right, seen)
                 return (a and b and a * b) if value.operator == "*" else a + b
         is_integer = isinstance(value.type, DataType) and value.type.is_int()
-        return integer_range(value.type)[-1] if is_integer else math.inf  # type: ignore[arg-type]
+        return integer_range(value.type)[-1] if is_integer else math.inf
 
 
 def _is_hard(value: n.Expr) -> bool:

@@ -247,7 +247,15 @@ def sum_in_64_bits(x: pl.Tensor[[64, 64], F32]):
         pl.add(counts, counts, 1)  # <-
 
 
+@pl.jit
+def divided_bytes(x: pl.Tensor[[64, 64], F32]):
+    with pl.section_vector():
+        a = one([32, 32], pl.DT_INT8, 0, 0)
+        pl.expand_div(a, a, one([32, 1], pl.DT_INT8, 1024, 1))  # <-
+
+
 REFUSED = {
+    divided_bytes: "no instruction divides DT_INT8",
     sum_in_64_bits: "add does not take DT_INT64 tiles",
     strided_load: "rows need a stride of 1, and not 2",
     missing_cast: "no instruction casts DT_INT8 to DT_FP32.*cast to DT_FP16 first",

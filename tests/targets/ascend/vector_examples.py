@@ -177,22 +177,22 @@ def check_searches():
 def bytes_by_row(
     x: pl.Tensor[[5, 43], pl.DT_INT8],
     largest: pl.Tensor[[5, 1], pl.DT_INT8],
-    quotients: pl.Tensor[[5, 43], pl.DT_INT8],
+    differences: pl.Tensor[[5, 43], pl.DT_INT8],
 ):
     with pl.section_vector():
         a, row = loaded(slot(0, pl.DT_INT8), x, VALID, [0, 0]), slot(1, pl.DT_INT8, [5, 1], [32, 1])
         pl.maximum(row, a, slot(2, pl.DT_INT8), dim=0)
         pl.store(largest, row, [0, 0])
-        pl.expand_div(a, a, row)
-        pl.store(quotients, a, [0, 0])
+        pl.expand_sub(a, a, row)
+        pl.store(differences, a, [0, 0])
 
 
 def check_bytes_by_row():
-    x = torch.randint(-128, 20, VALID).char()
-    largest, quotients = poisoned(5, 1, dtype=torch.int8), poisoned(*VALID, dtype=torch.int8)
-    bytes_by_row(x, largest, quotients)
+    x = torch.randint(-100, 20, VALID).char()
+    largest, differences = poisoned(5, 1, dtype=torch.int8), poisoned(*VALID, dtype=torch.int8)
+    bytes_by_row(x, largest, differences)
     assert torch.equal(largest, x.amax(1, keepdim=True))
-    assert torch.equal(quotients, x.div(largest, rounding_mode="trunc"))
+    assert torch.equal(differences, x - largest)
 
 
 @pl.jit
