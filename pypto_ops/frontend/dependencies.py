@@ -11,16 +11,18 @@ import contextlib
 import dis
 import enum
 import functools
+import itertools
 import operator
 import pickle
 import sys
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import (
     BuiltinMethodType,
     CellType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -35,6 +37,10 @@ _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _MAX_COMPARED_ELEMENTS = 1024
 _ABSENT = object()
+_MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
+_MODULE_LISTS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
+_MODULE_MEMBERS = ("_modules", "_parameters", "_buffers")  # where `Module.__getattr__` looks
+_LAYOUT = ("shape", "size", "ndim", "dtype")
 # The attributes through which each kind of wrapper reaches what it wraps.
 _WRAPPED: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -105,11 +111,13 @@ class Dependencies:
             self._visit_function(value)
         elif isinstance(value, tuple | frozenset):
             self._pending += value
-        elif isinstance(value, dict | list | set | deque):
+        elif isinstance(value, (*_MAPPINGS, list, UserList, set, deque)):
             self._pending += _items(value)
             self._watch(_holds, value, _items(value))
         elif isinstance(value, np.ndarray | torch.Tensor | bytearray | array.array):
             self._watch(_numbers, value)
+        elif isinstance(value, _MODULE_LISTS):
+            self._pending.append(value._modules)
         elif type(value) in _WRAPPED:
             self._pending += (getattr(value, name) for name in _WRAPPED[type(value)])
         self._visit_holder(value)
@@ -123,12 +131,19 @@ class Dependencies:
         for cell in function.__closure__ or ():
             self._watch(cell_contents, cell)
         reads: set[tuple[str, str]] = set()
+        read_whole = set()
         for code in nested_code(function.__code__):
             self._names.update(code.co_names, (x for x in code.co_consts if type(x) is str))
-            steps = dis.get_instructions(code)
+            steps = list(dis.get_instructions(code))
             reads |= {(x.opname, x.argval) for x in steps if x.opcode in dis.hasname}
+            pairs = (pair for pair in itertools.pairwise(steps) if pair[0].opname == "LOAD_GLOBAL")
+            read_whole |= {x.argval for x, y in pairs if not _asks_for_layout(y)}
         for operation, name in sorted(reads):
-            if operation == "LOAD_GLOBAL":
+            is_array = isinstance(function.__globals__.get(name), np.ndarray)
+            if operation == "LOAD_GLOBAL" and is_array and name not in read_whole:
+                # An array has no version, so each launch would have to compare all its elements.
+                self._watch(_layout, function.__globals__, name)
+            elif operation == "LOAD_GLOBAL":
                 self._watch_item(function.__globals__, name)
             elif operation == "IMPORT_NAME":
                 self._watch_item(sys.modules, name)
@@ -162,10 +177,15 @@ class Dependencies:
 
     def _watch_attributes(self, holder: Any, names: set[str]) -> None:
         namespace = _namespace(holder)
+        places = [namespace]
+        if isinstance(holder, torch.nn.Module):
+            places += (namespace.get(name, {}) for name in _MODULE_MEMBERS)
+        if "getattr" in names:  # its name may be worked out
+            names = names | {x for place in places for x in place if not x.startswith("_")}
         for name in sorted(names):
-            if name in namespace:
-                self._watch_item(namespace, name)
-                value = namespace[name]
+            if place := next((place for place in places if name in place), None):
+                self._watch_item(place, name)
+                value = place[name]
             elif isinstance(getattr(type(holder), name, None), MemberDescriptorType):  # a slot
                 self._watch(getattr, holder, name, _ABSENT)
                 value = getattr(holder, name, None)
@@ -198,8 +218,16 @@ def _namespace(holder: Any) -> Mapping[str, Any]:
     return {}
 
 
+def _asks_for_layout(step: dis.Instruction) -> bool:
+    return step.opname == "LOAD_ATTR" and step.argval in _LAYOUT
+
+
+def _layout(namespace: Mapping[str, Any], name: str) -> str:
+    return repr([getattr(namespace.get(name), attribute, None) for attribute in _LAYOUT])
+
+
 def _items(container: Any) -> tuple[Any, ...]:
-    return (*container, *container.values()) if isinstance(container, dict) else (*container,)
+    return (*container, *container.values()) if isinstance(container, _MAPPINGS) else (*container,)
 
 
 def _holds(container: Any, items: tuple[Any, ...]) -> bool:

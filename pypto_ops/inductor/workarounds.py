@@ -72,10 +72,31 @@ def _is_widened(node: Node) -> bool:
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Inductor's, except that a factor of 0 in a small `addmm` ignores its term, NaNs and all."""
+    """Inductor's, with those that differ from eager replaced."""
     table = dict(select_decomp_table())
+    table[aten.var_mean.correction] = _var_mean
+    # A factor of 0 in a small `addmm` ignores its term, NaNs and all.
     table[aten.addmm.default] = functools.partial(_unless_ignoring, table[aten.addmm.default])
     return table
+
+
+def _var_mean(
+    x: torch.Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> Any:
+    """Inductor's mean is off by its sum's rounding, which a norm magnifies if the spread is small.
+
+    So the mean of what is left is added to it, in the pass that finds the variance.
+    """
+    if x.is_complex() or not x.dim() or correction != 0:
+        return NotImplemented
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    axes = dim or list(range(x.dim()))
+    estimate = wide.mean(axes, keepdim=True)
+    centered = wide - estimate
+    rest = centered.mean(axes, keepdim=True)
+    variance = ((centered * centered).mean(axes, keepdim=True) - rest * rest).clamp_min(0)
+    results = (variance.to(x.dtype), (estimate + rest).to(x.dtype))
+    return results if keepdim else tuple(y.squeeze(axes) for y in results)
 
 
 def _unless_ignoring(decompose: Callable[..., Any], *args: Any, **factors: Any) -> Any:

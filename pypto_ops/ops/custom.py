@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch._library.autograd import make_autograd_impl
 from torch._library.custom_ops import CustomOpDef
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.ops.fingerprint import fingerprint
+from pypto_ops.ops.library import has_tangent
 from pypto_ops.runtime.kernel import Kernel
 from pypto_ops.runtime.tensors import check_writable
 
@@ -44,21 +47,22 @@ def custom_op(
         register_fake = op.register_fake
         op.register_fake = lambda fake: register_fake(_tagging(fake))  # type: ignore[method-assign]
         op.register_fake(body)
-        if op._opoverload._schema.is_mutable:
-            _refuse_tracked_writes(op)
+        _refuse_wrong_derivatives(op)
         _defined[name] = op
         return op
 
     return define
 
 
-def _refuse_tracked_writes(op: CustomOpDef) -> None:
-    """PyTorch lets such a write through, and then differentiates as if it had not happened."""
+def _refuse_wrong_derivatives(op: CustomOpDef) -> None:
+    """PyTorch drops tangents, and differentiates as if no tracked tensor had been written."""
     with_autograd = make_autograd_impl(op._opoverload, op)
     arguments = enumerate(op._opoverload._schema.arguments)
     written = {at: x.name for at, x in arguments if x.alias_info and x.alias_info.is_write}
 
     def call(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(map(has_tangent, tree_leaves(args))):
+            raise LaunchError(f"{op._qualname} has no forward-mode derivative: use reverse mode")
         for at, name in written.items():
             value = args[at] if at < len(args) else None
             for tensor in value if isinstance(value, list) else [value]:

@@ -91,7 +91,7 @@ def _with_shortcut(with_autograd: Callable[..., Any], replayed: Replayed) -> Cal
     shortcuts = new_shortcuts()
 
     def call(keys: torch._C.DispatchKeySet, *args: Any) -> Any:
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, tree_leaves(args))):
+        if forward_ad._current_level >= 0 and any(map(has_tangent, tree_leaves(args))):
             raise LaunchError("pypto's ops have no forward-mode derivative: use reverse mode")
         if keys == _PLAIN_CPU_KEYS:
             result = shortcuts.run(*args)
@@ -104,7 +104,7 @@ def _with_shortcut(with_autograd: Callable[..., Any], replayed: Replayed) -> Cal
     return call
 
 
-def _has_tangent(value: Any) -> bool:
+def has_tangent(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 

@@ -8,7 +8,7 @@ import pypto_ops
 import pypto_ops.language as pl
 
 MODULE = """\
-import dataclasses, functools, types
+import collections, dataclasses, functools, types
 import numpy, torch
 import pypto_ops.language as pl
 
@@ -18,6 +18,12 @@ ARRAY, TENSOR = numpy.array([2.0]), torch.tensor([2.0])
 space = types.SimpleNamespace(inner=types.SimpleNamespace(factor=2.0))
 settings = types.ModuleType("settings")
 settings.FACTOR = 2.0
+
+model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Module())
+model[1].child, model[1].child.factor = torch.nn.ReLU(), 2.0
+model[1].register_buffer("scale", torch.tensor(2.0))
+chain = collections.ChainMap({{}}, {{"factor": 2.0}})
+user_dict = collections.UserDict(factor=2.0)
 
 class Config:
     shared, _hidden = 2.0, 2.0
@@ -78,6 +84,12 @@ CHANGES = {
     "TABLE['rows'][-1][0]": "TABLE['rows'][0][0] = 3.0",
     "TABLE['rows'][-1][-1]": "TABLE['rows'].append([3.0])",
     "float(ARRAY[0])": "ARRAY[0] = 3",
+    "ARRAY.shape[0] + 1.0": "ARRAY = numpy.ones(2)",
+    "model[1].child.factor": "model[1].child.factor = 3.0",
+    "model[1].scale.item()": "model[1].scale += 1",
+    "chain['factor']": "chain['factor'] = 3.0",
+    "user_dict['factor']": "user_dict['factor'] = 3.0",
+    "getattr(space.inner, 'FACTOR'.lower())": "space.inner.factor = 3.0",
     "TENSOR.item()": "TENSOR.data.add_(1)",
     "space.inner.factor": "space.inner.factor = 3.0",
     "settings.FACTOR": "settings.FACTOR = 3.0",
@@ -113,11 +125,16 @@ def test_a_global_of_a_simt_function(tmp_path):
 
 
 def test_what_changes_nothing_costs_no_translation(tmp_path, monkeypatch):
-    text = MODULE.format(statement="out[0] = helper() + TABLE['rows'][0][0] + config.hidden")
+    text = MODULE.format(
+        statement="out[0] = helper() + TABLE['rows'][0][0] + config.hidden * ARRAY.size"
+    )
     module = load_module(tmp_path / "changing.py", text)
     assert result_of(module.kernel) == 6
     monkeypatch.delattr("pypto_ops.runtime.kernel.translate")
-    exec("FACTOR = float(2); ZERO = 1; new = 1; TABLE['rows'][0][0] = float(2)", vars(module))
+    exec(
+        "FACTOR = float(2); ZERO = 1; new = 1; ARRAY += 1; TABLE['rows'][0][0] = float(2)",
+        vars(module),
+    )
     assert result_of(module.kernel) == 6
 
 

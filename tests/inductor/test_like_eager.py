@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from inductor.differential import default_device
+from support import assert_matches_eager
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -320,3 +321,13 @@ def test_tensors_with_no_version_or_no_storage(op_by_op):
     same_as_eager(function, randn(9, 16), randn(16, 16))
     with torch.inference_mode():
         same_as_eager(plain, *qkv())
+
+
+@pytest.mark.usefixtures("each_route")
+@pytest.mark.parametrize("width", [768, 5001])
+def test_layer_norm_of_rows_far_from_zero(width):
+    x = torch.cat([torch.full((2, width), 1e5 + 0.1), torch.randn(6, width) + 1e4]).to(DEVICE)
+    ours = compiled(lambda x: F.layer_norm(x, (width,)), dynamic=False)(x)
+    assert not ours[:2].any()
+    exact = F.layer_norm(x.cpu().double(), (width,))
+    assert_matches_eager(ours, F.layer_norm(x, (width,)), exact)

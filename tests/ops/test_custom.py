@@ -9,7 +9,7 @@ from support import randn
 from torch import Tensor
 
 import pypto_ops.language as pl
-from pypto_ops import custom_op
+from pypto_ops import LaunchError, custom_op
 
 
 @dataclass
@@ -135,7 +135,7 @@ def test_misuse():
 SCRIPT = """
 import torch
 import pypto_ops.language as pl
-from pypto_ops import custom_op
+from pypto_ops import LaunchError, custom_op
 from torch._dynamo.utils import counters
 
 @pl.jit()
@@ -181,3 +181,9 @@ def test_edits_between_runs_are_not_served_from_a_cache(tmp_path):
     assert run(slope=7.0) == "3.0 [8] 7.0 0\n"
     assert run(shape=[2, 4]) == "3.0 [2, 4] 7.0 0\n"
     assert run(extra=", unused: int = 0") == "3.0 [2, 4] 7.0 0\n"
+
+
+def test_a_tangent_is_refused_and_not_dropped():
+    x = randn(8)
+    with pytest.raises(LaunchError, match="scale has no forward-mode derivative"):
+        torch.func.jvp(lambda x: scale(x, 0.5), (x,), (x,))
