@@ -29,7 +29,8 @@ def find_partial_overlaps(trace: Trace) -> Iterator[Finding]:
 
 def _overlaps_partly(trace: Trace, write: Access, read: Access) -> bool:
     call = trace.ops[write.event]
-    if write.begin == read.begin and write.end <= read.end:
+    is_reordering = call.definition.name == "transpose"
+    if write.begin == read.begin and write.end <= read.end and not is_reordering:
         return False
     if isinstance(call, VectorCall):
         return False  # it orders its own loads and stores
@@ -67,5 +68,5 @@ def _explain(trace: Trace, write: Access, read: Access) -> Finding:
         "layout",
         f"the destination {destination} partly overlaps the source {source}",
         [write, read],
-        "give the destination bytes of its own, or exactly those of the source",
+        "give the destination bytes of its own. An elementwise op can also work exactly in place",
     )

@@ -148,12 +148,17 @@ class _Rerun:
 
 
 def _backward_node(outputs: Sequence[Any], args: Sequence[Any]) -> Any:
-    """The node that this call added to autograd's graph, if an output leads straight to it."""
-    for x in outputs:
-        function = getattr(getattr(x, "grad_fn", None), "_forward_cls", None)
-        if hasattr(function, "_aot_id") and not any(x is arg for arg in args):
+    """The node that this call added to autograd's graph, if it made an output or its base."""
+    for x in _with_bases(outputs):
+        function = getattr(x.grad_fn, "_forward_cls", None)
+        if hasattr(function, "_aot_id") and not any(x is arg for arg in _with_bases(args)):
             return x.grad_fn
     return None
+
+
+def _with_bases(values: Sequence[Any]) -> list[Tensor]:
+    tensors = [x for x in values if isinstance(x, Tensor)]
+    return tensors + [x._base for x in tensors if x._base is not None]
 
 
 def _devices() -> list[str]:

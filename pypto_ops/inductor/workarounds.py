@@ -52,6 +52,10 @@ def inductor_settings(module: GraphModule) -> dict[str, Any]:
 
 
 def _rounds_and_widens(node: Node) -> bool:
+    if calls.name_of(node) in ("copy", "setitem", "index_put", "index_copy"):
+        operands = (x for arg in node.all_input_nodes for x in tensors_of(arg))
+        dtypes = [x.dtype for x in operands if x.is_floating_point()]
+        return len(set(dtypes)) > 1 and dtypes[0] in (torch.float16, torch.bfloat16)
     if not calls.is_cast(node) or value_of(node).dtype in (
         torch.float32,
         value_of(node.args[0]).dtype,
@@ -64,9 +68,7 @@ def _is_widened(node: Node) -> bool:
     return any(
         _is_widened(user)
         if share_memory(user, node)
-        else any(
-            x.is_floating_point() and x.dtype != value_of(node).dtype for x in tensors_of(user)
-        )
+        else any(x.dtype != value_of(node).dtype for x in tensors_of(user))
         for user in node.users
     )
 

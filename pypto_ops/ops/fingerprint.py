@@ -48,7 +48,8 @@ def _parts(value: Any, names: Sequence[str]) -> list[Any]:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return [value.shape, value.dtype.str, hashlib.sha256(value.tobytes()).digest()]
     if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
-        flat = value.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
+        value = value.detach().dequantize() if value.is_quantized else value.detach()
+        flat = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value).view(-1)
         return [tuple(value.shape), value.dtype, flat.view(torch.uint8).numpy()]
     if isinstance(value, CodeType):
         return [value.co_code, *value.co_consts, *value.co_names]

@@ -200,6 +200,8 @@ class Kernel:
             with self._compiling:
                 if (variant := self._variants.get(identity)) is None:
                     kernel = translated or self._translate(key, binding, target)
+                    if translated is None:  # what its helpers changed must not make it stale
+                        self._dependencies = self._source.dependencies()
                     executable = target.build(kernel, self._options.compile_timeout)
                     outputs = tuple(param.name for param in written_params(kernel))
                     dtypes = self._pointer_dtypes(kernel, binding)

@@ -66,3 +66,16 @@ def test_a_cast_in_place_may_narrow_but_not_widen():
     kernel(randn(16, 64), False)
     with pytest.raises(pypto_ops.SanitizerError, match="wide partly overlaps the source narrow"):
         kernel(randn(16, 64), True)
+
+
+def test_a_transpose_cannot_work_in_place():
+    @pl.jit()
+    def kernel(x: Matrix):
+        tile = vec(0, [0], shape=[64, 64]).current()
+        with pl.section_vector():
+            pl.load(tile, x, [0, 0])
+            pl.transpose(tile, tile)
+            pl.store(x, tile, [0, 0])
+
+    with pytest.raises(pypto_ops.SanitizerError, match="partly overlaps"):
+        kernel(randn(64, 64))

@@ -155,3 +155,12 @@ def test_a_variable_around_the_kernel_that_changes(is_launched_first):
             result_of(kernel)
     factor = 2.0
     assert result_of(kernel) == 2
+
+
+def test_what_a_helper_changes_itself_costs_no_translation(tmp_path):
+    text = MODULE.format(statement="out[0] = noting()")
+    text += "calls = []\ndef noting():\n    calls.append(1)\n    return 2.0\n"
+    module = load_module(tmp_path / "changing.py", text)
+    result_of(module.kernel)
+    count = len(module.calls)
+    assert result_of(module.kernel) == 2 and len(module.calls) == count > 0

@@ -1,5 +1,6 @@
 """Programs whose results a rewrite could change. They run on the CPU, and again on the stand-in."""
 
+import contextlib
 import math
 
 import pytest
@@ -212,6 +213,16 @@ class TestDerivativesAndErrors:
             ours = compiled(function)(q.requires_grad_(), k, v)
         assert_close(ours, function(q, k, v), atol=1e-4, rtol=1e-4)
 
+    def test_a_second_derivative_of_two_slices_is_right_or_refused(self):
+        x, weight = (randn(8, 8).requires_grad_() for _ in range(2))
+        a, b = compiled(lambda x: (x @ weight).split(2, 1)[:2])(x)
+        c, d = compiled(lambda x: ((y := x @ weight)[:, :2], y[:, 2:4]))(x)
+        for total in ((a + b).sum(), (c + d).sum()):
+            (slope,) = torch.autograd.grad(total, x, create_graph=True)
+            with contextlib.suppress(pypto_ops.LaunchError):
+                (ours,) = torch.autograd.grad(slope.sum() + weight.sum(), weight)
+                assert ours[0].tolist() == [9] * 4 + [1] * 4
+
     def test_a_second_derivative_of_dropout_is_refused_and_is_not_zero(self):
         x = randn(9).requires_grad_()
         y = compiled(lambda x: F.dropout(x.exp()))(x)
@@ -298,6 +309,17 @@ class TestFaultsOfInductor:
 
     def test_a_pair_of_casts_rounds(self):
         same_as_eager(lambda x: (x.bfloat16().float() - x) * 1000, randn(8, 8))
+
+    def test_a_cast_rounds_before_a_comparison(self):
+        same_as_eager(lambda x: x.half() == x, randn(8, 8))
+
+    def test_a_copy_into_16_bits_rounds(self):
+        def function(x):
+            narrow = torch.zeros(16, 8, dtype=torch.bfloat16, device=x.device)
+            narrow[:8] = x
+            return narrow.float()
+
+        same_as_eager(function, randn(8, 8))
 
     def test_factors_of_zero(self):
         def function(bad, a, b):

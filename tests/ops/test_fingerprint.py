@@ -1,6 +1,7 @@
 import types
 
 import pytest
+import torch
 
 from pypto_ops.ops.fingerprint import fingerprint
 
@@ -47,3 +48,8 @@ def test_an_edit_to_anything_that_is_reached_changes_it(edit):
 def test_other_edits_do_not():
     assert digest("TABLE =", "# A remark.\nUNUSED = 0\nTABLE =") == digest()
     assert digest("'y'", "'z'") == digest()
+
+
+def test_a_strided_tensor_of_one_element():
+    first, second = (torch.full((4, 4), value)[:1, 0] for value in (1.0, 2.0))
+    assert fingerprint(first) != fingerprint(second)
