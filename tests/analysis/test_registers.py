@@ -113,7 +113,7 @@ def misaligned_row(source, result, faulty):
 def store_past_the_last_row(source, result, faulty):
     for row in pl.range(2):
         for column in pl.range(0, 96, 64):
-            lanes = vf.update_mask(64 if faulty else 96 - column)
+            lanes = vf.update_mask(96 - column * (1 - faulty))
             x = vf.load_align(source, [row, column])
             vf.store_align(result, x, lanes, [row, column])  # <-
 

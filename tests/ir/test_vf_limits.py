@@ -63,7 +63,7 @@ def steps(tile, size):
 @pl.vector_function
 def chooses(tile, size):
     for i in pl.range(0, 2):
-        double(tile, 64 if i > 0 else size)  # <-
+        double(tile, 0 if i > 0 else size)  # <-
 
 
 @pl.vector_function

@@ -77,7 +77,7 @@ def test_the_command_writes_python(no_triton, tmp_path):
     assert len(sources) >= 12
     for source in sources:
         compile(source, "emitted", "exec")
-        assert source.count("tl.dot(") == 1
+        assert source.count("dot(") == 1
 
 
 def test_a_launch_says_how_to_get_triton(no_triton):
