@@ -49,9 +49,9 @@ def compile_with_inductor(
         theirs = patches.get(hook, getattr(config, hook)) or []
         before = list(theirs) if isinstance(theirs, list | tuple) else [theirs]
         patches[hook] = _Pass(before, run, is_cached=report is None)
-    return compile_fx(
-        module, example_inputs, config_patches=patches, decompositions=workarounds.decompositions()
-    )
+    with config.patch(patches):
+        table = workarounds.decompositions()
+    return compile_fx(module, example_inputs, config_patches=patches, decompositions=table)
 
 
 def _known_vector_support() -> dict[str, Any]:

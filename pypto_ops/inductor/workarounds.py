@@ -73,9 +73,15 @@ def _is_widened(node: Node) -> bool:
     )
 
 
+class _Decompositions(dict[Any, Callable[..., Any]]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Inductor pickles the table into its cache key, and skips the cache if it cannot."""
+        return decompositions, ()
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Inductor's, with those that differ from eager replaced."""
-    table = dict(select_decomp_table())
+    """Inductor's under its present settings, with those that differ from eager replaced."""
+    table = _Decompositions(select_decomp_table())
     table[aten.var_mean.correction] = _var_mean
     # A factor of 0 in a small `addmm` ignores its term, NaNs and all.
     table[aten.addmm.default] = functools.partial(_unless_ignoring, table[aten.addmm.default])

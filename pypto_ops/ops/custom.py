@@ -10,11 +10,10 @@ import torch
 from torch._library.autograd import make_autograd_impl
 from torch._library.custom_ops import CustomOpDef
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.ops.fingerprint import fingerprint
-from pypto_ops.ops.library import has_tangent
+from pypto_ops.ops.library import refuse_tangents
 from pypto_ops.runtime.kernel import Kernel
 from pypto_ops.runtime.tensors import check_writable
 
@@ -61,8 +60,6 @@ def _refuse_wrong_derivatives(op: CustomOpDef) -> None:
     written = {at: x.name for at, x in arguments if x.alias_info and x.alias_info.is_write}
 
     def call(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        if forward_ad._current_level >= 0 and any(map(has_tangent, tree_leaves(args))):
-            raise LaunchError(f"{op._qualname} has no forward-mode derivative: use reverse mode")
         for at, name in written.items():
             value = args[at] if at < len(args) else None
             for tensor in value if isinstance(value, list) else [value]:
@@ -71,6 +68,8 @@ def _refuse_wrong_derivatives(op: CustomOpDef) -> None:
                         check_writable(tensor)
                 except LaunchError as error:
                     raise LaunchError(f"{op._qualname}: argument {name}: {error}") from None
+        if forward_ad._current_level >= 0:
+            refuse_tangents(op._qualname, args)
         return with_autograd(keys, *args, **kwargs)
 
     for key in _AUTOGRAD_KEYS:

@@ -91,8 +91,8 @@ def _with_shortcut(with_autograd: Callable[..., Any], replayed: Replayed) -> Cal
     shortcuts = new_shortcuts()
 
     def call(keys: torch._C.DispatchKeySet, *args: Any) -> Any:
-        if forward_ad._current_level >= 0 and any(map(has_tangent, tree_leaves(args))):
-            raise LaunchError("pypto's ops have no forward-mode derivative: use reverse mode")
+        if forward_ad._current_level >= 0:
+            refuse_tangents("a pypto op", args)
         if keys == _PLAIN_CPU_KEYS:
             result = shortcuts.run(*args)
             if result is None and not (is_grad_enabled() and any_requires_grad(*args)):
@@ -104,8 +104,10 @@ def _with_shortcut(with_autograd: Callable[..., Any], replayed: Replayed) -> Cal
     return call
 
 
-def has_tangent(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None
+def refuse_tangents(op: str, args: Any) -> None:
+    tensors = (x for x in tree_leaves(args) if isinstance(x, torch.Tensor))
+    if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise LaunchError(f"{op} has no forward-mode derivative: use reverse mode")
 
 
 def require_one_float_dtype(op: str, **tensors: torch.Tensor | None) -> None:
