@@ -63,8 +63,8 @@ def forward_attention_tiles(
     elif width > 128 or queries <= 64:
         options = [64]
     else:
-        # Masks, those of a tail included, take registers that wide heads do not leave.
-        is_roomy = not mask_kind and (width <= 64 or keys % 128 == 0)
+        # Masks, those of a tail included, take registers that the larger tile does not leave.
+        is_roomy = not mask_kind and keys % 128 == 0
         options = [128, 64] if is_roomy else [64, 128]
     blocks = batches * heads * -(-queries // 64)
     return _tuned(
