@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from pypto_ops.inductor import copies, direct_calls, workarounds
 from pypto_ops.inductor.claims import claim_after_autograd
+from pypto_ops.inductor.decompositions import decompositions
 from pypto_ops.inductor.fusion import fuse_graph
 from pypto_ops.inductor.nodes import value_of
 from pypto_ops.inductor.report import Explanation
@@ -50,7 +51,7 @@ def compile_with_inductor(
         before = list(theirs) if isinstance(theirs, list | tuple) else [theirs]
         patches[hook] = _Pass(before, run, is_cached=report is None)
     with config.patch(patches):
-        table = workarounds.decompositions()
+        table = decompositions()
     return compile_fx(module, example_inputs, config_patches=patches, decompositions=table)
 
 
@@ -90,6 +91,7 @@ direct_calls.register(lambda: isinstance(getattr(config, HOOK), _Pass))
 def _fuse(graph: Graph, report: Explanation | None) -> None:
     claim_after_autograd(graph, report)
     fuse_graph(graph, beside_inductor=True, report=report)
+    workarounds.keep_eagers_kernels(graph)
     workarounds.keep_strides(graph)
     _start_building(graph)
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as autograd_config
-from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, GraphModule, Node
 
 from pypto_ops.inductor import calls
@@ -24,6 +22,12 @@ from pypto_ops.inductor.nodes import (
 )
 
 aten = torch.ops.aten
+_HALVES = (torch.float16, torch.bfloat16)
+# Inductor's formulas for these cancel or overflow, as `exp(x) - 1` does.
+_INEXACT_ON_CPU = (aten.expm1, aten.atanh, aten.acosh)
+# A bad index in one of Inductor's parallel loops ends the process, where eager raises an error.
+_INDEXED = (aten.embedding, aten.index, aten.gather, aten.index_put, aten.scatter)
+_STEPS = ("floor", "ceil", "round", "trunc", "frac", "floordiv", "floor_divide", "mod", "remainder")
 
 
 @contextlib.contextmanager
@@ -45,17 +49,31 @@ def inductor_settings(module: GraphModule) -> dict[str, Any]:
         "pattern_matcher": False,
         # It takes `x * 0` for 0, and `x * ones` for x itself.
         "joint_graph_constant_folding": False,
+        # Its own generator draws other numbers from the same seed.
+        "fallback_random": True,
     }
-    if any(_rounds_and_widens(node) for part in graph_modules(module) for node in part.graph.nodes):
-        settings["emulate_precision_casts"] = True  # or else such a pair of casts is dropped
+    nodes = (node for part in graph_modules(module) for node in part.graph.nodes)
+    if any(_rounds_and_widens(node) or _magnifies_rounding(node) for node in nodes):
+        settings["emulate_precision_casts"] = True  # or else the rounding is left out
     return settings
+
+
+def _magnifies_rounding(node: Node) -> bool:
+    """Whether it is a step function of a 16-bit value that the graph computes."""
+    computed = (
+        x for arg in node.all_input_nodes if arg.op != "placeholder" for x in tensors_of(arg)
+    )
+    is_step = calls.name_of(node) in _STEPS or any(
+        not x.is_floating_point() for x in tensors_of(node)
+    )
+    return is_step and any(x.dtype in _HALVES for x in computed)
 
 
 def _rounds_and_widens(node: Node) -> bool:
     if calls.name_of(node) in ("copy", "setitem", "index_put", "index_copy"):
         operands = (x for arg in node.all_input_nodes for x in tensors_of(arg))
         dtypes = [x.dtype for x in operands if x.is_floating_point()]
-        return len(set(dtypes)) > 1 and dtypes[0] in (torch.float16, torch.bfloat16)
+        return len(set(dtypes)) > 1 and dtypes[0] in _HALVES
     if not calls.is_cast(node) or value_of(node).dtype in (
         torch.float32,
         value_of(node.args[0]).dtype,
@@ -73,42 +91,17 @@ def _is_widened(node: Node) -> bool:
     )
 
 
-class _Decompositions(dict[Any, Callable[..., Any]]):
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Inductor pickles the table into its cache key, and skips the cache if it cannot."""
-        return decompositions, ()
+def keep_eagers_kernels(graph: Graph) -> None:
+    for node in graph.nodes:
+        if any(_is_lowered_wrongly(node, result) for result in tensors_of(node)):
+            node.meta["should_fallback"] = True
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Inductor's under its present settings, with those that differ from eager replaced."""
-    table = _Decompositions(select_decomp_table())
-    table[aten.var_mean.correction] = _var_mean
-    # A factor of 0 in a small `addmm` ignores its term, NaNs and all.
-    table[aten.addmm.default] = functools.partial(_unless_ignoring, table[aten.addmm.default])
-    return table
-
-
-def _var_mean(
-    x: torch.Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
-) -> Any:
-    """Inductor's mean is off by its sum's rounding, which a norm magnifies if the spread is small.
-
-    So the mean of what is left is added to it, in the pass that finds the variance.
-    """
-    if x.is_complex() or not x.dim() or correction != 0:
-        return NotImplemented
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    axes = dim or list(range(x.dim()))
-    estimate = wide.mean(axes, keepdim=True)
-    centered = wide - estimate
-    rest = centered.mean(axes, keepdim=True)
-    variance = ((centered * centered).mean(axes, keepdim=True) - rest * rest).clamp_min(0)
-    results = (variance.to(x.dtype), (estimate + rest).to(x.dtype))
-    return results if keepdim else tuple(y.squeeze(axes) for y in results)
-
-
-def _unless_ignoring(decompose: Callable[..., Any], *args: Any, **factors: Any) -> Any:
-    return NotImplemented if 0 in factors.values() else decompose(*args, **factors)
+def _is_lowered_wrongly(node: Node, result: torch.Tensor) -> bool:
+    op = getattr(node.target, "overloadpacket", None)
+    if op is aten.remainder or node.kwargs.get("rounding_mode") == "floor":
+        return result.is_floating_point()  # the quotient is rounded first, so `1 // 0.1` is 10
+    return result.is_cpu and op in (*_INEXACT_ON_CPU, *_INDEXED)
 
 
 def keep_strides(graph: Graph) -> None:

@@ -17,7 +17,11 @@ DEVICE = default_device()
 sdpa = F.scaled_dot_product_attention
 
 
-@pytest.fixture(params=["op by op", pytest.param("beside Inductor", marks=pytest.mark.slow)])
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
+@pytest.fixture(params=["op by op", slow("beside Inductor")])
 def each_route(request):
     if request.param == "op by op":
         request.getfixturevalue("op_by_op")
@@ -254,7 +258,7 @@ class TestDerivativesAndErrors:
         with pytest.raises(RuntimeError, match=message):
             compiled(function)(randn(12, 16), randn(16, 24))
 
-    @pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.slow)])
+    @pytest.mark.parametrize("dynamic", [None, slow(True)])
     def test_a_temperature_does_not_use_up_the_recompile_limit(self, dynamic):
         def function(q, k, v, heat):
             return (q @ k.mT / heat).softmax(-1) @ v
@@ -320,6 +324,43 @@ class TestFaultsOfInductor:
             return narrow.float()
 
         same_as_eager(function, randn(8, 8))
+
+    def test_a_step_function_sees_a_rounded_value(self):
+        same_as_eager(lambda x: ((x * 3).long(), (x * 5).floor()), 50 * randn(64).bfloat16())
+
+    def test_functions_whose_short_formulas_cancel(self):
+        def function(x, y):
+            return x // y, x % y, 7 % y, x // 0.1, x.expm1(), x.atanh(), x.acosh()
+
+        x = torch.tensor([1, -0.3, 0.1, 1e-4, 1e-30, 1e30, -7, math.inf] * 4, device=DEVICE)
+        ours, eager = (f(x, x[:, None]) for f in (compiled(function), function))
+        assert_close(ours, eager, atol=0, rtol=1e-6, equal_nan=True)
+
+    @pytest.mark.parametrize("op", ["index_select", *map(slow, ["index_add", "index_copy"])])
+    def test_a_negative_index_is_refused(self, op):
+        def function(x, index):
+            return getattr(x, op)(0, index, *([] if op == "index_select" else [x[:1] * 2]))
+
+        same_as_eager(function, x := randn(4, 4), index := torch.tensor([3], device=DEVICE))
+        with pytest.raises((RuntimeError, IndexError), match="out of"):
+            compiled(function)(x, -index)
+
+    def test_an_index_past_the_end_raises_and_does_not_end_the_process(self):
+        def function(cache, read, written):
+            cache[written] = F.embedding(read, cache) + cache[read] + cache.index_select(0, read)
+            return cache.gather(0, read[:, None].expand(-1, 512))
+
+        cache, rows = randn(300, 512), torch.arange(256, device=DEVICE)
+        same_as_eager(function, cache, rows + 44, rows)
+        for indices in [(rows + 45, rows), (rows, rows + 45)]:
+            with pytest.raises((RuntimeError, IndexError), match="out of"):
+                compiled(function)(cache, *indices)
+
+    def test_a_seed_gives_eagers_random_numbers(self):
+        def seeded(function):
+            return lambda x: (torch.manual_seed(1), function(x))[1]
+
+        same_as_eager(lambda x: F.dropout(x) + torch.randn_like(x), randn(8, 8), wrap=seeded)
 
     def test_factors_of_zero(self):
         def function(bad, a, b):
