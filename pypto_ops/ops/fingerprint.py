@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from pypto_ops.frontend.dependencies import Dependencies, cell_contents, is_users, nested_code
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, np.generic)
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def fingerprint(value: Any) -> str:
@@ -47,7 +48,7 @@ def _parts(value: Any, names: Sequence[str]) -> list[Any]:
         return list(value.items())
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return [value.shape, value.dtype.str, hashlib.sha256(value.tobytes()).digest()]
-    if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
+    if type(value) in _TENSORS and value.layout is torch.strided and not value.is_meta:
         value = value.detach().dequantize() if value.is_quantized else value.detach()
         flat = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value).view(-1)
         return [tuple(value.shape), value.dtype, flat.view(torch.uint8).numpy()]

@@ -53,3 +53,8 @@ def test_other_edits_do_not():
 def test_a_strided_tensor_of_one_element():
     first, second = (torch.full((4, 4), value)[:1, 0] for value in (1.0, 2.0))
     assert fingerprint(first) != fingerprint(second)
+
+
+def test_the_values_of_a_parameter():
+    first, second = (torch.nn.Parameter(torch.full((2,), value)) for value in (1.0, 2.0))
+    assert fingerprint(first) != fingerprint(second)
