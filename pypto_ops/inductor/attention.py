@@ -1,7 +1,7 @@
 """Gives SDPA, and attention that is written out by hand, to `torch.ops.pypto.attention`.
 
-That happens before autograd, so the op's own backward pass comes with it. What is hidden then,
-inside `nn.MultiheadAttention` or a DTensor, is taken later, as ATen's flash ops.
+That happens before autograd, so the op's own backward pass comes with it. What is hidden then on a
+CPU, inside `nn.MultiheadAttention` or a DTensor, is taken later, as ATen's flash ops.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from pypto_ops.inductor import calls, masks, scores
+from pypto_ops.inductor import calls, masks, scores, shards
 from pypto_ops.inductor.calls import name_of
 from pypto_ops.inductor.nodes import (
     Inserter,
@@ -43,9 +43,13 @@ class _Options(NamedTuple):
 
 def claim_sdpa(node: Node) -> list[Node]:
     q, k, v, mask, dropout, is_causal, scale = (argument(node, *x) for x in enumerate(_SDPA))
-    calls.check_operands(q, k, v, node)
+    if not (is_sharded := shards.is_on_npu_mesh(node)):
+        calls.check_operands(q, k, v, node)
     _check_dropout(dropout)
     _check_shapes(*(value_of(x).shape for x in (q, k, v)))
+    if is_sharded:
+        shards.claim(node, q, k, v, mask, is_causal or False, scale)
+        return [node]
     if mask is not None and not calls.is_plain(mask):
         raise Unfusable(f"{mask} is a tensor subclass")
     calls.check_result(node)

@@ -62,7 +62,8 @@ def _compile(
         claim_before_autograd(part.graph, beside_inductor, report)
         part.recompile()
     if not beside_inductor:
-        return compile_without_inductor(module, example_inputs, report)
+        captures = settings.get("triton.cudagraphs", False)  # which "reduce-overhead" sets
+        return compile_without_inductor(module, example_inputs, captures, report)
     # Inductor's own freezing would hand the products to oneDNN.
     is_frozen = settings.pop("freezing", False)
     weights = find_weights(module, example_inputs) if is_frozen else []

@@ -6,6 +6,7 @@ can, and every other op stays whole, for torch_npu to run.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,23 +15,35 @@ from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from pypto_ops.inductor import copies, matmuls
+from pypto_ops.inductor.captures import Replayed, check_capturable
 from pypto_ops.inductor.claims import claim_after_autograd, claim_before_autograd
 from pypto_ops.inductor.fusion import fuse_graph
-from pypto_ops.inductor.nodes import graph_modules, tensors_of
+from pypto_ops.inductor.nodes import Unfusable, graph_modules, tensors_of
 from pypto_ops.inductor.pointwise import COMPOSITES
 from pypto_ops.inductor.report import Explanation
 
 
 def compile_without_inductor(
-    module: GraphModule, example_inputs: Sequence[Any], report: Explanation | None
+    module: GraphModule, example_inputs: Sequence[Any], captures: bool, report: Explanation | None
 ) -> Any:
     def compile_part(part: GraphModule, inputs: Sequence[Any]) -> Any:
         _fuse(part, report)
         return make_boxed_func(part.forward)
+
+    def compile_for_replay(part: GraphModule, inputs: Sequence[Any]) -> Any:
+        _fuse(part, report)
+        try:
+            check_capturable(part)
+        except Unfusable as reason:
+            warnings.warn(f"this graph is not captured, because {reason}", stacklevel=1)
+            return make_boxed_func(part.forward)
+        metadata: Any = TracingContext.get().fw_metadata
+        return make_boxed_func(Replayed(part.forward, metadata.static_input_indices).__call__)
 
     overwritten = copies.overwritten_inputs(module)
 
@@ -41,6 +54,7 @@ def compile_without_inductor(
 
     return aot_autograd(
         fw_compiler=compile_part,
+        inference_compiler=compile_for_replay if captures else compile_part,
         decompositions=_decompositions(module),
         partition_fn=partition,
     )(module, example_inputs)

@@ -208,6 +208,102 @@ def test_a_compiled_function_is_captured():
     assert_same_results(result, block, *args)
 
 
+def reduce_overhead(function):
+    return torch.no_grad()(torch.compile(function, backend="pypto", mode="reduce-overhead"))
+
+
+def test_reduce_overhead_replays_and_keeps_earlier_results():
+    up, down = (nn.Parameter(npu(*shape)) for shape in ((96, 64), (64, 96)))
+    compiled, xs = reduce_overhead(block), [npu(2, 8, 64) for _ in range(4)]
+    results = [compiled(x, up, down) for x in xs]
+    with torch.no_grad():
+        for x, result in zip(xs, results, strict=True):
+            assert_same_results(result, block, x, up, down)
+        up.mul_(-1)
+        result, calls = profiled(compiled, xs[0], up, down)
+        assert "pypto::fused" not in calls
+        assert_same_results(result, block, xs[0], up, down)
+        up = nn.Parameter(npu(96, 64))
+        assert_same_results(compiled(xs[0], up, down), block, xs[0], up, down)
+
+
+@slow
+def test_reduce_overhead_with_sizes_that_change_and_a_cache_that_is_written():
+    def step(x, weight, cache, at):
+        return cache.index_add_(0, at, (x @ weight).sum(0, keepdim=True)).tanh()
+
+    compiled, weight = reduce_overhead(step), npu(16, 16)
+    ours, theirs = torch.zeros(2, 4, 16).npu().unbind()
+    for i, rows in enumerate([3, 3, 3, 5, 7, 5, 7, 5, 3]):
+        x, at = npu(rows, 16), torch.tensor([i % 4]).npu()
+        results = compiled(x, weight, ours, at), step(x, weight, theirs, at)
+        torch.testing.assert_close((results[0], ours), (results[1], theirs), atol=1e-4, rtol=1e-4)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: F.dropout(x), "random numbers"),
+        (lambda x: (x * 2).cpu(), "not on the NPU"),
+        (lambda x: ((y := x.sin()), y.t()), "shares its memory"),
+        (lambda x: x.as_strided((2,), (1,), 3) * 2, "depends on memory"),
+    ],
+)
+def test_reduce_overhead_says_what_it_cannot_capture(function, reason):
+    compiled, x = reduce_overhead(function), npu(8, 8)
+    with pytest.warns(UserWarning, match=reason):
+        results = [(torch.manual_seed(1), compiled(x))[1] for _ in range(3)]
+    torch.manual_seed(1)
+    torch.testing.assert_close(results, [function(x)] * 3)
+
+
+@pytest.fixture
+def second_of_two_ranks():
+    """The stand-in has one device, so the other rank is a fake. Attention sends it nothing."""
+    from torch.distributed.tensor import DeviceMesh, Replicate, Shard
+    from torch.distributed.tensor.experimental import register_sharding
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    @register_sharding(torch.ops.npu.npu_fusion_attention.default)
+    def as_torch_npu_does(*args, **kwargs):
+        def layout(placement):
+            inputs = [placement] * 3 + [
+                Replicate() if hasattr(x, "mesh") else None for x in args[3:]
+            ]
+            return [*[placement] * 3, Replicate(), None, None, None], inputs
+
+        return [layout(x) for x in (Replicate(), Shard(0), Shard(1))]
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
+    yield DeviceMesh("npu", [0, 1])
+    torch.distributed.destroy_process_group()
+
+
+@slow
+@pytest.mark.parametrize(("axis", "has_mask"), [(1, False), (1, True), (0, True)])
+def test_attention_on_dtensors(second_of_two_ranks, axis, has_mask):
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    mask = (npu(2 if axis else 4, 1, 9, 9) > -1) if has_mask else None
+
+    def sharded(*qkv):
+        qkv = [DTensor.from_local(x, second_of_two_ranks, [Shard(axis)]) for x in qkv]
+        whole = DTensor.from_local(mask, second_of_two_ranks, [Replicate()]) if has_mask else None
+        return F.scaled_dot_product_attention(*qkv, whole, is_causal=not has_mask).to_local()
+
+    def local(*qkv):
+        return F.scaled_dot_product_attention(
+            *qkv, mask[-2:] if has_mask else None, 0, not has_mask
+        )
+
+    args = [npu(2, 3, 9, 16) for _ in "qkv"]
+    compiled = with_gradients(torch.compile(sharded, backend="pypto", fullgraph=True))
+    ours, calls = profiled(compiled, *args)
+    assert_same_results(ours, with_gradients(local), *args)
+    assert calls["pypto::_attention_backward"] and "npu::npu_fusion_attention_grad" not in calls
+
+
 @slow
 def test_an_exported_program():
     class Block(nn.Module):

@@ -1,0 +1,110 @@
+"""`mode="reduce-overhead"` on an NPU: a graph's launches are captured once and then replayed."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tag, Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+
+from pypto_ops.inductor.nodes import Unfusable, base_of, memory_order, tensors_of, value_of
+from pypto_ops.ir.enums import CoreKind
+from pypto_ops.targets.ascend.device import core_limit, npu
+
+MAX_CAPTURES = 64  # of one graph. Each keeps a copy of its arguments and results
+_UNSAFE_TAGS = {Tag.nondeterministic_seeded, Tag.data_dependent_output, Tag.cudagraph_unsafe}
+
+
+def check_capturable(module: GraphModule) -> None:
+    """`module` is functional, so running it once more changes nothing."""
+    for node in module.graph.nodes:
+        if node.op == "output":
+            _check_results(node.all_input_nodes)
+        elif any(x.device.type != "npu" for x in tensors_of(node)):
+            raise Unfusable(f"{node} is not on the NPU")
+        elif _is_decided_at_run_time(node):
+            raise Unfusable(f"{node} draws random numbers or waits for the device")
+        elif _reads_layout(node):
+            raise Unfusable(f"{node} depends on memory that a copy of the arguments would not have")
+
+
+def _is_decided_at_run_time(node: Node) -> bool:
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return "auto_functionalized" not in node.target.name()
+    is_unsafe = not _UNSAFE_TAGS.isdisjoint(getattr(node.target, "tags", ()))
+    return is_unsafe or has_free_unbacked_symbols(tensors_of(node))
+
+
+def _reads_layout(node: Node) -> bool:
+    if node.op != "placeholder":
+        return "as_strided" in str(node.target)
+    return any(statically_known_true(step == 0) for x in tensors_of(node) for step in x.stride())
+
+
+def _check_results(results: Sequence[Node]) -> None:
+    """The caller gets copies, which must not be told from the results themselves."""
+    tensors = [node for node in results if tensors_of(node)]
+    bases = [base_of(node) for node in tensors]
+    for node, base in zip(tensors, bases, strict=True):
+        is_shared = base.op != "call_function" or bases.count(base) > 1
+        if is_shared or memory_order(value_of(node)) is None:
+            raise Unfusable(f"the result {node} shares its memory, or has gaps")
+
+
+class Replayed:
+    """Captures a call the second time that it comes. `fixed` are the positions of parameters."""
+
+    def __init__(self, run: Callable[..., Any], fixed: Collection[int]):
+        self._run, self._fixed = run, frozenset(fixed)
+        self._recent: deque[Any] = deque(maxlen=MAX_CAPTURES)
+        self._captures: dict[Any, _Capture] = {}
+        # Replays on one stream run in turn, so their intermediates can share memory.
+        self._pools: dict[int, Any] = defaultdict(npu().graph_pool_handle)
+        self._lock = threading.Lock()
+
+    def __call__(self, *args: Any) -> Any:
+        # A capture is made on another stream, which has no limit on cores.
+        if npu().is_current_stream_capturing() or any(map(core_limit, CoreKind)):
+            return self._run(*args)
+        stream = npu().current_stream().stream_id
+        key = stream, torch.is_inference_mode_enabled(), *map(self._describe, enumerate(args))
+        with self._lock:
+            if key not in self._captures:
+                if key not in self._recent or len(self._captures) == MAX_CAPTURES:
+                    self._recent.append(key)
+                    return self._run(*args)
+                self._captures[key] = _Capture(self._run, args, self._fixed, self._pools[stream])
+            return self._captures[key].replay(args)
+
+    def _describe(self, argument: tuple[int, Any]) -> Any:
+        position, x = argument
+        if not isinstance(x, Tensor):
+            return repr(x)
+        return x.shape, x.stride(), x.device, position in self._fixed and x.data_ptr()
+
+
+class _Capture:
+    def __init__(
+        self, run: Callable[..., Any], args: Sequence[Any], fixed: Collection[int], pool: Any
+    ):
+        self._inputs = {
+            i: x.new_empty_strided(x.shape, x.stride())
+            for i, x in enumerate(args)
+            if isinstance(x, Tensor) and i not in fixed
+        }
+        self._graph = npu().NPUGraph()
+        with npu().graph(self._graph, pool):
+            self._results = run(*(self._inputs.get(i, x) for i, x in enumerate(args)))
+
+    def replay(self, args: Sequence[Any]) -> list[Any]:
+        for i, copy in self._inputs.items():
+            copy.copy_(args[i])
+        self._graph.replay()
+        # The next replay overwrites the results.
+        copies = {id(x): x.clone() for x in self._results if isinstance(x, Tensor)}
+        return [copies.get(id(x), x) for x in self._results]
