@@ -26,6 +26,13 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_every_setting_is_listed():
+    source = "".join(file.read_text() for file in (ROOT / "pypto_ops").rglob("*.py"))
+    read = set(re.findall(r'"(PYPTO_[A-Z_]+)"', source))
+    listed = set(re.findall(r"`(PYPTO_[A-Z_]+)`", (ROOT / "docs" / "settings.md").read_text()))
+    assert read == listed
+
+
 def test_the_api_reference_is_current():
     script = runpy.run_path(str(ROOT / "docs" / "write_api.py"))
     assert script["PAGE"].read_text() == script["page"](), "run python docs/write_api.py"
