@@ -138,16 +138,18 @@ def test_a_given_stream_is_used_and_keeps_the_tensors_alive(monkeypatch):
     assert [(tensor is x, on) for tensor, on in kept] == [(True, stream)]
 
 
+@dataclass
+class Long:
+    items: "int[100]"
+
+
+@pl.jit
+def takes_a_long_array(x: pl.Ptr[pl.DT_FP32], tiling: Long):
+    with pl.section_vector():
+        pl.system.bar_all()
+
+
 def test_a_long_array_is_copied_on_the_stream_before_the_queue_is_drained(monkeypatch):
-    @dataclass
-    class Long:
-        items: "int[100]"
-
-    @pl.jit
-    def kernel(x: pl.Ptr[pl.DT_FP32], tiling: Long):
-        with pl.section_vector():
-            pl.system.bar_all()
-
     stream, copies = WatchedStream(), []
 
     def copy(tensor, device, non_blocking):
@@ -158,7 +160,7 @@ def test_a_long_array_is_copied_on_the_stream_before_the_queue_is_drained(monkey
     x = npu(8)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: note("pin") or tensor)
     monkeypatch.setattr(torch.Tensor, "to", copy)
-    kernel[stream, 1](x, Long(list(range(100))))
+    takes_a_long_array[stream, 1](x, Long(list(range(100))))
     launch = [1, stream.handle, x.data_ptr(), copies[0].data_ptr()]
     assert log() == ["pin", ["copy", True, True], "drain", launch]
     assert copies[0].cpu().tolist() == list(range(100))
@@ -244,20 +246,11 @@ def test_another_chips_graph_is_left_to_torch_npu(monkeypatch):
 
 
 def test_a_captured_upload_keeps_its_source(monkeypatch):
-    @dataclass
-    class Long:
-        items: "int[100]"
-
-    @pl.jit
-    def kernel(x: pl.Ptr[pl.DT_FP32], tiling: Long):
-        with pl.section_vector():
-            pl.system.bar_all()
-
     sources = []
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: sources.append(weakref.ref(x)) or x)
-    kernel(npu(8), Long([0] * 100))
+    takes_a_long_array(npu(8), Long([0] * 100))
     monkeypatch.setattr(torch.npu, "is_current_stream_capturing", lambda: True)
-    kernel(npu(8), Long([1] * 100))
+    takes_a_long_array(npu(8), Long([1] * 100))
     assert [source() is not None for source in sources] == [False, True]
 
 
