@@ -330,6 +330,34 @@ PYPTO_DEVICE void add_three(const Out* out, const A* a, const B* b, const C* c) 
   add_in_turn(out, b, c, a);
 }
 
+#if defined(__DAV_VEC__)
+// TMULS takes bf16, but the chip multiplies that only by a register (Ascend C, "Muls").
+template <class Out, class Src>
+PYPTO_DEVICE void scale_bf16(const Out* out, const Src* src, bfloat16_t factor) {
+  constexpr bool by_rows = Out::Tile::isRowMajor;
+  constexpr int32_t kLanes = 128;
+  constexpr int32_t kOutPitch = by_rows ? Out::Tile::Cols : Out::Tile::Rows;
+  constexpr int32_t kSrcPitch = by_rows ? Src::Tile::Cols : Src::Tile::Rows;
+  const uint32_t length = by_rows ? out->cols : out->rows;
+  const uint16_t lines = by_rows ? out->rows : out->cols, steps = (length + kLanes - 1) / kLanes;
+  auto* to = (__ubuf__ bfloat16_t*)uint64_t(out->address);
+  auto* from = (__ubuf__ bfloat16_t*)uint64_t(src->address);
+  __VEC_SCOPE__ {
+    RegTensor<bfloat16_t> factors, values;
+    vbr(factors, factor);
+    for (uint16_t line = 0; line < lines; ++line) {
+      uint32_t left = length;
+      for (uint16_t step = 0; step < steps; ++step) {
+        MaskReg lanes = plt_b16(left, POST_UPDATE);
+        vlds(values, from, line * kSrcPitch + step * kLanes, NORM);
+        vmul(values, values, factors, lanes, MODE_ZEROING);
+        vsts(values, to, line * kOutPitch + step * kLanes, NORM_B16, lanes);
+      }
+    }
+  }
+}
+#endif
+
 template <CmpMode Mode, class Dst, class Src, class Limits, class Counts, class Scratch>
 PYPTO_DEVICE void gather_where(Dst& dst, Src& src, Limits& limits, Counts& counts, Scratch& scratch,
                                int64_t offset) {

@@ -92,6 +92,17 @@ View Core::write(const Tile& tile, int64_t rows, int64_t cols, int64_t row, int6
   return target;
 }
 
+View Core::write_rounded(const Tile& tile, int64_t rows, int64_t cols, int64_t all_rows,
+                         int64_t all_cols) const {
+  if (!launch.trace) return write(tile, rows, cols);
+  check_extent(tile, 0, 0, rows, cols);
+  const View all =
+      write(tile, std::min(all_rows, tile.type.rows), std::min(all_cols, tile.type.cols));
+  launch.trace->spoil(all.part(0, cols, rows, all.cols - cols), buffer(tile).at(0));
+  launch.trace->spoil(all.part(rows, 0, all.rows - rows, all.cols), buffer(tile).at(0));
+  return all.part(0, 0, rows, cols);
+}
+
 void Core::skip_write(const Tile& tile, int64_t rows, int64_t cols, bool* is_needed) const {
   buffer(tile).skip_write(view(tile, rows, cols), is_needed);
 }

@@ -101,6 +101,9 @@ class Core {
   Source read_borrowed(const Tile& tile, int64_t rows, int64_t cols) const;
   const Product* take_product(const Tile& tile, bool in_halves, DataType target) const;
   View write(const Tile& tile, int64_t rows, int64_t cols, int64_t row = 0, int64_t col = 0) const;
+  // The same from the top left, by an op that in fact covers `all_rows` by `all_cols` elements.
+  View write_rounded(const Tile& tile, int64_t rows, int64_t cols, int64_t all_rows,
+                     int64_t all_cols) const;
   void skip_write(const Tile& tile, int64_t rows, int64_t cols, bool* is_needed) const;
   void assign(const Tile& tile, const Source& source, bool refills) const;
   void assign(const Tile& tile, Product&& product) const;

@@ -5,12 +5,13 @@
 #include "host/elements.h"
 #include "host/parts.h"
 #include "host/recording.h"
+#include "host/subnormals.h"
 #include "host/vector.h"
 
 namespace pypto {
 namespace {
 
-thread_local Storage spare_rows;
+thread_local Storage spare_rows, normal_operands[2];
 
 // For the rare cases. It combines the rows of `src`, rounding at each step.
 void reduce_slowly(const View& out, const View& src, op::Binary function) {
@@ -82,15 +83,22 @@ void reduce(Core& core, op::Axis axis, op::Search function, TileRef out, TileRef
 
 void expand(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef src,
             TileRef line) {
-  const View source = core.read(*src, out->valid_rows, out->valid_cols).view;
+  View source = core.read(*src, out->valid_rows, out->valid_cols).view;
   if (source.empty()) return;
   const bool by_row = axis == op::row;
   View values = core.read(*line, by_row ? source.rows : 1, by_row ? 1 : source.cols).view;
+  const bool flushes = core.launch.trace && function == op::div;
+  if (flushes) {
+    source = flushed(source, normal_operands[0]);
+    values = flushed(values, normal_operands[1]);
+  }
   values.line_stride = 0;
   const auto work = [axis, function](const View& to, const View& from, const View& repeated) {
     apply(function, to, from, axis == op::row ? repeat_per_row(repeated) : Input(repeated));
   };
-  perform(work, core.write(*out, source.rows, source.cols), source, values);
+  const View target = core.write(*out, source.rows, source.cols);
+  perform(work, target, source, values);
+  if (flushes) flush_subnormals(target);
 }
 
 void fillpad(Core& core, TileRef out, TileRef src, FillPadMode) {

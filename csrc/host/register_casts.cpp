@@ -50,9 +50,7 @@ std::uint64_t to_integer(Exact value, DataType dtype, RoundMode mode, bool satur
 
 std::uint64_t to_float(Exact value, DataType dtype, RoundMode mode, bool saturates) {
   if (saturates && value != value) return 0;
-  if (is_minifloat(dtype)) {
-    return encode_minifloat(float(value), dtype, mode, saturates || dtype == DataType::FP8E8M0);
-  }
+  if (is_minifloat(dtype)) return encode_minifloat(float(value), dtype, mode, saturates);
   if (saturates && dtype != DataType::FP32) {
     const Exact largest = dtype == DataType::FP16 ? 65504 : 0x1.fep127L;
     value = std::clamp(value, -largest, largest);
@@ -119,12 +117,11 @@ void truncate(DataType dtype, Register& out, const Register& src, const Mask& ma
 void widening_exp_sub(DataType, Register& out, const Register& a, const Register& b,
                       const Mask& mask, int layout) {
   Register x, y;
-  Mask wide;
-  widen<Fp16>(x, a, mask, layout);
-  widen<Fp16>(y, b, mask, layout);
-  for (int i = 0; i < kLaneCount<float>; ++i)
-    lanes<std::uint32_t>(wide)[i] = lanes<std::uint16_t>(mask)[2 * i + layout];
-  lanewise(DataType::FP32, out, x, y, wide, Function::exp_sub, false);
+  Mask every;
+  update_mask(DataType::UINT8, every, kBytes);
+  widen<Fp16>(x, a, every, layout);
+  widen<Fp16>(y, b, every, layout);
+  lanewise(DataType::FP32, out, x, y, mask, Function::exp_sub, false);
 }
 
 void muls_cast(DataType dtype, Register& out, const Register& a, const Register& b,

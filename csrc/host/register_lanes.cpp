@@ -110,6 +110,7 @@ void spread_bits(Mask& out, const unsigned char* bits, int64_t stride, int64_t s
 
 void mask_from_bits(DataType dtype, Mask& out, const Register& src, int64_t offset) {
   spread_bits(out, src.bytes + offset * kBlock / size_of(dtype), size_of(dtype));
+  for (int at = 0; at < kBytes; ++at) out.bytes[at] = out.bytes[at & -size_of(dtype)];
 }
 
 void duplicate(DataType dtype, Register& out, const Register& src, const Mask& mask, bool merges,

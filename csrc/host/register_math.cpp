@@ -1,6 +1,7 @@
 // Register ops that compute each lane from the same lane of their operands.
 #include "host/functions.h"
 #include "host/register_lanes.h"
+#include "host/subnormals.h"
 
 namespace pypto::vf {
 namespace {
@@ -183,6 +184,11 @@ Register splat(DataType dtype, Scalar value) {
 void lanewise(DataType dtype, Register& out, const Register& a, const Register& b, const Mask& mask,
               Function function, bool merges) {
   kTable.entries[int(function)][int(dtype)](out, a, b, mask, merges);
+}
+
+Register flushed(DataType dtype, Register value) {
+  flush_subnormals({lanes<char>(value), dtype, 1, kBytes / size_of(dtype)});
+  return value;
 }
 
 void compare(DataType dtype, Mask& out, const Register& a, const Register& b, const Mask& mask,

@@ -1,4 +1,5 @@
 // Register ops that touch UB or the core's special registers.
+#include <map>
 #include <utility>
 
 #include "host/footprints.h"
@@ -249,11 +250,15 @@ void Call::store_mask(DataType, Place place, const Mask& mask, Form form) {
   write(place, bits, kBlock / stride);
 }
 
-void Call::store_blocks(DataType, Place place, const Register& src, const Mask& mask,
+void Call::store_blocks(DataType dtype, Place place, const Register& src, const Mask& mask,
                         int64_t stride) {
   check_alignment(place, kBlock);
   for (int block = 0; block < kBlocks; ++block, place = moved(place, stride * kBlock)) {
-    if (has_block(mask, block)) write(place, src.bytes + block * kBlock, kBlock);
+    if (!has_block(mask, block)) continue;
+    write(place, src.bytes + block * kBlock, kBlock);
+    for (int at = 0; footprints_ && at < kBlock; at += size_of(dtype)) {
+      if (!mask.bytes[block * kBlock + at]) footprints_->stray(place, Hazard::PartialBlock);
+    }
   }
 }
 
@@ -264,8 +269,13 @@ void Call::store_anywhere(DataType dtype, Place place, const Register& src, int6
 void Call::scatter(DataType dtype, Place place, const Register& src, const Register& indices,
                    const Mask& mask, DataType index_type) {
   check_alignment(place, kBlock);
+  std::map<int64_t, const unsigned char*> stored;
   for_each_index(dtype, indices, index_type, mask, [&](int64_t at, int64_t offset) {
     write(moved(place, offset), src.bytes + at, size_of(dtype));
+    if (!footprints_) return;
+    const unsigned char* first = stored.emplace(offset, src.bytes + at).first->second;
+    if (std::memcmp(first, src.bytes + at, size_of(dtype)))
+      footprints_->stray(place, Hazard::RepeatedIndex);
   });
 }
 
@@ -290,6 +300,7 @@ void Call::store_unaligned(DataType dtype, Place place, const Register& src, Una
 void Call::store_unaligned_mask(DataType dtype, Place place, const Mask& mask, Unaligned& rest) {
   unsigned char bits[kBlock];
   pack_bits(bits, mask, size_of(dtype));
+  if (footprints_) check_alignment(place, kBlock / size_of(dtype));
   append(place, bits, kBlock / size_of(dtype), rest);
 }
 

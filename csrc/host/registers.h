@@ -57,6 +57,8 @@ Register splat(DataType dtype, Scalar value);
 // A function of one operand ignores `b`.
 void lanewise(DataType dtype, Register& out, const Register& a, const Register& b, const Mask& mask,
               Function function, bool merges);
+// With zeros in place of subnormals: see subnormals.h.
+Register flushed(DataType dtype, Register value);
 void compare(DataType dtype, Mask& out, const Register& a, const Register& b, const Mask& mask,
              op::Compare function);
 void select(DataType dtype, Register& out, const Register& a, const Register& b, const Mask& mask);

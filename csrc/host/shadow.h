@@ -16,7 +16,7 @@ class Shadow {
   struct History {
     int64_t writer = kNoAccess;
     std::vector<int64_t> users;  // reads and atomic adds
-    bool is_stale = false;       // left over from a load that a smaller one has replaced
+    bool is_stale = false;       // left over from a larger load, or written only to round a line up
   };
 
   // Calls `visit(begin, end, history)` for each stretch of one history, in order.

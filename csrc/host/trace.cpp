@@ -109,6 +109,15 @@ void Trace::in_runs(Use use, const Tile& tile, int64_t owner, const std::vector<
   record(chip_[buffer], index, RunsIn{buffer, runs}, buffer);
 }
 
+void Trace::spoil(const View& view, char* buffer) {
+  if (view.empty()) return;
+  for_each_run(view, [&](char* begin, char* end) {
+    fill(begin, end - begin);
+    chip_[buffer].for_each(begin, end,
+                           [](char*, char*, Shadow::History& history) { history.is_stale = true; });
+  });
+}
+
 void Trace::add_hazard(Hazard hazard) {
   for (const Hazard& old : hazards) {
     if (old.site == hazard.site && old.kind == hazard.kind && old.tile == hazard.tile) return;

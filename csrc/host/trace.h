@@ -35,7 +35,17 @@ struct Conflict {
 
 // The first time that an op, or an instruction of a vector function, did something doubtful.
 struct Hazard {
-  enum Kind : int64_t { UnorderedLoad, StrayLoad, StrayStore, Overrun, UnsignedScale, StrayIndex };
+  enum Kind : int64_t {
+    UnorderedLoad,
+    StrayLoad,
+    StrayStore,
+    Overrun,
+    UnsignedScale,
+    StrayIndex,
+    AbnormalScale,
+    PartialBlock,
+    RepeatedIndex
+  };
   int64_t event;
   Kind kind;
   int64_t site, other, tile, address;
@@ -65,6 +75,8 @@ class Trace {
   // One access by a vector function. `overrun` counts the bytes that it read past the tile's end.
   void in_runs(Use use, const Tile& tile, int64_t owner, const std::vector<ByteRun>& runs,
                char* buffer, int64_t overrun);
+  // For bytes that the op has just written, with values that the language leaves open.
+  void spoil(const View& view, char* buffer);
   void add_hazard(Hazard hazard);
   // For a store, this must be called before the bytes change.
   void in_global(Use use, int argument, const View& view, char* allocation, bool is_stable);

@@ -46,20 +46,26 @@ void leave_accumulator(Core& core, const Tile& dst, Corner at, const View& sourc
                        AccToVecMode mode, ReluPreMode relu, const Operand& scale) {
   const int64_t rows = source.rows, cols = source.cols;
   const Scales scales = read_scales(core, scale, cols, dst.type.dtype);
-  const auto send = [&](int which, const View& part) {
-    deliver(core.vector(which).write(dst, part.rows, part.cols, at.row, at.col), part, scales,
-            relu);
+  // The chip moves equal halves, and whole blocks of each line: see pypto_ops/ir/rules.py.
+  const auto send = [&](int which, const View& part, int64_t all_rows, int64_t all_cols) {
+    const Core owner = core.vector(which);
+    if (dst.type.space != MemorySpace::Vec || at.row || at.col || source.empty())
+      return deliver(owner.write(dst, part.rows, part.cols, at.row, at.col), part, scales, relu);
+    const int64_t block = kBlockBytes / size_of(dst.type.dtype);
+    if (dst.type.layout == TensorLayout::ND) all_cols = round_up(all_cols, block);
+    if (dst.type.layout == TensorLayout::DN) all_rows = round_up(all_rows, block);
+    deliver(owner.write_rounded(dst, part.rows, part.cols, all_rows, all_cols), part, scales, relu);
   };
   if (mode == AccToVecMode::DualModeSplitM) {
     const int64_t half = round_up(rows, 2) / 2;
-    send(0, source.part(0, 0, half, cols));
-    send(1, source.part(half, 0, rows - half, cols));
+    send(0, source.part(0, 0, half, cols), half, cols);
+    send(1, source.part(half, 0, rows - half, cols), half, cols);
   } else if (mode == AccToVecMode::DualModeSplitN) {
-    const int64_t half = std::min(round_up(cols, 32) / 2, cols);
-    send(0, source.part(0, 0, rows, half));
-    send(1, source.part(0, half, rows, cols - half));
+    const int64_t half = round_up(cols, 32) / 2, first = std::min(half, cols);
+    send(0, source.part(0, 0, rows, first), rows, half);
+    send(1, source.part(0, first, rows, cols - first), rows, half);
   } else {
-    send(mode == AccToVecMode::SingleModeVec1, source);
+    send(mode == AccToVecMode::SingleModeVec1, source, rows, cols);
   }
 }
 

@@ -7,11 +7,12 @@
 #include "host/pairs.h"
 #include "host/parts.h"
 #include "host/recording.h"
+#include "host/subnormals.h"
 
 namespace pypto {
 namespace {
 
-thread_local Storage unpacked, converted;
+thread_local Storage unpacked, converted, normal_operands[2];
 
 void cast_pairs(Core& core, const Tile& out, const Tile& src, RoundMode mode) {
   const int64_t rows = out.valid_rows, cols = out.valid_cols;
@@ -38,11 +39,12 @@ View read_second(Core& core, const Operand& operand, const View& like) {
 
 class SecondOperand {
  public:
-  SecondOperand(const View& view, Scalar scalar) {
+  SecondOperand(const View& view, Scalar scalar, bool flushes = false) {
     if (view.data) {
       input_ = view;
     } else {
       repeat(repeated_, view.dtype, scalar);
+      if (flushes) flush_subnormals({repeated_, view.dtype, 1, kVectorBytes / size_of(view.dtype)});
     }
   }
   SecondOperand(const SecondOperand&) = delete;
@@ -79,6 +81,12 @@ void apply(op::Binary function, const View& out, Input left, Input right) {
 
 void unary(Core& core, op::Unary function, TileRef out, TileRef src) {
   const View source = core.read(*src, out->valid_rows, out->valid_cols).view;
+  if (core.launch.trace && function != op::abs && function != op::neg && function != op::relu) {
+    const View normal = flushed(source, normal_operands[0]);
+    const View target = core.write(*out, source.rows, source.cols);
+    apply(function, target, normal);
+    return flush_subnormals(target);
+  }
   const auto work = [function](const View& to, const View& from) { apply(function, to, from); };
   perform(work, core.write(*out, source.rows, source.cols), source);
 }
@@ -86,6 +94,13 @@ void unary(Core& core, op::Unary function, TileRef out, TileRef src) {
 void binary(Core& core, op::Binary function, TileRef out, TileRef left, Operand right) {
   const View first = core.read(*left, out->valid_rows, out->valid_cols).view;
   const View second = read_second(core, right, first);
+  if (core.launch.trace && function == op::div) {
+    const View a = flushed(first, normal_operands[0]);
+    const View b = right.tile ? flushed(second, normal_operands[1]) : second;
+    const View target = core.write(*out, first.rows, first.cols);
+    apply(function, target, a, SecondOperand(b, right.scalar, true));
+    return flush_subnormals(target);
+  }
   const auto work = [function, scalar = right.scalar](const View& to, const View& a,
                                                       const View& b) {
     apply(function, to, a, SecondOperand(b, scalar));
@@ -100,6 +115,11 @@ void expands(Core& core, TileRef out, Scalar value) {
 
 void cast(Core& core, TileRef out, TileRef src, RoundMode mode) {
   if (holds_pairs(*out) || holds_pairs(*src)) return cast_pairs(core, *out, *src, mode);
+  // The chip has one way to break a tie for each 8-bit float.
+  if (is_minifloat(out->type.dtype) &&
+      (mode == RoundMode::CAST_NONE || mode == RoundMode::CAST_RINT ||
+       mode == RoundMode::CAST_ROUND))
+    mode = out->type.dtype == DataType::HF8 ? RoundMode::CAST_ROUND : RoundMode::CAST_RINT;
   const View source = core.read(*src, out->valid_rows, out->valid_cols).view;
   const View target = core.write(*out, source.rows, source.cols);
   if (source.dtype != DataType::FP32 || target.dtype != DataType::FP32)

@@ -10,7 +10,16 @@ from pypto_ops.analysis.order import Order
 from pypto_ops.errors import Location
 from pypto_ops.ir.nodes import TileGroup
 from pypto_ops.ir.ops.sync import joins_blocks
-from pypto_ops.ir.trace import WRITE, Trace
+from pypto_ops.ir.trace import ABNORMAL_SCALE, PARTIAL_BLOCK, REPEATED_INDEX, WRITE, Trace
+
+# What the chip's manual leaves undefined, although the host gives a result.
+_UNDEFINED = {
+    ABNORMAL_SCALE: "the chip takes no scale that is infinite, NaN or subnormal: clamp it first",
+    PARTIAL_BLOCK: "this mask selects a part of a 32-byte block, and the chip may store just that "
+    "part and not the whole block: select whole blocks",
+    REPEATED_INDEX: "two lanes of this scatter have one index, and the chip may keep either value: "
+    "mask all but one of them",
+}
 
 
 def find_advice(order: Order, tensor_bytes: list[int]) -> Iterator[tuple[Location, str]]:
@@ -27,6 +36,9 @@ def find_advice(order: Order, tensor_bytes: list[int]) -> Iterator[tuple[Locatio
             trace.legend.sites[site].location,
             "// and % round towards zero on the device, so here they differ from Python's",
         )
+    for hazard in trace.hazards:
+        if hazard.kind in _UNDEFINED:
+            yield trace.legend.sites[hazard.site].location, _UNDEFINED[hazard.kind]
     yield from _too_many_blocks(trace)
     yield from _idle_slots(trace)
     yield from _repeated_work(trace, tensor_bytes)

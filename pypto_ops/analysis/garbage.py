@@ -11,7 +11,7 @@ from collections import defaultdict, deque
 
 from pypto_ops.analysis.findings import Finding, finding, tile_name
 from pypto_ops.analysis.registers import explain_overrun
-from pypto_ops.ir.enums import TilePad
+from pypto_ops.ir.enums import PipeType, TilePad
 from pypto_ops.ir.trace import READ, WRITE, Access, Garbage, Trace
 
 _PERIOD = 4099  # a prime, so that tiles at round addresses get different noise
@@ -61,6 +61,10 @@ def explain_garbage(trace: Trace, rerun: Trace) -> Finding:
     if not read.unwritten and (overrun := explain_overrun(trace, read.event, read.tile)):
         return overrun
     name = tile_name(trace, read)
+    if not read.unwritten and (move := _move_out_of_l0c(trace, read)):
+        headline = f"{read.stale} bytes of {name} that a move out of L0C spoiled reach an output"
+        fix = "the move rounds each line up to 32 bytes: write the padding after it, not before"
+        return finding(trace, "uninitialized", headline, [read, move], fix)
     if read.unwritten:
         headline = f"{read.unwritten} bytes of {name} that nothing wrote reach an output"
     else:
@@ -74,6 +78,14 @@ def explain_garbage(trace: Trace, rerun: Trace) -> Finding:
             "give the op's tiles the valid shape that was written, or fill the rest with pl.fillpad"
         )
     return finding(trace, "uninitialized", headline, [read, store] if store else [read], fix)
+
+
+def _move_out_of_l0c(trace: Trace, read: Access) -> Access | None:
+    """The write by pipe FIX that `read` follows, if there is one."""
+    earlier = (
+        trace.accesses[x.earlier] for x in trace.conflicts if trace.accesses[x.later] is read
+    )
+    return next((x for x in earlier if trace.ops[x.event].pipe is PipeType.FIX), None)
 
 
 def _trace_back(trace: Trace, store: Access) -> Access | None:

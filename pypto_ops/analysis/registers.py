@@ -24,7 +24,7 @@ from pypto_ops.ir.vf.calls import instructions_of
 
 _LOADS_PER_CYCLE = 2
 # These set only the first bit of each lane.
-_MASK_MAKERS = ("create_mask", "update_mask", "compare", "mask_from_bits")
+_MASK_MAKERS = ("create_mask", "update_mask", "compare")
 
 
 def register_cycles(work: RegisterWork) -> float:
@@ -127,7 +127,7 @@ def _idle_masks(trace: Trace, call: n.VectorCall) -> Iterator[Finding]:
             if output is not None:
                 writers[output].append(statement)
     for op in instructions_of(call.body):
-        if "layout" not in op.options or not _widens(op):
+        if op.name != "astype" or not _widens(op):
             continue
         first_bit = op.options["layout"].value * size_of(op.dtype)
         makers = writers[op.inputs[-1]]

@@ -15,6 +15,7 @@ from pypto_ops.ir.nodes import Kernel, Op, Param, Stmt, TileGroup
 CORES_PER_BLOCK = 3  # a core's number is 3 * block, plus 0 for the cube or 1 and 2 for the vectors
 READ, WRITE, ATOMIC = range(3)
 UNORDERED_LOAD, STRAY_LOAD, STRAY_STORE, OVERRUN, UNSIGNED_SCALE, STRAY_INDEX = range(6)
+ABNORMAL_SCALE, PARTIAL_BLOCK, REPEATED_INDEX = range(6, 9)
 
 
 class Garbage(NamedTuple):
@@ -50,7 +51,7 @@ class Access(NamedTuple):
     panels: int  # fractal columns; zero in ND and DN
     panel_bytes: int
     unwritten: int  # bytes that nothing in this launch had written
-    stale: int  # bytes left over from a load that a smaller one replaced, or past the tile's end
+    stale: int  # bytes left by a larger load or by rounding a line up, or past the tile's end
     digest: int  # of the values that a store left
 
     @property

@@ -16,10 +16,10 @@ from pypto_ops.analysis.findings import Finding
 from pypto_ops.analysis.order import Order
 from pypto_ops.errors import KernelWarning, LaunchError, Location, SanitizerError, warn_at
 from pypto_ops.ir.enums import CoreKind
-from pypto_ops.ir.nodes import Kernel, VectorCall, walk
+from pypto_ops.ir.limits import broken_limits
+from pypto_ops.ir.nodes import Kernel
 from pypto_ops.ir.passes.origins import written_params
 from pypto_ops.ir.trace import Garbage, Trace
-from pypto_ops.ir.vf.limits import ScalarPlan
 from pypto_ops.runtime.platform import PlatformInfo
 from pypto_ops.runtime.tally import tally
 from pypto_ops.targets.ascend.device import core_limit
@@ -73,9 +73,9 @@ class SimTarget:
         return generate(kernel, traced=True).source
 
     def build(self, kernel: Kernel, timeout: float) -> Simulation:
-        for statement in (x for program in kernel.programs for x in walk(program.body)):
-            for error in ScalarPlan(statement).errors() if type(statement) is VectorCall else ():
-                warn_at(error.location or statement.location, f"{error.rule}: {error.fix}")
+        for error in broken_limits(kernel):
+            assert error.location is not None
+            warn_at(error.location, f"{error.rule}: {error.fix}")
         return Simulation(build_executable(kernel, timeout, traced=True))
 
 

@@ -76,7 +76,7 @@ def test_casts(dtype):
     inner, outer = torch.where(low < 0, high, low), torch.where(low < 0, low, high)
     nearest = torch.where(share < 0.5, low, high)
     is_odd = (inner[:, None] == values).byte().argmax(1) % 2 == 1
-    ties = [torch.where(is_odd, outer, inner), outer]
+    ties = [outer if dtype is pl.DT_HF8 else torch.where(is_odd, outer, inner)] * 2
     expected = [*(torch.where(share == 0.5, tie, nearest) for tie in ties), low, high, inner]
     torch.testing.assert_close(out[:5, : len(low)], torch.stack(expected), **exactly)
     past = math.nan if dtype is pl.DT_FP8E4M3FN else math.inf

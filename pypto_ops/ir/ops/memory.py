@@ -145,8 +145,10 @@ def store(
     but must ascend. `AtomicAdd` adds to what the tensor holds.
 
     `scale` multiplies those values first, and lets them become INT8, FP16, FP8E4M3FN or HF8, which
-    saturate. It is a float, a run-time integer that holds the bits of one, or a `[1, N]` Scaling
-    tile of words from `torch_npu.npu_trans_quant_param`. Those keep 10 bits of their mantissas.
+    saturate, with NaN as 0. Only an atomic add of FP32 sums to FP16 overflows. The scale is a
+    float, a run-time integer that holds the bits of one, or a `[1, N]` Scaling tile of words from
+    `torch_npu.npu_trans_quant_param`. Only the top 10 bits of its mantissa count, and it cannot be
+    infinite, NaN or subnormal.
     """
     tile = require_space(src_tile, "the source of a store", _S.Vec, _S.Acc)
     row_axis, col_axis = _check_window(dst_tensor, tile, offsets, order)
@@ -175,7 +177,11 @@ def move(
     scale: Scale = None,
     phase: STPhase | None = None,
 ) -> None:
-    """Copies one tile to another, converting the layout."""
+    """Copies one tile to another, converting the layout.
+
+    From Acc to Vec, each ND row or DN column is rounded up to 32 bytes, and a dual mode sends equal
+    halves. The destination's elements up to there are left undefined.
+    """
     dst, src = dst_tile.type, src_tile.type
     if (src.target_memory, dst.target_memory) not in _MOVE_PIPES:
         paths = ", ".join(f"{a.name} to {b.name}" for a, b in _MOVE_PIPES)

@@ -176,7 +176,8 @@ def cast(out: Dst, src: Src, *, mode: RoundMode = RoundMode.CAST_ROUND) -> None:
     """Converts `src` to the dtype of `out`. For PyTorch's rounding, pass `CAST_RINT`.
 
     From DT_FP32 to DT_FP32 it is no copy: it rounds to whole numbers. Integers saturate. Floats
-    overflow to infinity, but FP8E4M3FN to NaN, and FP4 saturates.
+    overflow to infinity, but FP8E4M3FN to NaN, and FP4 saturates. Whatever the mode, a tie goes to
+    even in FP8 and away from zero in HF8, and the chip has no directed rounding to those.
     """
     to, source = vec_tiles(out, src)
     require_dtype(to.dtype, "the result of a cast", _CASTABLE)

@@ -6,10 +6,24 @@ them. The mask is read at the source's width.
 
 from __future__ import annotations
 
+from typing import Any
+
 from pypto_ops.errors import CompileError, CompileTypeError
-from pypto_ops.ir.dtypes import FP8, DataType
-from pypto_ops.ir.vf.arithmetic import REALS, lanewise
+from pypto_ops.ir import scalars
+from pypto_ops.ir.dtypes import FP4, FP8, DataType
+from pypto_ops.ir.vf.arithmetic import (
+    REALS,
+    and_,
+    full,
+    lanewise,
+    maxs,
+    mins,
+    or_,
+    shift_left,
+    shift_right,
+)
 from pypto_ops.ir.vf.enums import CastLayout, MergeMode, SaturateMode, VFRoundMode
+from pypto_ops.ir.vf.masks import create_mask, eq, select
 from pypto_ops.ir.vf.table import (
     Mask,
     Register,
@@ -52,6 +66,15 @@ def layout_count(source: DataType, target: DataType) -> int:
     return wide // narrow
 
 
+def can_saturate(source: DataType, target: DataType) -> bool:
+    """Whether the instruction has a choice between saturating and not (Ascend C, "Cast")."""
+    if target.is_int() and source.is_float():
+        return (source, target) != (DataType.FP16, DataType.INT32)
+    if target in (DataType.FP32, DataType.FP8E8M0, *FP4):
+        return False
+    return target.get_bit() < source.get_bit() or (source, target) == (DataType.BF16, DataType.FP16)
+
+
 def _round_modes(source: DataType, target: DataType) -> list[VFRoundMode]:
     """The default comes first."""
     if target is DataType.HF8:
@@ -82,7 +105,9 @@ def astype(
     """Converts values to `dtype`. Lanes of the result that get no value are zero.
 
     Ties round to even by default, and to HF8 away from zero. Without `saturate` integers wrap and
-    floats overflow, except from FP32 to an 8-bit float, which saturates by default.
+    floats overflow, except from FP32 to an 8-bit float, which saturates by default. A
+    saturated NaN is 0. `saturate` has no effect on a result in FP32, FP8E8M0 or FP4, or from FP16
+    to BF16. On `ascend`, a kernel that sets the control register decides by that instead.
     """
     require_zeroing(mode)
     source = dtype_among(list(CONVERSIONS), src.type.dtype, "src")
@@ -93,13 +118,54 @@ def astype(
         names = ", ".join(mode.name for mode in modes)
         raise CompileError(f"{source} to {target} rounds by {names}, and not {round_mode.name}")
     by_default = source is DataType.FP32 and target.get_bit() == 8
+    saturates = by_default if saturate is None else saturate is SaturateMode.ON
+    if (source, target) == (DataType.INT16, DataType.INT8):
+        return _to_signed_bytes(src, preg, layout, saturates)
+    if DataType.FP8E8M0 in (source, target):
+        return (_to_exponents if target is DataType.FP8E8M0 else _from_exponents)(src, preg, layout)
     options = {
         "target": target,
         "layout": layout,
         "round_mode": round_mode or modes[0],
-        "saturates": by_default if saturate is None else saturate is SaturateMode.ON,
+        "saturates": saturates and can_saturate(source, target),
     }
     return Step("astype", source, (data(target),), (src, preg), options)
+
+
+# The chip has no instruction for these three.
+
+
+def _filled(value: int, dtype: DataType) -> Step:
+    return full.plan((), scalars.scalar(value), dtype=dtype)
+
+
+def _to_exponents(src: Any, preg: Any, layout: CastLayout) -> Step:
+    """FP8E8M0 is the exponent field of a BF16, but infinity becomes the largest finite one."""
+    size = and_.plan(bit_cast.plan(src, DataType.UINT16), _filled(0x7FFF, DataType.UINT16), preg)
+    is_infinite = eq.plan(size, scalars.scalar(0x7F80), preg)
+    exponents = shift_right.plan(size, scalars.scalar(7), preg)
+    codes = select.plan(_filled(0xFE, DataType.UINT16), exponents, is_infinite)
+    return bit_cast.plan(astype.plan(codes, preg, DataType.UINT8, layout), DataType.FP8E8M0)
+
+
+def _from_exponents(src: Any, preg: Any, layout: CastLayout) -> Step:
+    """The codes 0 and 255, which are 2 ** -127 and NaN, also set the top bit of the mantissa."""
+    every = create_mask.plan(dtype=DataType.UINT16)
+    codes, top_bits = (
+        astype.plan(x, preg, DataType.UINT16, layout)
+        for x in (bit_cast.plan(src, DataType.UINT8), _filled(0x40, DataType.UINT8))
+    )
+    is_end = or_.plan(*(eq.plan(codes, scalars.scalar(end), every) for end in (0, 255)), every)
+    bits = shift_left.plan(codes, scalars.scalar(7), every)
+    return bit_cast.plan(select.plan(or_.plan(bits, top_bits, every), bits, is_end), DataType.BF16)
+
+
+def _to_signed_bytes(src: Any, preg: Any, layout: CastLayout, saturates: bool) -> Step:
+    """The low byte of an INT16 goes as an unsigned one."""
+    if saturates:
+        src = mins.plan(maxs.plan(src, scalars.scalar(-128), preg), scalars.scalar(127), preg)
+    low = and_.plan(src, _filled(0xFF, DataType.INT16), preg)
+    return bit_cast.plan(astype.plan(low, preg, DataType.UINT8, layout), DataType.INT8)
 
 
 @vf_op
@@ -116,7 +182,10 @@ def exp_sub(
     layout: CastLayout = CastLayout.ZERO,
     dtype: DataType = DataType.FP32,
 ) -> Step:
-    """`e ** (src0 - src1)` in FP32. Of FP16 operands, `layout` picks the even or the odd lanes."""
+    """`e ** (src0 - src1)` in FP32. Of FP16 operands, `layout` picks the even or the odd lanes.
+
+    Either way, `preg` is read at the even ones.
+    """
     dtype_among([DataType.FP32], dtype, "dtype")
     _check_layout(layout, DataType.FP16, DataType.FP32)
     if dtype_among(REALS, common_type(src0, src1).dtype, "the dtype") is DataType.FP32:

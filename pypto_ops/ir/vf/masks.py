@@ -60,7 +60,10 @@ def update_mask(scalar: Integer, dtype: DataType = DataType.FP32) -> Step:
 
 @vf_op
 def mask_gen_with_reg_tensor(src: Register, offset: Integer = 0) -> Step:
-    """A mask from a register's own bits, one for each lane. `offset` counts whole masks."""
+    """A mask from a register's own bits, one for each lane. `offset` counts whole masks.
+
+    Each bit is copied to all the bits of its lane.
+    """
     dtype, offset = src.type.dtype, scalars.scalar(offset)
     if size_of(dtype) not in (2, 4):
         raise CompileTypeError(f"src must have 16-bit or 32-bit lanes, got {dtype}")

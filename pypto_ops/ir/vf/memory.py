@@ -138,7 +138,8 @@ def store_align(
     - `(tile, src, preg, offset=0)`: the selected lanes. `offset` is as in `load_align`.
     - `(tile, even, odd, preg)`, with an `INTLV` dist: 512 bytes, whatever the mask.
     - `(tile, src, preg, block_stride=0, repeat_stride=0)`, in a block mode: each 32-byte block in
-      which the mask has a bit.
+      which the mask has a bit. `sim` warns of a block that is partly selected, because the chip's
+      manual has only the selected lanes stored.
     - `(tile, mask, offset=0)`: the mask's bits. `offset` counts bytes.
     """
     dtype, is_pair = src.type.dtype, dist.name.startswith("INTLV")
@@ -226,7 +227,10 @@ def gather(
 
 @vf_op
 def scatter(tile: Address, src: Register, index: Register, preg: Mask) -> Step:
-    """`tile[index[i]] = src[i]` for the selected lanes. Of bytes, the even lanes are stored."""
+    """`tile[index[i]] = src[i]` for the selected lanes, whose indices must differ.
+
+    Of bytes, the even lanes are stored.
+    """
     dtype = src.type.dtype
     options = {"index_type": dtype_among(_INDEX_TYPES[size_of(dtype)], index.type.dtype, "index")}
     return Step("scatter", dtype, (), (src, index, preg), options, _place(tile, None))

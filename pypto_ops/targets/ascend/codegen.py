@@ -10,10 +10,11 @@ from pypto_ops.errors import Location
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import CoreKind, MemorySpace, PipeType
+from pypto_ops.ir.limits import broken_limits
 from pypto_ops.ir.names import Names, identifier
 from pypto_ops.ir.rules import CONTROL_AT_START
 from pypto_ops.ir.tile_type import TileType, initial_valid_shape
-from pypto_ops.targets.ascend import compute, register_access, registers, sync
+from pypto_ops.targets.ascend import register_access, registers, sync
 from pypto_ops.targets.ascend.lowerings import LOWERINGS
 from pypto_ops.targets.ascend.printer import OperandPrinter, pointer_type, refusal
 from pypto_ops.targets.ascend.spelling import call, template, tile_type
@@ -37,6 +38,8 @@ def is_address(param: n.Param) -> bool:
 
 
 def generate(kernel: n.Kernel) -> str:
+    for error in broken_limits(kernel):
+        raise error
     return "".join(line + "\n" for line in _file(kernel))
 
 
@@ -195,7 +198,6 @@ class _ProgramPrinter(OperandPrinter):
         lower = LOWERINGS.get(op.definition.name) or LOWERINGS.get(op.definition.family)
         if lower is None:
             raise refusal(op, f"{op.definition.name} is not supported yet")
-        compute.refuse_64_bits(op)
         yield from self._locked(op.pipe, self._locks[op], lower(self, op))
 
     def _locked(

@@ -27,20 +27,6 @@ _CASTS = {
     _D.UINT32: (_D.UINT8, _D.INT16, _D.UINT16),
     _D.INT64: (_D.FP32, _D.INT32),
 }
-# For 64-bit tiles, these write 64 elements to each row, however long it is.
-_WRONG_IN_64_BITS = {"binary", "partial", "fill", "compare", "select", "reduce", "indexed"}
-
-
-def refuse_64_bits(op: Op) -> None:
-    if op.definition.family not in _WRONG_IN_64_BITS:
-        return
-    for tile in filter(is_tile, op.args.values()):
-        if tile.type.dtype.get_bit() == 64:
-            raise refusal(
-                op,
-                f"{op.definition.name} does not take {tile.type.dtype} tiles",
-                "cast them to 32 bits, or use a vector function",
-            )
 
 
 def _instruction(op: Op) -> str:
@@ -55,12 +41,18 @@ def _second(p: OperandPrinter, value: Expr, extent: Expr, dtype: DataType) -> tu
 
 def unary(p: OperandPrinter, op: Op) -> Iterator[str]:
     out, src = op.args.values()
+    if op.definition.name == "neg" and out.type.dtype is _D.BF16:  # TNEG multiplies by -1
+        yield call("scale_bf16", p.bare(out), p.bare(src), "convert<bfloat16_t>(-1)") + ";"
+        return
     yield call(_instruction(op), p.vec(out, out), p.vec(src, out)) + ";"
 
 
 def binary(p: OperandPrinter, op: Op) -> Iterator[str]:
     out, lhs, rhs = op.args.values()
     suffix, second = _second(p, rhs, out, out.type.dtype)
+    if suffix and op.definition.name == "mul" and out.type.dtype is _D.BF16:
+        yield call("scale_bf16", p.bare(out), p.bare(lhs), second) + ";"
+        return
     unused = [p.vec(out, out)] * (op.definition.name == "xor_")  # a scratch tile, on other chips
     yield call(_instruction(op) + suffix, p.vec(out, out), p.vec(lhs, out), second, *unused) + ";"
 
@@ -132,6 +124,8 @@ def select(p: OperandPrinter, op: Op) -> Iterator[str]:
     out, mask, lhs, rhs, scratch = op.args.values()
     if is_tile(rhs) and len({tile.type.shape[1] for tile in (out, lhs, rhs)}) > 1:
         raise refusal(op, "the tiles of a select must be declared with equally many columns")
+    if not is_tile(rhs) and out.type.dtype is _D.BF16:
+        raise refusal(op, "select takes no DT_BF16 scalar", "put it in a tile with pl.expands")
     suffix, second = _second(p, rhs, out, out.type.dtype)
     last = (p.tile(scratch), second) if suffix else (second, p.tile(scratch))
     yield call(f"TSEL{suffix}", p.vec(out, out), _mask(p, mask, out), p.vec(lhs, out), *last) + ";"
@@ -153,8 +147,6 @@ def reduce(p: OperandPrinter, op: Op) -> Iterator[str]:
 
 def expand(p: OperandPrinter, op: Op) -> Iterator[str]:
     out, src, line = op.args.values()
-    if op.definition.name.endswith("div") and out.type.dtype in (_D.INT8, _D.UINT8, _D.BF16):
-        raise refusal(op, f"no instruction divides {out.type.dtype}", "cast to a wider dtype first")
     # The instruction tells the matrix from the line by which has the destination's valid shape.
     yield call(_instruction(op), p.vec(out, out), p.vec(src, out), _line(p, op, line, out)) + ";"
 

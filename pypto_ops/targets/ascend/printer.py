@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pypto_ops.errors import CompileError
@@ -12,7 +13,7 @@ from pypto_ops.ir.names import Names
 from pypto_ops.ir.passes.origins import Origins
 from pypto_ops.ir.tile_type import initial_valid_shape
 from pypto_ops.targets.ascend.spelling import call, element_type
-from pypto_ops.targets.c_family import CPrinter, scalar_type
+from pypto_ops.targets.c_family import CPrinter, indent, scalar_type
 
 _QUERIES = {
     "block_idx": ("get_block_idx()", "get_block_idx() * get_subblockdim() + get_subblockid()"),
@@ -38,6 +39,10 @@ class OperandPrinter(CPrinter):
         self.short_counters: set[n.Expr] = set()  # of the loops in vector functions
         self.respelled: dict[n.Expr, str] = {}  # what is worked out before a vector function
         self.narrowed: set[n.Binary] = set()  # its divisions that fit 32 bits
+        # The compiler leaves the control register to a kernel that sets it.
+        self.sets_control = any(
+            isinstance(op, n.Op) and op.definition.name == "set_ctrl" for op in n.walk(program.body)
+        )
         self._origins = Origins(program)
         self._narrowed_at_run_time: set[n.TileGroup] = set()
         self._lacking_rows = {
@@ -64,6 +69,15 @@ class OperandPrinter(CPrinter):
         doubtful = [t for t in tiles if self._narrowed_at_run_time.intersection(self.groups_of(t))]
         tests = " && ".join(call("has_data", self.expression(tile)) for tile in doubtful)
         return f"if ({tests}) {statement};" if tests else f"{statement};"
+
+    def with_cleared_bit(self, bit: int, lines: Iterable[str]) -> Iterator[str]:
+        """Runs `lines` with one bit of the control register cleared."""
+        if self.sets_control:
+            yield from lines
+            return
+        saved = self.names.fresh("control")
+        start = f"const uint64_t {saved} = get_ctrl();", f"set_ctrl(sbitset0({saved}, {bit}));"
+        yield from ("{", *indent([*start, *lines, f"set_ctrl({saved});"]), "}")
 
     def tile(self, slot: n.Expr, *valid_shape: Any) -> str:
         """A PTO-ISA tile, by default with the slot's own valid shape."""

@@ -7,12 +7,13 @@ from typing import Any
 
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir.dtypes import DataType, size_of
-from pypto_ops.ir.vf.calls import own_variables
-from pypto_ops.ir.vf.casts import layout_count
+from pypto_ops.ir.rules import GLOBAL_SATURATION_BIT
+from pypto_ops.ir.vf.calls import instructions_of, own_variables
+from pypto_ops.ir.vf.casts import can_saturate, layout_count
 from pypto_ops.ir.vf.enums import VFRoundMode
 from pypto_ops.ir.vf.limits import ScalarPlan
 from pypto_ops.targets.ascend import register_access
-from pypto_ops.targets.ascend.printer import OperandPrinter, refusal
+from pypto_ops.targets.ascend.printer import OperandPrinter
 from pypto_ops.targets.ascend.register_access import (
     integer_like,
     pointer_type,
@@ -35,6 +36,7 @@ _LANEWISE = {
 _WITH_A_SCALAR = {"prelu": "vlrelu", "mul_add_dst": "vaxpy"}
 _PLAIN = {"mull": "vmull", "addc": "vaddcs", "subc": "vsubcs", "unsqueeze": "vusqz"}
 _REDUCTIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
+_SUMMED_IN_32_BITS = {DataType.INT16: DataType.INT32, DataType.UINT16: DataType.UINT32}
 _ROUNDINGS = dict(zip(VFRoundMode, "RAFCZOH", strict=True))
 _INT4_NAMES = {"INT4": "s4", "INT16": "s16", "FP16": "f16", "BF16": "bf16"}
 _HALVES = ("LOWER", "HIGHER")
@@ -44,8 +46,6 @@ _PARITIES = ("PART_EVEN", "PART_ODD")
 def vector_call(p: OperandPrinter, op: n.VectorCall) -> Iterator[str]:
     """Addresses and other scalars are worked out in front of the scope, as far as possible."""
     plan = ScalarPlan(op)
-    for error in plan.errors():
-        raise error
     counters = [loop.counter for loop in n.walk(op.body) if isinstance(loop, n.For)]
     outside, inside = [], []
     for variable in own_variables(op.body):
@@ -65,7 +65,13 @@ def vector_call(p: OperandPrinter, op: n.VectorCall) -> Iterator[str]:
     p.narrowed = plan.narrowed
     scope = ["__VEC_SCOPE__ {", *indent([*inside, *p.block(plan.body)]), "}"]
     p.respelled, p.narrowed = {}, set()
+    if any(map(_chooses_saturation, instructions_of(op.body))):
+        scope = list(p.with_cleared_bit(GLOBAL_SATURATION_BIT, scope))
     yield from ("{", *indent([*outside, *scope]), "}")
+
+
+def _chooses_saturation(op: n.Instruction) -> bool:
+    return op.name == "astype" and can_saturate(op.dtype, op.options["target"])
 
 
 def loop(p: OperandPrinter, statement: n.For) -> Iterator[str]:
@@ -88,9 +94,21 @@ def instruction(p: OperandPrinter, op: n.Instruction) -> Iterator[str]:
         count = p.names.fresh("count")
         yield f"uint32_t {count} = uint32_t({p.bare(op.inputs[0])});"
         yield f"{p.names[op.outputs[0]]} = plt_b{8 * size_of(op.dtype)}({count}, POST_UPDATE);"
+    elif op.name == "reduce_sum" and op.dtype in _SUMMED_IN_32_BITS:
+        yield from _sum_of_16_bits(p, op)
     elif op.name != "new_unaligned":
         on_masks = any(output.is_mask for output in op.outputs[:1])
         yield ((on_masks and _on_masks(p, op)) or _on_registers(p, op)) + ";"
+
+
+def _sum_of_16_bits(p: OperandPrinter, op: n.Instruction) -> Iterator[str]:
+    """The instruction gives 32-bit sums, of which the language keeps the low halves."""
+    sums = p.names.fresh("sums")
+    function = "vcgadd" if op.options["datablock"] else "vcadd"
+    result = register(p, op.outputs[0], DataType.UINT16)
+    yield f"{register_type(_SUMMED_IN_32_BITS[op.dtype])} {sums};"
+    yield call(function, sums, *map(p.bare, op.inputs), "MODE_ZEROING") + ";"
+    yield call("vpack", result, sums, "LOWER", "MODE_UNKNOWN") + ";"
 
 
 def _operands(p: OperandPrinter, op: n.Instruction, dtype: DataType) -> list[str]:
@@ -203,19 +221,13 @@ def _convert(op: n.Instruction, operands: list[str]) -> str:
     """Each pair of dtypes takes only the options that can matter to it."""
     source, options = op.dtype, op.options
     target: DataType = options["target"]
-    widens, narrows = target.get_bit() > source.get_bit(), target.get_bit() < source.get_bit()
+    widens = target.get_bit() > source.get_bit()
     to_integer = source.is_float() and target.is_int()
     rounding = [_rounding(options)] if to_integer or (target.is_float() and not widens) else []
-    saturation = ["RS_ENABLE" if options["saturates"] else "RS_DISABLE"]
+    # This holds only while the control register's global choice is off.
+    saturation = ["RS_ENABLE" if options["saturates"] else "RS_DISABLE"] * _chooses_saturation(op)
     pair = source.name, target.name
-    if pair == ("INT16", "INT4"):
-        raise refusal(op, "DT_INT16 cannot be converted to DT_INT4", "convert to DT_FP16 first")
-    if pair == ("BF16", "FP16"):
-        settings = saturation + rounding
-    elif pair in (("FP16", "INT32"), ("INT64", "FP32")) or target.name.startswith("FP4"):
-        settings = rounding
-    else:
-        settings = rounding + saturation * (narrows or to_integer)
+    settings = saturation + rounding if pair == ("BF16", "FP16") else rounding + saturation
     layout = options["layout"].value
     parts = {1: [], 2: [_PARITIES[layout % 2]], 4: [f"PART_P{layout}"]}[
         layout_count(source, target)

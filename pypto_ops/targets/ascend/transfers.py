@@ -21,7 +21,7 @@ from pypto_ops.ir.nodes import Advance, Const, Convert, Expr, Op, PointerType, T
 from pypto_ops.ir.ops.fixpipe import DUAL_MODES
 from pypto_ops.ir.ops.memory import inserts, mirrors, tile_axes
 from pypto_ops.ir.ops.table import is_tile
-from pypto_ops.ir.rules import FIXPIPE_LINE_BYTES
+from pypto_ops.ir.rules import FIXPIPE_LINE_BYTES, FLOAT_OVERFLOW_BIT
 from pypto_ops.ir.tile_type import (
     FRACTAL_ROWS,
     MX_LAYOUTS,
@@ -77,7 +77,17 @@ def store(p: OperandPrinter, op: Op) -> Iterator[str]:
         yield f"require({p.valid_shape(tile)[0]} == {p.expression(tensor.sizes[-2])});"
     scale = _scale(p, op)
     function = "TSTORE" if options == _PLAIN_STORE and not scale else template("store", *options)
-    yield p.unless_empty(call(function, window, p.tile(tile), *scale), tile)
+    text = p.unless_empty(call(function, window, p.tile(tile), *scale), tile)
+    # The mode cannot change while an atomic add is under way.
+    is_atomic = op.args["atomic"] is AtomicType.AtomicAdd
+    yield from [text] if is_atomic else _saturating(p, op, tensor.dtype, [text])
+
+
+def _saturating(p: OperandPrinter, op: Op, to: DataType, lines: Iterable[str]) -> Iterable[str]:
+    """A scaled result in a narrow float saturates, whatever mode the runtime has chosen."""
+    if op.args["scale"] is None or not to.is_float() or to is DataType.FP32:
+        return lines
+    return p.with_cleared_bit(FLOAT_OVERFLOW_BIT, lines)
 
 
 def _scale(p: OperandPrinter, op: Op) -> list[str]:
@@ -142,9 +152,9 @@ def _is(value: Expr, number: int) -> bool:
 def move(p: OperandPrinter, op: Op) -> Iterator[str]:
     dst, src, offset = op.args["dst_tile"], op.args["src_tile"], op.args["offset"]
     if (src.type.target_memory, dst.type.target_memory) == (MemorySpace.Acc, MemorySpace.Vec):
-        yield from _to_vector_cores(p, op, dst, src, offset)
+        yield from _saturating(p, op, dst.type.dtype, _to_vector_cores(p, op, dst, src, offset))
     elif src.type.target_memory is MemorySpace.Acc:
-        yield _back_to_l1(p, op, dst, src, offset)
+        yield from _saturating(p, op, dst.type.dtype, [_back_to_l1(p, op, dst, src, offset)])
     elif src.type.target_memory is MemorySpace.Mat:
         yield _from_l1(p, op, dst, src, offset)
     elif dst.type.target_memory is MemorySpace.Mat:

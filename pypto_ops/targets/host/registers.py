@@ -27,6 +27,9 @@ _REGISTER_TYPES = {
 _TAKE_ELEMENTS = ("lanewise", "compare", "broadcast", "fill", "arange", "muls_cast")
 # On masks, these work bit by bit.
 _BITWISE = ("lanewise", "select", "move")
+# The chip takes the subnormal operands, or results, of these for zero.
+_FLUSH_OPERANDS = ("div", "sqrt", "ln")
+_FLUSH_RESULTS = ("div", "exp", "exp_sub", "widening_exp_sub")
 _NEED_THE_CORE = ("squeeze", "clear_spr", "get_mask_spr")
 
 
@@ -72,6 +75,9 @@ class CallWriter:
         if op.place is not None:
             yield from self._access(op, op.place, call, [*outputs, *inputs, *options])
             return
+        operation = op.options.get("function", op.name)
+        if self._traced and operation in _FLUSH_OPERANDS:
+            inputs[:-1] = (f"vf::flushed({dtype}, {x})" for x in inputs[:-1])
         match op.name, inputs:
             case "lanewise", [a, *others, mask]:
                 function = f"vf::Function::{op.options['function']}"
@@ -101,6 +107,9 @@ class CallWriter:
             case _:
                 owner = "call." if op.name in _NEED_THE_CORE else "vf::"
                 yield call(owner + op.name, *outputs, *inputs, *options)
+        if self._traced and operation in _FLUSH_RESULTS:
+            kind = _option(DataType.FP32) if op.name == "widening_exp_sub" else dtype
+            yield f"{outputs[0]} = vf::flushed({kind}, {outputs[0]});"
 
     def _access(
         self, op: n.Instruction, place: n.Place, call: Callable[..., str], args: list[str]

@@ -183,7 +183,7 @@ ARITHMETIC = [
     Case(
         "r = vf.exp_sub(a, b, m, layout=CastLayout.ONE)",
         [pl.DT_FP16],
-        lambda v: v.on(np.exp((v.a - v.b).astype(np.float32).astype(float)))[1::2],
+        lambda v: np.where(v.m[::2], np.exp((v.a - v.b).astype(np.float32).astype(float))[1::2], 0),
         ulps=1,
         result=pl.DT_FP32,
     ),
@@ -226,7 +226,7 @@ MASKS = [
     Case(
         "p = vf.mask_gen_with_reg_tensor(a, offset=3)",
         of_size(2, 4),
-        lambda v: bits_of(v.bytes)[3 * v.n : 4 * v.n],
+        lambda v: bits_of(v.bytes)[3 * v.n : 4 * v.n].repeat(v.size),
     ),
     Case("p = vf.get_mask_spr()", ALL, lambda v: np.ones(256, bool)),
     Case("p = vf.eq(a, vf.select(a, b, k), m)", ALL, lambda v: v.m & (v.k | (v.a == v.b))),

@@ -143,7 +143,7 @@ STORES = [
         lambda v: zipped(v.ua, v.ub),
     ),
     Case(
-        "three = vf.update_mask(65, pl.DT_INT8)\n"
+        "three = vf.update_mask(96, pl.DT_INT8)\n"
         f"vf.store_align(out, a, three, 2, 1, post_update=True, {BLOCKS})\n"
         f"vf.store_align(out, b, three, block_stride=2, post_update=True, {BLOCKS})",
         ALL,

@@ -164,9 +164,9 @@ def inputs_of(dtype):
     return data
 
 
-def check(directory, chosen):
+def check(directory, chosen, dtype=pl.DT_UINT8):
     inputs = [inputs_of(conversion.source) for conversion in chosen]
-    outputs = run(directory, pl.DT_UINT8, [conversion.snippet for conversion in chosen], inputs)
+    outputs = run(directory, dtype, [conversion.snippet for conversion in chosen], inputs)
     wrong = []
     for conversion, data, output in zip(chosen, inputs, outputs, strict=True):
         pairs = zip(

@@ -9,7 +9,7 @@ from pathlib import Path
 from pypto_ops.targets.compiler import CSRC
 
 _UNDECLARED = re.compile(r"^(\S+):(\d+):(\d+): error: use of undeclared identifier '(\w+)'", re.M)
-_LAUNCH_STUB = re.compile(r"^struct PyptoArguments.*", re.M | re.S)
+LAUNCH_STUB = re.compile(r"^struct PyptoArguments.*", re.M | re.S)
 _CANN_HEADER = re.compile(r'^#include "simt_api/.*', re.M)  # <cmath> stands in for it
 # clang warns of a deprecated function only where the caller is not one too, as a SIMT one is not.
 _ONLY_FOR_THE_CORE = """
@@ -33,7 +33,7 @@ class HeaderCheck:
         """What clang reports, on either kind of core. Warnings in our own code count too."""
         parts = [_ONLY_FOR_THE_CORE, "#define PYPTO_SIMT", '#include "ascend/kernel.h"']
         for i, source in enumerate(sources):
-            device_code = _CANN_HEADER.sub("", _LAUNCH_STUB.sub("", source))
+            device_code = _CANN_HEADER.sub("", LAUNCH_STUB.sub("", source))
             parts.append(
                 re.sub(
                     r"\b(run_cube|run_vector|\w+_kernel|threads_\d+)(?=[(>])",

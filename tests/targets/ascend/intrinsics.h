@@ -9,48 +9,11 @@
 #include <tuple>
 #include <type_traits>
 
-#define __CCE_AICORE__
-#define __NPU_ARCH__ 3510
-#define PTO_COMM_NOT_SUPPORTED
+#include "keywords.h"
 
-#define __global__
-#define __aicore__
-#define __tf__
-#define __in__
-#define __out__
-#define __simt_vf__
-#define __simt_callee__
-#define __simd_callee__
-#define __simd_vf__
-#define __VEC_SCOPE__
-#define __launch_bounds__(threads)
-#define LAUNCH_BOUND(threads)
-#define __cce_get_tile_ptr(tile) tile
-
-// Each memory is an address space of its own, so that a pointer into the wrong one is an error.
-#define __ubuf__ __attribute__((address_space(2)))
-#define __cbuf__ __attribute__((address_space(3)))
-#define __ca__ __attribute__((address_space(4)))
-#define __cb__ __attribute__((address_space(5)))
-#define __cc__ __attribute__((address_space(6)))
-#define __fbuf__ __attribute__((address_space(7)))
-#define __biasbuf__ __attribute__((address_space(8)))
-#define __ssbuf__ __attribute__((address_space(9)))
-
-// type.hpp is standard C++ only for the cost model, where it would also make bf16 an fp16.
 typedef _Float16 half;
-#define __COSTMODEL
-#define bfloat16_t cost_model_bfloat16_t
-#include <pto/common/type.hpp>
-#undef bfloat16_t
-#undef __COSTMODEL
 typedef __bf16 bfloat16_t;
-
-// memory.hpp returns string literals as pointers to global memory.
-#define __gm__
-#include <pto/common/memory.hpp>
-#undef __gm__
-#define __gm__ __attribute__((address_space(1)))
+#include "pto_basics.h"
 
 struct Anything {
   template <class T>
@@ -94,8 +57,6 @@ enum atomic_type_t { ATOMIC_NONE };
 enum cache_line_t { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE };
 constexpr int CCE_VL = 256;
 uint64_t get_ctrl();
-using std::max;
-using std::min;
 
 // What generated kernels call.
 enum pipe_t { PIPE_S, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_ALL, PIPE_FIX };

@@ -54,7 +54,8 @@ enum Barrier {
 #define INTRINSICS(forms, ...) constexpr struct { forms } __VA_ARGS__;
 
 INTRINSICS(FORM(R<T>, R<T>, M, Mode), vabs{}, vneg{}, vrelu{}, vexp{}, vsqrt{}, vln{}, vnot{},
-           vcadd{}, vcmax{}, vcmin{}, vcgadd{}, vcgmax{}, vcgmin{}, vcpadd{})
+           vcmax{}, vcmin{}, vcgmax{}, vcgmin{}, vcpadd{})
+INTRINSICS(FORM(R<T>, R<S>, M, Mode), vcadd{}, vcgadd{})
 INTRINSICS(FORM(R<T>, R<T>, R<T>, M, Mode), vadd{}, vsub{}, vmul{}, vdiv{}, vmax{}, vmin{},
            vabsdif{}, vprelu{}, vmula{}, vmadd{}, vand{}, vor{}, vxor{})
 INTRINSICS(FORM(R<T>, R<T>, Element<T>, M, Mode), vadds{}, vmuls{}, vmaxs{}, vmins{}, vlrelu{},
@@ -87,6 +88,7 @@ INTRINSICS(FORM(R<T>, R<S>, M, Part, Mode) FORM(R<T>, R<S>, M, Round, Mode)
            FORM(R<T>, R<S>, M, Round, Saturate, Part, Mode), vcvt{})
 INTRINSICS(FORM(R<T>, vector_s4x2&, M, Part, Mode), vcvt_s42f16{}, vcvt_s42bf16{}, vcvt_s42s16{})
 INTRINSICS(FORM(vector_s4x2&, R<half>, M, Round, Saturate, Part, Mode), vcvt_f162s4{})
+INTRINSICS(FORM(vector_s4x2&, R<int16_t>, M, Saturate, Part, Mode), vcvt_s162s4{})
 
 INTRINSICS(vector_bool operator()(Pattern) const { return {}; }, pset_b8{}, pset_b16{}, pset_b32{})
 INTRINSICS(vector_bool operator()(uint32_t&, Post) const { return {}; }, plt_b8{}, plt_b16{}, plt_b32{})

@@ -4,7 +4,6 @@ from language.vf import cases, test_astype, test_functions, test_ops
 from language.vf.harness import kernel_of
 from targets.ascend.test_codegen import without_comments
 
-import pypto_ops
 import pypto_ops.language as pl
 from pypto_ops.runtime.emit import write
 
@@ -80,9 +79,5 @@ def test_each_op_type_checks_in_each_dtype(a5, tmp_path, dtype):
 
 
 @pytest.mark.slow
-def test_each_conversion_type_checks_but_one(a5, tmp_path):
-    missing = [x for x in test_astype.QUICK if x[:2] == (pl.DT_INT16, pl.DT_INT4)]
-    others = [x for x in test_astype.QUICK if x not in missing]
-    assert a5.errors(source_of_snippets(tmp_path, pl.DT_UINT8, others)) == ""
-    with pytest.raises(pypto_ops.CompileError, match="DT_INT16 cannot be converted to DT_INT4"):
-        source_of_snippets(tmp_path, pl.DT_UINT8, missing)
+def test_each_conversion_type_checks(a5, tmp_path):
+    assert a5.errors(source_of_snippets(tmp_path, pl.DT_UINT8, test_astype.QUICK)) == ""

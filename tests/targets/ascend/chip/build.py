@@ -7,15 +7,15 @@ import re
 import subprocess
 from pathlib import Path
 
-from targets.ascend.headers import clang
+from targets.ascend.headers import LAUNCH_STUB, clang
 
 from pypto_ops.targets.cache import cache_key, cached_library
 from pypto_ops.targets.compiler import CSRC
 
 HERE = Path(__file__).parent
+_SHARED = [HERE.parent / name for name in ("keywords.h", "pto_basics.h")]
 _CORES = ("__DAV_CUBE__", "__DAV_VEC__")
 _FLAGS = ["-std=c++17", "-fPIC", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off"]
-_LAUNCH_STUB = re.compile(r"^struct PyptoArguments.*", re.M | re.S)
 _ENTRY = re.compile(r"^__global__ AICORE void (\w+)", re.M)
 
 
@@ -41,7 +41,7 @@ def runtime():
         options = ["-O1", "-Wall", "-Wextra", "-Werror", "-shared"]
         _compile(*options, "-xc++", "-", "-o", output, source=unit)
 
-    key = cache_key(clang(), _FLAGS, _contents(*sources, *sorted(HERE.glob("*.h"))))
+    key = cache_key(clang(), _FLAGS, _contents(*sources, *_SHARED, *sorted(HERE.glob("*.h"))))
     library = ctypes.CDLL(str(cached_library("chip", key, build)), os.RTLD_GLOBAL)
     library.launch.restype = ctypes.c_char_p
     return library
@@ -52,13 +52,14 @@ class Builder:
         self._scratch = scratch
         self._flags = ["-O0", "-w", "-fdelayed-template-parsing", "-isystem", include, "-I", CSRC]
         ours = [HERE / name for name in ("prelude.h", "intrinsics.h", "operands.h")]
-        headers = [*ours, *sorted(CSRC.glob("ascend/*.h")), *sorted(include.rglob("*.h*"))]
+        ours += [*_SHARED, *sorted(CSRC.glob("ascend/*.h"))]
+        headers = [*ours, *sorted(include.rglob("*.h*"))]
         self._key = cache_key(clang(), _FLAGS, self._flags[:3], _contents(*headers))
         self._entries = {}
 
     def entries(self, source):
         """The functions that run the cube core and a vector core, or None where there is none."""
-        code = re.sub(r"(?m)^ *//.*\n", "", _LAUNCH_STUB.sub("", source))
+        code = re.sub(r"(?m)^ *//.*\n", "", LAUNCH_STUB.sub("", source))
         if code not in self._entries:
             self._entries[code] = [self._entry(code, c) if c in code else None for c in _CORES]
         return self._entries[code]

@@ -5,6 +5,7 @@ using namespace chip;
 
 namespace {
 
+// The page lists E8M0 too, which Ascend C makes with shifts.
 std::vector<Type> targets_of(Type source) {
   // clang-format off
   switch (source) {
@@ -18,10 +19,10 @@ std::vector<Type> targets_of(Type source) {
     case S64: return {S32, F32};
     case F32: return {HIF8, E5M2, E4M3, S16, F16, BF16, S32, S64};
     case F16: return {S4, S8, U8, HIF8, S16, BF16, S32, F32};
-    case BF16: return {E2M1, E1M2, E8M0, F16, S32, F32};
+    case BF16: return {E2M1, E1M2, F16, S32, F32};
     case HIF8: return {F16, F32};
     case E4M3: case E5M2: return {F32};
-    case E8M0: case E2M1: case E1M2: return {BF16};
+    case E2M1: case E1M2: return {BF16};
     default: return {};
   }
   // clang-format on

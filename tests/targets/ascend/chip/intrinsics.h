@@ -185,6 +185,7 @@ void vcvt(Lanes dst, Lanes src, const Mask& mask, Options... options) {
 #define vcvt_s42bf16 vcvt
 #define vcvt_s42s16 vcvt
 #define vcvt_f162s4 vcvt
+#define vcvt_s162s4 vcvt
 
 // sort.cpp
 void vbitsort(InUb dst, InUb scores, InUb indices, int repeats);

@@ -135,9 +135,6 @@ double decode(Type type, uint64_t bits) {
 uint64_t encode(Type type, double value, Rounding rounding, bool saturates) {
   if (type == F32 && rounding == Rounding::R) return __builtin_bit_cast(uint32_t, float(value));
   if (type == HIF8) return encode_hif8(value, saturates);
-  if (type == E8M0) {
-    return std::isnan(value) ? 0xff : std::clamp(std::ilogb(value), -127, 127) + 127;
-  }
   if (is_float(type)) return encode_float(type, value, rounding, saturates && type != F32);
   if (std::isnan(value)) return 0;
   // The low 64 bits of anything larger than this are zero too.

@@ -6,16 +6,7 @@
 #include <cstring>
 #include <type_traits>
 
-// A pointer into an on-chip buffer is an offset, as on the chip. x86 reads address space 256
-// relative to the GS register, which a launch points at the running core's UB.
-#define __ubuf__ __attribute__((address_space(256)))
-#define __cbuf__ __attribute__((address_space(3)))
-#define __ca__ __attribute__((address_space(4)))
-#define __cb__ __attribute__((address_space(5)))
-#define __cc__ __attribute__((address_space(6)))
-#define __fbuf__ __attribute__((address_space(7)))
-#define __biasbuf__ __attribute__((address_space(8)))
-#define __gm__ __attribute__((address_space(1)))
+#include "../keywords.h"
 
 namespace pto {
 template <typename T>

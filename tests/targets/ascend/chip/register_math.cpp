@@ -131,6 +131,7 @@ uint64_t sum(Type type, Lanes src, const Mask& mask, int first, int count) {
 
 void sum_groups(const char* name, Lanes dst, Lanes src, const Mask& mask, int group) {
   begin(name, kFloats | kWords, mask, {src});
+  REQUIRE(is_float(src.type) || size_of(dst.type) >= 4, "%s sums integers in 32 bits", name);
   fill(dst, [&](int i) {
     return i * group < count_of(src) ? sum(dst.type, src, mask, i * group, group) : 0;
   });

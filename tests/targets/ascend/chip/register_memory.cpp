@@ -188,7 +188,7 @@ void pstu(Unaligned& rest, const Mask& mask, InUb dst) {
   vector_u8 packed;
   std::memset(packed.bytes, 0, bytes);
   for (int i = 0; i < 8 * bytes; ++i) packed.bytes[i / 8] |= mask.bits[i * size] << i % 8;
-  store_unaligned(rest, packed, step(dst, bytes, POST_UPDATE, 1), bytes);
+  store_unaligned(rest, packed, step(dst, bytes, POST_UPDATE, bytes), bytes);
 }
 
 void vstas(Unaligned& rest, InUb dst, int32_t offset, PostUpdate post) {

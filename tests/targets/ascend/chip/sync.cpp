@@ -92,6 +92,7 @@ void wait_intra_block(pipe_t pipe, int id) {
 
 void ffts_cross_core_sync(pipe_t pipe, uint64_t message) {
   require_one_pipe("ffts_cross_core_sync", pipe);
+  REQUIRE(pipe != PIPE_S, "ffts_cross_core_sync does not take PIPE_S");
   const int mode = field(message, 4, 2), id = field(message, 8, 4);
   REQUIRE(mode < 2, "ffts_cross_core_sync: mode %d has no host version", mode);
   core->barrier_modes[id] = mode;

@@ -9,14 +9,11 @@ import torch
 from targets.ascend.chip.build import runtime
 
 import pypto_ops
-from pypto_ops.ir.dtypes import SIGNED, UNSIGNED, DataType
+from pypto_ops.cli.selftest.compare import _LAST_PLACES
 from pypto_ops.runtime import selection
 from pypto_ops.targets.ascend import AscendTarget
 from pypto_ops.targets.ascend.codegen import is_address
-
-_FORMATS = dict(zip((*SIGNED, *UNSIGNED, DataType.FP32, DataType.BOOL), "bhiqBHIQf?", strict=True))
-# As in the selftest: sums go in different orders, and exp is approximated differently.
-_LAST_PLACES = {torch.float32: 64, torch.float16: 2, torch.bfloat16: 2}
+from pypto_ops.targets.ascend.executable import _FORMATS
 
 
 class BrokenRuleError(AssertionError):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 from support import FLOATS, check_op
-from targets.ascend import catalog, graphs
+from targets.ascend import catalog, edge_examples, graphs
 from targets.ascend.chip.target import assert_matches_sim, tolerance
 
 import pypto_ops
@@ -13,10 +13,6 @@ from pypto_ops.cli.prebuild.samples import OPS, Operand, samples_of
 pytestmark = pytest.mark.slow
 
 SELFTEST_CALLS = [x for op in OPS for x in random.Random(0).sample(samples_of(op), 8)]
-# Where sim, or what we emit, is at odds with Ascend C's manual.
-DISAGREEMENTS = {
-    "check_small_floats": "sim saturates a scaled fp8 result, where the chip gives NaN",
-}
 
 
 @pytest.mark.parametrize("sample", SELFTEST_CALLS, ids=str)
@@ -37,9 +33,7 @@ def test_generated_kernels(chip, poisoned_allocations, graph, dtype):
     assert chip.launches
 
 
-@pytest.mark.parametrize("check", catalog.CHECKS)
-def test_every_op(chip, check, request):
-    if reason := DISAGREEMENTS.get(check.__name__):
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+@pytest.mark.parametrize("check", catalog.CHECKS + edge_examples.CHECKS)
+def test_every_op(chip, check):
     check()
     assert chip.launches

@@ -1,0 +1,77 @@
+"""Calls that the host can run and the 950 cannot: `sim` warns, and `ascend` refuses them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pypto_ops.errors import CompileError
+from pypto_ops.ir import nodes as n
+from pypto_ops.ir.dtypes import FP8, DataType
+from pypto_ops.ir.enums import CrossCoreSyncMode, PipeType, RoundMode, TensorLayout
+from pypto_ops.ir.ops.table import is_tile
+from pypto_ops.ir.rules import MAX_PRODUCT_SIZE, MAX_TRANSFER_LINES
+from pypto_ops.ir.vf.limits import ScalarPlan
+
+_BYTES = (DataType.INT8, DataType.UINT8)
+# For 64-bit tiles, these write 64 elements to each row, however long it is.
+_WRONG_IN_64_BITS = {"binary", "partial", "fill", "compare", "select", "reduce", "indexed"}
+_DIRECTED = (RoundMode.CAST_FLOOR, RoundMode.CAST_CEIL, RoundMode.CAST_TRUNC)
+_SCHEDULED = (CrossCoreSyncMode.INTER_BLOCK, CrossCoreSyncMode.INTER_SUBBLOCK)
+
+Broken = Iterator[tuple[str, str]]  # each rule, with its fix
+
+
+def broken_limits(kernel: n.Kernel) -> Iterator[CompileError]:
+    for statement in (x for program in kernel.programs for x in n.walk(program.body)):
+        if isinstance(statement, n.VectorCall):
+            yield from ScalarPlan(statement).errors()
+        elif isinstance(statement, n.Op):
+            for check in (_dtypes, _sizes, _options):
+                for rule, fix in check(statement):
+                    yield CompileError(f"on the Ascend 950, {rule}", fix, statement.location)
+
+
+def _dtypes(op: n.Op) -> Broken:
+    name, family = op.definition.name, op.definition.family
+    dtypes = [tile.type.dtype for tile in op.args.values() if is_tile(tile)]
+    wide = [dtype for dtype in dtypes if dtype.get_bit() == 64]
+    if wide and family in _WRONG_IN_64_BITS:
+        yield (
+            f"{name} does not take {wide[0]} tiles",
+            "cast them to 32 bits, or use a vector function",
+        )
+    elif name.endswith("mul") and family != "product" and dtypes[0] in _BYTES:
+        yield f"no instruction multiplies {dtypes[0]}", "cast to a wider dtype first"
+    elif name.endswith("div") and dtypes[0] in (*_BYTES, DataType.BF16):
+        yield f"no instruction divides {dtypes[0]}", "cast to a wider dtype first"
+
+
+def _sizes(op: n.Op) -> Broken:
+    name = op.definition.name
+    if name in ("load", "store"):
+        tile = op.args["dst_tile" if name == "load" else "src_tile"].type
+        lines = dict(zip((TensorLayout.ND, TensorLayout.DN), tile.shape, strict=True))
+        if lines.get(tile.layout, 0) > MAX_TRANSFER_LINES:
+            yield (
+                f"a {name} moves at most {MAX_TRANSFER_LINES} rows, or columns of a DN tile",
+                "declare a tile with fewer of them",
+            )
+    elif op.definition.family == "product":
+        if (depth := op.args["lhs_tile"].type.shape[1]) > MAX_PRODUCT_SIZE:
+            yield (
+                f"the K of a product is at most {MAX_PRODUCT_SIZE}, got {depth}",
+                "split it, and add the parts with matmul_acc",
+            )
+
+
+def _options(op: n.Op) -> Broken:
+    name = op.definition.name
+    if name == "cast" and op.args["mode"] in _DIRECTED:
+        to, source = (op.args[key].type.dtype for key in ("out", "src"))
+        if to in (*FP8, DataType.HF8) and to is not source:
+            yield f"a cast to {to} rounds only to the nearest value", "leave out mode="
+    elif name == "set_cross_core" and op.args["sync_mode"] in _SCHEDULED and op.pipe is PipeType.S:
+        yield (
+            f"pipe S cannot signal in mode {op.args['sync_mode'].name}",
+            "name the pipe whose work the other cores wait for",
+        )
