@@ -271,7 +271,7 @@ REFUSED = {
 @pytest.mark.parametrize("kernel", REFUSED, ids=repr)
 def test_what_the_device_would_get_wrong_is_refused(kernel):
     with pytest.raises(
-        pypto_ops.CompileError, match=f"(?s)ascend target.*{REFUSED[kernel]}"
+        pypto_ops.CompileError, match=f"(?s)(ascend target|Ascend 950).*{REFUSED[kernel]}"
     ) as caught:
         emit(kernel, X)
     assert caught.value.location.text.endswith("# <-")
