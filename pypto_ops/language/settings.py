@@ -49,7 +49,10 @@ def get_ctrl_spr(start_bit: int, end_bit: int) -> Any:
 
 @intrinsic
 def set_ctrl_spr(start_bit: int, end_bit: int, value: Any) -> None:
-    """Sets those bits. `cpu` and `sim` keep them, but compute as if they were unchanged."""
+    """Sets those bits. `cpu` and `sim` keep them, but compute as if they were unchanged.
+
+    On `ascend`, the register then decides whether `vf.astype` and scaled moves saturate.
+    """
     mask = scalars.binary("<<", _field(start_bit, end_bit), start_bit)
     kept = scalars.binary("&", builder().call(sync.get_ctrl), scalars.unary("~", mask))
     bits = scalars.convert(scalars.index(value, "value"), DataType.UINT64)
