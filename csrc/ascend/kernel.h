@@ -170,6 +170,15 @@ PYPTO_DEVICE auto turned(const S* slot) {
   return place<Turned>(slot->address, slot->cols, slot->rows);
 }
 
+// The whole of a tile of signed bytes, as unsigned ones.
+template <class S>
+PYPTO_DEVICE auto as_bytes(const S* slot) {
+  using T = typename S::Tile;
+  using Bytes = Tile<T::Loc, uint8_t, T::Rows, T::Cols, T::BFractal, DYNAMIC, DYNAMIC, T::SFractal,
+                     T::SFractalSize, T::PadVal, T::Compact>;
+  return place<Bytes>(slot->address, T::Rows, T::Cols);
+}
+
 // An fp32 value for each row of `extent`. An instruction that takes two wants them of one type.
 template <class S, class E>
 PYPTO_DEVICE auto column(const S* slot, const E* extent) {

@@ -12,6 +12,8 @@ from pypto_ops.analysis.findings import Finding, finding, memory_name, tile_name
 from pypto_ops.ir.nodes import VectorCall
 from pypto_ops.ir.trace import READ, WRITE, Access, Trace
 
+_REORDERING = ("transpose", "mrgsort", "mrgsort2")
+
 
 def find_partial_overlaps(trace: Trace) -> Iterator[Finding]:
     reported: set[int] = set()
@@ -29,8 +31,7 @@ def find_partial_overlaps(trace: Trace) -> Iterator[Finding]:
 
 def _overlaps_partly(trace: Trace, write: Access, read: Access) -> bool:
     call = trace.ops[write.event]
-    is_reordering = call.definition.name == "transpose"
-    if write.begin == read.begin and write.end <= read.end and not is_reordering:
+    if write.begin == read.begin and write.end <= read.end and not _reorders(trace, write):
         return False
     if isinstance(call, VectorCall):
         return False  # it orders its own loads and stores
@@ -42,6 +43,12 @@ def _overlaps_partly(trace: Trace, write: Access, read: Access) -> bool:
             return False
     others = _runs(read)
     return any(a < d and c < b for a, b in _runs(write) for c, d in others)
+
+
+def _reorders(trace: Trace, write: Access) -> bool:
+    """Such a write cannot be in place. `mrgsort2` merges into its scratch, and then copies that."""
+    is_first = write is next(x for x in trace.operands[write.event] if x.use == WRITE)
+    return is_first and trace.ops[write.event].definition.name in _REORDERING
 
 
 def _origin(trace: Trace, access: Access) -> tuple[int, int]:

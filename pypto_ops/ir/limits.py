@@ -10,6 +10,7 @@ from pypto_ops.ir.dtypes import FP8, DataType
 from pypto_ops.ir.enums import CrossCoreSyncMode, PipeType, RoundMode, TensorLayout
 from pypto_ops.ir.ops.table import is_tile
 from pypto_ops.ir.rules import MAX_PRODUCT_SIZE, MAX_TRANSFER_LINES
+from pypto_ops.ir.vf.calls import instructions_of
 from pypto_ops.ir.vf.limits import ScalarPlan
 
 _BYTES = (DataType.INT8, DataType.UINT8)
@@ -25,10 +26,18 @@ def broken_limits(kernel: n.Kernel) -> Iterator[CompileError]:
     for statement in (x for program in kernel.programs for x in n.walk(program.body)):
         if isinstance(statement, n.VectorCall):
             yield from ScalarPlan(statement).errors()
+            for shift in filter(_shifts_backwards, instructions_of(statement.body)):
+                rule = "on the Ascend 950, a shift by a negative count is undefined"
+                yield CompileError(rule, "shift the other way", shift.location)
         elif isinstance(statement, n.Op):
             for check in (_dtypes, _sizes, _options):
                 for rule, fix in check(statement):
                     yield CompileError(f"on the Ascend 950, {rule}", fix, statement.location)
+
+
+def _shifts_backwards(op: n.Instruction) -> bool:
+    is_shift = op.options.get("function") in ("shift_left", "shift_right")
+    return is_shift and isinstance(op.inputs[1], n.Const) and op.inputs[1].value < 0
 
 
 def _dtypes(op: n.Op) -> Broken:

@@ -57,7 +57,12 @@ def load_merged(p: OperandPrinter, op: Op) -> Iterator[str]:
 
 def fill_l1(p: OperandPrinter, op: Op) -> Iterator[str]:
     out, value = op.args.values()
-    yield call("TEXPANDS", p.tile(out, *out.type.shape), p.element(value, out.type.dtype)) + ";"
+    element = p.element(value, out.type.dtype)
+    if out.type.dtype is DataType.INT8:
+        # TEXPANDS would extend the sign of a negative byte into its neighbour.
+        yield call("TEXPANDS", call("*as_bytes", p.expression(out)), f"uint8_t({element})") + ";"
+    else:
+        yield call("TEXPANDS", p.tile(out, *out.type.shape), element) + ";"
 
 
 def pad_l1(p: OperandPrinter, op: Op) -> Iterator[str]:

@@ -4,13 +4,14 @@ import math
 
 import torch
 from support import poisoned, randn
-from targets.ascend.cube_examples import product
+from targets.ascend.cube_examples import I8, multiplied, product
 from targets.ascend.examples import (
     BF16,
     F16,
     F32,
     I32,
     Pipe,
+    Space,
     Split,
     hand_over,
     loaded,
@@ -150,6 +151,19 @@ def check_bf16_by_a_scalar():
     kernel(x := randn(3, 131, dtype=torch.bfloat16), out := poisoned(2, 3, 144, dtype=x.dtype))
     expected = torch.nn.functional.pad(x * 1.5, (0, 13), value=7)
     assert_same(out, torch.stack([expected, -expected]))
+
+
+def check_l1_filled_with_a_negative_byte():
+    @pl.jit
+    def kernel(out: pl.Tensor[[32, 32], I32]):
+        with pl.section_cube():
+            a, b = one([32, 64], I8, 0, 0, Space.Mat), one([64, 32], I8, 0x1000, 1, Space.Mat)
+            pl.expands(a, -3)
+            pl.expands(b, 2)
+            pl.store(out, multiplied(a, b, I8, I8, I32), [0, 0])
+
+    kernel(out := torch.zeros(32, 32, dtype=torch.int32))
+    assert (out == -3 * 2 * 64).all()
 
 
 def beside_padding(mode, rows, cols):

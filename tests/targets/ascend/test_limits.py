@@ -91,6 +91,17 @@ def scalar_signal(x):
         pl.system.wait_cross_core(pipe=Pipe.S, event_id=0, sync_mode=mode)
 
 
+@pl.vector_function
+def shift_backwards(tile):
+    every = pl.vf.create_mask()
+    pl.vf.store_align(tile, pl.vf.shift_left(pl.vf.load_align(tile), -1, every), every)
+
+
+def negative_shift(x):
+    with pl.section_vector():
+        shift_backwards(one([1, 64], pl.DT_INT32, 0, 0))
+
+
 def kernel_with(body):
     @pl.jit
     def kernel(x: pl.Tensor[[4096, 8], F32]):
@@ -104,6 +115,7 @@ BROKEN = {
     deep_product: "the K of a product is at most 4095",
     product_of_bytes: "no instruction multiplies DT_INT8",
     floor_in_fp8: "rounds only to the nearest value",
+    negative_shift: "a shift by a negative count",
     scalar_signal: "pipe S cannot signal in mode INTER_BLOCK",
 }
 
@@ -115,6 +127,17 @@ def test_sim_warns_of_what_ascend_refuses(body):
         pypto_ops.emit(kernel, x, target="ascend")
     with pytest.raises(pypto_ops.KernelWarning, match=BROKEN[body]):
         kernel(x)
+
+
+def test_a_merge_cannot_work_in_place():
+    def body(x):
+        with pl.section_vector():
+            lists = one([1, 256], F32, 0, 0)
+            pl.expands(lists, 1)
+            pl.mrgsort(lists, lists, block_len=64)
+
+    with pytest.raises(pypto_ops.SanitizerError, match="overlaps the source"):
+        kernel_with(body)(torch.zeros(4096, 8))
 
 
 def test_select_takes_no_bf16_scalar():
