@@ -8,9 +8,16 @@ from collections.abc import Iterator
 from pypto_ops.analysis.costs import CORES
 from pypto_ops.analysis.order import Order
 from pypto_ops.errors import Location
-from pypto_ops.ir.nodes import TileGroup
+from pypto_ops.ir.nodes import LIST, TileGroup
 from pypto_ops.ir.ops.sync import joins_blocks
-from pypto_ops.ir.trace import ABNORMAL_SCALE, PARTIAL_BLOCK, REPEATED_INDEX, WRITE, Trace
+from pypto_ops.ir.trace import (
+    ABNORMAL_SCALE,
+    PARTIAL_BLOCK,
+    REPEATED_INDEX,
+    STRAY_INDEX,
+    WRITE,
+    Trace,
+)
 
 # What the chip's manual leaves undefined, although the host gives a result.
 _UNDEFINED = {
@@ -39,6 +46,12 @@ def find_advice(order: Order, tensor_bytes: list[int]) -> Iterator[tuple[Locatio
     for hazard in trace.hazards:
         if hazard.kind in _UNDEFINED:
             yield trace.legend.sites[hazard.site].location, _UNDEFINED[hazard.kind]
+        elif hazard.kind == STRAY_INDEX and hazard.tile == LIST:
+            yield (
+                trace.legend.sites[hazard.site].location,
+                f"index {hazard.address} is outside this list of {hazard.other}, so it gives the "
+                "nearest item, where Python would count from the end or raise an error",
+            )
     yield from _too_many_blocks(trace)
     yield from _idle_slots(trace)
     yield from _repeated_work(trace, tensor_bytes)

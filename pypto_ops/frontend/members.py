@@ -14,7 +14,7 @@ from pypto_ops.frontend.tile_groups import GroupHandle, declare_view
 from pypto_ops.frontend.values import Record, Symbolic, is_static
 from pypto_ops.ir import scalars
 from pypto_ops.ir.enums import TensorLayout
-from pypto_ops.ir.nodes import ArrayItem, Bounded, Const, Expr, Param, Tensor
+from pypto_ops.ir.nodes import LIST, ArrayItem, Bounded, Const, Expr, Param, Tensor
 from pypto_ops.ir.ops import memory
 from pypto_ops.ir.ops.table import is_tile
 
@@ -103,10 +103,11 @@ def _array_item(array: Param, index: Expr) -> Expr:
 
 
 def _table_item(table: Any, key: Any) -> Any:
-    """A list under a run-time index. An index past its end gives the last item."""
+    """A list under a run-time index. One out of range gives the nearest item."""
     if not isinstance(table, list | tuple) or not table:
         raise CompileTypeError(f"a run-time index needs a list or a tuple of items, got {table!r}")
-    index = builder().snapshot(scalars.index(key, "an index"))
+    count = scalars.scalar(len(table))
+    index = builder().snapshot(Bounded(scalars.INT64, scalars.index(key, "an index"), count, LIST))
 
     def pick(first: int, end: int) -> Any:
         if end - first == 1:

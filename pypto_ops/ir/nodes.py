@@ -136,6 +136,9 @@ class ArrayItem(Expr):
     index: Expr
 
 
+LIST = -1  # as the axis of an index into a Python list
+
+
 @dataclass(eq=False, repr=False)
 class Bounded(Expr):
     """An index that is meant to be below `count`. The host checks that it is."""

@@ -324,6 +324,19 @@ def test_advice_on_work_done_twice_and_not_at_all():
         kernel[None, 2](randn(32, 64), poisoned(32, 64))
 
 
+def test_advice_on_an_index_outside_a_list():
+    @pl.jit()
+    def kernel(out: Matrix, n: pl.DT_INT64):
+        with pl.section_vector():
+            out[0, 0] = [10, 20, 30][n]
+
+    out = poisoned(1, 1)
+    kernel(out, 2)
+    with pytest.warns(pypto_ops.KernelWarning, match="index -1 is outside this list of 3"):
+        kernel(out, -1)
+    assert out.item() == 10
+
+
 def test_advice_on_division_only_when_it_differs_from_python():
     @pl.jit()
     def kernel(out: Matrix, n: pl.DT_INT64):

@@ -187,6 +187,15 @@ class TestDerivativesAndErrors:
 
         same_as_eager(function, *qkv(), randn(2, 2, 9, 16))
 
+    def test_an_operand_with_no_tangent(self):
+        def function(x, tangent, row):
+            with forward_ad.dual_level():
+                return forward_ad.unpack_dual(
+                    forward_ad.make_dual(x + 1, tangent).add(row, alpha=2)
+                )
+
+        same_as_eager(lambda *args: tuple(function(*args)), *randn(2, 9, 16), randn(16))
+
     def test_a_tangent_passes_through_a_compiled_function(self):
         def tangent_of(function):
             def run(q, k, v):
