@@ -53,7 +53,7 @@ def claim_sdpa(node: Node) -> list[Node]:
     if mask is not None and not calls.is_plain(mask):
         raise Unfusable(f"{mask} is a tensor subclass")
     calls.check_result(node)
-    calls.check_saved(node, q, k, v, mask)
+    calls.check_saved(node, q, k, v, mask, node)
     insert, options = Inserter(node), _Options(mask, is_causal or False, scale, is_sdpa=True)
     _replace(node, _attend(insert, node, [q, k, v], options), insert)
     erase_unused([node])

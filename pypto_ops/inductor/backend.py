@@ -37,18 +37,28 @@ def compile_graph(
         raise CompileError(f"unknown torch.compile options: {', '.join(sorted(unknown))}")
 
     if not _suits_inductor(module) and (chip := get_platform_info()).arch != "a5":
-        if report is not None:
-            report.skipped.append(("graph", f"this NPU is {chip.soc_version}, not an Ascend 950"))
-        return module.forward
+        return _eagerly(
+            module, "graph", f"this NPU is {chip.soc_version}, not an Ascend 950", report
+        )
     if left := eager.find_obstacle(module):
-        if report is not None:
-            report.skipped.append((left.node.name, f"{left.reason}, so the graph runs eagerly"))
-        return module.forward
+        return _eagerly(module, left.node.name, left.reason, report)
     original = copy_of(module)
     is_training = any(x.grad_fn for node in module.graph.nodes for x in tensors_of(node))
-    with workarounds.for_autograd(module):
-        compiled = _compile(module, example_inputs, settings, report)
+    try:
+        with workarounds.for_autograd(module):
+            compiled = _compile(module, example_inputs, settings, report)
+    except RuntimeError as error:
+        # Tracing meets this at once. Eager does so only if the backward pass is run.
+        if "modified by an inplace operation" not in str(error):
+            raise
+        return _eagerly(original, "graph", "it overwrites what its backward pass needs", report)
     return with_all_derivatives(compiled, original, is_training)
+
+
+def _eagerly(module: GraphModule, node: str, reason: str, report: Explanation | None) -> Any:
+    if report is not None:
+        report.skipped.append((node, f"{reason}, so the graph runs eagerly"))
+    return module.forward
 
 
 def _compile(

@@ -35,6 +35,7 @@ _SYNONYMS = {
     "iadd": "add",
     "imul": "mul",
 }
+_FORWARD_MODE = ("_enter_dual_level", "_make_dual", "_unpack_dual")
 # These change arguments that they do not return.
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm", "fake_quant", "rrelu")
 
@@ -62,6 +63,10 @@ def only_user(node: Node) -> Node | None:
     """`x.type_as(node)` reads only a dtype, so it is not counted."""
     users = [x for x in node.users if name_of(x) != "to" or x.args[0] is node]
     return users[0] if len(users) == 1 else None
+
+
+def is_forward_mode(node: Node) -> bool:
+    return getattr(node.target, "__name__", "") in _FORWARD_MODE
 
 
 def is_cast(node: Any) -> bool:

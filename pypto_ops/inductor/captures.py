@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -12,8 +13,16 @@ from torch import Tag, Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from pypto_ops.inductor.nodes import Unfusable, base_of, memory_order, tensors_of, value_of
+from pypto_ops.inductor.nodes import (
+    Unfusable,
+    base_of,
+    memory_order,
+    share_memory,
+    tensors_of,
+    value_of,
+)
 from pypto_ops.ir.enums import CoreKind
+from pypto_ops.runtime.selection import is_target_forced
 from pypto_ops.targets.ascend.device import core_limit, npu
 
 MAX_CAPTURES = 64  # of one graph. Each keeps a copy of its arguments and results
@@ -48,12 +57,14 @@ def _reads_layout(node: Node) -> bool:
 
 def _check_results(results: Sequence[Node]) -> None:
     """The caller gets copies, which must not be told from the results themselves."""
-    tensors = [node for node in results if tensors_of(node)]
-    bases = [base_of(node) for node in tensors]
-    for node, base in zip(tensors, bases, strict=True):
-        is_shared = base.op != "call_function" or bases.count(base) > 1
-        if is_shared or memory_order(value_of(node)) is None:
+    for node in filter(tensors_of, results):
+        is_shared = any(x is not node and share_memory(x, node) for x in results)
+        if is_shared or base_of(node).op != "call_function" or memory_order(value_of(node)) is None:
             raise Unfusable(f"the result {node} shares its memory, or has gaps")
+
+
+def warn_not_captured(reason: Exception) -> None:
+    warnings.warn(f"this graph is not captured: {reason}", stacklevel=1)
 
 
 class Replayed:
@@ -66,10 +77,10 @@ class Replayed:
         # Replays on one stream run in turn, so their intermediates can share memory.
         self._pools: dict[int, Any] = defaultdict(npu().graph_pool_handle)
         self._lock = threading.Lock()
+        self._has_failed = False
 
     def __call__(self, *args: Any) -> Any:
-        # A capture is made on another stream, which has no limit on cores.
-        if npu().is_current_stream_capturing() or any(map(core_limit, CoreKind)):
+        if self._has_failed or not _may_replay():
             return self._run(*args)
         stream = npu().current_stream().stream_id
         key = stream, torch.is_inference_mode_enabled(), *map(self._describe, enumerate(args))
@@ -78,7 +89,13 @@ class Replayed:
                 if key not in self._recent or len(self._captures) == MAX_CAPTURES:
                     self._recent.append(key)
                     return self._run(*args)
-                self._captures[key] = _Capture(self._run, args, self._fixed, self._pools[stream])
+                try:
+                    capture = _Capture(self._run, args, self._fixed, self._pools[stream])
+                except RuntimeError as error:  # a custom op may wait for the device
+                    self._has_failed = True
+                    warn_not_captured(error)
+                    return self._run(*args)
+                self._captures[key] = capture
             return self._captures[key].replay(args)
 
     def _describe(self, argument: tuple[int, Any]) -> Any:
@@ -86,6 +103,12 @@ class Replayed:
         if not isinstance(x, Tensor):
             return repr(x)
         return x.shape, x.stride(), x.device, position in self._fixed and x.data_ptr()
+
+
+def _may_replay() -> bool:
+    # A capture is made on another stream, which has no limit on cores.
+    is_limited = any(map(core_limit, CoreKind))
+    return not (is_limited or npu().is_current_stream_capturing() or is_target_forced())
 
 
 class _Capture:

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from pypto_ops.inductor import attention, multi_head, norms
-from pypto_ops.inductor.calls import name_of
+from pypto_ops.inductor.calls import is_forward_mode, name_of
 from pypto_ops.inductor.nodes import Unfusable, argument
 from pypto_ops.inductor.report import Explanation
 
@@ -16,7 +16,6 @@ from pypto_ops.inductor.report import Explanation
 # replaced, or None if the node is not part of such an op after all.
 Claim = tuple[str, Callable[[Node], list[Node] | None]]
 
-_FORWARD_MODE = ("_enter_dual_level", "_make_dual", "_unpack_dual")
 _ATTENTION: dict[str, Claim] = {
     "scaled_dot_product_attention": ("attention", attention.claim_sdpa),
     "multi_head_attention_forward": ("attention", multi_head.claim),
@@ -58,7 +57,7 @@ def claim_after_autograd(graph: Graph, report: Explanation | None) -> None:
 def _higher_derivative(graph: Graph) -> str | None:
     """The library's ops have first derivatives, in reverse mode only."""
     for node in graph.nodes:
-        if getattr(node.target, "__name__", "") in _FORWARD_MODE:
+        if is_forward_mode(node):
             return "the graph takes a derivative in forward mode"
         if node.target is torch.autograd.grad and argument(node, 4, "create_graph"):
             return "the graph takes a derivative with create_graph"

@@ -27,8 +27,6 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table[aten.addmm.default] = functools.partial(_unless_ignoring, table[aten.addmm.default])
     for op in (aten.index_select, aten.index_add, aten.index_copy):
         table[op.default] = functools.partial(_without_wrapping, table[op.default])
-    # Forward mode's zeros have no memory, and Inductor would read them through a null pointer.
-    table[aten._efficientzerotensor.default] = torch.zeros
     return table
 
 

@@ -55,6 +55,9 @@ def find_obstacle(module: GraphModule) -> Obstacle | None:
         for x in tensors_of(node):
             if x.is_neg() or (x.is_conj() and node.op == "placeholder"):
                 return Obstacle(node, "its sign is only a flag, which compiled code does not read")
+        if calls.is_forward_mode(node):
+            # A tangent of zero has no memory, and compiled code would read it all the same.
+            return Obstacle(node, "the graph takes a derivative in forward mode")
         if _may_write_to_broadcast(node):
             return Obstacle(node, "it may write through a broadcast")
         call = _tiny_call(node) if calls.name_of(node) in _CHECKED else None

@@ -34,7 +34,7 @@ def claim(node: Node, q: Node, k: Node, v: Node, mask: Any, is_causal: Any, scal
         if not is_on_npu_mesh(x) or value_of(x).placements != result.placements:
             raise Unfusable("q, k and v are not sharded alike")
         _check_even_by_batch_or_head(x)
-    calls.check_saved(node, q, k, v, mask)
+    calls.check_saved(node, q, k, v, mask, node)
     node.target, node.args, node.kwargs = attend_by_shard, (q, k, v, mask, is_causal, scale), {}
 
 

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, map_arg
 from torch.utils._pytree import tree_leaves
 
-from pypto_ops.inductor import copies, direct_calls, workarounds
+from pypto_ops.inductor import copies, direct_calls, indexing, workarounds
 from pypto_ops.inductor.claims import claim_after_autograd
 from pypto_ops.inductor.decompositions import decompositions
 from pypto_ops.inductor.fusion import fuse_graph
@@ -91,6 +91,7 @@ direct_calls.register(lambda: isinstance(getattr(config, HOOK), _Pass))
 def _fuse(graph: Graph, report: Explanation | None) -> None:
     claim_after_autograd(graph, report)
     fuse_graph(graph, beside_inductor=True, report=report)
+    indexing.make_safe(graph)
     workarounds.keep_eagers_kernels(graph)
     workarounds.keep_strides(graph)
     _start_building(graph)

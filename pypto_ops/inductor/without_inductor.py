@@ -6,7 +6,6 @@ can, and every other op stays whole, for torch_npu to run.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from pypto_ops.inductor import copies, matmuls
-from pypto_ops.inductor.captures import Replayed, check_capturable
+from pypto_ops.inductor.captures import Replayed, check_capturable, warn_not_captured
 from pypto_ops.inductor.claims import claim_after_autograd, claim_before_autograd
 from pypto_ops.inductor.fusion import fuse_graph
 from pypto_ops.inductor.nodes import Unfusable, graph_modules, tensors_of
@@ -40,7 +39,7 @@ def compile_without_inductor(
         try:
             check_capturable(part)
         except Unfusable as reason:
-            warnings.warn(f"this graph is not captured, because {reason}", stacklevel=1)
+            warn_not_captured(reason)
             return make_boxed_func(part.forward)
         metadata: Any = TracingContext.get().fw_metadata
         return make_boxed_func(Replayed(part.forward, metadata.static_input_indices).__call__)

@@ -25,8 +25,6 @@ aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
 # Inductor's formulas for these cancel or overflow, as `exp(x) - 1` does.
 _INEXACT_ON_CPU = (aten.expm1, aten.atanh, aten.acosh)
-# A bad index in one of Inductor's parallel loops ends the process, where eager raises an error.
-_INDEXED = (aten.embedding, aten.index, aten.gather, aten.index_put, aten.scatter)
 _STEPS = ("floor", "ceil", "round", "trunc", "frac", "floordiv", "floor_divide", "mod", "remainder")
 
 
@@ -101,7 +99,7 @@ def _is_lowered_wrongly(node: Node, result: torch.Tensor) -> bool:
     op = getattr(node.target, "overloadpacket", None)
     if op is aten.remainder or node.kwargs.get("rounding_mode") == "floor":
         return result.is_floating_point()  # the quotient is rounded first, so `1 // 0.1` is 10
-    return result.is_cpu and op in (*_INEXACT_ON_CPU, *_INDEXED)
+    return result.is_cpu and op in _INEXACT_ON_CPU
 
 
 def keep_strides(graph: Graph) -> None:

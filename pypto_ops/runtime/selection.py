@@ -62,6 +62,11 @@ def chosen_name() -> str | None:
     return _chosen.get() or (os.environ["PYPTO_TARGET"] if _from_environment() else None)
 
 
+def is_target_forced() -> bool:
+    """Whether this is inside `target(...)`, as it is inside `profile()`."""
+    return _chosen.get() is not None
+
+
 def target_for(device_type: str) -> Target:
     name = chosen_name() or _BY_DEVICE.get(device_type)
     if name is None:

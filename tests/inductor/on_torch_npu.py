@@ -258,6 +258,29 @@ def test_reduce_overhead_says_what_it_cannot_capture(function, reason):
     torch.testing.assert_close(results, [function(x)] * 3)
 
 
+@slow
+def test_reduce_overhead_carries_on_if_a_capture_fails():
+    @pypto_ops.custom_op("replay_test::scaled")
+    def scaled(x: torch.Tensor) -> torch.Tensor:
+        return x * x.sum().item()
+
+    scaled.register_fake(torch.empty_like)
+    compiled, x = reduce_overhead(lambda x: scaled(x) + 1), npu(8)
+    with pytest.warns(UserWarning, match="not captured.*waits for the device"):
+        torch.testing.assert_close([compiled(x) for _ in range(3)], [scaled(x) + 1] * 3)
+
+
+@slow
+@pytest.mark.filterwarnings("error:this graph is not captured")
+def test_a_profile_sees_the_launches_of_a_captured_graph():
+    compiled, x = reduce_overhead(lambda x: tuple((x @ x).max(1))), npu(16, 16)
+    for _ in range(3):
+        compiled(x)
+    with pypto_ops.profile() as profile:
+        compiled(x)
+    assert "limited by" in str(profile)
+
+
 @pytest.fixture
 def second_of_two_ranks():
     """The stand-in has one device, so the other rank is a fake. Attention sends it nothing."""

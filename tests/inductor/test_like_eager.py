@@ -209,6 +209,16 @@ class TestDerivativesAndErrors:
 
         same_as_eager(plain, *qkv(), wrap=tangent_of)
 
+    def test_an_overwritten_result_of_sdpa_fails_only_in_the_backward_pass(self):
+        def function(q, k, v):
+            return sdpa(q, k, v).mul_(2)
+
+        q, k, v = qkv()
+        ours = compiled(function)(q.requires_grad_(), k, v)
+        assert_close(ours, function(q, k, v))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            ours.sum().backward()
+
     def test_a_second_derivative_after_a_first(self):
         def both(function):
             return lambda *args: [gradients(function, order)(*args) for order in (1, 2)]
@@ -364,6 +374,31 @@ class TestFaultsOfInductor:
         for indices in [(rows + 45, rows), (rows, rows + 45)]:
             with pytest.raises((RuntimeError, IndexError), match="out of"):
                 compiled(function)(cache, *indices)
+
+    def test_an_argument_that_is_written_by_index_is_not_used_for_scratch(self):
+        def function(bank, rows, values):
+            bank[rows] = values
+            return bank * 2
+
+        same_as_eager(function, randn(8, 8), torch.tensor([1, 3], device=DEVICE), randn(2, 8))
+
+    def test_an_indexed_update_of_a_broadcast_or_from_its_own_rows(self):
+        def function(x, order):
+            zeros = x.new_zeros(4).expand(4, 4)
+            return zeros.index_add(0, order[:2], x[:2]), (y := x.sin()).index_copy(0, order, y)
+
+        same_as_eager(function, randn(4, 4), torch.tensor([2, 0, 3, 1], device=DEVICE))
+
+    @pytest.mark.slow
+    def test_indices_of_several_axes_with_symbolic_sizes(self):
+        def function(x, i):
+            return x[i, :, i], x[:, -i].roll(2, 2), x.gather(-1, i.expand(2, 2, 2))
+
+        ours, i = compiled(function, dynamic=True), torch.tensor([1, 4], device=DEVICE)
+        for x in (randn(5, 6, 7), randn(9, 8, 5)):
+            assert_close(ours(x, i), function(x, i))
+        with pytest.raises((RuntimeError, IndexError), match="out of"):
+            ours(randn(9, 8, 4), i)
 
     def test_a_seed_gives_eagers_random_numbers(self):
         def seeded(function):
