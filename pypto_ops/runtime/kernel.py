@@ -25,7 +25,7 @@ from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.passes.origins import accessed_dtypes, written_params
 from pypto_ops.ir.tile_type import is_int
 from pypto_ops.locks import new_lock
-from pypto_ops.runtime import tracing
+from pypto_ops.runtime import huawei_compiler, tracing
 from pypto_ops.runtime.npu_terms import NpuTerms
 from pypto_ops.runtime.parameters import Binding, Declarations, PointerParameter
 from pypto_ops.runtime.replay import note_launch
@@ -202,7 +202,12 @@ class Kernel:
                     kernel = translated or self._translate(key, binding, target)
                     if translated is None:  # what its helpers changed must not make it stale
                         self._dependencies = self._source.dependencies()
-                    executable = target.build(kernel, self._options.compile_timeout)
+                    if target.name == "ascend":
+                        executable = huawei_compiler.build(
+                            target, self, kernel, key, binding.dtypes
+                        )
+                    else:
+                        executable = target.build(kernel, self._options.compile_timeout)
                     outputs = tuple(param.name for param in written_params(kernel))
                     dtypes = self._pointer_dtypes(kernel, binding)
                     variant = _Variant(executable, outputs, dtypes, NpuTerms(kernel))

@@ -14,6 +14,7 @@ import torch
 import pypto_ops
 from pypto_ops.cli.doctor import probes
 from pypto_ops.errors import ToolchainError
+from pypto_ops.runtime import huawei_compiler
 from pypto_ops.targets.ascend import device, toolchain
 from pypto_ops.targets.cache import cache_directory
 from pypto_ops.targets.host.toolchain import host_compiler, instruction_set
@@ -83,6 +84,7 @@ _CHECKS: dict[str, dict[str, Callable[[], object]]] = {
         "torch_npu": _torch_npu,
         "NPU": _npu,
         "CANN": toolchain.cann_home,
+        "PyPTO compiler": huawei_compiler.describe,
         "bisheng": lambda: toolchain.bisheng().command[0],
         "PTO-ISA headers": toolchain.pto_include,
         "cache": _cache,

@@ -14,6 +14,7 @@ from pypto_ops.cli.prebuild.samples import Operand, Sample
 from pypto_ops.cli.selftest.compare import mismatch
 from pypto_ops.cli.selftest.isolation import Stopped, isolated
 from pypto_ops.errors import ToolchainError
+from pypto_ops.runtime import huawei_compiler
 from pypto_ops.runtime.emit import rehearsal
 from pypto_ops.targets.ascend.executable import AscendExecutable
 from pypto_ops.targets.ascend.toolchain import build_kernel
@@ -38,23 +39,26 @@ def probe(kind: str) -> str:
                 pass
         except Stopped as stop:
             output = log.read_text(errors="replace")[-6000:]
-            raise ToolchainError(f"could not {step}: {stop}\n{output}") from None
+            advice = "" if huawei_compiler.is_chosen() else huawei_compiler.ADVICE
+            raise ToolchainError(f"could not {step}: {stop}\n{output}{advice}") from None
     return "compiled, launched and right"
 
 
 def _steps(kind: str) -> Iterator[str]:
     """Names each step before it takes it."""
     sample, reference = KINDS[kind]
-    yield "compile it"
-    with rehearsal("ascend") as variants:
-        sample.run()
-    kernel = variants[0].translate()
-    library = build_kernel(kernel, _SECONDS_PER_STEP)
-    yield "load it"
-    AscendExecutable(kernel, library)
+    is_huaweis = huawei_compiler.is_chosen()
+    if not is_huaweis:
+        yield "compile it"
+        with rehearsal("ascend") as variants:
+            sample.run()
+        kernel = variants[0].translate()
+        library = build_kernel(kernel, _SECONDS_PER_STEP)
+        yield "load it"
+        AscendExecutable(kernel, library)
     yield "copy a tensor to the NPU and back"
     torch.ones(1).to("npu").cpu()
-    yield "launch it"
+    yield "compile and launch it with Huawei's pypto_pro" if is_huaweis else "launch it"
     with pypto_ops.target("ascend"):
         (result,) = sample.run(lambda x: x.to("npu"))
     yield "run it to its end"

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from pypto_ops.cli.prebuild.samples import OPS, library_variants
 from pypto_ops.errors import LaunchError
+from pypto_ops.runtime import huawei_compiler
 from pypto_ops.runtime.emit import Variant
 from pypto_ops.targets.ascend.toolchain import Toolchain, build_kernel
 from pypto_ops.targets.cache import cache_directory
@@ -27,6 +28,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.jobs < 1:
         raise LaunchError(f"--jobs must be at least 1, got {args.jobs}")
+    if huawei_compiler.is_chosen():
+        raise LaunchError(
+            f"there is nothing to prebuild under {huawei_compiler.VARIABLE}=huawei, because "
+            "Huawei's pypto_pro builds its kernels anew in each process"
+        )
     Toolchain.find()
     variants = library_variants(args.ops)
     with ThreadPoolExecutor(args.jobs) as pool:

@@ -15,6 +15,7 @@ from pypto_ops.cli.selftest.compare import problems
 from pypto_ops.cli.selftest.isolation import Stopped, isolated
 from pypto_ops.cli.selftest.versions import describe_machine
 from pypto_ops.errors import LaunchError
+from pypto_ops.runtime import huawei_compiler
 from pypto_ops.targets.ascend import device
 
 _CALLS_PER_OP = 8
@@ -62,6 +63,8 @@ def run(args: argparse.Namespace) -> int:
             passed += _test(samples, args.timeout, report)
         name = device.npu().get_device_name()
         _say(f"\n{sum(passed)} of {len(passed)} calls match sim on {name}", report)
+    if not all(passed) and not huawei_compiler.is_chosen():
+        print(huawei_compiler.ADVICE)
     print(f"The report, to attach to a bug, is {args.report}")
     return 0 if all(passed) else 1
 

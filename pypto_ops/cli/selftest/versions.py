@@ -13,6 +13,7 @@ import torch
 
 import pypto_ops
 from pypto_ops.errors import ToolchainError
+from pypto_ops.runtime import huawei_compiler
 from pypto_ops.targets.ascend import device, toolchain
 
 _SETTINGS = ("PYPTO_", "ASCEND_HOME", "ASCEND_TOOLKIT", "ASCEND_RT_", "TORCH_NPU_", "TASK_QUEUE_")
@@ -26,6 +27,7 @@ def describe_machine() -> Iterator[str]:
     yield platform.platform()
     cores = f"{chip.cube_core_num} cube and {chip.vector_core_num} vector cores"
     yield f"{device.npu().get_device_name()}, {cores}"
+    yield f"PyPTO compiler: {huawei_compiler.describe()}"
     try:
         yield f"CANN: {toolchain.cann_home()}"
         command = [*toolchain.bisheng().command, "--version"]

@@ -55,7 +55,7 @@ class AscendExecutable:
             )
         cells = list(values)
         tensors = [cells[i] for i in self._addresses if isinstance(cells[i], torch.Tensor)]
-        device = self._device(tensors, stream)
+        device = launch_device(self._name, tensors, stream)
         with npu().device(device.index):
             if stream is not None:
                 # Or the allocator would reuse a temporary once its own stream had finished with it.
@@ -92,19 +92,20 @@ class AscendExecutable:
                 self._captured.append(staged)  # each replay of the graph copies it again
             return staged.to(device, non_blocking=True)
 
-    def _device(self, tensors: list[torch.Tensor], stream: Any) -> torch.device:
-        if stream is None:
-            return tensors[0].device if tensors else torch.device("npu", npu().current_device())
-        if not isinstance(stream, npu().Stream):
-            raise LaunchTypeError(
-                f"{self._name}: the stream must be None or a torch.npu.Stream, got {stream!r}"
-            )
-        if tensors and tensors[0].device != stream.device:
-            raise LaunchError(
-                f"{self._name}: the stream is on {stream.device}, "
-                f"but the tensors are on {tensors[0].device}"
-            )
-        return stream.device
+
+def launch_device(name: str, tensors: list[torch.Tensor], stream: Any) -> torch.device:
+    if stream is None:
+        return tensors[0].device if tensors else torch.device("npu", npu().current_device())
+    if not isinstance(stream, npu().Stream):
+        raise LaunchTypeError(
+            f"{name}: the stream must be None or a torch.npu.Stream, got {stream!r}"
+        )
+    if tensors and tensors[0].device != stream.device:
+        raise LaunchError(
+            f"{name}: the stream is on {stream.device}, "
+            f"but the tensors are on {tensors[0].device}"
+        )
+    return stream.device
 
 
 def _most_blocks(kernel: Kernel) -> float:

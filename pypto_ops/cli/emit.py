@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 
 from pypto_ops import standin
-from pypto_ops.cli.emit.portable import portable_package
 from pypto_ops.cli.prebuild.samples import OPS, library_variants
 from pypto_ops.errors import LaunchError
 from pypto_ops.ir.names import identifier
 from pypto_ops.runtime.emit import Variant, captured_variants
+from pypto_ops.runtime.portable import is_portable, portable_package
 from pypto_ops.runtime.selection import target_named
 
 _FORMATS = ("ir", "pypto")
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         print(*variants, sep="\n")
     elif args.directory:
-        files = portable_package(variants) if args.target == "pypto" else _files(variants, args)
+        files = _package(variants) if args.target == "pypto" else _files(variants, args)
         _save(files, args.directory)
     else:
         print(variants[0].write(args.target), end="")
@@ -95,6 +95,14 @@ def _chosen(variants: list[Variant], kernel: str | None, conditions: list[str]) 
     if not kept:
         raise LaunchError(f"none of the {len(variants)} variants matches; --list names them")
     return kept
+
+
+def _package(variants: list[Variant]) -> dict[str, str]:
+    """A script's own kernels are left where they are."""
+    kernels = [x.launcher.kernel for x in variants if is_portable(x.launcher.kernel)]
+    if not kernels:
+        raise LaunchError("none of these kernels is the library's or the backend's")
+    return portable_package(kernels)
 
 
 def _files(variants: list[Variant], args: argparse.Namespace) -> dict[str, str]:

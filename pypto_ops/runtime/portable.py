@@ -7,10 +7,8 @@ import importlib
 import inspect
 import linecache
 import re
-from collections.abc import Iterator, Sequence
-
-from pypto_ops.errors import LaunchError
-from pypto_ops.runtime.emit import Variant
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 _LIBRARY = "pypto_ops.kernels"
 _GENERATED = "pypto_generated_"
@@ -21,17 +19,18 @@ _REWRITES = {
 }
 
 
-def portable_package(variants: Sequence[Variant]) -> dict[str, str]:
-    """The text of each file, by name. A script's own kernels are left where they are."""
-    pending = {}
-    for variant in variants:
-        function = inspect.unwrap(variant.launcher.kernel)
-        if function.__module__.startswith((_LIBRARY, _GENERATED)):
-            name = function.__module__.rpartition(".")[2].removeprefix("pypto_")
-            pending[name] = "".join(linecache.getlines(function.__code__.co_filename))
-    if not pending:
-        raise LaunchError("none of these kernels is the library's or the backend's")
+def is_portable(kernel: Callable[..., Any]) -> bool:
+    """Whether it is the library's or the backend's."""
+    return kernel.__module__.startswith((f"{_LIBRARY}.", _GENERATED))
 
+
+def name_of_copy(module: str) -> str:
+    return module.rpartition(".")[2].removeprefix("pypto_")
+
+
+def portable_package(kernels: Iterable[Callable[..., Any]]) -> dict[str, str]:
+    """The text of each file, by name."""
+    pending = {name_of_copy(kernel.__module__): _source_of(kernel) for kernel in kernels}
     files = {"__init__.py": ""}
     while pending:
         name, source = pending.popitem()
@@ -42,6 +41,15 @@ def portable_package(variants: Sequence[Variant]) -> dict[str, str]:
             source = re.sub(pattern, replacement, source, flags=re.MULTILINE)
         files[f"{name}.py"] = source
     return files
+
+
+def _source_of(kernel: Callable[..., Any]) -> str:
+    source = "".join(linecache.getlines(inspect.unwrap(kernel).__code__.co_filename))
+    if not kernel.__module__.startswith(_GENERATED):
+        return source
+    # Huawei's compiler builds in a folder of the kernel's name. Were that shared, one process
+    # could compile the source that another had just written there.
+    return source.replace("\n@pl.jit(", f'\n@pl.jit(name="{name_of_copy(kernel.__module__)}", ')
 
 
 def _library_imports(source: str) -> Iterator[str]:
