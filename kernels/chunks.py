@@ -58,10 +58,10 @@ def read(ring, tensor, dtype, place, scratch):
 
 
 def widen(tile, dtype, scratch):
-    if dtype == pl.DT_FP32:
-        return tile
-    pl.cast(scratch, tile, mode=pl.RoundMode.CAST_NONE)
-    return scratch
+    """Huawei's compiler forgets the mutex of a tile from a helper that has an early `return`."""
+    if dtype != pl.DT_FP32:
+        pl.cast(scratch, tile, mode=pl.RoundMode.CAST_NONE)
+    return tile if dtype == pl.DT_FP32 else scratch
 
 
 def fetch(scratch, ring, tensor, dtype, place):

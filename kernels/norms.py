@@ -93,19 +93,26 @@ def measure(value, xs, dtype, band, mean, scale, eps, centered, streamed, scratc
     reset(scale, band, 0.0)
     if centered:
         reset_mean(mean, band)
-    if not streamed:
+    if streamed:
+        add_up_segments(value, xs, dtype, band, mean, scale, centered, scratch)
+    else:
         whole = segment(band, 0)
         held = read_chunk(xs, dtype, whole, value)
         if centered:
             add_up(mean.pivot, held, 0)
             publish_mean(mean.pivot, band)
             add_differences(mean, scale, value, held, whole, 0, scratch)
-            publish_scale(mean, scale, band, eps)
-            return value
-        add_squares(scale, held, whole, 0, scratch)
+        else:
+            add_squares(scale, held, whole, 0, scratch)
+    if centered:
+        publish_scale(mean, scale, band, eps)
+    else:
         publish_inverse_root(scale, band, eps)
-        return held
+    return value if streamed or centered else held
 
+
+def add_up_segments(value, xs, dtype, band, mean, scale, centered, scratch):
+    """The sums that `measure` needs, over rows that are longer than a chunk."""
     if centered:
         for col in pl.range(0, band.cols, band.width):
             add_up(mean.pivot, read_chunk(xs, dtype, segment(band, col), value), col)
@@ -117,11 +124,6 @@ def measure(value, xs, dtype, band, mean, scale, eps, centered, streamed, scratc
             add_differences(mean, scale, value, chunk, place, col, scratch)
         else:
             add_squares(scale, chunk, place, col, scratch)
-    if centered:
-        publish_scale(mean, scale, band, eps)
-    else:
-        publish_inverse_root(scale, band, eps)
-    return value
 
 
 def normalize(value, held, xs, dtype, place, mean, scale, centered, streamed):
