@@ -15,6 +15,7 @@ from pypto_ops import standin
 from pypto_ops.cli.prebuild.samples import OPS, library_variants
 from pypto_ops.errors import LaunchError
 from pypto_ops.ir.names import identifier
+from pypto_ops.runtime import huawei_kernels
 from pypto_ops.runtime.emit import Variant, captured_variants
 from pypto_ops.runtime.portable import is_portable, portable_package
 from pypto_ops.runtime.selection import target_named
@@ -85,8 +86,11 @@ def _variants_of(argv: list[str], target: str) -> list[Variant]:
         except SystemExit as request:
             if request.code:
                 raise
+    left_out = [f"{x} is left out. {huawei_kernels.NOT_OURS}" for x in huawei_kernels.launched]
     if not variants:
-        raise LaunchError(f"{source} launched no kernel")
+        raise LaunchError(min(left_out, default=f"{source} launched no kernel"))
+    for line in sorted(left_out):
+        print(line, file=sys.stderr)
     return variants
 
 

@@ -32,7 +32,8 @@ from typing import Any
 import numpy as np
 import torch
 
-_NOT_THE_USERS = {"torch", "numpy", "pypto_ops", *sys.stdlib_module_names} - {"__main__"}
+_LIBRARIES = ("torch", "numpy", "pypto_ops", "pypto_pro", "pypto")
+_NOT_THE_USERS = {*_LIBRARIES, *sys.stdlib_module_names} - {"__main__"}
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _MAX_COMPARED_ELEMENTS = 1024

@@ -23,6 +23,7 @@ from pypto_ops.errors import LaunchError, ToolchainError
 from pypto_ops.ir import nodes
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.locks import new_lock
+from pypto_ops.runtime.huawei_kernels import unguarded
 from pypto_ops.runtime.parameters import Parameter, TilingParameter
 from pypto_ops.runtime.portable import is_portable, name_of_copy, portable_package
 from pypto_ops.targets.ascend import device
@@ -136,7 +137,7 @@ class HuaweiExecutable:
         args = [_argument(parameter, by_name) for parameter in self._kernel._signature.parameters]
         dtypes = {x: getattr(self._language, f"DT_{t.name}") for x, t in self._dtypes.items()}
         choices = [choice for choice in (self._key, dtypes) if choice]
-        copy[(None, block_dim, *choices)](*args)
+        unguarded(copy[(None, block_dim, *choices)])(*args)
 
 
 def _argument(parameter: Parameter, values: dict[str, Any]) -> Any:

@@ -12,19 +12,30 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+import torch
+from torch.compiler import is_dynamo_compiling
+
 from pypto_ops.errors import LaunchError
 from pypto_ops.runtime import tracing
 from pypto_ops.runtime.selection import chosen_name
+from pypto_ops.runtime.tally import tally
+from pypto_ops.runtime.tensors import is_abstract
 
 _MODULE = "pypto_pro.runtime.jit"
 NOT_OURS = (
     "Huawei's pypto_pro made this kernel, and only Huawei's compiler can read it. Define it with "
     "`import pypto_ops.language as pl`, or start the script with `pypto-ops run`"
 )
+launched: set[str] = set()  # the kernels' names, so that what lists launches can say what it lacks
 
 
 def is_huaweis(value: object) -> bool:
     return getattr(value, "__module__", None) == _MODULE
+
+
+def unguarded(launcher: Callable[..., Any]) -> Callable[..., Any]:
+    """For a launch that our own runtime has checked and counted."""
+    return getattr(launcher, "__wrapped__", launcher)
 
 
 def guard() -> None:
@@ -53,23 +64,55 @@ def _guard_module(module: ModuleType) -> None:
     """The kernel's class is private, so it is known by its two forms of launch."""
     for kind in list(vars(module).values()):
         if isinstance(kind, type) and {"__getitem__", "__call__"} <= vars(kind).keys():
-            kind.__call__ = _guarded(kind.__call__)  # type: ignore[method-assign]
-            kind.__getitem__ = _with_guarded_result(kind.__getitem__)  # type: ignore[index]
+            _guard_class(kind)
 
 
-def _with_guarded_result(configure: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda kernel, config: _guarded(configure(kernel, config))
+def _guard_class(kind: Any) -> None:
+    """As with our own kernels, Dynamo breaks its graph at a launch, and does not look inside."""
+    call, configure = kind.__call__, kind.__getitem__
+
+    @functools.wraps(call)
+    @tracing.skipped_by_dynamo
+    def guarded_call(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _break_graph()
+        return _guarded(kernel, functools.partial(call, kernel))(*args, **kwargs)
+
+    @functools.wraps(configure)
+    @tracing.skipped_by_dynamo
+    def guarded_configure(kernel: Any, config: Any) -> Callable[..., Any]:
+        _break_graph()
+        return _guarded(kernel, configure(kernel, config))
+
+    kind.__call__, kind.__getitem__ = guarded_call, guarded_configure
 
 
-def _guarded(launch: Callable[..., Any]) -> Callable[..., Any]:
+def _break_graph() -> None:
+    if is_dynamo_compiling():
+        torch._dynamo.graph_break(msg=tracing.NEEDS_AN_OP)
+
+
+def _guarded(kernel: Any, launch: Callable[..., Any]) -> Callable[..., Any]:
+    name = kernel.__name__
+
     @functools.wraps(launch)
+    @tracing.skipped_by_dynamo
     def guarded(*args: Any, **kwargs: Any) -> Any:
+        _break_graph()
         if tracing.is_recording():
-            raise LaunchError(tracing.NEEDS_AN_OP)
+            raise LaunchError(f"{name}: {tracing.NEEDS_AN_OP}")
         if tracing.is_faking():
             return None
-        if (name := chosen_name()) not in (None, "ascend"):
-            raise LaunchError(f"the {name} target cannot run this launch. {NOT_OURS}")
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+        if any(map(is_abstract, tensors)):
+            if all(map(is_abstract, tensors)):
+                return None
+            raise LaunchError(f"{name}: there are real tensors beside meta or fake ones")
+        # Given only CPU tensors, the NPU would follow the host's addresses.
+        is_on_cpu = bool(tensors) and all(x.is_cpu for x in tensors)
+        if (target := chosen_name() or ("cpu" if is_on_cpu else "ascend")) != "ascend":
+            raise LaunchError(f"the {target} target cannot run {name}. {NOT_OURS}")
+        launched.add(name)
+        tally.launches += 1
         return launch(*args, **kwargs)
 
     return guarded
