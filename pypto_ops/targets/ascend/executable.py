@@ -102,8 +102,7 @@ def launch_device(name: str, tensors: list[torch.Tensor], stream: Any) -> torch.
         )
     if tensors and tensors[0].device != stream.device:
         raise LaunchError(
-            f"{name}: the stream is on {stream.device}, "
-            f"but the tensors are on {tensors[0].device}"
+            f"{name}: the stream is on {stream.device}, but the tensors are on {tensors[0].device}"
         )
     return stream.device
 

@@ -54,7 +54,9 @@ class Board:
     def _on_launch(self, file, block_dim, stream, cells, count):
         try:
             self.sources.append(_with_includes(Path(file.decode())).partition('extern "C"')[0])
-            self.launches.append((block_dim, stream or 0, (ctypes.c_uint64 * count).from_address(cells)[:]))
+            self.launches.append(
+                (block_dim, stream or 0, (ctypes.c_uint64 * count).from_address(cells)[:])
+            )
             if self.builder:
                 self._run(self.sources[-1], block_dim, ctypes.c_void_p(cells))
         except Exception as error:  # it cannot pass through the stub

@@ -4,21 +4,26 @@ import ctypes
 import os
 import random
 import re
+import struct
 import sys
 from pathlib import Path
 
-import pypto_pro.language as pl  # before the stand-in puts our alias first
 import pytest
 import torch
 from support import FLOATS, assert_matches_eager, to_double
 from targets.ascend import graphs
 from targets.ascend.chip.conftest import builder  # noqa: F401
 from targets.ascend.huawei.board import Board
+from targets.ascend.huawei.users_kernel import twice  # before the stand-in puts our alias first
 
 import pypto_ops
 from pypto_ops import standin
-from pypto_ops.cli.prebuild.samples import OPS, samples_of
+from pypto_ops.cli import main
+from pypto_ops.cli.prebuild.samples import OPS, Operand, Sample, library_variants, samples_of
 from pypto_ops.cli.selftest.compare import problems
+from pypto_ops.kernels.add import add
+from pypto_ops.kernels.elementwise import PairTiling
+from pypto_ops.language import DT_FP32
 
 huaweis_pypto = sys.modules["pypto"]
 standin.install()
@@ -61,3 +66,99 @@ def test_generated_kernels(board, graph, dtype):
         result = torch.compile(graph, backend="pypto", dynamic=False)(*(x.to("npu") for x in args))
     assert_matches_eager(result.cpu(), graph(*args), graph(*map(to_double, args)))
     assert board.launches
+
+
+def zeros(*shape, dtype=torch.float32):
+    return torch.zeros(shape, dtype=dtype, device="npu")
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_every_variant_is_generated_with_the_chips_two_rules(op, monkeypatch):
+    board = Board(None, monkeypatch)
+    for variant in library_variants([op]):
+        args = [zeros(1, dtype=x.dtype) if torch.is_tensor(x) else x for x in variant.args]
+        with pypto_ops.target("ascend"):
+            variant.launcher(*args)
+        source = board.sources.pop()
+        assert source.count("pipe_barrier(PIPE_M)") == source.count("TMATMUL_ACC("), variant
+        for before in re.split(r"TMOV<.*AccToVecMode", source)[:-1]:
+            assert re.search(r"(\w+) = \(\w+ \* 8\);\n.*\n.*SetValidShape\(.*, \1\)", before), (
+                variant
+            )
+
+
+def test_the_launch_has_the_stream_the_blocks_and_each_argument(monkeypatch):
+    board, stream, x, out = Board(None, monkeypatch), torch.npu.Stream(), zeros(8), zeros(8)
+    brackets = {"Width": 32, "Scaled": 1}, dict.fromkeys(["x", "y", "out"], DT_FP32)
+    fields = (1, 2, 3, 4, 5, 6, 2**40)
+    with pypto_ops.target("ascend"):
+        add[(stream, 7, *brackets)](x, None, out, 0.1, PairTiling(*fields))
+        with torch.npu.stream(current := torch.npu.Stream()):
+            add[(None, 3, *brackets)](x, x[:0], out, 0.1, PairTiling(*fields))
+    (given, first), (default, second) = [(x[:2], x[2]) for x in board.launches]
+    assert (given, default) == ((7, stream.npu_stream), (3, current.npu_stream))
+    alpha = int.from_bytes(struct.pack("f", 0.1), "little")
+    assert first[:4] == second[:4] == [x.data_ptr(), 0, out.data_ptr(), alpha]
+    assert ctypes.string_at(second[4], 56) == struct.pack("7q", *fields)
+
+
+@pytest.mark.parametrize(
+    "op, shapes",
+    [
+        ("add", [(0, 5), (5,)]),
+        ("matmul", [(3, 0), (0, 5)]),
+        ("linear", [(3, 0), (5, 0), (5,)]),
+        ("linear", [(1, 1), (1, 1), (1,)]),
+        ("linear", [(257, 20), (300, 20), (300,)]),
+        ("softmax", [(1, 1)]),
+        ("rms_norm", [(0, 8), (8,)]),
+        ("layer_norm", [(700, 3), (3,), (3,)]),
+        ("attention", [(1, 1, 1, 8), (1, 1, 1, 8), (1, 1, 1, 8)]),
+        ("attention", [(1, 2, 3, 8), (1, 2, 0, 8), (1, 2, 0, 8)]),
+    ],
+    ids=str,
+)
+def test_empty_and_tiny_tensors(board, op, shapes):
+    sample = Sample(op, tuple(Operand(shape, torch.float16) for shape in shapes), len(shapes))
+    assert list(problems([sample])) == [""]
+
+
+@pytest.mark.parametrize("queries, keys", [(300, 130), (130, 300)])
+def test_causal_attention_where_a_loop_counter_is_subtracted(board, queries, keys):
+    """Huawei's loop counters are unsigned."""
+    q, kv = (Operand((1, 2, length, 40), torch.float16) for length in (queries, keys))
+    assert list(problems([Sample("attention", (q, kv, kv, None, True), 3)])) == [""]
+
+
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    out = torch.empty_like(x)
+    twice[None, x.size(0)](x, out)
+    return out
+
+
+def test_a_users_kernel_in_a_custom_op(board):
+    op, x = pypto_ops.custom_op("huawei_test::doubled")(doubled), torch.randn(3, 64)
+    assert op(x.to("meta")).is_meta and not board.launches
+    compiled = torch.compile(lambda x: op(x), backend="pypto", fullgraph=True, dynamic=True)
+    for function in (op, compiled, torch.compile(doubled, backend="pypto")):
+        assert torch.equal(function(x.to("npu")).cpu(), 2 * x)
+    assert len(board.launches) == 3
+
+
+def test_what_cannot_take_a_users_kernel_says_why(board, tmp_path, capsys):
+    x = zeros(3, 64)
+    for context in (pypto_ops.target("sim"), pypto_ops.profile()):
+        with context, pytest.raises(pypto_ops.LaunchError, match="sim target cannot run twice"):
+            doubled(x)
+    for kernel in (twice, twice[None, 3]):
+        with pytest.raises(pypto_ops.LaunchError, match="Huawei's pypto_pro made"):
+            pypto_ops.emit(kernel, x, x, target="ascend")
+    assert not board.launches
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import torch\nfrom targets.ascend.huawei.users_kernel import twice\n"
+        "x = torch.zeros(3, 64, device='npu')\ntwice(x, x)\ntorch.ops.pypto.softmax(x)\n"
+    )
+    assert main(["emit", "--list", str(script)]) == 0
+    printed = capsys.readouterr()
+    assert printed.out.startswith("softmax") and "twice is left out" in printed.err
