@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import FLOATS, assert_matches_eager, to_double
+from support import FLOATS, assert_matches_eager, randn, to_double
 from targets.ascend import graphs
 from targets.ascend.chip.conftest import builder  # noqa: F401
+from targets.ascend.chip.target import assert_matches_sim, tolerance
 from targets.ascend.huawei.board import Board
 from targets.ascend.huawei.users_kernel import twice  # before the stand-in puts our alias first
 
@@ -21,6 +22,8 @@ from pypto_ops import standin
 from pypto_ops.cli import main
 from pypto_ops.cli.prebuild.samples import OPS, Operand, Sample, library_variants, samples_of
 from pypto_ops.cli.selftest.compare import problems
+from pypto_ops.inductor.primitives import PRIMITIVES
+from pypto_ops.inductor.spec import Input, Output, Spec, Step
 from pypto_ops.kernels.add import add
 from pypto_ops.kernels.elementwise import PairTiling
 from pypto_ops.language import DT_FP32
@@ -66,6 +69,26 @@ def test_generated_kernels(board, graph, dtype):
         result = torch.compile(graph, backend="pypto", dynamic=False)(*(x.to("npu") for x in args))
     assert_matches_eager(result.cpu(), graph(*args), graph(*map(to_double, args)))
     assert board.launches
+
+
+@pytest.mark.parametrize("product", [None, "fp16"])
+@pytest.mark.parametrize("names", [list(PRIMITIVES)[at::8] for at in range(8)], ids="+".join)
+def test_each_primitive_of_generated_kernels(board, names, product):
+    first = "p" if product else "x1"
+    operands = {"c": ("c0",), "t": (first,), "te": (first, "x0"), "tete": ("x0", "c0", first, "x0")}
+    steps = tuple(Step(name, operands[PRIMITIVES[name].operands]) for name in names)
+    outputs = tuple(Output(f"v{i}", "fp32", 0) for i in range(len(steps)))
+    inputs = (Input("fp32", 0),) * (1 if product else 2)
+    spec = Spec(product, inputs, (0.3,), steps, outputs).to_text()
+    factors = [(randn(45, 8) * 4).round().half() / 4, (randn(8, 70) * 4).round().half() / 4]
+    args = [*(factors if product else [randn(45, 70)]), randn(45, 70)]
+    with pypto_ops.target("sim"):
+        expected = torch.ops.pypto.fused(args, [], spec)
+    with pypto_ops.target("ascend"):
+        results = torch.ops.pypto.fused([x.to("npu") for x in args], [], spec)
+    assert board.launches
+    for name, ours, sims in zip(names, results, expected, strict=True):
+        assert_matches_sim(ours.cpu(), sims, tolerance([sims]), name)
 
 
 def zeros(*shape, dtype=torch.float32):
@@ -123,11 +146,33 @@ def test_empty_and_tiny_tensors(board, op, shapes):
     assert list(problems([sample])) == [""]
 
 
-@pytest.mark.parametrize("queries, keys", [(300, 130), (130, 300)])
-def test_causal_attention_where_a_loop_counter_is_subtracted(board, queries, keys):
-    """Huawei's loop counters are unsigned."""
-    q, kv = (Operand((1, 2, length, 40), torch.float16) for length in (queries, keys))
-    assert list(problems([Sample("attention", (q, kv, kv, None, True), 3)])) == [""]
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "op, args",
+    [
+        ("add", [(70, 1000), (1000,), 0.5]),
+        ("matmul", [(259, 1030), (1030, 263)]),
+        ("linear", [(259, 65), (263, 65), (263,), "gelu", (259, 263)]),
+        ("softmax", [(67, 1000), -1]),
+        ("layer_norm", [(67, 1000), (1000,), (1000,)]),
+        ("rms_norm", [(67, 1000), (1000,)]),
+        ("add_rms_norm", [(67, 1000), (67, 1000), (1000,)]),
+        ("swiglu", [(67, 1000), (67, 1000)]),
+        ("rope", [(2, 3, 200, 64), (200, 64), (200, 64)]),
+        ("attention", [(1, 2, 300, 40), (1, 1, 130, 40), (1, 1, 130, 40), None, True]),
+        ("attention", [(1, 2, 130, 40), (1, 2, 300, 40), (1, 2, 300, 40), None, True]),
+        ("attention", [(1, 6, 1, 64), (1, 2, 1201, 64), (1, 2, 1201, 64), (1, 1201), False]),
+    ],
+    ids=str,
+)
+def test_one_block_does_all_the_work(board, op, args, dtype):
+    """Its rings then go round, and its loop counters, which are unsigned, go past zero."""
+    operands = tuple(Operand(x, dtype) if type(x) is tuple else x for x in args)
+    stream = torch.npu.Stream()
+    torch.npu.set_stream_limit(stream, cube_num=1, vector_num=1)
+    with torch.npu.stream(stream):
+        assert list(problems([Sample(op, operands, len(args))])) == [""]
+    assert {block_dim for block_dim, _, _ in board.launches} == {1}
 
 
 def doubled(x: torch.Tensor) -> torch.Tensor:
