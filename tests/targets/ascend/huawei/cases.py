@@ -1,0 +1,209 @@
+"""Huawei's own front end, generator and launcher, with a fake bisheng, on the stand-in device."""
+
+import ctypes
+import os
+import random
+import re
+import struct
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import FLOATS, assert_matches_eager, randn, to_double
+from targets.ascend import graphs
+from targets.ascend.chip.conftest import builder  # noqa: F401
+from targets.ascend.chip.target import assert_matches_sim, tolerance
+from targets.ascend.huawei.board import Board
+from targets.ascend.huawei.users_kernel import twice  # before the stand-in puts our alias first
+
+import pypto_ops
+from pypto_ops import standin
+from pypto_ops.cli import main
+from pypto_ops.cli.prebuild.samples import OPS, Operand, Sample, library_variants, samples_of
+from pypto_ops.cli.selftest.compare import problems
+from pypto_ops.inductor.primitives import PRIMITIVES
+from pypto_ops.inductor.spec import Input, Output, Spec, Step
+from pypto_ops.kernels.add import add
+from pypto_ops.kernels.elementwise import PairTiling
+from pypto_ops.language import DT_FP32
+
+huaweis_pypto = sys.modules["pypto"]
+standin.install()
+sys.modules["pypto"] = huaweis_pypto
+torch.npu.Stream._as_parameter_ = property(lambda stream: ctypes.c_void_p(stream.npu_stream))
+
+SELFTEST_CALLS = [x for op in OPS for x in random.Random(0).sample(samples_of(op), 8)]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cann(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("builds"))  # Huawei's compiler writes to ./build
+        patch.setenv("PATH", str(Path(__file__).parent), prepend=os.pathsep)
+        patch.setenv("ASCEND_HOME_PATH", os.getcwd())
+        patch.setenv("ASCEND_TOOLKIT_HOME", os.getcwd())
+        patch.setenv("PYPTOPRO_JIT_ARCH", "a5")
+        patch.setenv("PYPTO_ASCEND_COMPILER", "huawei")
+        yield
+
+
+@pytest.fixture
+def board(builder, monkeypatch, poisoned_allocations):  # noqa: F811
+    return Board(builder, monkeypatch)
+
+
+@pytest.mark.parametrize("sample", SELFTEST_CALLS, ids=str)
+def test_the_selftests_calls(board, sample):
+    (problem,) = problems([sample])
+    assert not problem, f"{sample}: {problem}"
+    assert board.launches
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("graph", graphs.GRAPHS)
+def test_generated_kernels(board, graph, dtype):
+    args = graphs.inputs(dtype)
+    torch.compiler.reset()
+    with pypto_ops.target("ascend"):
+        result = torch.compile(graph, backend="pypto", dynamic=False)(*(x.to("npu") for x in args))
+    assert_matches_eager(result.cpu(), graph(*args), graph(*map(to_double, args)))
+    assert board.launches
+
+
+@pytest.mark.parametrize("product", [None, "fp16"])
+@pytest.mark.parametrize("names", [list(PRIMITIVES)[at::8] for at in range(8)], ids="+".join)
+def test_each_primitive_of_generated_kernels(board, names, product):
+    first = "p" if product else "x1"
+    operands = {"c": ("c0",), "t": (first,), "te": (first, "x0"), "tete": ("x0", "c0", first, "x0")}
+    steps = tuple(Step(name, operands[PRIMITIVES[name].operands]) for name in names)
+    outputs = tuple(Output(f"v{i}", "fp32", 0) for i in range(len(steps)))
+    inputs = (Input("fp32", 0),) * (1 if product else 2)
+    spec = Spec(product, inputs, (0.3,), steps, outputs).to_text()
+    factors = [(randn(45, 8) * 4).round().half() / 4, (randn(8, 70) * 4).round().half() / 4]
+    args = [*(factors if product else [randn(45, 70)]), randn(45, 70)]
+    with pypto_ops.target("sim"):
+        expected = torch.ops.pypto.fused(args, [], spec)
+    with pypto_ops.target("ascend"):
+        results = torch.ops.pypto.fused([x.to("npu") for x in args], [], spec)
+    assert board.launches
+    for name, ours, sims in zip(names, results, expected, strict=True):
+        assert_matches_sim(ours.cpu(), sims, tolerance([sims]), name)
+
+
+def zeros(*shape, dtype=torch.float32):
+    return torch.zeros(shape, dtype=dtype, device="npu")
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_every_variant_is_generated_with_the_chips_two_rules(op, monkeypatch):
+    board = Board(None, monkeypatch)
+    for variant in library_variants([op]):
+        args = [zeros(1, dtype=x.dtype) if torch.is_tensor(x) else x for x in variant.args]
+        with pypto_ops.target("ascend"):
+            variant.launcher(*args)
+        source = board.sources.pop()
+        assert source.count("pipe_barrier(PIPE_M)") == source.count("TMATMUL_ACC("), variant
+        for before in re.split(r"TMOV<.*AccToVecMode", source)[:-1]:
+            assert re.search(r"(\w+) = \(\w+ \* 8\);\n.*\n.*SetValidShape\(.*, \1\)", before), (
+                variant
+            )
+
+
+def test_the_launch_has_the_stream_the_blocks_and_each_argument(monkeypatch):
+    board, stream, x, out = Board(None, monkeypatch), torch.npu.Stream(), zeros(8), zeros(8)
+    brackets = {"Width": 32, "Scaled": 1}, dict.fromkeys(["x", "y", "out"], DT_FP32)
+    fields = (1, 2, 3, 4, 5, 6, 2**40)
+    with pypto_ops.target("ascend"):
+        add[(stream, 7, *brackets)](x, None, out, 0.1, PairTiling(*fields))
+        with torch.npu.stream(current := torch.npu.Stream()):
+            add[(None, 3, *brackets)](x, x[:0], out, 0.1, PairTiling(*fields))
+    (given, first), (default, second) = [(x[:2], x[2]) for x in board.launches]
+    assert (given, default) == ((7, stream.npu_stream), (3, current.npu_stream))
+    alpha = int.from_bytes(struct.pack("f", 0.1), "little")
+    assert first[:4] == second[:4] == [x.data_ptr(), 0, out.data_ptr(), alpha]
+    assert ctypes.string_at(second[4], 56) == struct.pack("7q", *fields)
+
+
+@pytest.mark.parametrize(
+    "op, shapes",
+    [
+        ("add", [(0, 5), (5,)]),
+        ("matmul", [(3, 0), (0, 5)]),
+        ("linear", [(3, 0), (5, 0), (5,)]),
+        ("linear", [(1, 1), (1, 1), (1,)]),
+        ("linear", [(257, 20), (300, 20), (300,)]),
+        ("softmax", [(1, 1)]),
+        ("rms_norm", [(0, 8), (8,)]),
+        ("layer_norm", [(700, 3), (3,), (3,)]),
+        ("attention", [(1, 1, 1, 8), (1, 1, 1, 8), (1, 1, 1, 8)]),
+        ("attention", [(1, 2, 3, 8), (1, 2, 0, 8), (1, 2, 0, 8)]),
+    ],
+    ids=str,
+)
+def test_empty_and_tiny_tensors(board, op, shapes):
+    sample = Sample(op, tuple(Operand(shape, torch.float16) for shape in shapes), len(shapes))
+    assert list(problems([sample])) == [""]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "op, args",
+    [
+        ("add", [(70, 1000), (1000,), 0.5]),
+        ("matmul", [(259, 1030), (1030, 263)]),
+        ("linear", [(259, 65), (263, 65), (263,), "gelu", (259, 263)]),
+        ("softmax", [(67, 1000), -1]),
+        ("layer_norm", [(67, 1000), (1000,), (1000,)]),
+        ("rms_norm", [(67, 1000), (1000,)]),
+        ("add_rms_norm", [(67, 1000), (67, 1000), (1000,)]),
+        ("swiglu", [(67, 1000), (67, 1000)]),
+        ("rope", [(2, 3, 200, 64), (200, 64), (200, 64)]),
+        ("attention", [(1, 2, 300, 40), (1, 1, 130, 40), (1, 1, 130, 40), None, True]),
+        ("attention", [(1, 2, 130, 40), (1, 2, 300, 40), (1, 2, 300, 40), None, True]),
+        ("attention", [(1, 6, 1, 64), (1, 2, 1201, 64), (1, 2, 1201, 64), (1, 1201), False]),
+    ],
+    ids=str,
+)
+def test_one_block_does_all_the_work(board, op, args, dtype):
+    """Its rings then go round, and its loop counters, which are unsigned, go past zero."""
+    operands = tuple(Operand(x, dtype) if type(x) is tuple else x for x in args)
+    stream = torch.npu.Stream()
+    torch.npu.set_stream_limit(stream, cube_num=1, vector_num=1)
+    with torch.npu.stream(stream):
+        assert list(problems([Sample(op, operands, len(args))])) == [""]
+    assert {block_dim for block_dim, _, _ in board.launches} == {1}
+
+
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    out = torch.empty_like(x)
+    twice[None, x.size(0)](x, out)
+    return out
+
+
+def test_a_users_kernel_in_a_custom_op(board):
+    op, x = pypto_ops.custom_op("huawei_test::doubled")(doubled), torch.randn(3, 64)
+    assert op(x.to("meta")).is_meta and not board.launches
+    compiled = torch.compile(lambda x: op(x), backend="pypto", fullgraph=True, dynamic=True)
+    for function in (op, compiled, torch.compile(doubled, backend="pypto")):
+        assert torch.equal(function(x.to("npu")).cpu(), 2 * x)
+    assert len(board.launches) == 3
+
+
+def test_what_cannot_take_a_users_kernel_says_why(board, tmp_path, capsys):
+    x = zeros(3, 64)
+    for context in (pypto_ops.target("sim"), pypto_ops.profile()):
+        with context, pytest.raises(pypto_ops.LaunchError, match="sim target cannot run twice"):
+            doubled(x)
+    for kernel in (twice, twice[None, 3]):
+        with pytest.raises(pypto_ops.LaunchError, match="Huawei's pypto_pro made"):
+            pypto_ops.emit(kernel, x, x, target="ascend")
+    assert not board.launches
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import torch\nfrom targets.ascend.huawei.users_kernel import twice\n"
+        "x = torch.zeros(3, 64, device='npu')\ntwice(x, x)\ntorch.ops.pypto.softmax(x)\n"
+    )
+    assert main(["emit", "--list", str(script)]) == 0
+    printed = capsys.readouterr()
+    assert printed.out.startswith("softmax") and "twice is left out" in printed.err
