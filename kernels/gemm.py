@@ -242,6 +242,21 @@ def produce(product, cube, at, split):
     return pl.make_tuple(row=at.row + skipped, rows=pl.min(most, at.rows - skipped))
 
 
+def product_chunk(product, height, shape, row, valid):
+    """The `valid` part of the chunk at `row`, in an fp32 `product` that has `height` rows.
+
+    To Huawei's compiler a slice has the type of the whole tile, and `select` takes only one type.
+    """
+    if FOR_HUAWEIS_COMPILER:
+        kind = pl.TileType(shape=shape, dtype=pl.DT_FP32, valid_shape=[-1, -1])
+        chunks = pl.make_tile_group(type=kind, addrs=0, depth=height // shape[0])
+        chunk = chunks[row // shape[0]]
+        pl.set_validshape(chunk, valid)
+    else:
+        chunk = product[row : row + valid[0], 0 : valid[1]]
+    return chunk
+
+
 def release_product():
     with pl.section_vector():
         pl.system.set_cross_core(pipe=pl.PipeType.V, event_id=PRODUCT_FREE)

@@ -57,7 +57,8 @@ _PRODUCT_AND_EPILOGUE = """\
 product = open_product(TileM, TileN, Split)
 chunk_rows = {chunk_rows} if Split else TileM
 shape = [chunk_rows, TileN]
-base = product_rows(TileM, Split) * TileN * 4
+height = product_rows(TileM, Split)
+base = height * TileN * 4
 count = chunk_rows * TileN
 {tiles}
 
@@ -70,7 +71,7 @@ for index in pl.range(first, end):
             rows = pl.min(chunk_rows, share.rows - row)
             offsets = [at.outer, at.inner, share.row + row, at.col]
             place = pl.make_tuple(offsets=offsets, shape=[rows, at.cols])
-            value = product[row : row + rows, 0 : at.cols]
+            value = product_chunk(product, height, shape, row, place.shape)
 {steps}
     release_product()
 close_product()"""

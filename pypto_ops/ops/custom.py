@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from pypto_ops.errors import LaunchError
 from pypto_ops.ops.fingerprint import fingerprint
 from pypto_ops.ops.library import refuse_tangents
+from pypto_ops.runtime.huawei_kernels import is_huaweis
 from pypto_ops.runtime.kernel import Kernel
 from pypto_ops.runtime.tensors import check_writable
 
@@ -40,7 +41,7 @@ def custom_op(
         raise TypeError('custom_op needs a name, as in @custom_op("mylib::scale")')
 
     def define(body: Callable[..., Any]) -> CustomOpDef:
-        if isinstance(body, Kernel):
+        if isinstance(body, Kernel) or is_huaweis(body):
             raise TypeError("custom_op decorates a function that launches a kernel, not the kernel")
         op = torch.library.custom_op(name, body, mutates_args=mutates_args)
         register_fake = op.register_fake

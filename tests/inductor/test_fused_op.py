@@ -125,7 +125,7 @@ from pypto_ops.kernels.chunks import load, make_ring, take
 from pypto_ops.kernels.functions import gelu
 from pypto_ops.kernels.gemm import (
     EpilogueKey, close_product, like_output, locate, my_tiles, open_product, output_tensor,
-    produce, product_rows, release_product, set_up_cube
+    produce, product_chunk, product_rows, release_product, set_up_cube
 )
 
 
@@ -172,7 +172,8 @@ def fused_matmul(
     product = open_product(TileM, TileN, Split)
     chunk_rows = 8 if Split else TileM
     shape = [chunk_rows, TileN]
-    base = product_rows(TileM, Split) * TileN * 4
+    height = product_rows(TileM, Split)
+    base = height * TileN * 4
     count = chunk_rows * TileN
     x0_ring = make_ring(shape, pl.DT_BF16, base + 0 * count, 0)
     x1_ring = make_ring(shape, pl.DT_FP32, base + 4 * count, 2)
@@ -190,7 +191,7 @@ def fused_matmul(
                 rows = pl.min(chunk_rows, share.rows - row)
                 offsets = [at.outer, at.inner, share.row + row, at.col]
                 place = pl.make_tuple(offsets=offsets, shape=[rows, at.cols])
-                value = product[row : row + rows, 0 : at.cols]
+                value = product_chunk(product, height, shape, row, place.shape)
                 x0_chunk = load(x0_ring, x0s, place)
                 x1_chunk = load(x1_ring, x1s, place)
                 y0_chunk = take(y0_ring, place)
