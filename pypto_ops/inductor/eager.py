@@ -17,8 +17,10 @@ from torch.utils._pytree import tree_map
 from pypto_ops.inductor import calls
 from pypto_ops.inductor.nodes import (
     DEVICES,
+    base_of,
     graph_modules,
     may_be_written,
+    memory_order,
     share_memory,
     tensors_of,
     value_of,
@@ -30,6 +32,7 @@ _CHECKED = {
     *("add", "sub", "rsub", "neg", "abs", "pow", "addcmul", "addcdiv", "relu", "gelu", "silu"),
     *("clamp", "clamp_min", "clamp_max", "where", "masked_fill", "softmax", "layer_norm"),
 }
+_COPY_IF_NEEDED = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "broadcast_tensors")
 
 
@@ -60,6 +63,8 @@ def find_obstacle(module: GraphModule) -> Obstacle | None:
             return Obstacle(node, "the graph takes a derivative in forward mode")
         if _may_write_to_broadcast(node):
             return Obstacle(node, "it may write through a broadcast")
+        if _copies_for_lost_gaps(node):
+            return Obstacle(node, "tracing would take this copy for a view")
         call = _tiny_call(node) if calls.name_of(node) in _CHECKED else None
         if call is None or (text := repr((node.target, call))) in tried:
             continue
@@ -86,6 +91,16 @@ def _may_write_to_broadcast(node: Node) -> bool:
             return False
         view = sources[0]
     return True
+
+
+def _copies_for_lost_gaps(node: Node) -> bool:
+    """A write to an argument is traced as a new tensor, which lacks the argument's gaps."""
+    if calls.name_of(node) not in _COPY_IF_NEEDED or not isinstance(source := node.args[0], Node):
+        return False
+    base = base_of(source)
+    if base.op != "placeholder" or not calls.is_plain(base) or share_memory(node, source):
+        return False
+    return may_be_written(value_of(base)) and memory_order(value_of(base)) is None
 
 
 def _tiny_call(node: Node) -> Any:

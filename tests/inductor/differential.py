@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from inductor.random_graphs import from_seed, lay_out
+from torch._dynamo.exc import TorchRuntimeError
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -21,6 +22,10 @@ POOLED_DRAWS = 24
 
 class Difference(AssertionError):
     pass
+
+
+class Untraceable(Exception):
+    """Dynamo fails on the graph with any backend, and before it calls one."""
 
 
 class Outcome(NamedTuple):
@@ -112,6 +117,10 @@ def compare(graph, compiled, values, device):
     if isinstance(ours, Exception):
         if "its inputs were changed in place" in str(ours) and graph.writes_in_place:
             return {}  # a stated limit of second derivatives
+        if isinstance(ours, TorchRuntimeError):
+            traced = torch.compile(graph.function(), backend="eager", fullgraph=True)
+            if isinstance(_attempt(graph, traced, values, "cpu"), TorchRuntimeError):
+                raise Untraceable
         raise Difference(f"only the backend raises: {ours!r}") from ours
     for field in ("strides", "aliases"):
         if getattr(ours, field) != getattr(eager, field):
@@ -186,6 +195,8 @@ def main():
             print(f"At seed {seed}", file=sys.stderr, flush=True)
         try:
             check(seed, default_device())
+        except Untraceable:
+            print(f"Seed {seed} is left out, because Dynamo cannot trace it", flush=True)
         except Difference as difference:
             failures += 1
             print(f"Seed {seed}: {difference}\n", flush=True)

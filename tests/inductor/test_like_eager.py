@@ -163,6 +163,16 @@ class TestStridesAndAliases:
 
         same_as_eager(function, *qkv())
 
+    @pytest.mark.parametrize("is_sliced_inside", [False, True])
+    def test_a_copy_of_a_written_slice_is_a_copy(self, is_sliced_inside):
+        def function(x):
+            return (x[:, 8:] if is_sliced_inside else x).add_(1).contiguous().mul_(2)
+
+        def of_a_slice(function):
+            return lambda x: function(x if is_sliced_inside else x[:, 8:])
+
+        same_as_eager(function, randn(4, 16), wrap=of_a_slice)
+
     def test_a_result_has_eagers_strides(self):
         def function(q, k, v):
             return plain(q, k, v).transpose(1, 2)
