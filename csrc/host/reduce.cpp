@@ -11,7 +11,7 @@
 namespace pypto {
 namespace {
 
-thread_local Storage spare_rows, normal_operands[2];
+thread_local Storage spare_rows, normal_rows[2];
 
 // For the rare cases. It combines the rows of `src`, rounding at each step.
 void reduce_slowly(const View& out, const View& src, op::Binary function) {
@@ -89,8 +89,8 @@ void expand(Core& core, op::Axis axis, op::Binary function, TileRef out, TileRef
   View values = core.read(*line, by_row ? source.rows : 1, by_row ? 1 : source.cols).view;
   const bool flushes = core.launch.trace && function == op::div;
   if (flushes) {
-    source = flushed(source, normal_operands[0]);
-    values = flushed(values, normal_operands[1]);
+    source = flushed(source, normal_rows[0]);
+    values = flushed(values, normal_rows[1]);
   }
   values.line_stride = 0;
   const auto work = [axis, function](const View& to, const View& from, const View& repeated) {

@@ -150,8 +150,14 @@ class TestNonFiniteValues:
         same_as_eager(function, q, k, v)
 
     def test_gelu_of_the_infinities(self):
-        bias = torch.tensor([math.inf, -math.inf] * 8, device=DEVICE)
-        same_as_eager(lambda x, w, b: F.gelu(F.linear(x, w, b)), randn(9, 16), randn(16, 16), bias)
+        """The reference is fp64, since oneDNN's kernel gives NaN at infinity on some CPUs."""
+
+        def function(x, weight, bias):
+            return F.gelu(F.linear(x, weight, bias))
+
+        args = randn(9, 16), randn(16, 16), torch.tensor([math.inf, -math.inf] * 8, device=DEVICE)
+        exact = function(*(x.cpu().double() for x in args))
+        assert_close(compiled(function)(*args).cpu().double(), exact, equal_nan=True)
 
 
 @pytest.mark.usefixtures("each_route")

@@ -41,7 +41,7 @@ def fp32_dot(a, b, start, precision: tl.constexpr):
         result = wide.to(tl.float32)
     else:
         # This keeps the ops that make `a` out of the product's layout, which Triton cannot compile.
-        a = tl.sum(tl.join(a, tl.zeros_like(a)), 2)
+        a = tl.reduce(tl.join(a, tl.full(a.shape, 0, a.dtype)), 2, plus)
         # Triton would fold a plain `+` into the product's own sum.
         result = tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, 0.0 if start is None else start)
     return result
