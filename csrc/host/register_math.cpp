@@ -186,9 +186,10 @@ void lanewise(DataType dtype, Register& out, const Register& a, const Register& 
   kTable.entries[int(function)][int(dtype)](out, a, b, mask, merges);
 }
 
-Register flushed(DataType dtype, Register value) {
-  flush_subnormals({lanes<char>(value), dtype, 1, kBytes / size_of(dtype)});
-  return value;
+Register flushed(DataType dtype, const Register& value) {
+  Register result = value;
+  flush_subnormals({lanes<char>(result), dtype, 1, kBytes / size_of(dtype)});
+  return result;
 }
 
 void compare(DataType dtype, Mask& out, const Register& a, const Register& b, const Mask& mask,

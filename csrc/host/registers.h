@@ -58,7 +58,7 @@ Register splat(DataType dtype, Scalar value);
 void lanewise(DataType dtype, Register& out, const Register& a, const Register& b, const Mask& mask,
               Function function, bool merges);
 // With zeros in place of subnormals: see subnormals.h.
-Register flushed(DataType dtype, Register value);
+Register flushed(DataType dtype, const Register& value);
 void compare(DataType dtype, Mask& out, const Register& a, const Register& b, const Mask& mask,
              op::Compare function);
 void select(DataType dtype, Register& out, const Register& a, const Register& b, const Mask& mask);
