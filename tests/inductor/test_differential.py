@@ -6,9 +6,10 @@ import pytest
 from inductor.differential import check, default_device
 from inductor.harness import run_python
 
-# Attention with an fp32 bias under autocast, a hidden row, a write to its result, and a tangent.
+# Attention with an fp32 bias under autocast, a hidden row, a write to its result, and a tangent
+# made inside the graph or outside it.
 # A change to `random_graphs.py` gives a seed another graph, so choose these again after one.
-CHOSEN = [1034, 478, 627, 743]
+CHOSEN = [1034, 478, 627, 743, 23]
 ON_STAND_IN = ("-m", "pypto_ops", "run", "--target", "cpu", "-m")
 
 
