@@ -20,6 +20,7 @@ class BuildWithAlias(build_py):
 
 packages = find_packages(include=["pypto_ops", "pypto_ops.*"])
 package_dir = {"pypto_ops.kernels": "kernels"}
+package_dir |= {f"pypto_ops.kernels.{part}": f"kernels/{part}" for part in find_packages("kernels")}
 package_dir |= {f"pypto_ops.csrc.{part.name}": str(part) for part in Path("csrc").iterdir()}
 if "editable_wheel" in sys.argv:
     # An editable install has an import hook, which Python likewise consults last.

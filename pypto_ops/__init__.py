@@ -10,10 +10,9 @@ from pypto_ops.errors import (
     ToolchainError,
 )
 from pypto_ops.inductor import fuse
-from pypto_ops.inductor import fused_op as _fused_op  # noqa: F401
 from pypto_ops.inductor.report import explain
-from pypto_ops.ops.autotune import autotune
-from pypto_ops.ops.custom import custom_op
+from pypto_ops.planning.tuning import autotune
+from pypto_ops.registry.custom import custom_op
 from pypto_ops.runtime import huawei_kernels as _huawei_kernels
 from pypto_ops.runtime.emit import emit
 from pypto_ops.runtime.platform import get_platform_info

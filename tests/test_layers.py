@@ -11,6 +11,8 @@ LAYERS = [
     ["cli"],
     ["inductor", "standin"],
     ["ops"],
+    ["registry"],
+    ["planning", "generate"],
     ["kernels"],
     ["language"],
     ["runtime"],

@@ -135,15 +135,9 @@ struct Fault {
   void* error[3] = {};  // a Python exception's type, value and traceback
 };
 
-// A launch whose pointers are yet to be given. Mirrored in pypto_ops/targets/host/executable.py.
-struct Prepared {
-  const Fault* (*replay)(const Prepared*, const int64_t* addresses);  // the kernel's own engine's
-  const Kernel* kernel;
-  const Host* host;
-  Print print;
-  int64_t cell_count;
-  // The cells follow. An Argument holds an index into `addresses`, nothing, and a size in bytes.
-  // If that size is zero, it holds an address in place of the index.
-};
+// `cells` holds the block count, then an Argument per pointer, then the scalars.
+// Returns null, or a fault that is valid until this thread's next launch.
+extern "C" const Fault* pypto_launch(const Kernel* kernel, const int64_t* cells, const Host* host,
+                                     Trace* trace, Print print);
 
 }  // namespace pypto

@@ -210,8 +210,6 @@ void fail(FaultKind kind, int argument, const char* format, ...) {
   throw fault;
 }
 
-// `cells` holds the block count, then an Argument per pointer, then the scalars.
-// Returns null, or a fault that is valid until this thread's next launch.
 extern "C" const Fault* pypto_launch(const Kernel* kernel, const int64_t* cells, const Host* host,
                                      Trace* trace, Print print) {
   thread_local Fault fault;
@@ -251,22 +249,6 @@ extern "C" const Fault* pypto_launch(const Kernel* kernel, const int64_t* cells,
   if (has_ended) return nullptr;
   std::copy_n(run.interrupts.error, 3, run.fault.error);
   return &(fault = run.fault);
-}
-
-extern "C" const Fault* pypto_replay(const Prepared* prepared, const int64_t* addresses) {
-  const auto* const pattern = reinterpret_cast<const int64_t*>(prepared + 1);
-  std::vector<int64_t> cells(pattern, pattern + prepared->cell_count);
-  for (int i = 0; i < prepared->kernel->pointer_count; ++i) {
-    int64_t* const argument = &cells[1 + 3 * i];
-    // Without a size, the argument already is a null pointer or that of an empty tensor.
-    if (!argument[2]) {
-      argument[1] = argument[2] = argument[0];
-      continue;
-    }
-    argument[0] = argument[1] = addresses[argument[0]];
-    argument[2] += argument[0];
-  }
-  return pypto_launch(prepared->kernel, cells.data(), prepared->host, nullptr, prepared->print);
 }
 
 extern "C" int64_t pypto_restarts() { return restarts; }

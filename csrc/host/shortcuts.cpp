@@ -6,6 +6,34 @@
 #include "host/python.h"
 
 namespace pypto {
+
+// A launch whose pointers are yet to be given. Mirrored in pypto_ops/targets/host/executable.py.
+struct Prepared {
+  const Fault* (*replay)(const Prepared*, const int64_t* addresses);  // the kernel's own engine's
+  const Kernel* kernel;
+  const Host* host;
+  Print print;
+  int64_t cell_count;
+  // The cells follow. An Argument holds an index into `addresses`, nothing, and a size in bytes.
+  // If that size is zero, it holds an address in place of the index.
+};
+
+extern "C" const Fault* pypto_replay(const Prepared* prepared, const int64_t* addresses) {
+  const auto* const pattern = reinterpret_cast<const int64_t*>(prepared + 1);
+  std::vector<int64_t> cells(pattern, pattern + prepared->cell_count);
+  for (int i = 0; i < prepared->kernel->pointer_count; ++i) {
+    int64_t* const argument = &cells[1 + 3 * i];
+    // Without a size, the argument already is a null pointer or that of an empty tensor.
+    if (!argument[2]) {
+      argument[1] = argument[2] = argument[0];
+      continue;
+    }
+    argument[0] = argument[1] = addresses[argument[0]];
+    argument[2] += argument[0];
+  }
+  return pypto_launch(prepared->kernel, cells.data(), prepared->host, nullptr, prepared->print);
+}
+
 namespace {
 
 using namespace python;

@@ -11,11 +11,12 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from pypto_ops.errors import CompileError
-from pypto_ops.inductor import eager, workarounds
-from pypto_ops.inductor.claims import claim_before_autograd
+from pypto_ops.inductor import eager
+from pypto_ops.inductor.corrections import workarounds
 from pypto_ops.inductor.derivatives import with_all_derivatives
 from pypto_ops.inductor.freezing import find_weights, with_frozen_weights
-from pypto_ops.inductor.nodes import copy_of, graph_modules, tensors_of, value_of
+from pypto_ops.inductor.graph.nodes import copy_of, graph_modules, tensors_of, value_of
+from pypto_ops.inductor.patterns.claims import claim_before_autograd
 from pypto_ops.inductor.report import Explanation
 from pypto_ops.inductor.with_inductor import HOOK, compile_with_inductor
 from pypto_ops.inductor.without_inductor import compile_without_inductor

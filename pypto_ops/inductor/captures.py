@@ -13,7 +13,7 @@ from torch import Tag, Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from pypto_ops.inductor.nodes import (
+from pypto_ops.inductor.graph.nodes import (
     Unfusable,
     base_of,
     memory_order,

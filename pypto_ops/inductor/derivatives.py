@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import get_gradient_edge
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.inductor.nodes import DEVICES
+from pypto_ops.inductor.graph.nodes import DEVICES
 
 Function = Callable[..., Any]
 Grads = tuple[Tensor | None, ...]

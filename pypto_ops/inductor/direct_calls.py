@@ -17,7 +17,7 @@ from torch._inductor.codegen.custom_extern_kernel_codegen import (
 from torch._inductor.virtualized import V
 from torch.autograd import profiler
 
-from pypto_ops.ops.library import REPLAYED
+from pypto_ops.registry.library import REPLAYED
 
 
 def call_site(name: str) -> Callable[..., Any]:

@@ -14,8 +14,8 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_map
 
-from pypto_ops.inductor import calls
-from pypto_ops.inductor.nodes import (
+from pypto_ops.inductor.graph import calls
+from pypto_ops.inductor.graph.nodes import (
     DEVICES,
     base_of,
     graph_modules,

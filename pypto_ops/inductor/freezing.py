@@ -12,10 +12,10 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from pypto_ops.inductor.calls import is_plain, name_of
-from pypto_ops.inductor.nodes import value_of
-from pypto_ops.inductor.spec import FLOAT_NAMES
-from pypto_ops.ops.gemm_tiles import MAX_TILE
+from pypto_ops.generate.spec import FLOAT_NAMES
+from pypto_ops.inductor.graph.calls import is_plain, name_of
+from pypto_ops.inductor.graph.nodes import value_of
+from pypto_ops.planning.gemm_tiles import MAX_TILE
 from pypto_ops.runtime.selection import target_for
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 from pypto_ops.targets.host.frozen import PackedWeight, Packer

@@ -16,13 +16,14 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, map_arg
 from torch.utils._pytree import tree_leaves
 
-from pypto_ops.inductor import copies, direct_calls, indexing, workarounds
-from pypto_ops.inductor.claims import claim_after_autograd
-from pypto_ops.inductor.decompositions import decompositions
-from pypto_ops.inductor.fusion import fuse_graph
-from pypto_ops.inductor.nodes import value_of
+from pypto_ops.inductor import direct_calls
+from pypto_ops.inductor.corrections import copies, indexing, workarounds
+from pypto_ops.inductor.corrections.decompositions import decompositions
+from pypto_ops.inductor.fusion.fuse import fuse_graph
+from pypto_ops.inductor.graph.nodes import value_of
+from pypto_ops.inductor.patterns.claims import claim_after_autograd
 from pypto_ops.inductor.report import Explanation
-from pypto_ops.ops.library import IMPLEMENTATIONS
+from pypto_ops.registry.library import IMPLEMENTATIONS
 from pypto_ops.runtime.kernel import building_ahead
 from pypto_ops.targets.cache import cache_key
 from pypto_ops.targets.host.toolchain import available_instruction_sets
@@ -116,5 +117,5 @@ def _is_fixed_on_cpu(value: Any) -> bool:
 @functools.cache
 def _package_sources() -> str:
     """Torch's key leaves out our fake implementations and backward formulas, so ours has them."""
-    files = sorted(Path(__file__).parents[1].glob("*/*.py"))
+    files = sorted(Path(__file__).parents[1].glob("*/**/*.py"))
     return cache_key([file.read_bytes() for file in files])

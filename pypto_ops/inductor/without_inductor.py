@@ -18,12 +18,13 @@ from torch._guards import TracingContext
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from pypto_ops.inductor import copies, matmuls
 from pypto_ops.inductor.captures import Replayed, check_capturable, warn_not_captured
-from pypto_ops.inductor.claims import claim_after_autograd, claim_before_autograd
-from pypto_ops.inductor.fusion import fuse_graph
-from pypto_ops.inductor.nodes import Unfusable, graph_modules, tensors_of
-from pypto_ops.inductor.pointwise import COMPOSITES
+from pypto_ops.inductor.corrections import copies
+from pypto_ops.inductor.fusion.fuse import fuse_graph
+from pypto_ops.inductor.fusion.lowering import COMPOSITES
+from pypto_ops.inductor.graph.nodes import Unfusable, graph_modules, tensors_of
+from pypto_ops.inductor.patterns import matmuls
+from pypto_ops.inductor.patterns.claims import claim_after_autograd, claim_before_autograd
 from pypto_ops.inductor.report import Explanation
 
 

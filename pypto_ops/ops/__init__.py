@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from pypto_ops.ops.sharding import register_with_dtensor
+from pypto_ops.registry.sharding import register_with_dtensor
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.kernels import activations
-from pypto_ops.kernels.activation_backward import activation_backward as kernel
-from pypto_ops.kernels.elementwise import PairTiling
-from pypto_ops.ops import library
-from pypto_ops.ops.elementwise_plan import plan_elementwise
+from pypto_ops.kernels.common import activations
+from pypto_ops.kernels.pointwise.activation_backward import activation_backward as kernel
+from pypto_ops.planning.elementwise import plan_elementwise
+from pypto_ops.registry import library
 
 _CODES = {
     "none": activations.NONE,
@@ -37,7 +36,7 @@ def _run(grad: Tensor, x: Tensor, activation: str) -> Tensor:
     for launch in plan_elementwise([x, grad], [out]):
         key = launch.key | {"Activation": activation_code(activation)}
         kernel[None, launch.block_dim, key, library.kernel_dtypes(out=out)](
-            *launch.inputs, *launch.outputs, PairTiling(*launch.tiling)
+            *launch.inputs, *launch.outputs, launch.tiling
         )
     return out
 

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchTypeError
-from pypto_ops.kernels.add import add as kernel
-from pypto_ops.kernels.elementwise import PairTiling
-from pypto_ops.ops import batching, library
-from pypto_ops.ops.elementwise_plan import plan_elementwise
-from pypto_ops.ops.gradients import scaled, sum_to_shape
+from pypto_ops.kernels.pointwise.add import add as kernel
+from pypto_ops.planning.elementwise import plan_elementwise
+from pypto_ops.registry import batching, library
+from pypto_ops.registry.gradients import scaled, sum_to_shape
 
 
 def _allocate(x: Tensor, y: Tensor, alpha: float = 1) -> Tensor:
@@ -47,7 +46,7 @@ def _run(x: Tensor, y: Tensor, alpha: float = 1) -> Tensor:
     dtypes = library.kernel_dtypes(x=x, y=y, out=out)
     for launch in plan_elementwise([x, y], [out]):
         kernel[None, launch.block_dim, launch.key | {"Scaled": alpha != 1}, dtypes](
-            *launch.inputs, *launch.outputs, alpha, PairTiling(*launch.tiling)
+            *launch.inputs, *launch.outputs, alpha, launch.tiling
         )
     return out
 

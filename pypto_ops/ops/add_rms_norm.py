@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_ops.kernels.add_rms_norm import CELLS, LINES
-from pypto_ops.kernels.add_rms_norm import add_rms_norm as kernel
-from pypto_ops.ops import autocast, batching, library
-from pypto_ops.ops.gradients import needed, sum_to_shape
+from pypto_ops.kernels.rows.add_rms_norm import CELLS, LINES
+from pypto_ops.kernels.rows.add_rms_norm import add_rms_norm as kernel
 from pypto_ops.ops.norm import check_norm
-from pypto_ops.ops.row_plan import plan_rows
+from pypto_ops.planning.rows import plan_rows
+from pypto_ops.registry import autocast, batching, library
+from pypto_ops.registry.gradients import needed, sum_to_shape
 
 
 def _allocate(

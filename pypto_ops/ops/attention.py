@@ -10,11 +10,55 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from pypto_ops.kernels.attention import attention as kernel
-from pypto_ops.ops import attention_plan, autocast, batching, library
-from pypto_ops.ops.attention_plan import MAX_HEAD_SIZE
+from pypto_ops.errors import LaunchError, LaunchTypeError
+from pypto_ops.kernels.attention.attention import attention as kernel
+from pypto_ops.planning import attention as attention_plan
+from pypto_ops.planning.attention import MAX_HEAD_SIZE
+from pypto_ops.registry import autocast, batching, library
 
 __all__ = ["MAX_HEAD_SIZE"]
+
+
+def check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+    library.require_one_float_dtype("attention", q=q, k=k, v=v)
+    if not (
+        q.dim() == k.dim() == v.dim() == 4
+        and library.same_shape(k.shape[:3], v.shape[:3])
+        and q.size(0) == k.size(0)
+        and q.size(3) == k.size(3)
+    ):
+        raise LaunchError(
+            "pypto.attention needs q as [B, H, S, D], k as [B, Hkv, L, D] and v as "
+            f"[B, Hkv, L, Dv], got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+        )
+    heads, kv_heads = q.size(1), k.size(1)
+    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads != 0):
+        raise LaunchError(
+            f"pypto.attention cannot share {kv_heads} heads of k and v among {heads} heads of q"
+        )
+    if q.size(3) > MAX_HEAD_SIZE or v.size(3) > MAX_HEAD_SIZE:
+        raise LaunchError(
+            f"pypto.attention takes heads of at most {MAX_HEAD_SIZE} elements, "
+            f"but q has {q.size(3)} and v has {v.size(3)}"
+        )
+    if mask is None:
+        return
+    if mask.dtype not in (torch.bool, torch.float32, q.dtype):
+        raise LaunchTypeError(
+            f"pypto.attention needs a mask that is bool, fp32 or {q.dtype} like q, got {mask.dtype}"
+        )
+    scores = (*q.shape[:3], k.size(2))
+    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
+    if mask.dim() > 4 or not all(size == 1 or size == full for size, full in pairs):
+        raise LaunchError(
+            f"pypto.attention cannot broadcast the mask {list(mask.shape)} to {list(scores)}"
+        )
+
+
+def empty_heads(like: Tensor, width: int) -> Tensor:
+    """A [B, H, S, width] tensor that lies in memory as [B, S, H, width]."""
+    shape = (*like.shape[:3], width)
+    return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=like.dtype, device=like.device)
 
 
 def _allocate(
@@ -26,8 +70,8 @@ def _allocate(
     scale: float | None,
     nan_if_hidden: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    attention_plan.check(q, k, v, mask)
-    return attention_plan.empty_heads(q, v.size(3)), q.new_empty(q.shape[:3], dtype=torch.float32)
+    check(q, k, v, mask)
+    return empty_heads(q, v.size(3)), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
 def _run(

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from pypto_ops.errors import LaunchError, LaunchTypeError
 from pypto_ops.ir.enums import CoreKind
-from pypto_ops.kernels.attention_backward import attention_dk_dv, attention_dq
-from pypto_ops.kernels.attention_dmask import attention_dmask
-from pypto_ops.kernels.attention_slopes import DELTA_ROWS, attention_deltas
-from pypto_ops.ops import attention_plan, library, strides
-from pypto_ops.ops.attention_plan import Plan
+from pypto_ops.kernels.attention.attention_backward import attention_dk_dv, attention_dq
+from pypto_ops.kernels.attention.attention_dmask import attention_dmask
+from pypto_ops.kernels.attention.score_grads import DELTA_ROWS, attention_deltas
+from pypto_ops.ops.attention import check, empty_heads
+from pypto_ops.planning import attention as attention_plan
+from pypto_ops.planning import strides
+from pypto_ops.planning.attention import Plan
+from pypto_ops.registry import library
 from pypto_ops.runtime.replay import fp32_scratch
 from pypto_ops.runtime.selection import target_for
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
@@ -31,7 +34,7 @@ def _allocate(
     scale: float | None,
     needs_mask_grad: bool = False,
 ) -> tuple[Tensor, ...]:
-    attention_plan.check(q, k, v, mask)
+    check(q, k, v, mask)
     library.require_one_float_dtype("_attention_backward", grad=grad, q=q, out=out)
     shape = (*q.shape[:3], v.size(3))
     if not (
@@ -53,7 +56,7 @@ def _allocate(
 
 
 def _empty_grads(*inputs: Tensor) -> list[Tensor]:
-    return [attention_plan.empty_heads(x, x.size(3)) for x in inputs]
+    return [empty_heads(x, x.size(3)) for x in inputs]
 
 
 def _run(

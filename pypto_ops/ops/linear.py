@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.kernels.linear import linear as kernel
-from pypto_ops.ops import autocast, batching, library
+from pypto_ops.kernels.products.linear import linear as kernel
 from pypto_ops.ops.activation import activation_code
-from pypto_ops.ops.gemm_plan import plan_gemm
-from pypto_ops.ops.gradients import as_matrix, needed, sum_to_shape
 from pypto_ops.ops.matmul import multiply_into
+from pypto_ops.planning.gemm import plan_gemm
+from pypto_ops.registry import autocast, batching, library
+from pypto_ops.registry.gradients import as_matrix, needed, sum_to_shape
 
 # The length of the epilogue, with the cast that ends it.
 _VECTOR_OPS = {"none": 1, "relu": 2, "gelu": 24, "gelu_tanh": 9, "silu": 5}
@@ -84,7 +84,7 @@ def _run(
     vector_ops = _VECTOR_OPS[activation] + 2 * sum(x is not None for x in (bias, residual))
     for launch in plan_gemm(rows, weight.t(), extras, [result], vector_ops=vector_ops):
         kernel[None, launch.block_dim, launch.epilogue_key | key, library.kernel_dtypes(a=x)](
-            *launch.inputs, *launch.outputs, *launch.scalars()
+            *launch.inputs, *launch.outputs, launch.tiling
         )
     return out
 

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.kernels.matmul import matmul as kernel
-from pypto_ops.ops import autocast, batching, library
-from pypto_ops.ops.gemm_plan import plan_gemm
-from pypto_ops.ops.gradients import as_matrix, sum_to_shape
+from pypto_ops.kernels.products.matmul import matmul as kernel
+from pypto_ops.planning.gemm import plan_gemm
+from pypto_ops.registry import autocast, batching, library
+from pypto_ops.registry.gradients import as_matrix, sum_to_shape
 
 
 def multiply_into(out: Tensor, a: Tensor, b: Tensor) -> None:
     for launch in plan_gemm(a, b, [], [out]):
         kernel[None, launch.block_dim, launch.key, library.kernel_dtypes(a=a)](
-            *launch.inputs, *launch.outputs, *launch.scalars()
+            *launch.inputs, *launch.outputs, launch.tiling
         )
 
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.kernels import norm, norm_backward, rowwise
-from pypto_ops.ops import autocast, batching, library
-from pypto_ops.ops.gradients import as_matrix, needed, sum_to_shape
-from pypto_ops.ops.row_plan import plan_rows
+from pypto_ops.kernels.rows import norm, norm_backward
+from pypto_ops.kernels.tiling import rowwise
 from pypto_ops.ops.sum_rows import sum_rows_into
+from pypto_ops.planning.rows import plan_rows
+from pypto_ops.registry import autocast, batching, library
+from pypto_ops.registry.gradients import as_matrix, needed, sum_to_shape
 from pypto_ops.runtime.replay import fp32_scratch
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError, LaunchTypeError
-from pypto_ops.kernels.quant_matmul import quant_matmul as kernel
-from pypto_ops.ops import library
-from pypto_ops.ops.gemm_plan import plan_gemm
+from pypto_ops.kernels.products.quant_matmul import quant_matmul as kernel
+from pypto_ops.planning.gemm import plan_gemm
+from pypto_ops.registry import library
 
 # Past this, a sum of products of -128 would overflow int32.
 MAX_K = 2**17 - 1
@@ -70,7 +70,7 @@ def _run(
     dtypes = library.kernel_dtypes(a=a, bias=bias, out=out)
     for launch in plan_gemm(a, b, [], [out], columns=[per_row], vector_ops=6):
         kernel[None, launch.block_dim, launch.epilogue_key | key, dtypes](
-            *launch.inputs, per_column, bias, *launch.outputs, *launch.scalars()
+            *launch.inputs, per_column, bias, *launch.outputs, launch.tiling
         )
     return out
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.kernels.rope import CELLS
-from pypto_ops.kernels.rope import rope as kernel
-from pypto_ops.ops import batching, library
-from pypto_ops.ops.gradients import sum_to_shape
-from pypto_ops.ops.row_plan import plan_rows
+from pypto_ops.kernels.rows.rope import CELLS
+from pypto_ops.kernels.rows.rope import rope as kernel
+from pypto_ops.planning.rows import plan_rows
+from pypto_ops.registry import batching, library
+from pypto_ops.registry.gradients import sum_to_shape
 
 
 def _allocate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

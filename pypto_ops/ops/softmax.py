@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.kernels import softmax as kernels
-from pypto_ops.ops import autocast, batching, library
-from pypto_ops.ops.row_plan import plan_rows
+from pypto_ops.kernels.rows import softmax as kernels
+from pypto_ops.planning.rows import plan_rows
+from pypto_ops.registry import autocast, batching, library
 from pypto_ops.runtime.kernel import Kernel
 
 

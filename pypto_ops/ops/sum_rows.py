@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from pypto_ops.ir.enums import CoreKind
-from pypto_ops.kernels.sum_rows import WIDTH, SumTiling
-from pypto_ops.kernels.sum_rows import sum_rows as kernel
-from pypto_ops.ops import library, strides
+from pypto_ops.kernels.rows.sum_rows import WIDTH, SumTiling
+from pypto_ops.kernels.rows.sum_rows import sum_rows as kernel
+from pypto_ops.planning import strides
+from pypto_ops.registry import library
 from pypto_ops.runtime.replay import fp32_scratch
 from pypto_ops.runtime.selection import target_for
 

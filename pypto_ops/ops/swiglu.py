@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_ops.kernels import swiglu as kernels
-from pypto_ops.kernels.elementwise import PairTiling
-from pypto_ops.ops import batching, library
-from pypto_ops.ops.elementwise_plan import plan_elementwise
-from pypto_ops.ops.gradients import sum_to_shape
+from pypto_ops.kernels.pointwise import swiglu as kernels
+from pypto_ops.planning.elementwise import plan_elementwise
+from pypto_ops.registry import batching, library
+from pypto_ops.registry.gradients import sum_to_shape
 
 
 def _allocate(gate: Tensor, up: Tensor) -> Tensor:
@@ -25,7 +24,7 @@ def _run(gate: Tensor, up: Tensor) -> Tensor:
     dtypes = library.kernel_dtypes(gate=gate, up=up, out=out)
     for launch in plan_elementwise([gate, up], [out]):
         kernels.swiglu[None, launch.block_dim, launch.key, dtypes](
-            *launch.inputs, *launch.outputs, PairTiling(*launch.tiling)
+            *launch.inputs, *launch.outputs, launch.tiling
         )
     return out
 
@@ -39,9 +38,8 @@ def _run_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tenso
     outputs = _allocate_backward(grad, gate, up)
     dtypes = library.kernel_dtypes(gate=gate, up=up, grad=grad)
     for launch in plan_elementwise([gate, up, grad], outputs):
-        *tiling, grad_batch, grad_pitch = launch.tiling
         kernels.swiglu_backward[None, launch.block_dim, launch.key, dtypes](
-            *launch.inputs, *launch.outputs, grad_batch, grad_pitch, PairTiling(*tiling)
+            *launch.inputs, *launch.outputs, launch.tiling
         )
     return outputs
 

@@ -13,7 +13,7 @@ from typing import Any
 _LIBRARY = "pypto_ops.kernels"
 _GENERATED = "pypto_generated_"
 _REWRITES = {
-    r"^from pypto_ops\.kernels\.?(\w*) import": r"from .\1 import",
+    r"^from pypto_ops\.kernels\.\w+\.(\w+) import": r"from .\1 import",
     r"^(from|import) pypto_ops\.(language|runtime)\b": r"\1 pypto_pro.\2",
     r"^(FOR_HUAWEIS_COMPILER =) False": r"\1 True",
 }
@@ -29,14 +29,14 @@ def name_of_copy(module: str) -> str:
 
 
 def portable_package(kernels: Iterable[Callable[..., Any]]) -> dict[str, str]:
-    """The text of each file, by name."""
+    """The text of each file, by name. The package is flat."""
     pending = {name_of_copy(kernel.__module__): _source_of(kernel) for kernel in kernels}
     files = {"__init__.py": ""}
     while pending:
         name, source = pending.popitem()
         for module in _library_imports(source):
-            if f"{module}.py" not in files:
-                pending[module] = inspect.getsource(importlib.import_module(f"{_LIBRARY}.{module}"))
+            if f"{name_of_copy(module)}.py" not in files:
+                pending[name_of_copy(module)] = inspect.getsource(importlib.import_module(module))
         for pattern, replacement in _REWRITES.items():
             source = re.sub(pattern, replacement, source, flags=re.MULTILINE)
         files[f"{name}.py"] = source
@@ -54,7 +54,5 @@ def _source_of(kernel: Callable[..., Any]) -> str:
 
 def _library_imports(source: str) -> Iterator[str]:
     for node in ast.parse(source).body:
-        if isinstance(node, ast.ImportFrom) and node.module == _LIBRARY:
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith(_LIBRARY):
-            yield str(node.module).rpartition(".")[2]
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith(_LIBRARY):
+            yield str(node.module)

@@ -145,7 +145,7 @@ def test_every_removal_is_reported(name, monkeypatch):
 
 def test_the_workloads_launch_every_kernel():
     folder = Path(pypto_ops.__file__).parent / "kernels"
-    sources = "".join(file.read_text() for file in folder.glob("*.py"))
+    sources = "".join(file.read_text() for file in folder.glob("*/*.py"))
     with rehearsal("sim") as variants:
         for workload in (WORKLOADS | SLOW_WORKLOADS).values():
             workload()

@@ -10,8 +10,8 @@ import torch
 import pypto_ops
 from pypto_ops.cli import main
 from pypto_ops.cli.prebuild.samples import OPS, Operand, Sample, library_variants
-from pypto_ops.kernels import gemm
-from pypto_ops.ops.library import REPLAYED
+from pypto_ops.kernels.tiling import gemm
+from pypto_ops.registry.library import REPLAYED
 from pypto_ops.runtime.emit import captured_variants, write
 
 SCRIPT = """

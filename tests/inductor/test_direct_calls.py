@@ -5,7 +5,7 @@ from support import randn
 from torch._inductor.utils import run_and_get_code
 
 import pypto_ops
-from pypto_ops.ops import library
+from pypto_ops.registry import library
 
 
 def layer(x, weight):

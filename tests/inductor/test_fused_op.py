@@ -8,8 +8,8 @@ from expecttest import assert_expected_inline
 from support import check_op, randn
 
 import pypto_ops
-from pypto_ops.inductor.spec import Spec
-from pypto_ops.inductor.writer import write_module
+from pypto_ops.generate.spec import Spec
+from pypto_ops.generate.writer import write_module
 
 fused = torch.ops.pypto.fused
 
@@ -121,10 +121,10 @@ def test_the_source_of_a_product():
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.chunks import load, make_ring, take
-from pypto_ops.kernels.functions import gelu
-from pypto_ops.kernels.gemm import (
-    EpilogueKey, close_product, like_output, locate, my_tiles, open_product, output_tensor,
+from pypto_ops.kernels.common.chunks import load, make_ring, take
+from pypto_ops.kernels.common.functions import gelu
+from pypto_ops.kernels.tiling.gemm import (
+    EpilogueKey, close_product, input_tensor, locate, my_tiles, open_product, output_tensor,
     produce, product_chunk, product_rows, release_product, set_up_cube
 )
 
@@ -139,18 +139,7 @@ class Tiling:
     tile_m: int
     tile_n: int
     tile_k: int
-    a_outer: int
-    a_inner: int
-    a_pitch: int
-    b_outer: int
-    b_inner: int
-    b_pitch: int
-    x0_outer: int
-    x0_inner: int
-    x0_pitch: int
-    x1_outer: int
-    x1_inner: int
-    x1_pitch: int
+    strides: "int[12]"
     c0: float
 
 
@@ -165,8 +154,8 @@ def fused_matmul(
     tiling: Tiling,
 ):
     cube = set_up_cube(a, b, pl.DT_BF16, tiling, TransA, TransB, TileM, TileN)
-    x0s = like_output(x0, pl.DT_BF16, tiling, tiling.x0_outer, tiling.x0_inner, tiling.x0_pitch)
-    x1s = like_output(x1, pl.DT_FP32, tiling, tiling.x1_outer, tiling.x1_inner, tiling.x1_pitch)
+    x0s = input_tensor(x0, pl.DT_BF16, tiling, 2)
+    x1s = input_tensor(x1, pl.DT_FP32, tiling, 3)
     y0s = output_tensor(y0, pl.DT_BF16, tiling)
     y1s = output_tensor(y1, pl.DT_FP32, tiling)
     product = open_product(TileM, TileN, Split)
@@ -221,9 +210,9 @@ def test_the_source_of_a_pointwise_kernel():
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.chunks import load, make_ring, take
-from pypto_ops.kernels.elementwise import (
-    ElementwiseKey, chunk_shape, like_output, locate, my_chunks, output_tensor
+from pypto_ops.kernels.common.chunks import load, make_ring, take
+from pypto_ops.kernels.tiling.elementwise import (
+    ElementwiseKey, chunk_shape, input_tensor, locate, my_chunks, output_tensor
 )
 
 
@@ -232,10 +221,7 @@ class Tiling:
     batch: int
     rows: int
     cols: int
-    x0_batch: int
-    x0_pitch: int
-    x1_batch: int
-    x1_pitch: int
+    strides: "int[4]"
     c0: float
     c1: float
 
@@ -247,8 +233,8 @@ def fused_pointwise(
     y0: pl.Ptr[pl.DT_FP16],
     tiling: Tiling,
 ):
-    x0s = like_output(x0, pl.DT_FP16, tiling, tiling.x0_batch, tiling.x0_pitch)
-    x1s = like_output(x1, pl.DT_UINT8, tiling, tiling.x1_batch, tiling.x1_pitch)
+    x0s = input_tensor(x0, pl.DT_FP16, tiling, 0)
+    x1s = input_tensor(x1, pl.DT_UINT8, tiling, 1)
     y0s = output_tensor(y0, pl.DT_FP16, tiling)
     count = 4096
     width = pl.min(Width, count)

@@ -8,7 +8,7 @@ from inductor.harness import assert_same_results, with_gradients
 from support import randn
 from torch.nn import functional as F
 
-from pypto_ops.inductor.claims import claim_before_autograd
+from pypto_ops.inductor.patterns.claims import claim_before_autograd
 
 S, L = 9, 131  # with few keys, a causal mask is kept
 

@@ -9,7 +9,7 @@ from support import check_op, randn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import pypto_ops
-from pypto_ops.inductor.fusion import fuse_graph
+from pypto_ops.inductor.fusion.fuse import fuse_graph
 from pypto_ops.inductor.report import Explanation
 
 pytestmark = pytest.mark.usefixtures("each_device")

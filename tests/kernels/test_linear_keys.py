@@ -5,9 +5,9 @@ import torch
 from support import poisoned
 
 import pypto_ops.language as pl
-from pypto_ops.kernels import activations
-from pypto_ops.kernels.gemm import GemmTiling
-from pypto_ops.kernels.linear import linear
+from pypto_ops.kernels.common import activations
+from pypto_ops.kernels.products.linear import linear
+from pypto_ops.kernels.tiling.gemm import GemmTiling
 
 
 @pytest.mark.parametrize(("split", "tile_m", "tile_n"), [(0, 32, 64), (0, 64, 32), (1, 32, 128)])
@@ -19,7 +19,6 @@ def test_small_tiles(split, tile_m, tile_n, blocks):
     out = poisoned(m, n)
     key = {"TransA": 0, "TransB": 1, "TileM": tile_m, "TileN": tile_n, "Split": split}
     key |= {"HasBias": 1, "HasResidual": 1, "Activation": activations.RELU}
-    tiling = GemmTiling(1, 1, m, n, k, tile_m, tile_n, k, 0, 0, k, 0, 0, k)
-    strides = (0, 0, 0, 0, 0, n)
-    linear[None, blocks, key, {"a": pl.DT_FP32}](x, weight, bias, residual, out, *strides, tiling)
+    tiling = GemmTiling(1, 1, m, n, k, tile_m, tile_n, k, [0, 0, k, 0, 0, k, 0, 0, 0, 0, 0, n])
+    linear[None, blocks, key, {"a": pl.DT_FP32}](x, weight, bias, residual, out, tiling)
     assert torch.equal(out, (x @ weight.t() + bias).relu() + residual)

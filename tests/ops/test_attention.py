@@ -10,8 +10,8 @@ from support import check_op, randn, threads
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pypto_ops
-from pypto_ops.kernels.attention_blocks import IN_TURN
-from pypto_ops.ops import attention_plan
+from pypto_ops.kernels.attention.blocks import IN_TURN
+from pypto_ops.planning import attention as attention_plan
 
 pytestmark = pytest.mark.usefixtures("each_device")
 attention = torch.ops.pypto.attention

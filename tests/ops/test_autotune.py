@@ -8,7 +8,7 @@ from support import randn
 
 import pypto_ops
 import pypto_ops.language as pl
-from pypto_ops.ops import autotune as module
+from pypto_ops.planning import tuning as module
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
 

@@ -3,7 +3,7 @@ import types
 import pytest
 import torch
 
-from pypto_ops.ops.fingerprint import fingerprint
+from pypto_ops.runtime.fingerprint import fingerprint
 
 HELPERS = """
 SLOPE = 1

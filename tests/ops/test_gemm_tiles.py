@@ -5,8 +5,8 @@ import torch
 
 import pypto_ops
 from pypto_ops.ir.enums import CoreKind, PipeType
-from pypto_ops.ops import gemm_plan
 from pypto_ops.ops.linear import _run as linear_without_replay
+from pypto_ops.planning import gemm as gemm_plan
 
 
 def estimate(m, k, n):

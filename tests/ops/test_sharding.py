@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from pypto_ops.ops.library import _library
-from pypto_ops.ops.sharding_rules import RULES
+from pypto_ops.registry.library import _library
+from pypto_ops.registry.sharding_rules import RULES
 
 
 @pytest.mark.parametrize("depth", ["quick", pytest.param("exhaustive", marks=pytest.mark.slow)])

@@ -10,8 +10,10 @@ import pytest
 
 from pypto_ops.frontend.dependencies import nested_code
 
-FILES = sorted((Path(__file__).parents[2] / "kernels").glob("*.py"))
-MODULES = [importlib.import_module(f"pypto_ops.kernels.{file.stem}") for file in FILES]
+FILES = sorted((Path(__file__).parents[2] / "kernels").glob("*/[a-z]*.py"))
+MODULES = [
+    importlib.import_module(f"pypto_ops.kernels.{file.parent.name}.{file.stem}") for file in FILES
+]
 
 
 def functions_of(module):

@@ -11,7 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import pypto_ops
 import pypto_ops.language as pl
 from pypto_ops import LaunchError
-from pypto_ops.ops.library import REPLAYED
+from pypto_ops.registry.library import REPLAYED
 
 ops = torch.ops.pypto
 Row = pl.Tensor[[8], pl.DT_FP32]

@@ -10,7 +10,7 @@ from targets.host.test_products import make_kernel
 
 import pypto_ops
 import pypto_ops.language as pl
-from pypto_ops.ops import gemm_plan
+from pypto_ops.planning import gemm as gemm_plan
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 from pypto_ops.targets.host.frozen import Packer
 from pypto_ops.targets.host.toolchain import uses_amx

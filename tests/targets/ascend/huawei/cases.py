@@ -22,10 +22,10 @@ from pypto_ops import standin
 from pypto_ops.cli import main
 from pypto_ops.cli.prebuild.samples import OPS, Operand, Sample, library_variants, samples_of
 from pypto_ops.cli.selftest.compare import problems
-from pypto_ops.inductor.primitives import PRIMITIVES
-from pypto_ops.inductor.spec import Input, Output, Spec, Step
-from pypto_ops.kernels.add import add
-from pypto_ops.kernels.elementwise import PairTiling
+from pypto_ops.generate.primitives import PRIMITIVES
+from pypto_ops.generate.spec import Input, Output, Spec, Step
+from pypto_ops.kernels.pointwise.add import add
+from pypto_ops.kernels.tiling.elementwise import ElementwiseTiling
 from pypto_ops.language import DT_FP32
 
 huaweis_pypto = sys.modules["pypto"]
@@ -113,16 +113,20 @@ def test_every_variant_is_generated_with_the_chips_two_rules(op, monkeypatch):
 def test_the_launch_has_the_stream_the_blocks_and_each_argument(monkeypatch):
     board, stream, x, out = Board(None, monkeypatch), torch.npu.Stream(), zeros(8), zeros(8)
     brackets = {"Width": 32, "Scaled": 1}, dict.fromkeys(["x", "y", "out"], DT_FP32)
-    fields = (1, 2, 3, 4, 5, 6, 2**40)
+    fields = (1, 2, 3, 4, 5, 6, 7, 8, 2**40)
     with pypto_ops.target("ascend"):
-        add[(stream, 7, *brackets)](x, None, out, 0.1, PairTiling(*fields))
+        add[(stream, 7, *brackets)](
+            x, None, out, 0.1, ElementwiseTiling(*fields[:3], list(fields[3:]))
+        )
         with torch.npu.stream(current := torch.npu.Stream()):
-            add[(None, 3, *brackets)](x, x[:0], out, 0.1, PairTiling(*fields))
+            add[(None, 3, *brackets)](
+                x, x[:0], out, 0.1, ElementwiseTiling(*fields[:3], list(fields[3:]))
+            )
     (given, first), (default, second) = [(x[:2], x[2]) for x in board.launches]
     assert (given, default) == ((7, stream.npu_stream), (3, current.npu_stream))
     alpha = int.from_bytes(struct.pack("f", 0.1), "little")
     assert first[:4] == second[:4] == [x.data_ptr(), 0, out.data_ptr(), alpha]
-    assert ctypes.string_at(second[4], 56) == struct.pack("7q", *fields)
+    assert ctypes.string_at(second[4], 72) == struct.pack("9q", *fields)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Parts that kernels of every kind share."""

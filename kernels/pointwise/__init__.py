@@ -1,0 +1,1 @@
+"""Kernels in which each element of the result depends on one element of each input."""

@@ -1,0 +1,97 @@
+"""out = silu(gate) * up, and its gradients."""
+
+import pypto_ops.language as pl
+from pypto_ops.kernels.common.activations import SILU, gate_denominator, horner_step
+from pypto_ops.kernels.common.chunks import fetch, make_ring, make_scratch, read, write
+from pypto_ops.kernels.tiling.elementwise import (
+    CHUNK_BYTES,
+    ElementwiseKey,
+    ElementwiseTiling,
+    chunk_shape,
+    input_tensor,
+    locate,
+    my_chunks,
+    output_tensor,
+)
+
+
+@pl.jit(
+    tiling_key=ElementwiseKey,
+    datatype={"gate": "gate_dtype", "up": "up_dtype", "out": "dtype"},
+)
+def swiglu(
+    gate: pl.Ptr[pl.DT_UINT8],
+    up: pl.Ptr[pl.DT_UINT8],
+    out: pl.Ptr[pl.DT_UINT8],
+    tiling: ElementwiseTiling,
+):
+    gates = input_tensor(gate, gate_dtype, tiling, 0)
+    ups = input_tensor(up, up_dtype, tiling, 1)
+    result = output_tensor(out, dtype, tiling)
+    shape = chunk_shape(Width)
+    gate_ring = make_ring(shape, gate_dtype, 0, 0)
+    up_ring = make_ring(shape, up_dtype, 2 * CHUNK_BYTES, 2)
+    out_ring = make_ring(shape, dtype, 4 * CHUNK_BYTES, 4)
+    value = make_scratch(shape, 6 * CHUNK_BYTES)
+    t0 = make_scratch(shape, 7 * CHUNK_BYTES)
+
+    with pl.section_vector():
+        first, end = my_chunks(tiling, Width)
+        for index in pl.range(first, end):
+            place = locate(tiling, Width, index)
+            pl.set_validshape(value, place.shape)
+            pl.set_validshape(t0, place.shape)
+            x = read(gate_ring, gates, gate_dtype, place, value)
+            gate_denominator(t0, x, SILU)
+            pl.div(value, x, t0)
+            pl.mul(value, value, read(up_ring, ups, up_dtype, place, t0))
+            write(out_ring, result, dtype, place, value)
+
+
+@pl.jit(
+    tiling_key=ElementwiseKey,
+    datatype={"gate": "gate_dtype", "up": "up_dtype", "grad": "dtype"},
+)
+def swiglu_backward(
+    gate: pl.Ptr[pl.DT_UINT8],
+    up: pl.Ptr[pl.DT_UINT8],
+    grad: pl.Ptr[pl.DT_UINT8],
+    grad_gate: pl.Ptr[pl.DT_UINT8],
+    grad_up: pl.Ptr[pl.DT_UINT8],
+    tiling: ElementwiseTiling,
+):
+    gates = input_tensor(gate, gate_dtype, tiling, 0)
+    ups = input_tensor(up, up_dtype, tiling, 1)
+    grads = input_tensor(grad, dtype, tiling, 2)
+    gate_result = output_tensor(grad_gate, dtype, tiling)
+    up_result = output_tensor(grad_up, dtype, tiling)
+    shape = chunk_shape(Width)
+    gate_ring = make_ring(shape, gate_dtype, 0, 0)
+    up_ring = make_ring(shape, up_dtype, 2 * CHUNK_BYTES, 2)
+    grad_ring = make_ring(shape, dtype, 4 * CHUNK_BYTES, 4)
+    out_ring = make_ring(shape, dtype, 6 * CHUNK_BYTES, 6)
+    x = make_scratch(shape, 8 * CHUNK_BYTES)
+    sigmoid = make_scratch(shape, 9 * CHUNK_BYTES)
+    passed = make_scratch(shape, 10 * CHUNK_BYTES)
+    value = make_scratch(shape, 11 * CHUNK_BYTES)
+
+    with pl.section_vector():
+        first, end = my_chunks(tiling, Width)
+        for index in pl.range(first, end):
+            place = locate(tiling, Width, index)
+            pl.set_validshape(sigmoid, place.shape)
+            pl.set_validshape(passed, place.shape)
+            pl.set_validshape(value, place.shape)
+            fetch(x, gate_ring, gates, gate_dtype, place)
+            gate_denominator(sigmoid, x, SILU)
+            pl.recip(sigmoid, sigmoid)
+            pl.mul(passed, sigmoid, read(grad_ring, grads, dtype, place, passed))
+            pl.mul(value, passed, x)
+            write(out_ring, up_result, dtype, place, value)
+
+            # grad * sigmoid * (1 + gate * (1 - sigmoid)) * up
+            pl.neg(value, sigmoid)
+            horner_step(value, 1.0, x)
+            horner_step(value, 1.0, passed)
+            pl.mul(value, value, read(up_ring, ups, up_dtype, place, x))
+            write(out_ring, gate_result, dtype, place, value)

@@ -1,0 +1,71 @@
+"""out = (x - mean) / sqrt(variance + eps) * weight + bias, along each row.
+
+Without `Centered` the mean is taken to be zero, which makes this RMSNorm.
+"""
+
+import pypto_ops.language as pl
+from pypto_ops.kernels.rows.normalize import line_at, make_mean, measure, normalize, open_vector
+from pypto_ops.kernels.rows.row_stats import make_statistic
+from pypto_ops.kernels.tiling.rowwise import (
+    WIDTHS,
+    RowTiling,
+    chunk_shape,
+    locate_band,
+    make_cell,
+    my_bands,
+    open_input,
+    open_output,
+    segment,
+    write_chunk,
+)
+from pypto_ops.runtime.tilingkey import TilingKeyField
+
+CELLS = 6
+LINES = 6
+
+
+class NormKey:
+    Width = TilingKeyField(bits=3, values=WIDTHS)
+    Streamed = TilingKeyField(bits=1, values=[0, 1])
+    HasWeight = TilingKeyField(bits=1, values=[0, 1])
+    Centered = TilingKeyField(bits=1, values=[0, 1])
+    HasBias = TilingKeyField(bits=1, values=[0, 1])
+
+
+@pl.jit(tiling_key=NormKey, datatype={"x": "dtype", "weight": "weight_dtype", "bias": "bias_dtype"})
+def norm(
+    x: pl.Ptr[pl.DT_UINT8],
+    weight: pl.Ptr[pl.DT_UINT8],
+    bias: pl.Ptr[pl.DT_UINT8],
+    out: pl.Ptr[pl.DT_UINT8],
+    eps: pl.DT_FP32,
+    tiling: RowTiling,
+):
+    shape = chunk_shape(Width, CELLS, LINES)
+    xs = open_input(x, dtype, tiling, 0, shape, 0)
+    result = open_output(out, dtype, tiling, shape, 2)
+    weights = open_vector(weight, weight_dtype, tiling, shape, CELLS, 0)
+    biases = open_vector(bias, bias_dtype, tiling, shape, CELLS, 3)
+    value = make_cell(shape, 4)
+    t0 = make_cell(shape, 5)
+    mean = make_mean(shape, Streamed, 0)
+    scale = make_statistic(shape, Streamed, 2)
+
+    with pl.section_vector():
+        first, end = my_bands(tiling)
+        for index in pl.range(first, end):
+            band = locate_band(tiling, Width, index)
+            is_held = index > first and not Streamed
+            held = measure(value, xs, dtype, band, mean, scale, eps, Centered, Streamed, t0)
+            for col in pl.range(0, tiling.cols, Width):
+                place = segment(band, col)
+                if HasWeight:
+                    weight_line = line_at(weights, weight_dtype, col, is_held)
+                if HasBias:
+                    bias_line = line_at(biases, bias_dtype, col, is_held)
+                normalize(value, held, xs, dtype, place, mean, scale, Centered, Streamed)
+                if HasWeight:
+                    pl.expand_mul(value, value, weight_line, dim=1)
+                if HasBias:
+                    pl.col_expand_add(value, value, bias_line)
+                write_chunk(result, dtype, place, value)

@@ -1,0 +1,1 @@
+"""How each kind of kernel cuts its work into tiles and shares them among cores."""

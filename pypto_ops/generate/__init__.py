@@ -1,0 +1,1 @@
+"""Writes a kernel from a spec. Nothing here reads an FX graph."""

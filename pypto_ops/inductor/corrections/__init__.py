@@ -1,0 +1,1 @@
+"""Steers Inductor and AOTAutograd away from results that differ from those of eager PyTorch."""

@@ -1,0 +1,1 @@
+"""Chooses regions of a graph, and replaces each by one generated kernel."""

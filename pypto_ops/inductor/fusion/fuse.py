@@ -1,0 +1,74 @@
+"""Replaces products, with what follows them, by calls of `torch.ops.pypto.fused`."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from pypto_ops.generate.writer import write_module
+from pypto_ops.inductor.fusion import lowering
+from pypto_ops.inductor.fusion.matcher import Match, Matcher
+from pypto_ops.inductor.fusion.region import PRODUCTS, VIEWS
+from pypto_ops.inductor.graph.nodes import Inserter, Unfusable, erase_unused, value_of
+from pypto_ops.inductor.report import Explanation, FusedKernel
+from pypto_ops.ops import fused as fused_op
+
+aten = torch.ops.aten
+
+
+def fuse_graph(graph: Graph, beside_inductor: bool, report: Explanation | None) -> None:
+    """Without Inductor, each chain of pointwise ops that is left becomes a kernel too."""
+    seeds = [node for node in graph.nodes if node.target in PRODUCTS]
+    if not beside_inductor:
+        seeds += [node for node in graph.nodes if lowering.is_pointwise(node)]
+    reasons: dict[Node, str] = {}
+    for seed in seeds:
+        if not seed.users:  # dead, or part of an earlier kernel
+            continue
+        try:
+            match = Matcher(seed, beside_inductor, reasons).match()
+        except Unfusable as reason:
+            reasons[seed] = str(reason)
+            continue
+        if _is_worth_a_kernel(match):
+            call = _replace(match)
+            if report is not None:
+                report.kernels.append(_describe(match, call))
+    if report is not None:
+        report.skipped += [(node.name, reasons[node]) for node in graph.nodes if node in reasons]
+
+
+def _is_worth_a_kernel(match: Match) -> bool:
+    """A mere copy or cast is PyTorch's job."""
+    return bool((match.call.spec.product and match.call.results) or match.call.spec.steps)
+
+
+def _replace(match: Match) -> Node:
+    tensors, sizes, spec, results = match.call
+    insert = Inserter(match.place, origin=match.region.seed)
+    call = insert(torch.ops.pypto.fused.default, tensors, sizes, spec.to_text())
+    for index, old in enumerate(results):
+        new = insert(operator.getitem, call, index)
+        while value_of(new).dim() < value_of(old).dim():
+            new = insert(aten.unsqueeze.default, new, 0)
+        old.replace_all_uses_with(new)
+    members = list(match.region.members)
+    sources = [x for node in members for x in node.all_input_nodes]
+    erase_unused([*members, *(x for x in sources if lowering.constant_of(x) is not None)])
+    for node in reversed([x for x in match.passed_over if x.users]):
+        insert.last.append(node)
+    return call
+
+
+def _describe(match: Match, call: Node) -> FusedKernel:
+    arguments: Any = map_arg(call.args, value_of)
+    tensors, sizes, text = arguments
+    tiling = None
+    if all(type(size) is int for x in tensors for size in (*x.shape, *x.stride(), *sizes)):
+        launches = fused_op.plan(tensors, sizes, text, value_of(call))
+        tiling = next((tiling for _, tiling in launches), None)
+    names = [node.name for node in sorted(match.region.members) if node.target not in VIEWS]
+    return FusedKernel(names, write_module(match.call.spec), tiling)

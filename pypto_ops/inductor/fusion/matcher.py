@@ -1,0 +1,222 @@
+"""Chooses the region around a matrix product, or around a pointwise node.
+
+The region grows through its users in the graph's order. The first user that cannot join is a
+barrier: the kernel must run before it, so later nodes join only if their inputs precede it. Hence
+no cycle can form, and no node outside the region has to move.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from pypto_ops.generate.spec import MAX_STEPS
+from pypto_ops.inductor.fusion import lowering
+from pypto_ops.inductor.fusion.region import RESHAPES, VIEWS, Builder, Call, Frame, Region
+from pypto_ops.inductor.graph.nodes import (
+    DEVICES,
+    Unfusable,
+    is_contiguous,
+    is_one,
+    known_equal,
+    memory_order,
+    value_of,
+)
+
+aten = torch.ops.aten
+_REDUCTIONS = (aten.sum, aten.mean, aten.var_mean, aten.var, aten.amax, aten.amin)
+
+
+@dataclass(frozen=True)
+class Match:
+    region: Region
+    call: Call
+    place: Node  # the call goes behind this node
+    passed_over: list[Node]  # users of the region that must then move behind the call
+
+
+class Matcher:
+    """`reasons` gains an entry for each pointwise node that a region stops at."""
+
+    def __init__(self, seed: Node, beside_inductor: bool, reasons: dict[Node, str]):
+        self._region = Region(seed, {})
+        self._builder = Builder(seed)
+        self._beside_inductor = beside_inductor
+        self._reasons = reasons
+        self._barrier: Node | None = None
+
+    def match(self) -> Match:
+        """Raises `Unfusable` if not even the seed can be claimed."""
+        seed, members = self._region.seed, self._region.members
+        if (device := value_of(seed).device).type not in DEVICES:
+            raise Unfusable(f"no target runs on {device.type} tensors")
+        if not self._region.has_product:
+            self._check_seed(seed)
+        self._builder.add(seed, None)
+        members[seed] = None
+        self._grow()
+        while True:  # splits a chain that is too long for one kernel
+            try:
+                return self._finish()
+            except Unfusable as reason:
+                if (last := members.popitem()[0]) is seed:
+                    raise
+                self._reasons[last] = str(reason)
+
+    def _check_seed(self, seed: Node) -> None:
+        if memory_order(value_of(seed)) is None:
+            raise Unfusable("its result has gaps in memory")
+        if not _tensor_inputs(seed):
+            raise Unfusable("it reads no tensor")
+        self._check_streams(seed)
+
+    def _grow(self) -> None:
+        seed, members = self._region.seed, self._region.members
+        waiting, seen = sorted(seed.users), set(seed.users)
+        while waiting:
+            node = heapq.heappop(waiting)
+            try:
+                members[node] = self._admit(node)
+            except Unfusable as reason:
+                self._barrier = self._barrier or node
+                if lowering.is_pointwise(node):
+                    self._reasons[node] = str(reason)
+                continue
+            for user in node.users.keys() - seen:
+                seen.add(user)
+                heapq.heappush(waiting, user)
+
+    def _admit(self, node: Node) -> Frame:
+        region, members = self._region, self._region.members
+        if node.target not in VIEWS and not lowering.is_pointwise(node):
+            raise Unfusable("it is not pointwise")
+        if len(members) > 2 * MAX_STEPS:
+            raise Unfusable(f"a kernel has at most {MAX_STEPS} steps")
+        for source in node.all_input_nodes:
+            if source not in members and self._barrier and source >= self._barrier:
+                if lowering.constant_of(source) is None:
+                    raise Unfusable(f"{self._barrier} needs the kernel before {source} is ready")
+        if _has_mutation(next(reversed(members)), node):
+            raise Unfusable("a tensor is changed in place before it")
+
+        result, seed = value_of(node), value_of(region.seed)
+        inside = [source for source in node.all_input_nodes if source in members]
+        frame = members[inside[0]]
+        if node.target in RESHAPES:
+            frame = None if known_equal(result.shape, seed.shape) else node
+        else:
+            for shape in (value_of(source).shape for source in inside):
+                added = (1,) * (result.dim() - len(shape)) if region.has_product else ()
+                if not known_equal((*added, *shape), result.shape):
+                    raise Unfusable("it broadcasts the kernel's result to a larger shape")
+        if region.has_product or is_contiguous(seed):
+            is_laid_out_alike = is_contiguous(result)
+        else:
+            is_laid_out_alike = frame is None and memory_order(result) == memory_order(seed)
+        if not is_laid_out_alike:
+            raise Unfusable("its result lies otherwise in memory than the kernel's")
+        if not region.has_product:
+            self._check_streams(node)
+        self._builder.add(node, frame)
+        return frame
+
+    def _check_streams(self, node: Node) -> None:
+        """Transfers need stride 1. A copy first is only worth it to keep a product's epilogue."""
+        result = value_of(node)
+        order = memory_order(value_of(self._region.seed)) or ()
+        axes = order if len(order) == result.dim() else range(result.dim())
+        spread = [axis - result.dim() for axis in axes if not is_one(result.size(axis))]
+        for source in _tensor_inputs(node) if spread and node.target not in VIEWS else []:
+            x, axis = value_of(source), spread[-1]
+            if all(
+                is_one(n) or known_equal([s], [0]) for n, s in zip(x.shape, x.stride(), strict=True)
+            ):
+                continue
+            if x.dim() < -axis or is_one(x.size(axis)) or not is_one(x.stride(axis)):
+                raise Unfusable(f"{source} would need a copy, as it is not dense along the rows")
+
+    def _finish(self) -> Match:
+        grown = self._region
+        region = self._trimmed(grown) if self._beside_inductor else grown
+        call = region.to_call()
+        with contextlib.suppress(Unfusable):
+            wider = self._with_producers(region)
+            region, call = wider, wider.to_call()
+        sources = [x for node in grown.members for x in node.all_input_nodes]
+        outside = (x for x in sources if x not in grown.members and lowering.constant_of(x) is None)
+        place = max([grown.seed, *outside])
+        passed_over = [x for x in grown.members if x.target in VIEWS or x not in region.members]
+        return Match(region, call, place, [x for x in passed_over if x <= place])
+
+    def _trimmed(self, region: Region) -> Region:
+        """Without last nodes that would add to what is written, if Inductor has them for free."""
+        for node in reversed(list(region.members)[1:]):
+            if node.target in VIEWS or not all(
+                user not in region.members and _is_generated_by_inductor(user)
+                for user in node.users
+            ):
+                continue
+            inside = [source for source in node.all_input_nodes if source in region.members]
+            is_widening = node.target in lowering.CASTS and (
+                value_of(node).element_size() > value_of(inside[0]).element_size()
+            )
+            if is_widening or all(_is_written(region, source) for source in inside):
+                self._reasons[node] = "Inductor computes it inside the loop that uses it"
+                region = region.without(node)
+        return region
+
+    def _with_producers(self, region: Region) -> Region:
+        """With the pointwise nodes of the same shape whose results only the region reads."""
+        members = dict(region.members)
+        waiting = [node for node in members if node is not region.seed or not region.has_product]
+        while waiting:
+            for source in _tensor_inputs(user := waiting.pop()):
+                users_agree = all(
+                    x in members and members[x] is members[user] and x.target not in VIEWS
+                    for x in source.users
+                )
+                if (
+                    source not in members
+                    and users_agree
+                    and not (region.has_product and region.seed in source.users)
+                    and lowering.is_pointwise(source)
+                    and _tensor_inputs(source)
+                    and known_equal(value_of(source).shape, value_of(user).shape)
+                    and not _has_mutation(source, region.seed)
+                ):
+                    with contextlib.suppress(Unfusable):
+                        self._check_streams(source)
+                        Builder(region.seed).add(source, None)
+                        members[source] = members[user]
+                        waiting.append(source)
+        return Region(region.seed, members)
+
+
+def _tensor_inputs(node: Node) -> list[Node]:
+    tensors = (x for x in node.all_input_nodes if isinstance(value_of(x), torch.Tensor))
+    return [x for x in tensors if lowering.constant_of(x) is None]
+
+
+def _has_mutation(start: Node, end: Node) -> bool:
+    """Whether a tensor may change between two nodes, so that a read cannot move across."""
+    node = start
+    while node < end:
+        if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+            return True
+        node = node.next
+    return False
+
+
+def _is_generated_by_inductor(node: Node) -> bool:
+    packet = getattr(node.target, "overloadpacket", None)
+    return lowering.is_pointwise(node) or packet in _REDUCTIONS
+
+
+def _is_written(region: Region, node: Node) -> bool:
+    while node.target in VIEWS:
+        node = node.all_input_nodes[0]
+    return region.is_needed_outside(node)

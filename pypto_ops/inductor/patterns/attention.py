@@ -1,0 +1,222 @@
+"""Gives SDPA, and attention that is written out by hand, to `torch.ops.pypto.attention`.
+
+That happens before autograd, so the op's own backward pass comes with it. What is hidden then on a
+CPU, inside `nn.MultiheadAttention` or a DTensor, is taken later, as ATen's flash ops.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from pypto_ops.inductor.graph import calls
+from pypto_ops.inductor.graph.calls import name_of
+from pypto_ops.inductor.graph.nodes import (
+    Inserter,
+    Unfusable,
+    argument,
+    erase_unused,
+    is_contiguous,
+    known_equal,
+    value_of,
+)
+from pypto_ops.inductor.patterns import masks, scores, shards
+from pypto_ops.ops.attention import MAX_HEAD_SIZE
+
+aten, pypto = torch.ops.aten, torch.ops.pypto
+FLASH_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
+FLASH_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
+_FEW_KEYS = 128  # up to here, `is_causal` saves no more than putting its NaNs back costs
+
+
+class _Options(NamedTuple):
+    mask: Any
+    is_causal: bool
+    scale: Any
+    is_sdpa: bool  # or else it is written out
+
+
+def claim_sdpa(node: Node) -> list[Node]:
+    q, k, v, mask, dropout, is_causal, scale = (argument(node, *x) for x in enumerate(_SDPA))
+    if not (is_sharded := shards.is_on_npu_mesh(node)):
+        calls.check_operands(q, k, v, node)
+    _check_dropout(dropout)
+    _check_shapes(*(value_of(x).shape for x in (q, k, v)))
+    if is_sharded:
+        shards.claim(node, q, k, v, mask, is_causal or False, scale)
+        return [node]
+    if mask is not None and not calls.is_plain(mask):
+        raise Unfusable(f"{mask} is a tensor subclass")
+    calls.check_result(node)
+    calls.check_saved(node, q, k, v, mask, node)
+    insert, options = Inserter(node), _Options(mask, is_causal or False, scale, is_sdpa=True)
+    _replace(node, _attend(insert, node, [q, k, v], options), insert)
+    erase_unused([node])
+    return [node]
+
+
+def claim_written_out(softmax: Node) -> list[Node] | None:
+    """matmul, scales and masks, softmax, matmul. None if the softmax is not between products."""
+    before, after = scores.trace(argument(softmax, 0, "input")), _trace_weights(softmax)
+    if not before or not after:
+        return None
+    first, last, chain = before[0], after[-1], [*before, softmax, *after]
+    (q, k_transposed), v = first.args, last.args[1]
+    calls.check_operands(q, k_transposed, v, *chain)  # type: ignore[arg-type]
+    if not calls.is_last_axis(argument(softmax, 1, "dim"), softmax):
+        raise Unfusable("its softmax is not over the keys")
+    for node in chain[:-1]:
+        if calls.only_user(node) is None:
+            raise Unfusable(f"{node} is also used elsewhere, so it must be stored")
+        if not known_equal(value_of(node).shape, value_of(first).shape):
+            raise Unfusable(f"{node} broadcasts the scores")
+        if value_of(node).dtype not in (value_of(first).dtype, torch.float32):
+            raise Unfusable(f"{node} rounds to {value_of(node).dtype}, which the kernel would not")
+        if name_of(node) == "dropout" and not calls.is_inactive_dropout(node):
+            _check_dropout(argument(node, 1, "p", 0.5))
+    if value_of(first).dtype != value_of(last).dtype:
+        raise Unfusable("its two products differ in dtype")
+    shape = value_of(k_transposed).shape
+    _check_shapes(value_of(q).shape, (*shape[:-2], *shape[:-3:-1]), value_of(v).shape)
+    calls.check_nothing_changes(chain)
+    calls.check_result(last)
+    steps = scores.read(before, shape[-2])
+    calls.check_saved(last, q, k_transposed, v, *(x for x, _ in steps.addends + steps.fills))
+
+    insert = Inserter(last)
+    options = _Options(steps.mask(insert), False, steps.scale, is_sdpa=False)
+    k = insert(aten.transpose.int, k_transposed, -1, -2)
+    _replace(last, _attend(insert, last, [q, k, v], options), insert)
+    erase_unused(chain)
+    return chain
+
+
+def claim_flash(node: Node) -> list[Node]:
+    """ATen's forward or backward op. Either pair's logsumexp suits the other's backward."""
+    count = 3 if node.target is FLASH_FORWARD else 6
+    tensors, first = node.args[:count], int(node.target is FLASH_BACKWARD)
+    qkv: Any = tensors[first : first + 3]
+    calls.check_operands(*qkv)
+    _check_dropout(argument(node, count, "dropout_p"))
+    _check_shapes(*(value_of(x).shape for x in qkv))
+    insert = Inserter(node)
+    call = insert(
+        pypto._attention_backward.default if first else pypto._attention_forward.default,
+        *tensors,
+        node.kwargs.get("attn_mask"),
+        argument(node, count + 1, "is_causal", False),
+        node.kwargs.get("scale"),
+    )
+    items = list(node.users)
+    for item in items:
+        new = insert(operator.getitem, call, item.args[1])
+        item.replace_all_uses_with(insert.laid_out_like(new, item))
+    erase_unused([node, *items])
+    return [node]
+
+
+def _check_dropout(probability: Any) -> None:
+    if probability is not None and not guard_or_false(value_of(probability) == 0):
+        raise Unfusable("the attention kernel has no dropout")
+
+
+def _check_shapes(q: Any, k: Any, v: Any) -> None:
+    if not 2 <= len(q) == len(k) == len(v) <= 4:
+        raise Unfusable("q, k and v must have the same number of axes, from two to four")
+    agree = [x == y for x, y in zip(k[:-1], v[:-1], strict=True)]
+    agree += [q[0] == k[0]] if len(q) > 2 else []
+    agree += [q[1] % k[1] == 0] if len(q) == 4 and guard_or_false(k[1] > 0) else []
+    if not all(map(guard_or_false, agree)):
+        raise Unfusable("q, k and v broadcast over the batch")
+    if not all(guard_or_false(x[-1] <= MAX_HEAD_SIZE) for x in (q, v)):
+        raise Unfusable(f"the attention kernel takes heads of at most {MAX_HEAD_SIZE} elements")
+
+
+def _attend(insert: Inserter, old: Node, qkv: list[Any], options: _Options) -> Node:
+    """Under autocast, the old node's dtype is not its operands'."""
+    mask, is_causal, scale, is_sdpa = options
+    dtype, missing = value_of(old).dtype, 4 - value_of(old).dim()
+    q, k, v = (insert.cast(x, dtype) for x in qkv)
+    for _ in range(missing):
+        q, k, v = (insert(aten.unsqueeze.default, x, -3) for x in (q, k, v))
+    is_added = mask is not None and (is_sdpa or value_of(mask).dtype is not torch.bool)
+    skips_blocks = _may_skip_blocks(old, q, k, options)
+    if mask is None or skips_blocks or masks.is_open(mask):
+        mask, is_causal = None, is_causal or skips_blocks
+    else:
+        if is_added and value_of(mask).dtype is torch.bool:
+            # SDPA adds minus infinity, which unlike a fill lets a NaN through.
+            zero = insert(aten.new_zeros.default, q, [])
+            mask = insert(aten.where.ScalarOther, mask, zero, -math.inf)
+        elif is_added and value_of(mask).dtype != dtype:
+            mask = insert.cast(mask, torch.float32)
+        if missing and value_of(mask).dim() == 3:
+            mask = insert(aten.unsqueeze.default, mask, 1)
+    if is_sdpa:
+        result = insert(pypto.attention.default, q, k, v, mask, is_causal, scale)
+    else:  # autocast would round the public op's mask, as it does SDPA's
+        pair = insert(pypto._attention_forward.default, q, k, v, mask, is_causal, scale, True)
+        result = insert(operator.getitem, pair, 0)
+    if skips_blocks:
+        result = masks.with_hidden_nans(insert, result, q, k, v, is_added)
+    for _ in range(missing):
+        result = insert(aten.squeeze.dim, result, -3)
+    return result
+
+
+def _may_skip_blocks(old: Node, q: Node, k: Node, options: _Options) -> bool:
+    """Whether `is_causal` can stand for the mask. Hidden NaNs are put back only in the result."""
+    queries, keys = value_of(q).size(2), value_of(k).size(2)
+    return (
+        options.mask is not None
+        and not (options.is_causal or value_of(old).requires_grad)
+        and all(type(size) is int for size in (value_of(q).size(1), value_of(k).size(1)))
+        and masks.is_causal(options.mask, queries, keys)
+        and type(queries) is type(keys) is int
+        and keys > _FEW_KEYS
+        and guard_or_false(value_of(k).numel() > 0)
+        and (options.scale is None or (isinstance(options.scale, float) and options.scale > 0))
+    )
+
+
+def _replace(old: Node, new: Node, insert: Inserter) -> None:
+    if value_of(old).dim() == 4 and all(map(_copies_heads_together, old.users)):
+        result = insert.laid_out(new, (0, 2, 1, 3))  # as our op does, which makes that copy free
+    else:
+        result = insert.laid_out_like(new, old)
+    if result is new and value_of(old).requires_grad:
+        result = insert(aten.clone.default, new)  # our op saves what the model may overwrite
+    old.replace_all_uses_with(result)
+
+
+def _copies_heads_together(node: Node) -> bool:
+    """Whether all that is seen of `node` is one contiguous [B, S, H, D] tensor."""
+    if not (_swaps_heads_back(node) and len(node.users) == len(node.args[0].users) == 1):  # type: ignore[union-attr]
+        return False
+    (user,) = node.users
+    is_copy = name_of(user) in ("contiguous", "reshape", "flatten", "clone")
+    return is_copy and user.args[:1] == (node,) and is_contiguous(value_of(user))
+
+
+def _swaps_heads_back(node: Node) -> bool:
+    axes = [x for arg in node.args[1:] for x in (arg if isinstance(arg, list | tuple) else [arg])]
+    swaps = {"transpose": ([1, 2], [2, 1]), "permute": ([0, 2, 1, 3],)}
+    return axes in swaps.get(name_of(node), ())
+
+
+def _trace_weights(node: Node) -> list[Node]:
+    """The nodes after `node` up to a product that has it on the left. Empty if there is none."""
+    for user in node.users:
+        if user.args and user.args[0] is node:
+            if name_of(user) == "matmul" and len(user.args) == 2:
+                return [user]
+            if calls.is_cast(user) or name_of(user) in ("dropout", "contiguous"):
+                if chain := _trace_weights(user):
+                    return [user, *chain]
+    return []

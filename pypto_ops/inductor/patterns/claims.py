@@ -1,0 +1,81 @@
+"""Finds what a graph has that the library has a whole op for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch.fx import Graph, Node
+
+from pypto_ops.inductor.graph.calls import is_forward_mode, name_of
+from pypto_ops.inductor.graph.nodes import Unfusable, argument
+from pypto_ops.inductor.patterns import attention, multi_head, norms
+from pypto_ops.inductor.report import Explanation
+
+# The library's op, and a function that puts it in a node's place. That returns the nodes that it
+# replaced, or None if the node is not part of such an op after all.
+Claim = tuple[str, Callable[[Node], list[Node] | None]]
+
+_ATTENTION: dict[str, Claim] = {
+    "scaled_dot_product_attention": ("attention", attention.claim_sdpa),
+    "multi_head_attention_forward": ("attention", multi_head.claim),
+    "softmax": ("attention", attention.claim_written_out),
+}
+_NORMS: dict[str, Claim] = {
+    "softmax": ("softmax", norms.claim_softmax),
+    "layer_norm": ("layer_norm", norms.claim_layer_norm),
+    "rms_norm": ("rms_norm", norms.claim_rms_norm),
+    "rsqrt": ("rms_norm", norms.claim_written_out_rms_norm),
+}
+_FLASH: dict[str, Claim] = {
+    "_scaled_dot_product_flash_attention_for_cpu": ("attention", attention.claim_flash),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": (
+        "attention's backward",
+        attention.claim_flash,
+    ),
+}
+
+
+def claim_before_autograd(graph: Graph, beside_inductor: bool, report: Explanation | None) -> None:
+    obstacle = _higher_derivative(graph)
+    _claim(graph, _ATTENTION, report, obstacle)
+    if not beside_inductor:
+        _claim(graph, _NORMS, report, obstacle)
+    elif report is not None:
+        report.skipped += [
+            (node.name, "Inductor fuses norms and softmax with the pointwise ops around them")
+            for node in graph.nodes
+            if (name := name_of(node)) in _NORMS
+            and (name != "rsqrt" or norms.find_written_out_rms_norm(node))
+        ]
+
+
+def claim_after_autograd(graph: Graph, report: Explanation | None) -> None:
+    _claim(graph, _FLASH, report)
+
+
+def _higher_derivative(graph: Graph) -> str | None:
+    """The library's ops have first derivatives, in reverse mode only."""
+    for node in graph.nodes:
+        if is_forward_mode(node):
+            return "the graph takes a derivative in forward mode"
+        if node.target is torch.autograd.grad and argument(node, 4, "create_graph"):
+            return "the graph takes a derivative with create_graph"
+    return None
+
+
+def _claim(
+    graph: Graph, claims: dict[str, Claim], report: Explanation | None, obstacle: str | None = None
+) -> None:
+    for node in [node for node in graph.nodes if name_of(node) in claims]:
+        op, claim = claims[name_of(node)]
+        try:
+            if obstacle:
+                raise Unfusable(obstacle)
+            replaced = claim(node)
+        except Unfusable as reason:
+            if report is not None:
+                report.skipped.append((node.name, f"pypto's {op} does not apply: {reason}"))
+            continue
+        if replaced and report is not None:
+            report.ops.append((op, [node.name for node in replaced]))

@@ -1,0 +1,146 @@
+"""Works out, while compiling, an attention mask that a graph makes from constants alone.
+
+Models often spell a causal mask out. As `is_causal`, it lets the kernel skip the hidden blocks.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_leaves
+
+from pypto_ops.inductor.graph import calls
+from pypto_ops.inductor.graph.nodes import Inserter, is_one, known_equal, share_memory, value_of
+
+aten = torch.ops.aten
+_MAX_BYTES = 128 << 20  # of each tensor on the way to the mask
+# Their results are exact, and depend on their arguments alone.
+_PLAIN_CALLS = {
+    *("arange", "ones", "zeros", "full", "new_ones", "new_zeros", "tril", "triu"),
+    *("getitem", "unsqueeze", "expand", "view", "reshape", "to", "bool"),
+    *("add", "sub", "diff", "cumsum", "eq", "ne", "lt", "le", "gt", "ge"),
+    *("and", "or", "invert", "logical_not", "where", "masked_fill"),
+}
+_VERDICT = "pypto_mask"
+
+
+def is_open(mask: Node) -> bool:
+    """Whether it hides nothing."""
+    return _verdict(mask) == "open"
+
+
+def is_causal(mask: Node, queries: Any, keys: Any) -> bool:
+    return _verdict(mask) == "causal" and known_equal(value_of(mask).shape[-2:], (queries, keys))
+
+
+def with_hidden_nans(insert: Inserter, out: Node, q: Node, k: Node, v: Node, added: bool) -> Node:
+    """`out` came from `is_causal`, which reads nothing that it hides. A mask does read it.
+
+    So NaN is put in where a weight of 0 meets a value that is not finite, and, if the mask was
+    `added`, where its minus infinity meets a score of NaN or infinity.
+    """
+
+    def per_query_head(x: Node) -> Node:
+        group = value_of(q).size(1) // value_of(k).size(1)
+        return x if is_one(group) else insert(aten.repeat_interleave.self_int, x, group, 1)
+
+    def positions(x: Node) -> Node:
+        size, device = value_of(x).size(2), value_of(x).device
+        line = insert(aten.arange.default, size, dtype=torch.float32, device=device)
+        return insert(aten.unsqueeze.default, line, 1)
+
+    is_finite = insert(aten.lt.Scalar, insert(aten.abs.default, v), math.inf)
+    spoilers = insert(aten.where.ScalarSelf, is_finite, 0.0, positions(v))
+    last = per_query_head(insert(aten.amax.default, spoilers, [2], True))
+    is_clean = insert(aten.ge.Tensor, positions(q), last)
+    if added:
+        # Each term of a score is largest with the largest key, or with the smallest.
+        ends = [insert(end, k, [2], True) for end in (aten.amax.default, aten.amin.default)]
+        ends = [per_query_head(insert.cast(end, torch.float32)) for end in ends]
+        terms = insert(aten.maximum.default, *(insert(aten.mul.Tensor, q, end) for end in ends))
+        is_bounded = insert(aten.lt.Scalar, insert(aten.amax.default, terms, [3], True), math.inf)
+        is_clean = insert(aten.logical_and.default, is_clean, is_bounded)
+    return insert(aten.where.ScalarOther, is_clean, out, math.nan)
+
+
+def _verdict(mask: Node) -> str:
+    if _VERDICT not in mask.meta:
+        mask.meta[_VERDICT] = _pattern_of(mask)
+    return mask.meta[_VERDICT]
+
+
+def _pattern_of(mask: Node) -> str:
+    sources = _constant_sources(mask)
+    if not sources or not _stay_as_made(sources):
+        return "unknown"
+    with unset_fake_temporarily(), torch.device("cpu"):
+        value = _evaluate(sources)
+        shown = value if value.dtype is torch.bool else value == 0
+        if value.dtype is not torch.bool and not (shown | (value == -math.inf)).all():
+            return "unknown"
+        if shown.all():
+            return "open"
+        is_causal = shown.dim() >= 2 and (shown == shown.new_ones(shown.shape[-2:]).tril()).all()
+        return "causal" if is_causal else "unknown"
+
+
+def _constant_sources(mask: Node) -> list[Node]:
+    """The nodes that make the mask, in order. Empty unless they are all plain calls."""
+    found, pending = set(), [mask]
+    while pending:
+        node = pending.pop()
+        if node in found:
+            continue
+        if calls.name_of(node) not in _PLAIN_CALLS or not _is_small_constant(node):
+            return []
+        found.add(node)
+        pending += node.all_input_nodes
+    return sorted(found)
+
+
+def _is_small_constant(node: Node) -> bool:
+    # A string may name a device.
+    has_strings = any(isinstance(x, str) for x in tree_leaves((node.args, node.kwargs)))
+    if has_strings or not calls.is_plain(node) or value_of(node).requires_grad:
+        return False
+    size = value_of(node).numel() * value_of(node).element_size()
+    return type(size) is int and size <= _MAX_BYTES
+
+
+def _stay_as_made(sources: list[Node]) -> bool:
+    """Whether nothing in the graph can change these tensors, through a view or otherwise."""
+    seen, pending = set(sources), list(sources)
+    while pending:
+        node = pending.pop()
+        for user in node.users:
+            if user.op != "output" and calls.may_have_effects(user):
+                return False
+            if user not in seen and share_memory(user, node):
+                seen.add(user)
+                pending.append(user)
+    return True
+
+
+def _evaluate(sources: list[Node]) -> Tensor:
+    values: dict[Node, Tensor] = {}
+
+    def on_cpu(x: Any) -> Any:
+        if isinstance(x, torch.device):
+            return torch.device("cpu")
+        return values[x] if isinstance(x, Node) else x
+
+    last_readers = {source: node for node in sources for source in node.all_input_nodes}
+    for node in sources:
+        args: Any = map_aggregate(node.args, on_cpu)
+        kwargs: Any = map_aggregate(node.kwargs, on_cpu)
+        values[node] = calls.function_of(node)(*args, **kwargs)
+        for source in node.all_input_nodes:
+            if last_readers[source] is node:
+                del values[source]
+    return values[sources[-1]]

@@ -1,0 +1,65 @@
+"""Fits tensors of any strides to the few axes that a kernel has."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # one per operand
+
+
+def axes_of(tensors: Sequence[torch.Tensor], count: int) -> list[Axis]:
+    """The first `count` axes of tensors that agree in them."""
+    strides = zip(*(tensor.stride()[:count] for tensor in tensors), strict=True)
+    return [Axis(size, steps) for size, steps in zip(tensors[0].shape, strides, strict=False)]
+
+
+def merge(outer: Axis, inner: Axis) -> Axis | None:
+    """One axis that walks both, if every operand allows it."""
+    if inner.size == 1:
+        return outer
+    if outer.size == 1 or outer.strides == tuple(step * inner.size for step in inner.strides):
+        return Axis(outer.size * inner.size, inner.strides)
+    return None
+
+
+def collapse(axes: Sequence[Axis]) -> list[Axis]:
+    result: list[Axis] = []
+    for axis in axes:
+        if result and (merged := merge(result[-1], axis)):
+            result[-1] = merged
+        else:
+            result.append(axis)
+    return result
+
+
+def pad(axes: list[Axis], count: int, operands: int) -> list[Axis]:
+    return [Axis(1, (0,) * operands)] * (count - len(axes)) + axes
+
+
+def table(axes: Sequence[Axis], length: int) -> list[int]:
+    """The `strides` of a TilingData: those of each operand in turn, then zeros up to `length`."""
+    steps = [
+        step for operand in zip(*(axis.strides for axis in axes), strict=True) for step in operand
+    ]
+    return steps + [0] * (length - len(steps))
+
+
+def is_dense_along(tensor: torch.Tensor, axis: int) -> bool:
+    return tensor.stride(axis) == 1 or tensor.size(axis) == 1
+
+
+def with_dense_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor with stride 1 on its last axis, as transfers need. Broadcast rows stay broadcast."""
+    if is_dense_along(tensor, -1):
+        return tensor
+    distinct = [
+        1 if step == 0 else size for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+    compact = tensor.as_strided((*distinct[:-1], tensor.size(-1)), tensor.stride())
+    return compact.contiguous().expand(tensor.shape)

@@ -1,0 +1,1 @@
+"""The record of an op, and what connects it to PyTorch."""
