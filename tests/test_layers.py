@@ -18,7 +18,7 @@ LAYERS = [
     ["runtime"],
     ["frontend", "targets", "analysis"],
     ["ir"],
-    ["errors", "locks"],
+    ["_torch", "errors", "locks"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 

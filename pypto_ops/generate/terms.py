@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from pypto_ops._torch import unset_fake_temporarily
 from pypto_ops.generate.primitives import PRIMITIVES
 from pypto_ops.generate.spec import DTYPES, Step
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._inductor import list_mode_options, list_options
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_leaves
 
+from pypto_ops._torch import tree_leaves
+from pypto_ops._torch.compiler import list_mode_options, list_options
 from pypto_ops.errors import CompileError
 from pypto_ops.inductor import eager
 from pypto_ops.inductor.corrections import workarounds

@@ -13,6 +13,7 @@ from torch import Tag, Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
+from pypto_ops._torch import HigherOrderOperator
 from pypto_ops.inductor.graph.nodes import (
     Unfusable,
     base_of,
@@ -43,7 +44,7 @@ def check_capturable(module: GraphModule) -> None:
 
 
 def _is_decided_at_run_time(node: Node) -> bool:
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
+    if isinstance(node.target, HigherOrderOperator):
         return "auto_functionalized" not in node.target.name()
     is_unsafe = not _UNSAFE_TAGS.isdisjoint(getattr(node.target, "tags", ()))
     return is_unsafe or has_free_unbacked_symbols(tensors_of(node))

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import get_gradient_edge
 
+from pypto_ops._torch import backward_retains_graph
 from pypto_ops.errors import LaunchError
 from pypto_ops.inductor.graph.nodes import DEVICES
 
@@ -93,7 +94,7 @@ class _Rerun:
             result = self._differentiate(grads, output_grads) or tuple(
                 None if x is None else _Refuse.apply(x, *sources) for x in grads
             )
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not backward_retains_graph():
             self._args = []
         return result
 

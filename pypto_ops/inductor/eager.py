@@ -8,12 +8,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.amp.autocast_mode import _enter_autocast
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.utils._pytree import tree_map
 
+from pypto_ops._torch import _enter_autocast, tree_map, unset_fake_temporarily
 from pypto_ops.inductor.graph import calls
 from pypto_ops.inductor.graph.nodes import (
     DEVICES,

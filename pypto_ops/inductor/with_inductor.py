@@ -9,13 +9,10 @@ from typing import Any
 
 import torch
 from torch import SymFloat, SymInt, Tensor
-from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, map_arg
-from torch.utils._pytree import tree_leaves
 
+from pypto_ops._torch import tree_leaves, unset_fake_temporarily
+from pypto_ops._torch.compiler import CustomGraphPass, compile_fx, inductor_config
 from pypto_ops.inductor import direct_calls
 from pypto_ops.inductor.corrections import copies, indexing, workarounds
 from pypto_ops.inductor.corrections.decompositions import decompositions
@@ -48,10 +45,10 @@ def compile_with_inductor(
         HOOK: functools.partial(_fuse, report=report),
     }
     for hook, run in ours.items():
-        theirs = patches.get(hook, getattr(config, hook)) or []
+        theirs = patches.get(hook, getattr(inductor_config, hook)) or []
         before = list(theirs) if isinstance(theirs, list | tuple) else [theirs]
         patches[hook] = _Pass(before, run, is_cached=report is None)
-    with config.patch(patches):
+    with inductor_config.patch(patches):
         table = decompositions()
     return compile_fx(module, example_inputs, config_patches=patches, decompositions=table)
 
@@ -64,7 +61,7 @@ def _known_vector_support() -> dict[str, Any]:
     """
     best = "AVX512" if "avx512" in available_instruction_sets() else "AVX2"
     is_known = torch.backends.cpu.get_cpu_capability() == best
-    return {"cpp.vec_isa_ok": True} if is_known and config.cpp.vec_isa_ok is None else {}
+    return {"cpp.vec_isa_ok": True} if is_known and inductor_config.cpp.vec_isa_ok is None else {}
 
 
 class _Pass(CustomGraphPass):
@@ -86,7 +83,7 @@ class _Pass(CustomGraphPass):
         return cache_key(_package_sources(), others)
 
 
-direct_calls.register(lambda: isinstance(getattr(config, HOOK), _Pass))
+direct_calls.register(lambda: isinstance(getattr(inductor_config, HOOK), _Pass))
 
 
 def _fuse(graph: Graph, report: Explanation | None) -> None:

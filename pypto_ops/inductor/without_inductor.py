@@ -10,14 +10,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import TracingContext
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from pypto_ops._torch import TracingContext
+from pypto_ops._torch.compiler import (
+    aot_autograd,
+    get_decompositions,
+    make_boxed_func,
+    min_cut_rematerialization_partition,
+)
 from pypto_ops.inductor.captures import Replayed, check_capturable, warn_not_captured
 from pypto_ops.inductor.corrections import copies
 from pypto_ops.inductor.fusion.fuse import fuse_graph

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from pypto_ops._torch import _disable_current_modes
 from pypto_ops.frontend.dependencies import Dependencies, cell_contents, is_users, nested_code
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, np.generic)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from pypto_ops._torch import graph_break
 from pypto_ops.errors import LaunchError
 from pypto_ops.runtime import tracing
 from pypto_ops.runtime.selection import chosen_name
@@ -88,7 +89,7 @@ def _guard_class(kind: Any) -> None:
 
 def _break_graph() -> None:
     if is_dynamo_compiling():
-        torch._dynamo.graph_break(msg=tracing.NEEDS_AN_OP)
+        graph_break(msg=tracing.NEEDS_AN_OP)
 
 
 def _guarded(kernel: Any, launch: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
+from pypto_ops._torch import FakeTensor
 from pypto_ops.errors import LaunchError, LaunchTypeError
 
 

@@ -6,31 +6,38 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._C._dynamo import eval_frame
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from pypto_ops._torch import (
+    DispatchModeKey,
+    dispatch_mode_count,
+    eval_frame,
+    get_dispatch_mode,
+    is_dispatch_key_included,
+    is_jit_tracing,
+)
 
 NEEDS_AN_OP = (
     "PyTorch is tracing this launch, and cannot put it in a graph. Wrap the function that launches "
     "the kernel in @pypto_ops.custom_op, and call that op, in a backward formula too"
 )
 
-_FAKE, _PROXY = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
-_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
-_mode_count = torch._C._len_torch_dispatch_stack
+_FAKE, _PROXY = DispatchModeKey.FAKE, DispatchModeKey.PROXY
+_PRE_DISPATCH = torch.DispatchKey.PreDispatch
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def is_faking() -> bool:
     """Whether PyTorch is only working out shapes, as when it runs an op's fake implementation."""
-    return _mode_count() > 0 and torch._C._get_dispatch_mode(_FAKE) is not None
+    return dispatch_mode_count() > 0 and get_dispatch_mode(_FAKE) is not None
 
 
 def is_recording() -> bool:
     """Whether a graph is being built. A tracer stands aside while an op's own code runs."""
-    if _mode_count() and torch._C._get_dispatch_mode(_PROXY) is not None:
+    if dispatch_mode_count() and get_dispatch_mode(_PROXY) is not None:
         return True
-    is_exporting = torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-    return (is_exporting and get_proxy_mode() is not None) or torch._C._is_tracing()
+    is_exporting = is_dispatch_key_included(_PRE_DISPATCH)
+    return (is_exporting and get_proxy_mode() is not None) or is_jit_tracing()
 
 
 def skipped_by_dynamo(function: _Function) -> _Function:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from pypto_ops._torch import DisableAutocast, OpOverload
 from pypto_ops.errors import LaunchError
 from pypto_ops.runtime.tracing import skipped_by_dynamo
 from pypto_ops.standin import capture, memory, streams
@@ -82,7 +82,7 @@ def forward(name: str, /, *args: Any, **kwargs: Any) -> Any:
 def _run(name: str, /, *args: Any, **kwargs: Any) -> Any:
     call = _HostCall(_overload(name), args, kwargs)
     is_product = name.partition(".")[0].rstrip("_") in _PRODUCTS
-    with torch._C._DisableAutocast():  # or the CPU's autocast would act on npu tensors
+    with DisableAutocast():  # or the CPU's autocast would act on npu tensors
         return call.run_in_fp32() if is_product and call.dtypes in _HALVES else call.run()
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor
 
+from pypto_ops._torch import DisableAutocast
 from pypto_ops.errors import LaunchError, LaunchTypeError
 from pypto_ops.runtime.tracing import skipped_by_dynamo
 from pypto_ops.standin import overrides
@@ -180,7 +181,7 @@ def _scores(call: Any, q: Tensor, k: Tensor, scale: float) -> Tensor:
 def _forward(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
     call = _named(npu.npu_fusion_attention, args, kwargs)
     results = _fake_forward(*args, **kwargs)
-    with torch._C._DisableAutocast():
+    with DisableAutocast():
         q, k, v = _operands(call)
         scores = _scores(call, q, k, call.scale)
         # A row that sees no key gives zeros.
@@ -205,7 +206,7 @@ def _fake_forward(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
 def _backward(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
     call = _named(npu.npu_fusion_attention_grad, args, kwargs)
     results = _fake_backward(*args, **kwargs)
-    with torch._C._DisableAutocast():
+    with DisableAutocast():
         q, k, v = _operands(call)
         dy, out = (_heads_first(call, x).float() for x in (call.dy, call.attention_in))
         scores = _scores(call, q, k, call.scale_value)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from pypto_ops._torch import tree_leaves, tree_map, tree_map_only
 from pypto_ops.errors import LaunchError
 from pypto_ops.standin import memory
 

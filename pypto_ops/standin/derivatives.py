@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from pypto_ops._torch import DisableAutocast
 from pypto_ops.runtime.tracing import skipped_by_dynamo
 from pypto_ops.standin.aten import forward
 
@@ -32,7 +33,7 @@ def register_matmul() -> None:
     differentiate = torch.library.get_kernel("aten::matmul", "AutogradPrivateUse1")
 
     @skipped_by_dynamo
-    def matmul(keys: torch._C.DispatchKeySet, a: Tensor, b: Tensor) -> Tensor:
+    def matmul(keys: torch.DispatchKeySet, a: Tensor, b: Tensor) -> Tensor:
         if has_tangent(a, b):
             return aten.matmul.default.decompose(a, b)
         return differentiate.call_boxed(keys, a, b)
@@ -68,7 +69,7 @@ def _matmul_backward(grad: Tensor, a: Tensor, b: Tensor, wanted: list[bool]) -> 
     if a.dim() == 1:
         left, grad = a.unsqueeze(0), grad.unsqueeze(-2)
     a_grad = b_grad = None
-    with torch._C._DisableAutocast():
+    with DisableAutocast():
         if wanted[0] and left.dim() == 2 < right.dim():
             a_grad = (_as_rows(grad.mT).mT @ _as_rows(right.mH)).view(a.shape)
         elif wanted[0]:
@@ -89,7 +90,7 @@ def _derive(op: Any, function: type[torch.autograd.Function]) -> None:
     original = torch.library.get_kernel(op, "AutogradPrivateUse1")
 
     @skipped_by_dynamo
-    def kernel(keys: torch._C.DispatchKeySet, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def kernel(keys: torch.DispatchKeySet, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if torch._C._functorch.peek_interpreter_stack() or has_tangent(x):
             return original.call_boxed(keys, x, *args, **kwargs)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from pypto_ops._torch import DisableAutocast
 from pypto_ops.errors import LaunchError
 from pypto_ops.runtime.simulation import Simulation
 from pypto_ops.runtime.tally import tally
@@ -59,7 +60,7 @@ class NPUGraph:
         steps = self._finished().steps
         if is_current_stream_capturing():
             raise LaunchError("an NPUGraph cannot be replayed on a stream that is being captured")
-        with torch.inference_mode(), torch._C._DisableAutocast():
+        with torch.inference_mode(), DisableAutocast():
             for step in steps:
                 step()
 

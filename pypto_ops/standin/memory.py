@@ -10,7 +10,7 @@ from pypto_ops.errors import LaunchError
 from pypto_ops.standin.nz import NzLayout
 
 HOST = torch.device("cpu")
-CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+CPU_KERNEL = torch.DispatchKeySet(torch.DispatchKey.CPU)
 
 Device = torch.device | str | int | None
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch._C import DispatchKey
+from torch import DispatchKey
 from torch._prims import rng_prims
-from torch._subclasses import FakeTensorMode
+
+from pypto_ops._torch import FakeTensorMode
 
 
 def register() -> None:

@@ -18,7 +18,7 @@ _handles = itertools.count()
 class Stream(torch.Stream):
     def __new__(cls, device: Device = None, priority: int = 0) -> Stream:
         check_device(device)
-        kind = torch._C._autograd.DeviceType.PrivateUse1.value
+        kind = torch.autograd.DeviceType.PrivateUse1.value
         return super().__new__(cls, stream_id=next(_handles), device_index=0, device_type=kind)
 
     def __enter__(self) -> Stream:

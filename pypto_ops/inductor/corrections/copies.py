@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._inductor.fx_passes.post_grad import noop_registry
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from pypto_ops._torch import HigherOrderOperator, OpOverload
+from pypto_ops._torch.compiler import noop_registry
 from pypto_ops.inductor.graph.nodes import base_of, known_equal, share_memory, tensors_of
 
 # Parts of the names of ops that write to their first argument, or that Inductor may make do so.
@@ -98,9 +98,9 @@ def _alike(first: Node, second: Node) -> bool:
 
 
 def _written_by(node: Node) -> list[Node]:
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
+    if isinstance(node.target, HigherOrderOperator):
         return node.all_input_nodes if "functional" in node.target.name() else []
-    is_writer = isinstance(node.target, torch._ops.OpOverload) and any(
+    is_writer = isinstance(node.target, OpOverload) and any(
         part in str(node.target) for part in _WRITERS
     )
     return node.all_input_nodes[:1] if is_writer else []

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor.decomposition import select_decomp_table
+
+from pypto_ops._torch.compiler import select_decomp_table
 
 aten = torch.ops.aten
 

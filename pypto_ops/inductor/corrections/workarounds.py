@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._dynamo.symbolic_convert import TensorifyState
-from torch._functorch import config as autograd_config
 from torch.fx import Graph, GraphModule, Node
 
+from pypto_ops._torch.compiler import TensorifyState, autograd_config
 from pypto_ops.inductor.graph import calls
 from pypto_ops.inductor.graph.nodes import (
     base_of,

@@ -11,11 +11,10 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.utils._pytree import tree_leaves
 
+from pypto_ops._torch import FakeTensor, OpOverload, tree_leaves
 from pypto_ops.generate.spec import FLOAT_NAMES
 from pypto_ops.inductor.graph.nodes import (
     DEVICES,
@@ -47,7 +46,7 @@ def name_of(node: Any) -> str:
     target: Any = node.target
     if node.op == "call_method":
         name = target
-    elif isinstance(target, torch._ops.OpOverload):
+    elif isinstance(target, OpOverload):
         name = target.overloadpacket.__name__ if target.namespace == "aten" else ""
     else:
         name = target.__name__ if getattr(target, "__module__", None) in _MODULES else ""
@@ -141,7 +140,7 @@ def may_have_effects(node: Node) -> bool:
     value, name = value_of(node), name_of(node)
     if value is None or any(part in name for part in _UPDATE_STATISTICS):
         return True
-    if isinstance(node.target, torch._ops.OpOverload):
+    if isinstance(node.target, OpOverload):
         return node.target._schema.is_mutable
     sources = tree_leaves([value_of(source) for source in node.all_input_nodes])
     tensors = [x for x in sources if isinstance(x, torch.Tensor)]

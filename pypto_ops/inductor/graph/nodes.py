@@ -7,15 +7,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import CompileContext
 from torch.fx import Graph, GraphModule, Node, map_arg
-from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import (
     guard_scalar,
     has_free_unbacked_symbols,
     statically_known_true,
 )
-from torch.utils._pytree import tree_leaves
+
+from pypto_ops._torch import (
+    CompileContext,
+    DisableAutocast,
+    _LazyGraphModule,
+    has_storage,
+    is_alias_of,
+    tree_leaves,
+)
+from pypto_ops._torch.compiler import dynamo_config
 
 aten = torch.ops.aten
 DEVICES = ("cpu", "npu", "cuda")
@@ -47,7 +54,7 @@ def specialized(scalar: Any) -> float:
         raise Unfusable(f"{scalar} is known only at run time")
     # Without `dynamic=True`, a number is symbolic only because it has been seen to change.
     compile_id = CompileContext.current_compile_id()
-    has_changed = torch._dynamo.config.assume_static_by_default
+    has_changed = dynamo_config.assume_static_by_default
     if has_changed or not compile_id or (compile_id.frame_compile_id or 0) >= _MAX_SPECIALIZED:
         raise Unfusable(f"{scalar} changes between calls")
     return guard_scalar(value)
@@ -55,8 +62,8 @@ def specialized(scalar: Any) -> float:
 
 def share_memory(first: Node, second: Node) -> bool:
     # Sparse tensors have no storage to compare, and nor have those under vmap.
-    ours, theirs = (list(filter(torch._C._has_storage, tensors_of(x))) for x in (first, second))
-    return any(torch._C._is_alias_of(x, y) for x in ours for y in theirs)  # type: ignore[attr-defined]
+    ours, theirs = (list(filter(has_storage, tensors_of(x))) for x in (first, second))
+    return any(is_alias_of(x, y) for x in ours for y in theirs)
 
 
 def base_of(node: Node) -> Node:
@@ -121,7 +128,7 @@ class Inserter:
         node.meta = {key: meta[key] for key in _PROVENANCE if key in meta}
         fake_args, fake_kwargs = map_arg((args, kwargs), value_of)
         fake_mode = tree_leaves(value_of(self._origin))[0].fake_mode
-        with fake_mode, torch._C._DisableAutocast():
+        with fake_mode, DisableAutocast():
             value = target(*fake_args, **fake_kwargs)
         node.meta["example_value" if "example_value" in meta else "val"] = value
         return node

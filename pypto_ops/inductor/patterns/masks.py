@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_leaves
 
+from pypto_ops._torch import tree_leaves, unset_fake_temporarily
 from pypto_ops.inductor.graph import calls
 from pypto_ops.inductor.graph.nodes import Inserter, is_one, known_equal, share_memory, value_of
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from pypto_ops._torch import enable_python_dispatcher
 from pypto_ops.generate.spec import FLOAT_NAMES
 from pypto_ops.inductor.graph.nodes import is_one, known_equal, value_of
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from pypto_ops._torch import sym_sqrt
 from pypto_ops.inductor.graph import calls
 from pypto_ops.inductor.graph.calls import name_of
 from pypto_ops.inductor.graph.nodes import Inserter, Unfusable, specialized, value_of
@@ -85,7 +86,7 @@ def _is_default_scale(kind: str, operand: Any, head_size: Any) -> bool:
     factor = value_of(operand)
     if not (isinstance(factor, torch.SymFloat) and isinstance(head_size, torch.SymInt)):
         return False
-    roots = [torch._sym_sqrt(head_size), head_size**0.5]  # type: ignore[attr-defined]
+    roots = [sym_sqrt(head_size), head_size**0.5]
     spellings = roots if kind == "div" else [*(1 / root for root in roots), head_size**-0.5]
     return any(factor.node.expr == x.node.expr for x in spellings)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pypto_ops._torch import EXTENSION_FILE
 from pypto_ops.errors import LaunchError
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.nodes import Param
@@ -20,7 +21,7 @@ from pypto_ops.targets.host.printing import print_callback, raise_print_failure
 
 _PYTHON_FUNCTIONS = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch")
 # Part of torch's stable C interface. It runs on torch's own threads, so needs no OpenMP of ours.
-_PARALLEL_FOR = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+_PARALLEL_FOR = ctypes.CDLL(EXTENSION_FILE).torch_parallel_for
 _FUNCTIONS = [_PARALLEL_FOR, *(getattr(ctypes.pythonapi, name) for name in _PYTHON_FUNCTIONS)]
 _HOST = (ctypes.c_void_p * len(_FUNCTIONS))(*(ctypes.cast(f, ctypes.c_void_p) for f in _FUNCTIONS))
 # OpenMP's threads do not survive a fork, and it would wait for them for ever.

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 
+from pypto_ops._torch import cuda_sleep
 from pypto_ops.targets.cache import cache_key, store_choice, stored_choice
 
 _Option = TypeVar("_Option")
@@ -65,7 +66,7 @@ def _is_capturing(device: torch.device) -> bool:
 def _timed(device: torch.device, times: list[float]) -> Iterator[None]:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     with torch.cuda.device(device):
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        cuda_sleep(_HEAD_START_CYCLES)
         start.record()
         yield
         end.record()
