@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from pypto_ops.errors import CompileError, Location
+from pypto_ops.frontend.allocation import Request
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.nodes import (
     Assign,
@@ -20,6 +21,7 @@ from pypto_ops.ir.nodes import (
     Program,
     Slot,
     Stmt,
+    TileGroup,
     Type,
     Var,
 )
@@ -55,6 +57,7 @@ class Builder:
         self.inlined_calls = 0
         self.call_syntax: ast.Call  # of the intrinsic that is running
         self.pipeline: Any = None
+        self.requests: dict[TileGroup, Request] = {}
         self.struct_types: dict[Any, Any] = {}
         self.stride_overrides: list[StrideOverride] = []
         self._unnamed: set[Var] = set()

@@ -45,6 +45,7 @@ class Pipeline:
         self._preloads = preloads
         self._stages: dict[ast.With, _Stage] = {}
         self._current: _Stage | None = None
+        self._shared: list[list[n.TileGroup]] = []  # the groups with flag ids, for each loop
         self.loops_done = 0
 
     def enter_section(
@@ -90,7 +91,7 @@ class Pipeline:
         own = [stage for stage in self._stages.values() if stage.run is not None]
         if own and _returns([loop]):
             raise CompileError("a `return` in a pipelined loop would skip its last stages")
-        _check_shared([group for stage in own for group in stage.shared])
+        self._shared.append([group for stage in own for group in stage.shared])
         freed = [(s, g) for s in own for g in s.shared if g.bwd_ids]
         for stage in own:
             builder.assign(stage.tasks, scalars.scalar(0))
@@ -157,6 +158,11 @@ class Pipeline:
             ids = group.fwd_ids if self._produces(group) else group.bwd_ids
             self._flag(sync.set_cross_core, stage, group, ids, stage.tasks)
         builder.assign(stage.tasks, scalars.binary("+", stage.tasks, 1))
+
+    def check_shared_groups(self) -> None:
+        """Runs once all tiles have addresses."""
+        for groups in self._shared:
+            _check_shared(groups)
 
     def _produces(self, group: n.TileGroup) -> bool:
         """A core can write to another's memory, but cannot read it."""

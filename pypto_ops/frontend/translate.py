@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from pypto_ops.errors import CompileError
+from pypto_ops.frontend.allocation import Allocator
 from pypto_ops.frontend.builder import Builder
 from pypto_ops.frontend.pipeline import Pipeline
 from pypto_ops.frontend.source import Source
@@ -55,10 +56,18 @@ def translate(
     for program in kernel.programs:
         for group in program.groups:
             group.name = group.name or "tile"
+    requests = {g: request for core in cores for g, request in builders[core].requests.items()}
+    allocator = Allocator(kernel.programs, requests)
+    allocator.assign_addresses(checks_capacity)
+    for core, program in zip(cores, kernel.programs, strict=True):
+        if pipeline := builders[core].pipeline:
+            pipeline.check_shared_groups()
         if checks_capacity:
             check_capacity(program)
         remove_dead_code(program)
-        if auto_mutex:
+    allocator.assign_mutex_ids()
+    if auto_mutex:
+        for program in kernel.programs:
             insert_mutexes(program)
     verify(kernel)
     return kernel

@@ -62,6 +62,9 @@ class AddressType:
 Type = DataType | TileType | PointerType | RegisterType | AddressType
 
 
+UNASSIGNED = -1  # an address that the front end has yet to assign
+
+
 @dataclass(eq=False)
 class TileGroup:
     """Slots of one type. A group with no addresses is a view, which `subview` points somewhere."""

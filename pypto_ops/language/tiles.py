@@ -18,9 +18,13 @@ from pypto_ops.ir.tile_type import TileType, check_allocatable, is_int, reserved
 
 
 @intrinsic
-def make_tile(tile_type: TileType, *, addr: int, size: int | None = None) -> Any:
-    """One tile at a byte address. It has no mutex id, so `auto_mutex` does not guard it."""
-    group = tile_groups.declare(tile_type, addr, mutex_ids=None, depth=1)
+def make_tile(tile_type: TileType, *, addr: Any = None, size: int | None = None) -> Any:
+    """One tile. It has no mutex id, so `auto_mutex` does not guard it.
+
+    `addr` is a byte address, or another tile whose bytes this one shares. Without it, the compiler
+    assigns the address.
+    """
+    group = tile_groups.declare(tile_type, addr, mutex_ids=(), depth=1)
     if size is not None and not (is_int(size) and size > 0):
         raise CompileError(f"size must be a positive constant, such as {reserved_bytes(tile_type)}")
     return Slot(tile_type, group, scalars.scalar(0))
@@ -30,7 +34,7 @@ def make_tile(tile_type: TileType, *, addr: int, size: int | None = None) -> Any
 def make_tile_group(
     *,
     type: TileType,
-    addrs: int | Sequence[int],
+    addrs: Any = None,
     mutex_ids: Sequence[int | Sequence[int]] | str | None = None,
     depth: int | None = None,
     fwd_ids: Sequence[int] | None = None,
@@ -40,10 +44,12 @@ def make_tile_group(
 
     Args:
         type: The type of every slot.
-        addrs: A byte address for each slot, or for the first of consecutive slots.
+        addrs: A byte address for each slot, or for the first of consecutive slots. A tile or
+            a group in place of an address lends its bytes, and by default its mutex ids.
+            Without `addrs`, the compiler assigns the addresses, and by default the ids.
         mutex_ids: An id from 0 to 31 for each slot, or a list of ids: `[[2, 3]]` is one slot.
-            `"auto"`, with `depth`, takes ids that no earlier group has.
-        depth: The number of slots, for a group without ids.
+            With `depth`, `"auto"` lets the compiler assign them, and `[]` means none.
+        depth: The number of slots, where `mutex_ids` does not list them.
         fwd_ids: Under `pipeline=`, the cross-core flags that say that a slot is filled.
         bwd_ids: Under `pipeline=`, the cross-core flags that say that a slot is free again.
     """
@@ -86,8 +92,7 @@ def reinterpret(
     if reserved_bytes(new) > reserved_bytes(old):
         raise CompileError(f"a {new} tile is larger than the {old} tile that it would lie in")
     if is_group:
-        addresses, ids = source.group.addresses, source.group.mutex_ids
-        group = tile_groups.declare(new, addresses, ids if any(ids) else None, len(source))
+        group = tile_groups.declare(new, source, mutex_ids=None, depth=None)
         return tile_groups.GroupHandle(group, follows=source)
     view = tile_groups.declare_view(new)
     builder().call(memory.retype, view, source, new.shape)

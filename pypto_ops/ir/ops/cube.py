@@ -7,7 +7,7 @@ from typing import Any
 from pypto_ops.errors import CompileError
 from pypto_ops.ir.dtypes import FP4, FP8, DataType
 from pypto_ops.ir.enums import AccPhase, MemorySpace, PipeType
-from pypto_ops.ir.nodes import Const, Expr, Slot
+from pypto_ops.ir.nodes import UNASSIGNED, Const, Expr, Slot
 from pypto_ops.ir.ops.table import Dst, Src, op, require_dtype, require_space
 from pypto_ops.ir.tile_type import TileType
 
@@ -120,7 +120,8 @@ def _check_scales(
 
 def _address(tile: Expr) -> int | None:
     if isinstance(tile, Slot) and isinstance(tile.index, Const) and tile.group.addresses:
-        return tile.group.addresses[int(tile.index.value)]
+        address = tile.group.addresses[int(tile.index.value)]
+        return None if address == UNASSIGNED else address
     return None
 
 
