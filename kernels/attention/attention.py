@@ -11,6 +11,18 @@ If `Split` is 1, the last two run a block behind, so that neither kind of core w
 """
 
 import pypto_ops.language as pl
+from pypto_ops.kernels.attention.block_matmul import (
+    bytes_of,
+    load_rows,
+    load_transposed,
+    make_buffer,
+    make_feed,
+    make_operands,
+    make_sums,
+    make_weights,
+    multiply,
+    open_inbox,
+)
 from pypto_ops.kernels.attention.blocks import (
     IN_TURN,
     LINE_BYTES,
@@ -25,7 +37,6 @@ from pypto_ops.kernels.attention.blocks import (
     lag_of,
     locate,
     make_per_row,
-    my_share,
     per_row,
     scale_scores,
     set_up_vector,
@@ -33,31 +44,21 @@ from pypto_ops.kernels.attention.blocks import (
     view_like_output,
     view_per_query,
 )
-from pypto_ops.kernels.attention.cube import (
-    SECOND_CHANNEL,
-    bytes_of,
-    claim_weights,
-    close_inbox,
-    close_weights,
-    load_rows,
-    load_transposed,
-    make_buffer,
-    make_feed,
-    make_operands,
-    make_sums,
-    make_weights,
-    multiply,
-    open_inbox,
-    open_weights,
-    receive,
-    receive_weights,
-    release,
-    release_weights,
-    send,
-    send_weights,
-)
 from pypto_ops.kernels.common.chunks import clear
-from pypto_ops.kernels.tiling.gemm import ceil_div
+from pypto_ops.kernels.common.handoff import (
+    SECOND_UB_CHANNEL,
+    acquire_l1,
+    close_l1_channel,
+    close_ub_channel,
+    commit_l1,
+    open_l1_channel,
+    release_l1,
+    release_ub,
+    send_to_ub,
+    wait_l1,
+    wait_ub,
+)
+from pypto_ops.kernels.common.share import ceil_div, my_share
 
 
 def set_up_cube(dtype, tile, width):
@@ -92,7 +93,7 @@ def set_up_rows(ub, dtype, width, split):
     latest = make_per_row(ub.rows, ub.end + 2 * LINE_BYTES, [5])
     decays = make_per_row(ub.rows, ub.end + 3 * LINE_BYTES, [6, 7])
     logs = make_per_row(ub.rows, ub.end + 5 * LINE_BYTES, [8])
-    inbox = open_inbox(shape, base, SECOND_CHANNEL, split)
+    inbox = open_inbox(shape, base, SECOND_UB_CHANNEL, split)
     result = make_buffer(shape, pl.DT_FP32, pl.ND, base + size, 9)
     if dtype == pl.DT_FP32:
         output = result
@@ -116,7 +117,7 @@ def set_up_rows(ub, dtype, width, split):
 
 def receive_scores_and_peaks(ub, state, t, at):
     """Fills `ub.scores`, and `state.latest` with each row's largest."""
-    receive(ub.inbox)
+    wait_ub(ub.inbox)
     if at.my_rows > 0:
         latest = per_row(state.latest, 0, at.my_rows)
         scale_scores(ub, t, at)
@@ -130,7 +131,7 @@ def receive_scores_and_peaks(ub, state, t, at):
         if not state.seeks_peak_early:
             pl.maximum(latest.column, ub.scores, ub.scratch, dim=0)
     if not ub.holds_inbox:
-        release(ub.inbox)
+        release_ub(ub.inbox)
 
 
 def soften(ub, state, t, at, step, block):
@@ -210,16 +211,16 @@ def weigh_block(inputs, l1, ub, state, t, at, step):
         queries = l1.queries.current()
         scores = l1.scores.next()
         multiply(l1.score_feed, scores, queries, keys, at.rows, t.head_size, at.cols, False)
-        send(ub.inbox, scores, at.rows, at.cols)
+        send_to_ub(ub.inbox, scores, at.rows, at.cols)
     with pl.section_vector():
         receive_scores_and_peaks(ub, state, t, at)
-        claim_weights()
+        acquire_l1()
         block = l1.weights.next()
         if at.my_rows > 0:
             soften(ub, state, t, at, step, block)
         if ub.holds_inbox:
-            release(ub.inbox)
-        send_weights()
+            release_ub(ub.inbox)
+        commit_l1()
 
 
 def add_block(inputs, l1, state, t, at, step):
@@ -227,15 +228,15 @@ def add_block(inputs, l1, state, t, at, step):
         values = load_rows(l1.values, inputs.v, at.batch, at.kv_head, at.col, at.cols, t.value_size)
         weights = l1.weights.next()
         sums = l1.products.next()
-        receive_weights()
+        wait_l1()
         multiply(l1.value_feed, sums, weights, values, at.rows, at.cols, t.value_size, False)
-        release_weights()
-        send(state.inbox, sums, at.rows, t.value_size)
+        release_l1()
+        send_to_ub(state.inbox, sums, at.rows, t.value_size)
     with pl.section_vector():
-        receive(state.inbox)
+        wait_ub(state.inbox)
         if at.my_rows > 0:
             accumulate(state, t, at.my_rows, step)
-        release(state.inbox)
+        release_ub(state.inbox)
 
 
 @pl.jit(tiling_key=AttentionKey, datatype={"q": "dtype"})
@@ -255,7 +256,7 @@ def attention(
     l1 = set_up_cube(dtype, Tile, Width)
     ub = set_up_vector(mask, dtype, t, Tile, Mask, Split, Split == IN_TURN)
     state = set_up_rows(ub, dtype, Width, Split)
-    open_weights()
+    open_l1_channel()
 
     lag = lag_of(Split)
     first, end = my_share(t.batches * t.heads * ceil_div(t.queries, Tile))
@@ -276,6 +277,6 @@ def attention(
             if whole.my_rows > 0:
                 finish(state, dtype, t, whole, output, logarithms)
 
-    close_weights()
-    close_inbox(state.inbox)
-    close_inbox(ub.inbox)
+    close_l1_channel()
+    close_ub_channel(state.inbox)
+    close_ub_channel(ub.inbox)

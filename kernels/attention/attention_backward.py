@@ -10,6 +10,18 @@ the forward pass, the products that consume a block may run one behind those tha
 """
 
 import pypto_ops.language as pl
+from pypto_ops.kernels.attention.block_matmul import (
+    bytes_of,
+    load_rows,
+    load_transposed,
+    make_buffer,
+    make_feed,
+    make_operands,
+    make_sums,
+    make_weights,
+    multiply,
+    open_inbox,
+)
 from pypto_ops.kernels.attention.blocks import (
     LINE_BYTES,
     AttentionKey,
@@ -20,37 +32,11 @@ from pypto_ops.kernels.attention.blocks import (
     lag_of,
     locate,
     make_per_row,
-    my_share,
     narrow_into,
     per_row,
     set_up_vector,
-    share_of,
     view_inputs,
     view_per_query,
-)
-from pypto_ops.kernels.attention.cube import (
-    THIRD_CHANNEL,
-    WEIGHT_SLOTS,
-    bytes_of,
-    claim_weights,
-    close_inbox,
-    close_weights,
-    load_rows,
-    load_transposed,
-    make_buffer,
-    make_feed,
-    make_operands,
-    make_sums,
-    make_weights,
-    multiply,
-    open_inbox,
-    open_weights,
-    receive,
-    receive_weights,
-    release,
-    release_weights,
-    send,
-    send_weights,
 )
 from pypto_ops.kernels.attention.score_grads import (
     load_key_side,
@@ -64,7 +50,21 @@ from pypto_ops.kernels.attention.score_grads import (
     view_operands,
     zero_hidden,
 )
-from pypto_ops.kernels.tiling.gemm import ceil_div
+from pypto_ops.kernels.common.handoff import (
+    L1_CHANNEL_SLOTS,
+    THIRD_UB_CHANNEL,
+    acquire_l1,
+    close_l1_channel,
+    close_ub_channel,
+    commit_l1,
+    open_l1_channel,
+    release_l1,
+    release_ub,
+    send_to_ub,
+    wait_l1,
+    wait_ub,
+)
+from pypto_ops.kernels.common.share import ceil_div, my_share, row_share
 
 
 def view_result(pointer, dtype, batches, heads, length, width):
@@ -76,16 +76,16 @@ def view_result(pointer, dtype, batches, heads, length, width):
 def set_up_result(ub, dtype, width, address, split):
     """A finished tile passes through the vector cores, which scale it before it is rounded."""
     shape = [ub.rows, width]
-    inbox = open_inbox(shape, address, THIRD_CHANNEL, split)
+    inbox = open_inbox(shape, address, THIRD_UB_CHANNEL, split)
     output = make_buffer(shape, dtype, pl.ND, address + ub.rows * width * 4, 6)
     return pl.make_tuple(inbox=inbox, output=output)
 
 
 def scale_and_store(tensor, result, dtype, t, job, share):
     pl.mul(result.inbox.tile, result.inbox.tile, t.scale)
-    pl.set_validshape(result.output, [share.my_rows, t.head_size])
+    pl.set_validshape(result.output, [share.rows, t.head_size])
     narrow_into(result.output, result.inbox.tile, dtype)
-    pl.store(tensor, result.output, [job.batch, job.head, job.start + share.skipped, 0])
+    pl.store(tensor, result.output, [job.batch, job.head, job.start + share.offset, 0])
 
 
 def add_up_rows(ub, totals, latest, at, step):
@@ -100,12 +100,12 @@ def add_up_rows(ub, totals, latest, at, step):
 
 def store_corrections(gm, deltas, state, weight_totals, slope_totals, t, job, share):
     """Makes each row's weights sum to 1 and its slopes to 0. Returns the totals."""
-    offsets = [job.batch, job.head, job.start + share.skipped]
-    total = per_row(weight_totals, 0, share.my_rows)
+    offsets = [job.batch, job.head, job.start + share.offset]
+    total = per_row(weight_totals, 0, share.rows)
     pl.maximum(total.line, total.line, t.tiny)
     pl.store(gm.totals, total.line, offsets)
-    excess = per_row(slope_totals, 0, share.my_rows)
-    delta = per_row(state.deltas, 0, share.my_rows)
+    excess = per_row(slope_totals, 0, share.rows)
+    delta = per_row(state.deltas, 0, share.rows)
     pl.div(excess.line, excess.line, total.line)
     pl.add(delta.line, delta.line, excess.line)
     pl.store(deltas, delta.line, offsets)
@@ -146,7 +146,7 @@ def attention_dq(
     weight_totals = make_per_row(ub.rows, state.end, [7])
     slope_totals = make_per_row(ub.rows, state.end + LINE_BYTES, [8])
     result = set_up_result(ub, dtype, Width, state.end + 2 * LINE_BYTES, Split)
-    open_weights()
+    open_l1_channel()
 
     lag = lag_of(Split)
     first, end = my_share(t.batches * t.heads * ceil_div(t.queries, Tile))
@@ -169,16 +169,16 @@ def attention_dq(
                         recompute_weights(gm, ub, state, t, at, False)
                         zero_hidden(ub)
                         add_up_rows(ub, weight_totals, spare, at, step)
-                    receive(state.inbox)
-                    claim_weights()
+                    wait_ub(state.inbox)
+                    acquire_l1()
                     slopes = slope_ring.next()
                     if at.my_rows > 0:
                         spare = per_row(state.totals, 0, at.my_rows)
                         recompute_slopes(gm, ub, state, at)
                         insert_weights(ub, at, slopes)
                         add_up_rows(ub, slope_totals, spare, at, step)
-                    release(state.inbox)
-                    send_weights()
+                    release_ub(state.inbox)
+                    commit_l1()
             with pl.section_cube():
                 if step >= lag:
                     col = (step - lag) * Tile
@@ -188,27 +188,27 @@ def attention_dq(
                         key_ring, untransposed.k, job.batch, head, col, cols, t.head_size
                     )
                     block = slope_ring.next()
-                    receive_weights()
+                    wait_l1()
                     multiply(feed, sums, block, keys, job.size, cols, t.head_size, step > lag)
-                    release_weights()
+                    release_l1()
         with pl.section_cube():
-            send(result.inbox, sums, job.size, t.head_size)
+            send_to_ub(result.inbox, sums, job.size, t.head_size)
         with pl.section_vector():
-            share = share_of(job.size, Split)
-            receive(result.inbox)
-            if share.my_rows > 0:
+            share = row_share(job.size, Split)
+            wait_ub(result.inbox)
+            if share.rows > 0:
                 total = store_corrections(
                     gm, settled, state, weight_totals, slope_totals, t, job, share
                 )
-                pl.set_validshape(result.inbox.tile, [share.my_rows, t.head_size])
+                pl.set_validshape(result.inbox.tile, [share.rows, t.head_size])
                 pl.expand_div(result.inbox.tile, result.inbox.tile, total)
                 scale_and_store(query_grads, result, dtype, t, job, share)
-            release(result.inbox)
+            release_ub(result.inbox)
 
-    close_weights()
-    close_inbox(result.inbox)
-    close_inbox(state.inbox)
-    close_inbox(ub.inbox)
+    close_l1_channel()
+    close_ub_channel(result.inbox)
+    close_ub_channel(state.inbox)
+    close_ub_channel(ub.inbox)
 
 
 @pl.jit(tiling_key=AttentionKey, datatype={"q": "dtype"})
@@ -232,7 +232,7 @@ def attention_dk_dv(
     key_grads = view_result(dk, dtype, t.batches, kv_heads, t.keys, t.head_size)
     value_grads = view_result(dv, dtype, t.batches, kv_heads, t.keys, t.value_size)
     l1 = set_up_operands(dtype, Tile, Width, True)
-    ring_bytes = WEIGHT_SLOTS * bytes_of(Tile, Tile, dtype)
+    ring_bytes = L1_CHANNEL_SLOTS * bytes_of(Tile, Tile, dtype)
     weight_ring = make_weights(Tile, dtype, pl.ZN, l1.end)
     slope_ring = make_weights(Tile, dtype, pl.ZN, l1.end + ring_bytes)
     feed = make_feed(Tile, Tile, Width, dtype, 1)
@@ -240,7 +240,7 @@ def attention_dk_dv(
     ub = set_up_vector(mask, dtype, t, Tile, Mask, Split)
     state = set_up_slopes(ub, Tile, Split)
     result = set_up_result(ub, dtype, Width, state.end, Split)
-    open_weights()
+    open_l1_channel()
 
     lag = lag_of(Split)
     query_tiles = ceil_div(t.queries, Tile)
@@ -264,18 +264,18 @@ def attention_dk_dv(
                     send_products(l1, ub, state, t, at)
                 with pl.section_vector():
                     receive_scores(ub, t, at)
-                    claim_weights()
+                    acquire_l1()
                     weights = weight_ring.next()
                     slopes = slope_ring.next()
                     if at.my_rows > 0:
                         recompute_weights(gm, ub, state, t, at, True)
                         insert_weights(ub, at, weights)
-                    receive(state.inbox)
+                    wait_ub(state.inbox)
                     if at.my_rows > 0:
                         recompute_slopes(gm, ub, state, at)
                         insert_weights(ub, at, slopes)
-                    release(state.inbox)
-                    send_weights()
+                    release_ub(state.inbox)
+                    commit_l1()
             with pl.section_cube():
                 if step >= lag:
                     rows = pl.min(Tile, t.queries - (blind + (step - lag) % per_head) * Tile)
@@ -284,22 +284,22 @@ def attention_dk_dv(
                     grads = l1.grads.previous() if is_ahead else l1.grads.current()
                     a = weight_ring.next()
                     b = slope_ring.next()
-                    receive_weights()
+                    wait_l1()
                     multiply(feed, sums[0], a, grads, job.size, rows, t.value_size, step > lag)
                     multiply(feed, sums[1], b, queries, job.size, rows, t.head_size, step > lag)
-                    release_weights()
+                    release_l1()
         with pl.section_cube():
             pl.store(value_grads, sums[0], [job.batch, job.head, job.start, 0])
-            send(result.inbox, sums[1], job.size, t.head_size)
+            send_to_ub(result.inbox, sums[1], job.size, t.head_size)
         with pl.section_vector():
-            share = share_of(job.size, Split)
-            receive(result.inbox)
-            if share.my_rows > 0:
-                pl.set_validshape(result.inbox.tile, [share.my_rows, t.head_size])
+            share = row_share(job.size, Split)
+            wait_ub(result.inbox)
+            if share.rows > 0:
+                pl.set_validshape(result.inbox.tile, [share.rows, t.head_size])
                 scale_and_store(key_grads, result, dtype, t, job, share)
-            release(result.inbox)
+            release_ub(result.inbox)
 
-    close_weights()
-    close_inbox(result.inbox)
-    close_inbox(state.inbox)
-    close_inbox(ub.inbox)
+    close_l1_channel()
+    close_ub_channel(result.inbox)
+    close_ub_channel(state.inbox)
+    close_ub_channel(ub.inbox)

@@ -1,6 +1,7 @@
 """The gradient of an additive mask: the slopes, summed over whatever shares the mask."""
 
 import pypto_ops.language as pl
+from pypto_ops.kernels.attention.block_matmul import make_buffer
 from pypto_ops.kernels.attention.blocks import (
     LINE_BYTES,
     NARROW_MASK,
@@ -8,12 +9,9 @@ from pypto_ops.kernels.attention.blocks import (
     AttentionTiling,
     block_at,
     locate,
-    my_share,
     narrow_into,
     set_up_vector,
-    share_of,
 )
-from pypto_ops.kernels.attention.cube import close_inbox, make_buffer, receive, release
 from pypto_ops.kernels.attention.score_grads import (
     load_key_side,
     load_query_side,
@@ -25,7 +23,12 @@ from pypto_ops.kernels.attention.score_grads import (
     set_up_slopes,
     view_operands,
 )
-from pypto_ops.kernels.tiling.gemm import ceil_div
+from pypto_ops.kernels.common.handoff import (
+    close_ub_channel,
+    release_ub,
+    wait_ub,
+)
+from pypto_ops.kernels.common.share import ceil_div, my_share, row_share
 
 
 def write(tensor, offsets, extent, values, output, dtype):
@@ -86,25 +89,25 @@ def attention_dmask(
                     receive_scores(ub, t, at)
                     if at.my_rows > 0:
                         recompute_weights(gm, ub, state, t, at, True)
-                    receive(state.inbox)
+                    wait_ub(state.inbox)
                     if at.my_rows > 0:
                         recompute_slopes(gm, ub, state, at)
                         pl.set_validshape(sums, [at.my_rows, at.cols])
                         pl.add(sums, sums, ub.scores)
-                    release(state.inbox)
+                    release_ub(state.inbox)
         with pl.section_vector():
-            share = share_of(job.size, Split)
-            if share.my_rows > 0:
+            share = row_share(job.size, Split)
+            if share.rows > 0:
                 cols = pl.min(Tile, t.keys - col)
-                offsets = [job.batch, job.head, job.start + share.skipped, col]
+                offsets = [job.batch, job.head, job.start + share.offset, col]
                 if t.mask_rows < t.queries:
                     pl.set_validshape(sums, [ub.rows, cols])
                     pl.set_validshape(row_sums, [1, cols])
                     pl.sum(row_sums, sums, ub.scratch, dim=1)
                     write(mask_grads, offsets, [1, cols], row_sums, row_output, mask_dtype)
                 else:
-                    extent = [share.my_rows, cols]
+                    extent = [share.rows, cols]
                     write(mask_grads, offsets, extent, sums, ub.mask_tile, mask_dtype)
 
-    close_inbox(state.inbox)
-    close_inbox(ub.inbox)
+    close_ub_channel(state.inbox)
+    close_ub_channel(ub.inbox)

@@ -8,9 +8,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.attention.cube import FIRST_CHANNEL, make_buffer, open_inbox
+from pypto_ops.kernels.attention.block_matmul import make_buffer, open_inbox
 from pypto_ops.kernels.common.chunks import make_scratch
-from pypto_ops.kernels.tiling.gemm import ceil_div, product_rows
+from pypto_ops.kernels.common.handoff import (
+    FIRST_UB_CHANNEL,
+)
+from pypto_ops.kernels.common.share import ceil_div, product_rows, row_share
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
 NO_MASK = 0
@@ -90,12 +93,6 @@ def view_per_query(pointer, t):
     return pl.make_tensor(pointer, [t.batches, t.heads, t.queries], dtype=pl.DT_FP32)
 
 
-def my_share(count):
-    """The first of `count` jobs that falls to this cube core and its vector cores, and the end."""
-    core = pl.get_block_idx() // pl.get_subblock_num()
-    return count * core // pl.get_block_num(), count * (core + 1) // pl.get_block_num()
-
-
 def locate(index, heads, length, tile):
     """A job: one tile of one head's sequence.
 
@@ -125,16 +122,9 @@ def lag_of(split):
     return 1 if split == 1 else 0
 
 
-def share_of(rows, split):
-    """Of a product's rows, this vector core gets `my_rows` after the first `skipped`."""
-    most = ceil_div(rows, 2) if split else rows
-    skipped = pl.get_subblock_idx() * most
-    return pl.make_tuple(skipped=skipped, my_rows=pl.min(most, rows - skipped))
-
-
 def block_at(t, batch, head, row, col, tile, split):
     rows = pl.min(tile, t.queries - row)
-    share = share_of(rows, split)
+    share = row_share(rows, split)
     return pl.make_tuple(
         batch=batch,
         head=head,
@@ -143,8 +133,8 @@ def block_at(t, batch, head, row, col, tile, split):
         col=col,
         rows=rows,
         cols=pl.min(tile, t.keys - col),
-        skipped=share.skipped,
-        my_rows=share.my_rows,
+        skipped=share.offset,
+        my_rows=share.rows,
     )
 
 
@@ -178,7 +168,7 @@ def set_up_vector(mask, dtype, t, tile, mask_kind, split, holds_inbox=False):
     mask_dtype = pl.DT_UINT8 if mask_kind == BOOL_MASK else float_mask
     mask_shape = [t.batches, t.heads, t.queries, t.keys]
     lines = 5 * size + rows * 32
-    inbox = open_inbox(shape, 0, FIRST_CHANNEL, split)
+    inbox = open_inbox(shape, 0, FIRST_UB_CHANNEL, split)
     scores = make_buffer(shape, pl.DT_FP32, pl.ND, size, 20)
     if holds_inbox:
         scores = inbox.tile

@@ -11,6 +11,16 @@ logarithm drops out of `logsumexp` altogether. So the first kernel to see a whol
 """
 
 import pypto_ops.language as pl
+from pypto_ops.kernels.attention.block_matmul import (
+    bytes_of,
+    load_rows,
+    load_transposed,
+    make_feed,
+    make_operands,
+    make_sums,
+    multiply,
+    open_inbox,
+)
 from pypto_ops.kernels.attention.blocks import (
     BOOL_MASK,
     GRAD_STRIDES,
@@ -22,29 +32,20 @@ from pypto_ops.kernels.attention.blocks import (
     hide_later_keys,
     locate,
     make_per_row,
-    my_share,
     per_row,
     scale_scores,
     view_inputs,
     view_like_output,
     view_per_query,
 )
-from pypto_ops.kernels.attention.cube import (
-    SECOND_CHANNEL,
-    bytes_of,
-    load_rows,
-    load_transposed,
-    make_feed,
-    make_operands,
-    make_sums,
-    multiply,
-    open_inbox,
-    receive,
-    release,
-    send,
-)
 from pypto_ops.kernels.common.chunks import make_ring, make_scratch, read
-from pypto_ops.kernels.tiling.gemm import ceil_div
+from pypto_ops.kernels.common.handoff import (
+    SECOND_UB_CHANNEL,
+    release_ub,
+    send_to_ub,
+    wait_ub,
+)
+from pypto_ops.kernels.common.share import ceil_div, my_share
 
 DELTA_ROWS = 32
 
@@ -104,7 +105,7 @@ def set_up_slopes(ub, tile, split):
     deltas = make_per_row(ub.rows, ub.end + LINE_BYTES, [4])
     totals = make_per_row(ub.rows, ub.end + 2 * LINE_BYTES, [5])
     base = ub.end + 3 * LINE_BYTES
-    inbox = open_inbox([ub.rows, tile], base, SECOND_CHANNEL, split)
+    inbox = open_inbox([ub.rows, tile], base, SECOND_UB_CHANNEL, split)
     end = base + ub.rows * tile * 4
     return pl.make_tuple(logs=logs, deltas=deltas, totals=totals, inbox=inbox, end=end)
 
@@ -124,7 +125,7 @@ def send_product(l1, a_ring, b_ring, depth, at, inbox):
     a = a_ring.current()
     b = b_ring.current()
     multiply(l1.feed, sums, a, b, at.rows, depth, at.cols, False)
-    send(inbox, sums, at.rows, at.cols)
+    send_to_ub(inbox, sums, at.rows, at.cols)
 
 
 def send_products(l1, ub, state, t, at):
@@ -139,10 +140,10 @@ def load_per_row(ring, tensor, at):
 
 
 def receive_scores(ub, t, at):
-    receive(ub.inbox)
+    wait_ub(ub.inbox)
     if at.my_rows > 0:
         scale_scores(ub, t, at)
-    release(ub.inbox)
+    release_ub(ub.inbox)
 
 
 def recompute_weights(gm, ub, state, t, at, knows_totals):

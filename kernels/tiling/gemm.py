@@ -10,16 +10,20 @@ Mutex ids 0 to 9 of the cube core, and cross-core flags 0 and 1, are used here.
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
+from pypto_ops.kernels.common.cube import (
+    FOR_HUAWEIS_COMPILER,
+    L0_SLOT_BYTES,
+    move_to_ub,
+    order_products,
+    tail_type,
+)
+from pypto_ops.kernels.common.share import ceil_div, product_rows
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
 TILE_SIZES = [32, 64, 128, 256]
 L1_SLOT_BYTES = 128 * 1024
-L0_SLOT_BYTES = 32 * 1024
 PRODUCT_READY = 0
 PRODUCT_FREE = 1
-# Our compiler keeps to two rules of the chip by itself, and Huawei's leaves them to the kernel.
-# `emit --target pypto` sets this in its copy.
-FOR_HUAWEIS_COMPILER = False
 
 
 class GemmKey:
@@ -54,10 +58,6 @@ class GemmTiling:
     tile_n: int  # at most TileN
     tile_k: int  # how much of K is loaded at once, if L1 holds that much
     strides: "int[12]"  # three for each input, A and B first. Zero broadcasts.
-
-
-def ceil_div(a, b):
-    return (a + b - 1) // b
 
 
 def my_tiles(tiling):
@@ -102,17 +102,6 @@ def output_tensor(pointer, dtype, tiling):
     matrix = tiling.m * tiling.n
     shape = [tiling.outer, tiling.inner, tiling.m, tiling.n]
     return pl.make_tensor(pointer, shape, [tiling.inner * matrix, matrix, tiling.n, 1], dtype=dtype)
-
-
-def tail_type(shape, dtype, space, layout):
-    return pl.TileType(
-        shape=shape,
-        dtype=dtype,
-        target_memory=space,
-        layout=layout,
-        valid_shape=[-1, -1],
-        compact=1,
-    )
 
 
 def set_up_cube(a, b, dtype, tiling, trans_a, trans_b, tile_m, tile_n):
@@ -163,20 +152,6 @@ def load_operand(ring, tensor, transposed, at, row, col, rows, cols):
     return tile
 
 
-def order_products(rows, cols):
-    """The next product could overtake a small one."""
-    if FOR_HUAWEIS_COMPILER and (rows // 16) * (cols // 16) < 10:
-        pl.system.bar_m()
-
-
-def move_to_ub(product, sums, rows, cols, split):
-    """Rows leave L0C in multiples of 32 bytes. `product` has 4 bytes in each element."""
-    if FOR_HUAWEIS_COMPILER:
-        pl.set_validshape(sums, [rows, ceil_div(cols, 8) * 8])
-    mode = pl.AccToVecMode.DualModeSplitM if split else pl.AccToVecMode.SingleModeVec0
-    pl.move(product, sums, acc_to_vec_mode=mode)
-
-
 def multiply(cube, at):
     """Computes the tile at `at`, and returns the accumulator that holds it."""
     sums = cube.accumulator.current()
@@ -202,10 +177,6 @@ def multiply(cube, at):
 
 
 # The hand-over to the vector cores. Each of these is called by both kinds of core.
-
-
-def product_rows(tile_m, split):
-    return tile_m // 2 if split else tile_m
 
 
 def open_product(tile_m, tile_n, split):

@@ -14,7 +14,7 @@ from pypto_ops.errors import LaunchError
 from pypto_ops.frontend.source import parse
 from pypto_ops.generate.allocation import LARGEST_TILE, Allocation
 from pypto_ops.generate.spec import PRODUCT, Spec
-from pypto_ops.kernels.common import chunks, functions
+from pypto_ops.kernels.common import chunks, functions, share
 from pypto_ops.kernels.tiling import elementwise, gemm
 
 _DTYPES = {"fp32": "pl.DT_FP32", "bf16": "pl.DT_BF16", "fp16": "pl.DT_FP16", "bool": "pl.DT_UINT8"}
@@ -122,7 +122,7 @@ def _imports(spec: Spec, code: str) -> str:
     """Huawei's compiler takes only a bare name for a helper, and not `module.helper`."""
     names = {x.id for x in ast.walk(parse(code)) if isinstance(x, ast.Name)}
     lines = []
-    for module in (chunks, functions, gemm if spec.product else elementwise):
+    for module in (chunks, functions, share, gemm if spec.product else elementwise):
         used = sorted(x for x in names if inspect.getmodule(vars(module).get(x)) is module)
         listed = ", ".join(used)
         if len(listed) > 60:

@@ -10,7 +10,7 @@ import torch
 import pypto_ops
 from pypto_ops.cli import main
 from pypto_ops.cli.prebuild.samples import OPS, Operand, Sample, library_variants
-from pypto_ops.kernels.tiling import gemm
+from pypto_ops.kernels.common import cube
 from pypto_ops.registry.library import REPLAYED
 from pypto_ops.runtime.emit import captured_variants, write
 
@@ -75,7 +75,7 @@ def test_the_library_as_plain_pypto_pro_means_the_same(tmp_path, source, monkeyp
     assert main(["emit", "--target", "pypto", "-o", str(directory), source]) == 0
     assert [path.name for path in directory.iterdir() if "pypto_ops" in path.read_text()] == []
     variants = library_variants(OPS if source == "library" else [source])
-    monkeypatch.setattr(gemm, "FOR_HUAWEIS_COMPILER", True)
+    monkeypatch.setattr(cube, "FOR_HUAWEIS_COMPILER", True)
     for variant in {variant.name: variant for variant in variants}.values():
         original = inspect.unwrap(variant.launcher.kernel)
         module = exported(directory, original.__module__.rpartition(".")[2])
@@ -98,7 +98,7 @@ def test_the_copy_for_huaweis_compiler_widens_rows_and_keeps_its_results(op, mon
     sample = Sample(op, tuple(Operand(shape, torch.float16) for shape in shapes), 3)
     with pypto_ops.target("sim"):
         expected = sample.run()
-        monkeypatch.setattr(gemm, "FOR_HUAWEIS_COMPILER", True)
+        monkeypatch.setattr(cube, "FOR_HUAWEIS_COMPILER", True)
         for replayed in REPLAYED.values():
             monkeypatch.setattr(replayed, "_plans", {})
         with captured_variants() as variants:

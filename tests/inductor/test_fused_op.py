@@ -123,9 +123,10 @@ from dataclasses import dataclass
 import pypto_ops.language as pl
 from pypto_ops.kernels.common.chunks import load, make_ring, take
 from pypto_ops.kernels.common.functions import gelu
+from pypto_ops.kernels.common.share import product_rows
 from pypto_ops.kernels.tiling.gemm import (
     EpilogueKey, close_product, input_tensor, locate, my_tiles, open_product, output_tensor,
-    produce, product_chunk, product_rows, release_product, set_up_cube
+    produce, product_chunk, release_product, set_up_cube
 )
 
 

@@ -5,19 +5,14 @@ two kinds of product: `[tile, width] @ [width, tile]` makes a block, and
 `[tile, tile] @ [tile, width]` consumes one. They alternate, so each has one half of L0A and L0B,
 and is fed while the other multiplies.
 
-This uses mutex ids 0 to 3 of the cube core, 24 to 31 of every core, and cross-core flags 0 to 7.
+This uses mutex ids 0 to 3 of the cube core and 24 to 31 of every core.
 Every tile of a `move` has an id, since Huawei's compiler locks neither tile unless both have one.
 """
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.tiling.gemm import L0_SLOT_BYTES, move_to_ub, order_products, tail_type
+from pypto_ops.kernels.common.cube import L0_SLOT_BYTES, order_products, tail_type
+from pypto_ops.kernels.common.handoff import L1_CHANNEL, open_ub_channel
 
-# A channel is two cross-core flags: this one says "ready", and the next one "free".
-FIRST_CHANNEL = 0
-SECOND_CHANNEL = 2
-THIRD_CHANNEL = 4
-WEIGHTS_CHANNEL = 6
-WEIGHT_SLOTS = 2
 CHANNEL_MUTEX = 24  # plus the channel
 
 
@@ -89,30 +84,7 @@ def multiply(feed, sums, a, b, m, k, n, accumulates):
 
 def open_inbox(shape, address, channel, split):
     tile = make_buffer(shape, pl.DT_FP32, pl.ND, address, CHANNEL_MUTEX + channel)
-    inbox = pl.make_tuple(tile=tile, channel=channel, split=split)
-    with pl.section_vector():
-        release(inbox)
-    return inbox
-
-
-def send(inbox, sums, rows, cols):
-    pl.system.wait_cross_core(pipe=pl.PipeType.FIX, event_id=inbox.channel + 1)
-    move_to_ub(inbox.tile, sums, rows, cols, inbox.split)
-    pl.system.set_cross_core(pipe=pl.PipeType.FIX, event_id=inbox.channel)
-
-
-def receive(inbox):
-    pl.system.wait_cross_core(pipe=pl.PipeType.V, event_id=inbox.channel)
-
-
-def release(inbox):
-    pl.system.set_cross_core(pipe=pl.PipeType.V, event_id=inbox.channel + 1)
-
-
-def close_inbox(inbox):
-    """Takes the last release, so that no flag is left set for the next kernel."""
-    with pl.section_cube():
-        pl.system.wait_cross_core(pipe=pl.PipeType.FIX, event_id=inbox.channel + 1)
+    return open_ub_channel(tile, channel, split)
 
 
 # Blocks of weights come back through rings in L1, which the vector cores fill.
@@ -123,33 +95,5 @@ def make_weights(tile, dtype, layout, address):
     block = pl.TileType(
         shape=[tile, tile], dtype=dtype, target_memory=pl.MemorySpace.Mat, layout=layout
     )
-    mutex = CHANNEL_MUTEX + WEIGHTS_CHANNEL
+    mutex = CHANNEL_MUTEX + L1_CHANNEL
     return pl.make_tile_group(type=block, addrs=address, mutex_ids=[mutex, mutex + 1])
-
-
-def open_weights():
-    with pl.section_cube():
-        for _ in pl.range(0, WEIGHT_SLOTS):
-            release_weights()
-
-
-def claim_weights():
-    pl.system.wait_cross_core(pipe=pl.PipeType.MTE3, event_id=WEIGHTS_CHANNEL + 1)
-
-
-def send_weights():
-    pl.system.set_cross_core(pipe=pl.PipeType.MTE3, event_id=WEIGHTS_CHANNEL)
-
-
-def receive_weights():
-    pl.system.wait_cross_core(pipe=pl.PipeType.MTE1, event_id=WEIGHTS_CHANNEL)
-
-
-def release_weights():
-    pl.system.set_cross_core(pipe=pl.PipeType.MTE1, event_id=WEIGHTS_CHANNEL + 1)
-
-
-def close_weights():
-    with pl.section_vector():
-        for _ in pl.range(0, WEIGHT_SLOTS):
-            claim_weights()
