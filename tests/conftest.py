@@ -1,11 +1,19 @@
 import contextlib
 import os
+import shlex
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import pypto_ops
 from pypto_ops.targets.host.toolchain import available_instruction_sets
+
+FAKE_BISHENG = shlex.join(
+    [sys.executable, str(Path(__file__).parent / "targets/ascend/fake_bisheng.py")]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -58,3 +66,35 @@ def host_target(request):
 def op_by_op(monkeypatch):
     """Compiles CPU graphs as npu ones are, which saves the seconds that Inductor's C++ takes."""
     monkeypatch.setattr("pypto_ops.inductor.backend._suits_inductor", lambda module: False)
+
+
+@pytest.fixture
+def fake_cann(tmp_path, monkeypatch):
+    """A CANN install that has an empty PTO-ISA and the fake bisheng."""
+    home = tmp_path / "cann"
+    (home / "include/pto").mkdir(parents=True)
+    (home / "include/pto/pto-inst.hpp").touch()
+    for name in ("ASCEND_TOOLKIT_HOME", "PYPTO_PTO_INCLUDE", "PYPTO_BISHENG_FLAGS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("ASCEND_HOME_PATH", str(home))
+    monkeypatch.setenv("PYPTO_BISHENG", FAKE_BISHENG)
+    monkeypatch.setenv("PYPTO_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("FAKE_COMMANDS", str(tmp_path / "commands"))
+    monkeypatch.setenv("FAKE_LAUNCHES", str(tmp_path / "launches"))
+    return home
+
+
+@pytest.fixture
+def fake_npu(monkeypatch):
+    """Imitates the few torch_npu calls that describe the device, and returns its properties."""
+    properties = SimpleNamespace(name="Ascend950DT_9581", cube_core_num=32, vector_core_num=64)
+    npu = SimpleNamespace(
+        is_available=lambda: True,
+        current_device=lambda: 1,
+        get_device_name=lambda: properties.name,
+        get_device_properties={1: properties}.get,
+    )
+    monkeypatch.setattr(torch, "npu", npu, raising=False)
+    monkeypatch.setitem(sys.modules, "torch_npu._C", SimpleNamespace())
+    pypto_ops.get_platform_info(force_refresh=True)
+    return properties

@@ -9,12 +9,25 @@ import pytest
 import torch
 
 import pypto_ops
+import pypto_ops.language as pl
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def randn(*shape, dtype=torch.float32):
     return torch.randn(shape).to(dtype)
+
+
+def whole(*shape, dtype=torch.float32):
+    """Small integers, whose products sum exactly in any order."""
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+def tile(slot, shape=(32, 32), dtype=pl.DT_FP32, space=pl.MemorySpace.Vec, addr=None, **options):
+    """For use inside a kernel: a tile with mutex `slot`, by default at `slot` times 4 KiB."""
+    kind = pl.TileType(shape, dtype, space, **options)
+    address = slot * 0x1000 if addr is None else addr
+    return pl.make_tile_group(type=kind, addrs=address, mutex_ids=[slot]).current()
 
 
 def poisoned(*shape, dtype=torch.float32):

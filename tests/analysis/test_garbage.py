@@ -3,7 +3,7 @@
 import pytest
 import torch
 from mistakes import Matrix, vec
-from support import poisoned, randn
+from support import poisoned, randn, tile
 
 import pypto_ops
 import pypto_ops.language as pl
@@ -15,15 +15,14 @@ def simulated():
         yield
 
 
-def tile(slot, dtype, shape=(16, 64)):
-    kind = pl.TileType(shape, dtype)
-    return pl.make_tile_group(type=kind, addrs=0x1000 * slot, mutex_ids=[slot]).current()
-
-
 @pl.jit()
 def threshold(x: Matrix, out: Matrix, form: pl.DT_INT64, loads: pl.DT_BOOL):
-    values, other, third = tile(0, pl.DT_FP32), tile(1, pl.DT_FP32), tile(2, pl.DT_FP32)
-    result, bits = tile(3, pl.DT_FP32), tile(4, pl.DT_UINT8, [16, 32])
+    values, other, third = (
+        tile(0, [16, 64], pl.DT_FP32),
+        tile(1, [16, 64], pl.DT_FP32),
+        tile(2, [16, 64], pl.DT_FP32),
+    )
+    result, bits = tile(3, [16, 64], pl.DT_FP32), tile(4, [16, 32], pl.DT_UINT8)
     with pl.section_vector():
         pl.load(values, x, [0, 0])
         if loads:
@@ -54,7 +53,7 @@ def test_a_comparison(form):
 
 @pl.jit()
 def pick(x: Matrix, out: Matrix, form: pl.DT_INT64, fills: pl.DT_BOOL):
-    indices = tile(0, pl.DT_UINT32, [1, 8])
+    indices = tile(0, [1, 8], pl.DT_UINT32)
     with pl.section_vector():
         if fills:
             indices[0, 0] = 3

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from catalog.cube_examples import E4M3, E8M0, I8, I64, column_scales, product, words_of
+from catalog.examples import F16, F32, I32, Space, loaded, one, ring, small_integers
 from support import poisoned
-from targets.ascend.cube_examples import E4M3, E8M0, I8, I64, column_scales, product, words_of
-from targets.ascend.examples import F16, F32, I32, Space, loaded, one, ring, small_integers
 
 import pypto_ops
 import pypto_ops.language as pl

@@ -1,11 +1,11 @@
 import json
 from xml.etree import ElementTree
 
+import catalog
 import pytest
 from expecttest import assert_expected_inline
 from language import test_simt_teams
 from support import poisoned, randn
-from targets.ascend import catalog
 
 import pypto_ops
 import pypto_ops.language as pl

@@ -3,8 +3,6 @@ from types import SimpleNamespace
 
 import pytest
 from cli.test_selftest import on_the_stand_in
-from targets.ascend.conftest import fake_cann  # noqa: F401
-from targets.ascend.test_device import chip  # noqa: F401
 
 from pypto_ops.cli import doctor, main
 from pypto_ops.runtime import selection
@@ -27,7 +25,7 @@ def test_without_cann_the_host_targets_are_ready_and_each_gap_has_a_fix(monkeypa
     assert main(["doctor", "ascend"]) == 1
 
 
-@pytest.mark.usefixtures("fake_cann", "chip")
+@pytest.mark.usefixtures("fake_cann", "fake_npu")
 def test_with_everything_in_place_ascend_is_ready(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(__version__="2.13.0"))
     assert main(["doctor"]) == 0

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-from targets.ascend.conftest import fake_cann  # noqa: F401
 
 from pypto_ops.cli import main
 from pypto_ops.cli.prebuild.samples import OPS, Operand, Sample, library_variants, samples_of

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from targets.ascend.conftest import fake_cann  # noqa: F401
 
 from pypto_ops.cli import main
 from pypto_ops.cli.prebuild.samples import Sample

@@ -8,10 +8,10 @@ from unittest import mock
 
 import pytest
 import torch
+from catalog import CHECKS
+from catalog.scalar_examples import launches
 from frontend.mutants import mutated
 from language.vf.test_functions import registers, softmax
-from targets.ascend.catalog import CHECKS
-from targets.ascend.scalar_examples import launches
 
 import pypto_ops
 from pypto_ops.frontend.source import Source

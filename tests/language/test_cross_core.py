@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from targets.ascend.examples import F32, Pipe, Space, one
+from catalog.examples import F32, Pipe, Space, one
 
 import pypto_ops
 import pypto_ops.language as pl

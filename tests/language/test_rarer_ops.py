@@ -2,11 +2,12 @@
 
 import inspect
 
+import catalog
 import pytest
 import torch
+from catalog import cube_examples, vector_examples
+from catalog.examples import F16, F32, I32, loaded, one
 from support import poisoned
-from targets.ascend import catalog, cube_examples, vector_examples
-from targets.ascend.examples import F16, F32, I32, loaded, one
 
 import pypto_ops
 import pypto_ops.language as pl

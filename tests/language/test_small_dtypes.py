@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from support import tile
 
 import pypto_ops.language as pl
 from pypto_ops.runtime.torch_dtypes import TO_TORCH
@@ -33,11 +34,6 @@ def values_of(dtype):
     return hf8_values() if dtype is pl.DT_HF8 else codes.view(TO_TORCH[dtype]).float()
 
 
-def tile(slot, dtype):
-    kind = pl.TileType([1, 1024], dtype)
-    return pl.make_tile_group(type=kind, addrs=slot * 0x1000, mutex_ids=[slot]).current()
-
-
 def round_trips(out, wide, narrow, back, modes):
     if modes:
         pl.cast(narrow, wide, mode=modes[0])
@@ -55,7 +51,11 @@ def test_casts(dtype):
         out: pl.Tensor[[6, 1024], pl.DT_FP32],
     ):
         with pl.section_vector():
-            wide, narrow, back = tile(0, pl.DT_FP32), tile(1, dtype), tile(2, pl.DT_FP32)
+            wide, narrow, back = (
+                tile(0, [1, 1024], pl.DT_FP32),
+                tile(1, [1, 1024], dtype),
+                tile(2, [1, 1024], pl.DT_FP32),
+            )
             pl.load(narrow, codes, [0, 0])
             pl.cast(back, narrow)
             pl.store(out, back, [5, 0])

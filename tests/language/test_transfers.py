@@ -1,17 +1,12 @@
 import pytest
 import torch
-from support import poisoned, randn
+from support import poisoned, randn, tile
 
 import pypto_ops
 import pypto_ops.language as pl
 
 S = pl.MemorySpace
 Any = pl.Tensor[[...], pl.DT_FP32]
-
-
-def tile(shape, address=0, mutex=0, space=S.Vec, dtype=pl.DT_FP32, **options):
-    kind = pl.TileType(shape, dtype, space, **options)
-    return pl.make_tile_group(type=kind, addrs=address, mutex_ids=[mutex]).current()
 
 
 def to_nz(x):
@@ -23,7 +18,7 @@ def test_tile_offsets_scale_the_ordered_axes_by_the_shape_alone():
     @pl.jit()
     def kernel(x: Any, out: Any):
         with pl.section_vector():
-            t = tile([4, 8], valid_shape=[3, 5])
+            t = tile(0, [4, 8], valid_shape=[3, 5])
             pl.load_tile(t, x, [2, 1, 1], order=[0, 2])
             pl.store_tile(out, t, [1, 0])
 
@@ -38,9 +33,12 @@ def test_a_transposing_load_tile_scales_each_axis_by_the_side_mapped_to_it():
     @pl.jit()
     def kernel(x: Any, eye: Any, out: Any):
         with pl.section_cube():
-            a, b = tile([16, 32], 0, 0, S.Mat, layout=pl.ZN), tile([32, 32], 0x1000, 1, S.Mat)
-            left, right = tile([16, 32], 0, 2, S.Left), tile([32, 32], 0, 3, S.Right)
-            sums = tile([16, 32], 0, 4, S.Acc)
+            a, b = tile(0, [16, 32], space=S.Mat, layout=pl.ZN), tile(1, [32, 32], space=S.Mat)
+            left, right = (
+                tile(2, [16, 32], addr=0, space=S.Left),
+                tile(3, [32, 32], addr=0, space=S.Right),
+            )
+            sums = tile(4, [16, 32], addr=0, space=S.Acc)
             pl.load_tile(a, x, [1, 2], order=[1, 0])
             pl.load(b, eye, [0, 0])
             pl.move(left, a)
@@ -59,7 +57,7 @@ def test_nz_tensors_are_read_and_written_as_fractals():
     @pl.jit()
     def kernel(x: Fractals, plain: Any, out: Fractals, row: pl.DT_INT64):
         with pl.section_vector():
-            fractals, rows = tile([32, 16], layout=pl.NZ), tile([32, 16], 0x1000, 1)
+            fractals, rows = tile(0, [32, 16], layout=pl.NZ), tile(1, [32, 16])
             pl.load(fractals, x, [1, row, 8])
             pl.move(rows, fractals)
             pl.store(plain, rows, [0, 0])
@@ -82,8 +80,8 @@ def test_compact_sets_the_pitch_of_the_fractal_columns(compact, pitch):
     @pl.jit()
     def kernel(x: Any, out: Any):
         with pl.section_vector():
-            raw, rows = tile([1, 48 * 16]), tile([48, 16], 0x1000, 1, valid_shape=[5, 12])
-            fractals = tile([48, 16], layout=pl.NZ, valid_shape=[5, 12], compact=compact)
+            raw, rows = tile(0, [1, 48 * 16]), tile(1, [48, 16], valid_shape=[5, 12])
+            fractals = tile(0, [48, 16], layout=pl.NZ, valid_shape=[5, 12], compact=compact)
             pl.expands(raw, 0)
             pl.load(rows, x, [0, 0])
             pl.move(fractals, rows)
@@ -101,10 +99,10 @@ def test_a_compact_l1_tile_keeps_its_pitch_when_it_is_narrowed(name):
     @pl.jit()
     def kernel(a: Any, b: Any, out: Any):
         with pl.section_cube():
-            a_l1, b_l1 = tile([48, 16], 0, 0, S.Mat, compact=1), tile([16, 16], 0x1000, 1, S.Mat)
-            left = tile([48, 16], 0, 2, S.Left, valid_shape=[9, 16], compact=1)
-            right = tile([16, 16], 0, 3, S.Right)
-            sums = tile([48, 16], 0, 4, S.Acc, valid_shape=[9, 16], compact=1)
+            a_l1, b_l1 = tile(0, [48, 16], space=S.Mat, compact=1), tile(1, [16, 16], space=S.Mat)
+            left = tile(2, [48, 16], addr=0, space=S.Left, valid_shape=[9, 16], compact=1)
+            right = tile(3, [16, 16], addr=0, space=S.Right)
+            sums = tile(4, [48, 16], addr=0, space=S.Acc, valid_shape=[9, 16], compact=1)
             pl.load(a_l1, a, [0, 0])
             pl.load(b_l1, b, [0, 0])
             pl.set_validshape(a_l1, [9, 16])
@@ -133,13 +131,13 @@ def test_how_an_accumulator_is_shared_between_vector_cores(mode, shares):
 
     @pl.jit()
     def kernel(a: Any, b: Any, out: Any):
-        received = tile([48, 48])
+        received = tile(0, [48, 48])
         with pl.section_cube():
-            a_l1 = tile([48, 16], 0, 0, S.Mat, valid_shape=[33, 16])
-            b_l1 = tile([16, 48], 0x1000, 1, S.Mat, valid_shape=[16, 33])
-            left = tile([48, 16], 0, 2, S.Left, valid_shape=[33, 16])
-            right = tile([16, 48], 0, 3, S.Right, valid_shape=[16, 33])
-            sums = tile([48, 48], 0, 4, S.Acc, valid_shape=[33, 33])
+            a_l1 = tile(0, [48, 16], space=S.Mat, valid_shape=[33, 16])
+            b_l1 = tile(1, [16, 48], space=S.Mat, valid_shape=[16, 33])
+            left = tile(2, [48, 16], addr=0, space=S.Left, valid_shape=[33, 16])
+            right = tile(3, [16, 48], addr=0, space=S.Right, valid_shape=[16, 33])
+            sums = tile(4, [48, 48], addr=0, space=S.Acc, valid_shape=[33, 33])
             pl.load(a_l1, a, [0, 0])
             pl.load(b_l1, b, [0, 0])
             pl.move(left, a_l1)
@@ -164,11 +162,17 @@ def test_how_an_accumulator_is_shared_between_vector_cores(mode, shares):
 
 @pl.jit()
 def right_halves(a: Any, b: Any, out: Any, rows: pl.DT_INT32):
-    received = tile([16, 16])
+    received = tile(0, [16, 16])
     with pl.section_cube():
-        a_l1, b_l1 = tile([32, 16], 0, 1, S.Mat), tile([16, 32], 0x1000, 2, S.Mat)
-        left, right = tile([32, 16], 0, 3, S.Left), tile([16, 32], 0, 4, S.Right)
-        sums = tile([32, 32], 0, 5, S.Acc, compact=1)
+        a_l1, b_l1 = (
+            tile(1, [32, 16], addr=0, space=S.Mat),
+            tile(2, [16, 32], addr=0x1000, space=S.Mat),
+        )
+        left, right = (
+            tile(3, [32, 16], addr=0, space=S.Left),
+            tile(4, [16, 32], addr=0, space=S.Right),
+        )
+        sums = tile(5, [32, 32], addr=0, space=S.Acc, compact=1)
         pl.load(a_l1, a, [0, 0])
         pl.load(b_l1, b, [0, 0])
         pl.move(left, a_l1)
@@ -199,7 +203,7 @@ def test_a_load_can_repeat_an_axis_whole_but_not_leave_the_tensor(host_target):
     @pl.jit()
     def kernel(x: Any, out: Any, first: pl.DT_INT32):
         with pl.section_vector():
-            t = tile([6, 8])
+            t = tile(0, [6, 8])
             pl.load(t, x, [first, 0, 0])
             pl.store(out, t, [0, 0])
 
@@ -254,7 +258,7 @@ def test_a_slice_shares_its_parents_bytes_and_is_clipped_to_its_valid_shape():
     @pl.jit()
     def kernel(x: Any, row: pl.DT_INT64):
         with pl.section_vector():
-            whole = tile([8, 16], valid_shape=[6, 16])
+            whole = tile(0, [8, 16], valid_shape=[6, 16])
             pl.load(whole, x, [0, 0])
             part = whole[row:8, 8:]
             pl.neg(part, part)
@@ -272,7 +276,7 @@ def strided_copy(
     x: pl.Ptr[pl.DT_FP32], out: Any, start: pl.DT_INT64, pitch: pl.DT_INT64, step: pl.DT_INT64
 ):
     with pl.section_vector():
-        t = tile([4, 8])
+        t = tile(0, [4, 8])
         pl.load(t, pl.make_tensor(pl.addptr(x, start), [4, 8], [pitch, step]), [0, 0])
         pl.store(out, t, [0, 0])
 
@@ -308,7 +312,7 @@ def test_a_load_sees_memory_as_it_was_even_if_another_argument_then_overwrites_i
     @pl.jit()
     def kernel(x: Any, alias: Any, out: Any):
         with pl.section_vector():
-            loaded, zeros = tile([4, 8]), tile([4, 8], 0x100, 1)
+            loaded, zeros = tile(0, [4, 8]), tile(1, [4, 8], addr=0x100)
             pl.load(loaded, x, [0, 0])
             pl.expands(zeros, 0)
             pl.system.bar_all()
@@ -325,17 +329,20 @@ def test_a_load_sees_memory_as_it_was_even_if_another_argument_then_overwrites_i
 def test_nz_fractals_arrive_transposed_in_a_zn_tile(target):
     @pl.jit()
     def kernel(x: Any, eye: Any, out: Any):
-        staged = tile([16, 16], 0, 0, S.Mat, layout=pl.ZN)
+        staged = tile(0, [16, 16], space=S.Mat, layout=pl.ZN)
         with pl.section_vector():
-            rows, fractals = tile([16, 16]), tile([16, 16], 0x1000, 1, layout=pl.NZ)
+            rows, fractals = tile(0, [16, 16]), tile(1, [16, 16], layout=pl.NZ)
             if pl.get_subblock_idx() == 0:
                 pl.load(rows, x, [0, 0])
                 pl.move(fractals, rows)
                 pl.insert(staged, fractals, [0, 0])
             pl.system.set_cross_core(pipe=pl.PipeType.MTE3, event_id=0)
         with pl.section_cube():
-            b, sums = tile([16, 16], 0x1000, 1, S.Mat), tile([16, 16], 0, 4, S.Acc)
-            left, right = tile([16, 16], 0, 2, S.Left), tile([16, 16], 0, 3, S.Right)
+            b, sums = tile(1, [16, 16], space=S.Mat), tile(4, [16, 16], addr=0, space=S.Acc)
+            left, right = (
+                tile(2, [16, 16], addr=0, space=S.Left),
+                tile(3, [16, 16], addr=0, space=S.Right),
+            )
             pl.load(b, eye, [0, 0])
             pl.system.wait_cross_core(pipe=pl.PipeType.MTE1, event_id=0)
             pl.move(left, staged)
@@ -354,7 +361,7 @@ def test_elements_stay_inside_their_tensor_and_slices_start_on_a_block():
     def kernel(x: Any, row: pl.DT_INT64, col: pl.DT_INT64):
         with pl.section_vector():
             x[row, 0] = 1
-            pl.load(tile([1, 16])[:, col : col + 8], x, [1, 0])
+            pl.load(tile(0, [1, 16])[:, col : col + 8], x, [1, 0])
 
     middle = torch.zeros(12, 8)[4:8]
     for row in (-1, 4):

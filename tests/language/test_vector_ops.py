@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import poisoned
+from support import poisoned, tile
 
 import pypto_ops.language as pl
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
@@ -14,9 +14,8 @@ ROWS, COLS = 5, 83
 SPECIALS = [0.0, -0.0, math.inf, -math.inf, math.nan, 6e-8, 65504.0, -104.0, 88.5]
 
 
-def tile(slot, dtype, shape=(8, 96), valid=(ROWS, COLS), **options):
-    kind = pl.TileType(shape, dtype, valid_shape=valid, **options)
-    return pl.make_tile_group(type=kind, addrs=slot * 0x4000, mutex_ids=[slot]).current()
+def partial_tile(slot, dtype, shape=(8, 96), valid=(ROWS, COLS), **options):
+    return tile(slot, shape, dtype, addr=slot * 0x4000, valid_shape=valid, **options)
 
 
 def run(body, x, y, out_dtype, layers):
@@ -28,10 +27,10 @@ def run(body, x, y, out_dtype, layers):
         x: pl.Tensor[[...], dtype], y: pl.Tensor[[...], dtype], out: pl.Tensor[[...], result_dtype]
     ):
         with pl.section_vector():
-            a, b = tile(0, dtype), tile(1, dtype)
+            a, b = partial_tile(0, dtype), partial_tile(1, dtype)
             pl.load(a, x, [0, 0])
             pl.load(b, y, [0, 0])
-            body(out, a, b, tile(2, result_dtype))
+            body(out, a, b, partial_tile(2, result_dtype))
 
     out = poisoned(layers, ROWS, COLS, dtype=out_dtype)
     kernel(x, y, out)
@@ -103,9 +102,9 @@ def test_unary(dtype):
 
 
 def choose(comparison, result, a, b):
-    mask = tile(3, pl.DT_UINT8)
+    mask = partial_tile(3, pl.DT_UINT8)
     comparison(mask, a, b)
-    pl.select(result, mask, a, -7, tile(4, pl.DT_UINT8))
+    pl.select(result, mask, a, -7, partial_tile(4, pl.DT_UINT8))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
@@ -165,7 +164,10 @@ def test_every_16_bit_float_survives_a_round_trip_and_ties_go_to_even(dtype):
         out: pl.Tensor[[...], narrow],
     ):
         with pl.section_vector():
-            a, b = tile(0, narrow, [1, 4096], None), tile(1, pl.DT_FP32, [1, 4096], None)
+            a, b = (
+                partial_tile(0, narrow, [1, 4096], None),
+                partial_tile(1, pl.DT_FP32, [1, 4096], None),
+            )
             for i in pl.range(0, 65536, 4096):
                 pl.load(a, x, [i])
                 pl.cast(b, a)
@@ -188,7 +190,7 @@ def test_reduce_then_expand(dtype, dim):
     shape, valid = ([1, 96], [1, COLS]) if dim else ([16, 1], [ROWS, 1])
 
     def body(out, a, b, result):
-        line, scratch = tile(3, a.dtype, shape, valid), tile(4, a.dtype)
+        line, scratch = partial_tile(3, a.dtype, shape, valid), partial_tile(4, a.dtype)
         pl.sum(line, a, scratch, dim=dim)
         pl.expand_sub(result, b, line, dim=dim)
         pl.store(out, result, [0, 0, 0])
@@ -212,7 +214,10 @@ def test_transpose(dtype):
     @pl.jit()
     def kernel(x: pl.Tensor[[...], element], out: pl.Tensor[[...], element]):
         with pl.section_vector():
-            a, b = tile(0, element, [32, 64], [19, 37]), tile(1, element, [64, 32], [37, 19])
+            a, b = (
+                partial_tile(0, element, [32, 64], [19, 37]),
+                partial_tile(1, element, [64, 32], [37, 19]),
+            )
             pl.load(a, x, [0, 0])
             pl.transpose(b, a)
             pl.store(out, b, [0, 0])
@@ -226,8 +231,8 @@ def test_fill_index_and_fillpad():
     @pl.jit()
     def kernel(out: pl.Tensor[[2, 16], pl.DT_INT32]):
         with pl.section_vector():
-            indices = tile(0, pl.DT_INT32, [1, 8], [1, 3])
-            padded = tile(1, pl.DT_INT32, [2, 16], None, pad=pl.TilePad.min)
+            indices = partial_tile(0, pl.DT_INT32, [1, 8], [1, 3])
+            padded = partial_tile(1, pl.DT_INT32, [2, 16], None, pad=pl.TilePad.min)
             pl.fill_index(indices, 5)
             pl.fillpad(padded, indices, mode=pl.FillPadMode.EXPAND)
             pl.store(out, padded, [0, 0])

@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 import torch
 from support import randn
-from targets.ascend.conftest import fake_cann  # noqa: F401
 
 import pypto_ops
 import pypto_ops.language as pl

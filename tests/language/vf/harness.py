@@ -35,11 +35,9 @@ def snippet{i}(xs, bits, outs):
 _MODULE = """
 import pypto_ops.language as pl
 from pypto_ops.language.registers import *
+from support import tile
 
 T, N = pl.{dtype}, {lanes}
-
-def tile(shape, dtype, address, mutex):
-    return pl.make_tile_group(type=pl.TileType(shape, dtype), addrs=address, mutex_ids=[mutex])[0]
 {functions}
 @pl.jit
 def kernel(
@@ -48,8 +46,8 @@ def kernel(
     out: pl.Tensor[[{count}, 2 * N], T],
 ):
     with pl.section_vector():
-        xs, outs = tile([{count}, 4 * N], T, 64, 0), tile([{count}, 2 * N], T, 0x28000, 1)
-        masks = tile([1, 64], pl.DT_UINT8, 0, 2)
+        xs, outs = tile(0, [{count}, 4 * N], T, addr=64), tile(1, [{count}, 2 * N], T, addr=0x28000)
+        masks = tile(2, [1, 64], pl.DT_UINT8, addr=0)
         pl.load(xs, x, [0, 0])
         pl.load(masks, bits, [0, 0])
         pl.load(outs, out, [0, 0])

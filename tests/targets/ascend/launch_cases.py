@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from targets.ascend import examples
+from catalog import examples
 
 import pypto_ops
 import pypto_ops.language as pl

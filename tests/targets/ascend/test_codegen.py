@@ -1,10 +1,11 @@
 import re
 
+import catalog
 import pytest
 import torch
+from catalog import scalar_examples
+from catalog.examples import F16, F32, Pipe, Space, one
 from expecttest import assert_expected_inline
-from targets.ascend import catalog, scalar_examples
-from targets.ascend.examples import F16, F32, Pipe, Space, one
 
 import pypto_ops
 import pypto_ops.language as pl

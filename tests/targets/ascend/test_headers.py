@@ -1,8 +1,9 @@
 """Generated sources against the real a5 headers. They skip without PTO-ISA or a recent clang."""
 
+import catalog
 import pytest
+from catalog import examples, graphs, scalar_examples
 from support import FLOATS
-from targets.ascend import catalog, examples, graphs, scalar_examples
 
 from pypto_ops.cli.prebuild.samples import OPS, library_variants
 from pypto_ops.runtime.emit import captured_variants, rehearsal, write

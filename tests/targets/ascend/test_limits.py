@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
+from catalog import edge_examples
+from catalog.examples import BF16, F32, Pipe, Space, one, small_integers
 from language.vf.harness import kernel_of, run
 from support import poisoned
-from targets.ascend import edge_examples
-from targets.ascend.examples import BF16, F32, Pipe, Space, one, small_integers
 
 import pypto_ops
 import pypto_ops.language as pl

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from targets.ascend.examples import F16, F32, Space, one
+from catalog.examples import F16, F32, Space, one
 
 import pypto_ops
 import pypto_ops.language as pl

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 import torch
-from targets.ascend import examples
+from catalog import examples
 
 import pypto_ops.language as pl
 from pypto_ops import ToolchainError

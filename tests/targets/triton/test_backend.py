@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
+from catalog import graphs
 from inductor.gpt import TOKENS, Layer
 from inductor.harness import assert_no_aten_products, profiled
 from op_checks import assert_all_match
 from support import FLOATS, check_op, randn
-from targets.ascend import graphs
 
 pytestmark = pytest.mark.usefixtures("on_triton", "op_by_op")
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from targets.ascend import graphs
+from catalog import graphs
 from targets.triton.mock_gpu import H100_SHARED_BYTES, disassembled
 
 from pypto_ops.cli.prebuild.samples import OPS, samples_of

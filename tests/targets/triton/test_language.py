@@ -1,8 +1,9 @@
 """Users' kernels either give the right answer or are refused at a line."""
 
+import catalog
 import pytest
 import torch
-from targets.ascend import catalog, examples
+from catalog import examples
 
 import pypto_ops
 import pypto_ops.language as pl

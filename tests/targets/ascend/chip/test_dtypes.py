@@ -30,7 +30,7 @@ CALLS = [
 ]
 MODULE = """
 import pypto_ops.language as pl
-from targets.ascend.examples import loaded, one
+from catalog.examples import loaded, one
 
 T = pl.{dtype}
 

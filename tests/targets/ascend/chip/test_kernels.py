@@ -2,9 +2,10 @@
 
 import random
 
+import catalog
 import pytest
+from catalog import edge_examples, graphs
 from support import FLOATS, check_op
-from targets.ascend import catalog, edge_examples, graphs
 from targets.ascend.chip.target import assert_matches_sim, tolerance
 
 import pypto_ops

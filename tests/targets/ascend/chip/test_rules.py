@@ -4,8 +4,8 @@ import re
 
 import pytest
 import torch
+from catalog import examples
 from support import randn
-from targets.ascend import examples
 from targets.ascend.chip.target import BrokenRuleError
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from catalog import graphs
 from support import FLOATS, assert_matches_eager, randn, to_double
-from targets.ascend import graphs
 from targets.ascend.chip.conftest import builder  # noqa: F401
 from targets.ascend.chip.target import assert_matches_sim, tolerance
 from targets.ascend.huawei.board import Board

@@ -5,7 +5,9 @@ import struct
 import torch
 from language.test_small_dtypes import values_of
 from support import poisoned
-from targets.ascend.examples import (
+
+import pypto_ops.language as pl
+from catalog.examples import (
     ANY,
     BF16,
     F16,
@@ -20,8 +22,6 @@ from targets.ascend.examples import (
     small_integers,
     take_over,
 )
-
-import pypto_ops.language as pl
 from pypto_ops.runtime.torch_dtypes import TO_TORCH
 
 I8, I64, E8M0 = pl.DT_INT8, pl.DT_INT64, pl.DT_FP8E8M0

@@ -4,8 +4,10 @@ import math
 
 import torch
 from support import poisoned, randn
-from targets.ascend.cube_examples import I8, multiplied, product
-from targets.ascend.examples import (
+
+import pypto_ops.language as pl
+from catalog.cube_examples import I8, multiplied, product
+from catalog.examples import (
     BF16,
     F16,
     F32,
@@ -20,8 +22,6 @@ from targets.ascend.examples import (
     small_integers,
     take_over,
 )
-
-import pypto_ops.language as pl
 from pypto_ops.language import vf
 from pypto_ops.runtime.torch_dtypes import TO_TORCH
 

@@ -3,9 +3,9 @@
 import torch
 import torch.nn.functional as F
 from support import poisoned, randn
-from targets.ascend.examples import F16, F32, I32, loaded, one, put
 
 import pypto_ops.language as pl
+from catalog.examples import F16, F32, I32, loaded, one, put
 from pypto_ops.runtime.torch_dtypes import TO_TORCH
 
 U8, U16, U32 = pl.DT_UINT8, pl.DT_UINT16, pl.DT_UINT32
@@ -18,7 +18,7 @@ def slot(number, dtype=F32, valid=VALID, shape=(8, 64), layout=None):
     return tile
 
 
-def whole(number, tensor, dtype):
+def loaded_whole(number, tensor, dtype):
     return loaded(slot(number, dtype, tensor.shape, tensor.shape), tensor, tensor.shape, [0, 0])
 
 
@@ -248,14 +248,14 @@ def picked(
     columns: pl.Tensor[[7, 8, 64], F32],
 ):
     with pl.section_vector():
-        a, t, scratch = whole(0, x, F32), slot(1), slot(2, I32)
+        a, t, scratch = loaded_whole(0, x, F32), slot(1), slot(2, I32)
         idx = loaded(slot(3, I32), indices, VALID, [0, 0])
         pl.gather(t, a, idx, scratch)
         put(gathered, 0, t)
         pl.gather(t, a, idx, scratch, offset=7)
         put(gathered, 1, t)
         pl.set_validshape(t, [8, 64])
-        pl.gatherb(t, a, whole(4, offsets, U32))
+        pl.gatherb(t, a, loaded_whole(4, offsets, U32))
         put(moved, 0, t)
         pl.scatter(t, a, idx)
         put(moved, 1, t)
@@ -281,7 +281,7 @@ def listed(
     lengths: pl.Tensor[[2, 1, 2], I32],
 ):
     with pl.section_vector():
-        a, k = whole(0, x, I32), whole(1, limits, U32)
+        a, k = loaded_whole(0, x, I32), loaded_whole(1, limits, U32)
         t, scratch = slot(2, I32, [2, 128], [2, 128]), slot(3, I32)
         counts = slot(4, I32, [1, 2], [1, 8])
         for i in pl.range(2):
@@ -314,9 +314,13 @@ def counted(
     out: pl.Tensor[[4, 4, 256], U32],
 ):
     with pl.section_vector():
-        a, b, t = whole(0, short, U16), whole(1, long, U32), slot(2, U32, [4, 256], [4, 256])
+        a, b, t = (
+            loaded_whole(0, short, U16),
+            loaded_whole(1, long, U32),
+            slot(2, U32, [4, 256], [4, 256]),
+        )
         per_row = loaded(one([32, 1], U8, 0x6000, 3), row_keys, [4, 1], [0, 0])
-        shared = whole(4, shared_keys, U8)
+        shared = loaded_whole(4, shared_keys, U8)
         pl.histogram(t, a, per_row, is_msb=True)
         put(out, 0, t)
         pl.histogram(t, a, per_row, is_msb=False)
@@ -386,7 +390,7 @@ def sorted_tail(
     with pl.section_vector():
         a = loaded(slot(0, F16, [2, 48], [2, 64]), x, [2, 48], [0, 0])
         t = slot(1, F16, [2, 192], [2, 256])
-        pl.sort32(t, a, whole(2, numbers, U32), slot(3, F16, [1, 64], [1, 64]))
+        pl.sort32(t, a, loaded_whole(2, numbers, U32), slot(3, F16, [1, 64], [1, 64]))
         pl.store(out, t, [0, 0])
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from support import poisoned, randn
+from support import poisoned, randn, whole
 
 import pypto_ops.language as pl
 
@@ -298,8 +298,7 @@ def on_the_cube(
 
 
 def small_integers(*shape):
-    """Their products are exact."""
-    return torch.randint(-3, 4, shape).half()
+    return whole(*shape, dtype=torch.float16)
 
 
 def check_on_the_cube():
