@@ -8,6 +8,7 @@ from support import load_module
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+SOURCES = (".py", ".h", ".cpp")
 
 
 def test_the_example_in_the_readme(tmp_path):
@@ -19,18 +20,32 @@ def test_the_example_in_the_readme(tmp_path):
     torch.testing.assert_close(example.compiled, expected)
 
 
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\(([^)#:]+)[)#]", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    prose = re.sub(r"`.*?`", "", prose_of(page), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
 
 
-def test_every_setting_is_listed():
-    source = "".join(file.read_text() for file in (ROOT / "pypto_ops").rglob("*.py"))
-    read = set(re.findall(r'"(PYPTO_[A-Z_]+)"', source))
-    listed = set(re.findall(r"`(PYPTO_[A-Z_]+)`", (ROOT / "docs" / "settings.md").read_text()))
-    assert read == listed
+def test_the_table_of_settings_names_those_that_the_source_reads():
+    folders = [ROOT / name for name in ("pypto_ops", "kernels", "csrc")]
+    files = [x for folder in folders for x in folder.rglob("*") if x.suffix in SOURCES]
+    source = "".join(file.read_text() for file in files)
+    ours = re.findall(r'"(PYPTO_[A-Z_]+)"', source)  # some are read through a constant
+    others = re.findall(r'(?:environ\.get\(|environ\[|getenv\()\s*"(\w+)"', source)
+    table = (ROOT / "docs" / "settings.md").read_text()
+    assert {*ours, *others} == set(re.findall(r"`([A-Z][A-Z_]+)`", table))
 
 
 def test_the_api_reference_is_current():
