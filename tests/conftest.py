@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import pypto_ops
+from pypto_ops.runtime.plan_cache import plans
 from pypto_ops.targets.host.toolchain import available_instruction_sets
 
 FAKE_BISHENG = shlex.join(
@@ -42,6 +43,14 @@ def poisoned_allocations():
     torch._C._set_deterministic_algorithms(True)
     yield
     torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def fresh_plans():
+    """A test that counts plans or patches a policy must meet no cached plan, and leave none."""
+    plans.clear()
+    yield
+    plans.clear()
 
 
 def _instruction_sets():

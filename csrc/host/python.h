@@ -44,6 +44,9 @@ Object* PySequence_Tuple(Object*);
 Object* PyDict_GetItemWithError(Object*, Object* key);
 char* PyBytes_AsString(Object*);
 long long PyLong_AsLongLong(Object*);
+double PyFloat_AsDouble(Object*);
+Object* PyTuple_GetSlice(Object*, Size first, Size end);
+Object* PySequence_List(Object*);
 void* PyLong_AsVoidPtr(Object*);
 Object* PyLong_FromVoidPtr(const void*);
 }

@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 
 from pypto_ops import standin
-from pypto_ops.cli.prebuild.samples import OPS, library_variants
 from pypto_ops.errors import LaunchError
 from pypto_ops.ir.names import identifier
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import library_variants
 from pypto_ops.runtime import huawei_kernels
 from pypto_ops.runtime.emit import Variant, captured_variants
 from pypto_ops.runtime.portable import is_portable, portable_package
@@ -46,7 +47,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "-o", metavar="DIR", dest="directory", type=Path, help="write every variant, not the first"
     )
     parser.add_argument(
-        "argv", nargs=argparse.PARSER, metavar="SOURCE", help=f"the ops are {', '.join(OPS)}"
+        "argv",
+        nargs=argparse.PARSER,
+        metavar="SOURCE",
+        help=f"the ops are {', '.join(public_ops())}",
     )
 
 
@@ -69,13 +73,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _variants_of(argv: list[str], target: str) -> list[Variant]:
-    source, *rest = argv
-    if source in (*OPS, "library"):
+    (source, *rest), ops = argv, public_ops()
+    if source in (*ops, "library"):
         if rest:
             raise LaunchError(f"options go before {source}, got {' '.join(rest)} after it")
-        return library_variants(OPS if source == "library" else [source], target)
+        return library_variants(ops if source == "library" else [source], target)
     if not Path(source).is_file():
-        raise LaunchError(f"{source!r} is neither a script, library, nor one of {', '.join(OPS)}")
+        raise LaunchError(f"{source!r} is neither a script, library, nor one of {', '.join(ops)}")
     if not hasattr(torch, "npu"):  # or else torch_npu has provided the real device
         standin.install()
     sys.argv = argv

@@ -8,22 +8,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch._inductor.codegen import wrapper
-from torch._inductor.codegen.custom_extern_kernel_codegen import (
-    CUSTOM_EXTERN_KERNEL_CODEGEN,
-    CustomCodegen,
-)
-from torch._inductor.virtualized import V
 from torch.autograd import profiler
 
-from pypto_ops.registry.library import REPLAYED
+from pypto_ops._torch.compiler import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen, V, wrapper
+from pypto_ops.registry.calls import entry_point
+from pypto_ops.registry.op import OPS
 
 
 def call_site(name: str) -> Callable[..., Any]:
     """Called by generated code as it is imported, once for each use of an op."""
-    op, direct = getattr(torch.ops.pypto, name).default, REPLAYED[name].entry()
-    defaults = [(argument.name, argument.default_value) for argument in op._schema.arguments]
+    record = OPS[name]
+    op, direct = record.overload, entry_point(record)
+    defaults = list(zip(record.argument_names, record.defaults, strict=True))
 
     def call(*args: Any, **named: Any) -> Any:
         if named:
@@ -46,5 +42,6 @@ def register(is_our_compile: Callable[[], bool]) -> None:
             code.header.writeline(f"{site} = call_site({name!r})")
         write_line(wrapper.ExternKernelAllocLine(code, node))
 
-    for name in REPLAYED:
-        CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.pypto.{name}.default"] = CustomCodegen(write_call)
+    for op in OPS.values():
+        if op.plan:
+            CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op.overload}"] = CustomCodegen(write_call)

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from pypto_ops.generate.spec import FLOAT_NAMES
 from pypto_ops.inductor.graph.calls import is_plain, name_of
 from pypto_ops.inductor.graph.nodes import value_of
-from pypto_ops.planning.gemm_tiles import MAX_TILE
+from pypto_ops.planning.policy.base import MAX_GEMM_TILE
 from pypto_ops.runtime.selection import target_for
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 from pypto_ops.targets.host.frozen import PackedWeight, Packer
@@ -105,12 +105,12 @@ def _form(rows: float, weight: torch.Tensor, is_transposed: bool) -> _Form | Non
     is_small = weight.dtype is torch.float32 and min(rows, *weight.shape) < _AMX_FP32_SIZE
     if is_small or not uses_amx(FROM_TORCH[weight.dtype]):
         return _Form(is_transposed, for_amx=False)
-    if weight.size(int(is_transposed)) <= min(rows, MAX_TILE):
+    if weight.size(int(is_transposed)) <= min(rows, MAX_GEMM_TILE):
         return None  # `amx::multiply` reads strips only if K exceeds a tile's rows
     if weight.is_contiguous() == is_transposed:
         gains = weight.dtype is not torch.bfloat16  # which AMX reads in place from [N, K]
     else:
-        gains = rows <= MAX_TILE  # or else tiles share what they pack from [K, N]
+        gains = rows <= MAX_GEMM_TILE  # or else tiles share what they pack from [K, N]
     return _Form(is_transposed, for_amx=True) if gains else None
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 from torch import SymFloat, SymInt, Tensor
 from torch.fx import Graph, GraphModule, map_arg
 
-from pypto_ops._torch import tree_leaves, unset_fake_temporarily
+from pypto_ops._torch import tree_leaves
 from pypto_ops._torch.compiler import CustomGraphPass, compile_fx, inductor_config
 from pypto_ops.inductor import direct_calls
 from pypto_ops.inductor.corrections import copies, indexing, workarounds
@@ -20,8 +22,9 @@ from pypto_ops.inductor.fusion.fuse import fuse_graph
 from pypto_ops.inductor.graph.nodes import value_of
 from pypto_ops.inductor.patterns.claims import claim_after_autograd
 from pypto_ops.inductor.report import Explanation
-from pypto_ops.registry.library import IMPLEMENTATIONS
-from pypto_ops.runtime.kernel import building_ahead
+from pypto_ops.registry.calls import make_plan
+from pypto_ops.registry.op import OPS
+from pypto_ops.runtime.selection import target_for
 from pypto_ops.targets.cache import cache_key
 from pypto_ops.targets.host.toolchain import available_instruction_sets
 
@@ -97,12 +100,16 @@ def _fuse(graph: Graph, report: Explanation | None) -> None:
 
 def _start_building(graph: Graph) -> None:
     """Our kernels compile while Inductor does, if their sizes are known."""
-    with building_ahead(), unset_fake_temporarily():
-        for node in graph.nodes:
-            if (run := IMPLEMENTATIONS.get(node.target)) and not node.kwargs:
-                args: Any = map_arg(node.args, value_of)
-                if all(map(_is_fixed_on_cpu, tree_leaves(args))):
-                    run(*args)
+    ops = {op.overload: op for op in OPS.values() if op.plan}
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    for node in graph.nodes:
+        if node.target in ops and not node.kwargs:
+            args: Any = map_arg(node.args, value_of)
+            if all(map(_is_fixed_on_cpu, tree_leaves(args))):
+                plan = make_plan(ops[node.target], args, target_for("cpu"))
+                for launcher, values in plan.launches:
+                    launcher.start_building(pool, plan.target, values)
+    pool.shutdown(wait=False)
 
 
 def _is_fixed_on_cpu(value: Any) -> bool:

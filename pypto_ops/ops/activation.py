@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.kernels.common import activations
 from pypto_ops.kernels.pointwise.activation_backward import activation_backward as kernel
-from pypto_ops.planning.elementwise import plan_elementwise
-from pypto_ops.registry import library
+from pypto_ops.planning.elementwise import elementwise_parts
+from pypto_ops.registry import checks, sharding
+from pypto_ops.registry.define import define
+from pypto_ops.registry.op import Op
+from pypto_ops.runtime.plan import Plan
 
 _CODES = {
     "none": activations.NONE,
@@ -26,21 +28,22 @@ def activation_code(name: str) -> int:
     return _CODES[name]
 
 
-def _allocate(grad: Tensor, x: Tensor, activation: str) -> Tensor:
-    library.require_one_float_dtype("_activation_backward", grad=grad, x=x)
-    return torch.empty_like(x)
+def _outputs(grad: Tensor, x: Tensor, activation: str) -> Tensor:
+    checks.require_one_float_dtype("_activation_backward", grad=grad, x=x)
+    return checks.empty_like(x, x.dtype, x.device)
 
 
-def _run(grad: Tensor, x: Tensor, activation: str) -> Tensor:
-    out = _allocate(grad, x, activation)
-    for launch in plan_elementwise([x, grad], [out]):
-        key = launch.key | {"Activation": activation_code(activation)}
-        kernel[None, launch.block_dim, key, library.kernel_dtypes(out=out)](
-            *launch.inputs, *launch.outputs, launch.tiling
-        )
-    return out
+def _plan(plan: Plan, out: Tensor, grad: Tensor, x: Tensor, activation: str) -> None:
+    for part in elementwise_parts(plan, [x, grad], [out]):
+        key = part.key | {"Activation": activation_code(activation)}
+        plan.launch(kernel, part.block_dim, key, *part.inputs, *part.outputs, part.tiling)
 
 
-library.define(
-    "_activation_backward(Tensor grad, Tensor x, str activation) -> Tensor", _run, _allocate
+define(
+    Op(
+        "_activation_backward(Tensor grad, Tensor x, str activation) -> Tensor",
+        _outputs,
+        _plan,
+        sharding=sharding.elementwise,
+    )
 )

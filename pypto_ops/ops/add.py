@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import torch
@@ -9,23 +11,27 @@ from torch import Tensor
 
 from pypto_ops.errors import LaunchTypeError
 from pypto_ops.kernels.pointwise.add import add as kernel
-from pypto_ops.planning.elementwise import plan_elementwise
-from pypto_ops.registry import batching, library
+from pypto_ops.planning.elementwise import elementwise_parts
+from pypto_ops.registry import batching, checks, sharding
+from pypto_ops.registry.define import define
 from pypto_ops.registry.gradients import scaled, sum_to_shape
+from pypto_ops.registry.op import Op
+from pypto_ops.registry.samples import FLOATS, WIDTHS, Operand
+from pypto_ops.runtime.plan import Plan
 
 
-def _allocate(x: Tensor, y: Tensor, alpha: float = 1) -> Tensor:
+def add_outputs(x: Tensor, y: Tensor, alpha: float) -> Tensor:
     dtype = x.dtype if x.dtype is y.dtype else torch.result_type(x, y)
-    if dtype not in library.FLOAT_DTYPES or isinstance(alpha, complex):
+    if dtype not in checks.FLOAT_DTYPES or isinstance(alpha, complex):
         raise LaunchTypeError(
             f"pypto.add gives fp32, bf16 or fp16, but "
             f"x is {x.dtype}, y is {y.dtype} and alpha is {alpha}"
         )
-    shape = library.broadcast_shapes("add", x.shape, y.shape)
+    shape = checks.broadcast_shapes("add", x.shape, y.shape)
     # Like torch.add, keep an input's order of axes in memory, such as channels-last.
     for tensor in (x, y):
-        if library.same_shape(tensor.shape, shape):
-            return torch.empty_like(tensor, dtype=dtype, device=_device(x, y))
+        if checks.same_shape(tensor.shape, shape):
+            return checks.empty_like(tensor, dtype, _device(x, y))
     return x.new_empty(shape, dtype=dtype)
 
 
@@ -34,21 +40,11 @@ def _device(x: Tensor, y: Tensor) -> torch.device:
     return y.device if x.dim() == 0 and x.is_cpu else x.device
 
 
-def _as_operand(tensor: Tensor, out: Tensor) -> Tensor:
-    if tensor.dim() == 0 and tensor.is_cpu and not out.is_cpu:
-        tensor = tensor.to(out.device)
-    return tensor if tensor.dtype in library.FLOAT_DTYPES else tensor.to(out.dtype)
-
-
-def _run(x: Tensor, y: Tensor, alpha: float = 1) -> Tensor:
-    out = _allocate(x, y, alpha)
-    x, y = _as_operand(x, out), _as_operand(y, out)
-    dtypes = library.kernel_dtypes(x=x, y=y, out=out)
-    for launch in plan_elementwise([x, y], [out]):
-        kernel[None, launch.block_dim, launch.key | {"Scaled": alpha != 1}, dtypes](
-            *launch.inputs, *launch.outputs, alpha, launch.tiling
-        )
-    return out
+def plan_add(plan: Plan, out: Tensor, x: Tensor, y: Tensor, alpha: float) -> None:
+    terms = [t if t.dtype in checks.FLOAT_DTYPES else plan.contiguous(t, out.dtype) for t in (x, y)]
+    for part in elementwise_parts(plan, terms, [out]):
+        key = part.key | {"Scaled": alpha != 1}
+        plan.launch(kernel, part.block_dim, key, *part.inputs, *part.outputs, alpha, part.tiling)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor, float], output: Tensor) -> None:
@@ -63,11 +59,26 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, grad_y, None
 
 
-library.define(
-    "add(Tensor x, Tensor y, Scalar alpha=1) -> Tensor",
-    _run,
-    _allocate,
-    _save,
-    _backward,
-    vmap=batching.broadcasting("x", "y"),
+def _reference(x: Tensor, y: Tensor, alpha: float) -> Tensor:
+    return torch.add(x, y, alpha=alpha)
+
+
+def _samples() -> Iterator[tuple[Any, ...]]:
+    for x, y, width, alpha in product(FLOATS, FLOATS, WIDTHS, (1, 0.5)):
+        yield Operand((5, width), x), Operand((width,), y), alpha
+
+
+define(
+    Op(
+        "add(Tensor x, Tensor y, Scalar alpha=1) -> Tensor",
+        add_outputs,
+        plan_add,
+        save=_save,
+        backward=_backward,
+        vmap=batching.broadcasting("x", "y"),
+        sharding=sharding.elementwise,
+        reference=_reference,
+        samples=_samples,
+        trained=(2,),
+    )
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -9,34 +10,39 @@ from torch import Tensor
 
 from pypto_ops.kernels.rows.add_rms_norm import CELLS, LINES
 from pypto_ops.kernels.rows.add_rms_norm import add_rms_norm as kernel
-from pypto_ops.ops.norm import check_norm
-from pypto_ops.planning.rows import plan_rows
-from pypto_ops.registry import autocast, batching, library
+from pypto_ops.ops.norm import check_norm, norm_samples, rms_reference
+from pypto_ops.planning import strides
+from pypto_ops.planning.rows import row_parts
+from pypto_ops.registry import autocast, batching, checks, sharding
+from pypto_ops.registry.define import define
 from pypto_ops.registry.gradients import needed, sum_to_shape
+from pypto_ops.registry.op import Op
+from pypto_ops.runtime.plan import Plan
 
 
-def _allocate(
-    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
+def _outputs(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
-    library.require_floats("add_rms_norm", x=x, residual=residual)
-    shape = library.broadcast_shapes("add_rms_norm", x.shape, residual.shape)
+    checks.require_floats("add_rms_norm", x=x, residual=residual)
+    shape = checks.broadcast_shapes("add_rms_norm", x.shape, residual.shape)
     total = x.new_empty(shape, dtype=torch.result_type(x, residual))
     check_norm("add_rms_norm", total, weight=weight)
-    return torch.empty_like(total), total
+    return total.new_empty(shape), total
 
 
-def _run(
-    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
-) -> tuple[Tensor, Tensor]:
-    out, total = _allocate(x, residual, weight)
+def _plan(
+    plan: Plan,
+    outputs: tuple[Tensor, Tensor],
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+) -> None:
     key = {"HasWeight": weight is not None}
-    weight = library.dense_or(weight, out)
-    dtypes = library.kernel_dtypes(x=x, residual=residual, weight=weight, out=out)
-    for launch in plan_rows([x, residual], [out, total], CELLS, LINES):
-        kernel[None, launch.block_dim, launch.key | key, dtypes](
-            *launch.inputs, weight, *launch.outputs, eps, launch.tiling
-        )
-    return out, total
+    weight = strides.dense_or(plan, weight, outputs[0])
+    for part in row_parts(plan, [x, residual], outputs, CELLS, LINES):
+        args = *part.inputs, weight, *part.outputs, eps, part.tiling
+        plan.launch(kernel, part.block_dim, part.key | key, *args)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -58,13 +64,26 @@ def _backward(ctx: Any, grad: Tensor, grad_total: Tensor) -> tuple[Tensor | None
     return *grad_terms, grad_weight if needs_weight else None, None
 
 
-library.define(
-    "add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=1e-6) "
-    "-> (Tensor, Tensor)",
-    _run,
-    _allocate,
-    _save,
-    _backward,
-    autocast=autocast.widen("residual"),
-    vmap=batching.broadcasting("x", "residual"),
+def _reference(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return rms_reference(total, weight, eps), total
+
+
+define(
+    Op(
+        "add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=1e-6) "
+        "-> (Tensor, Tensor)",
+        _outputs,
+        _plan,
+        save=_save,
+        backward=_backward,
+        autocast=autocast.widen("residual"),
+        vmap=batching.broadcasting("x", "residual"),
+        sharding=functools.partial(sharding.along, -1, outputs=2),
+        reference=_reference,
+        samples=functools.partial(norm_samples, inputs=2, parameters=1),
+        trained=(3, 2),
+    )
 )

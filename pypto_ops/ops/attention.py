@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
+import torch.nn.functional as F
+from torch import Size, Tensor
 
+from pypto_ops._torch import OpOverload, pytree
 from pypto_ops.errors import LaunchError, LaunchTypeError
 from pypto_ops.kernels.attention.attention import attention as kernel
-from pypto_ops.planning import attention as attention_plan
-from pypto_ops.planning.attention import MAX_HEAD_SIZE
-from pypto_ops.registry import autocast, batching, library
-
-__all__ = ["MAX_HEAD_SIZE"]
+from pypto_ops.planning.attention import (
+    MAX_HEAD_SIZE,
+    attention_part,
+    for_forward,
+    with_heads_as_queries,
+)
+from pypto_ops.registry import autocast, batching, checks
+from pypto_ops.registry.define import define
+from pypto_ops.registry.op import Op
+from pypto_ops.registry.samples import FLOATS, Operand
+from pypto_ops.registry.sharding import Labels, Sharding, broadcast_labels, without
+from pypto_ops.runtime.plan import Plan
 
 
 def check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
-    library.require_one_float_dtype("attention", q=q, k=k, v=v)
+    checks.require_one_float_dtype("attention", q=q, k=k, v=v)
     if not (
         q.dim() == k.dim() == v.dim() == 4
-        and library.same_shape(k.shape[:3], v.shape[:3])
+        and checks.same_shape(k.shape[:3], v.shape[:3])
         and q.size(0) == k.size(0)
         and q.size(3) == k.size(3)
     ):
@@ -48,8 +57,7 @@ def check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
             f"pypto.attention needs a mask that is bool, fp32 or {q.dtype} like q, got {mask.dtype}"
         )
     scores = (*q.shape[:3], k.size(2))
-    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.dim() > 4 or not all(size == 1 or size == full for size, full in pairs):
+    if not checks.expands_to(mask, scores):
         raise LaunchError(
             f"pypto.attention cannot broadcast the mask {list(mask.shape)} to {list(scores)}"
         )
@@ -61,41 +69,44 @@ def empty_heads(like: Tensor, width: int) -> Tensor:
     return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=like.dtype, device=like.device)
 
 
-def _allocate(
+def _outputs(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
     is_causal: bool,
     scale: float | None,
-    nan_if_hidden: bool = False,
+    nan_if_hidden: bool,
 ) -> tuple[Tensor, Tensor]:
     check(q, k, v, mask)
     return empty_heads(q, v.size(3)), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-def _run(
+def _plan(
+    plan: Plan,
+    outputs: tuple[Tensor, Tensor],
     q: Tensor,
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
     is_causal: bool,
     scale: float | None,
-    nan_if_hidden: bool = False,
-) -> tuple[Tensor, Tensor]:
+    nan_if_hidden: bool,
+) -> None:
     """A query that sees no key gives zeros, as in SDPA, or `nan_if_hidden`, as in a softmax."""
-    out, logsumexp = _allocate(q, k, v, mask, is_causal, scale)
+    out, logsumexp = outputs
     if out.numel() == 0 or k.size(2) == 0:
-        return out.zero_(), logsumexp.zero_()
-    plan = attention_plan.plan_attention(q, k, v, mask, out, out, is_causal, scale)
+        plan.fill(out, 0)
+        plan.fill(logsumexp, 0)
+        return
+    part = attention_part(plan, q, k, v, mask, out, out, is_causal, scale)
     if nan_if_hidden:
-        plan = plan.with_tiling(least_total=0.0)
+        part = part.with_tiling(least_total=0.0)
     if q.size(2) == 1:
-        plan = attention_plan.with_heads_as_queries(plan)
-    t = plan.tiling
-    for choice in attention_plan.forward_plans(plan):
-        choice.launch(kernel, t.batches * t.heads * choice.tiles(t.queries), out, logsumexp)
-    return out, logsumexp
+        part = with_heads_as_queries(part)
+    part = for_forward(plan, part)
+    t = part.tiling
+    part.launch(plan, kernel, t.batches * t.heads * part.tiles(t.queries), out, logsumexp)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -128,35 +139,60 @@ def _vmap(op: OpOverload, size: int, args: Sequence[Any], batched: Sequence[bool
     return pytree.tree_map(lambda out: out.unflatten(0, q.shape[:2]), result)
 
 
-def _attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None = None,
-    is_causal: bool = False,
-    scale: float | None = None,
+def forward_sharding(q: Size, k: Size, v: Size, mask: Size | None, *options: Any) -> Sharding:
+    heads: Labels = [-4, -3, None, None]
+    scores = broadcast_labels(mask, q)
+    inputs = [heads, heads, heads, without(-1, without(-2, scores))]
+    # Heads that share their keys must stay on one rank.
+    return Sharding(inputs, [heads, heads[:3]], evenly=-3 if q[1] != k[1] else None)
+
+
+def _attention(*args: Any) -> Tensor:
+    return torch.ops.pypto._attention_forward.default(*args)[0]
+
+
+def _reference(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
 ) -> Tensor:
-    return torch.ops.pypto._attention_forward.default(q, k, v, mask, is_causal, scale)[0]
+    if mask is not None and is_causal:  # SDPA takes only one of the two
+        visible = q.new_ones(q.size(2), k.size(2), dtype=torch.bool).tril()
+        mask = mask & visible if mask.dtype is torch.bool else torch.where(visible, mask, -math.inf)
+    is_causal, shares_heads = is_causal and mask is None, q.size(1) != k.size(1)
+    return F.scaled_dot_product_attention(
+        q, k, v, mask, 0, is_causal, scale=scale, enable_gqa=shares_heads
+    )
 
 
-library.define(
-    "_attention_forward(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale, "
-    "bool nan_if_hidden=False) -> (Tensor out, Tensor logsumexp)",
-    _run,
-    _allocate,
-    _save,
-    _backward,
-    vmap=_vmap,
+def _samples() -> Iterator[tuple[Any, ...]]:
+    for dtype, size in product(FLOATS, (40, 72, 200)):
+        q, kv = Operand((1, 2, 45, size), dtype), Operand((1, 1, 150, size), dtype)
+        yield q, kv, kv, None, True
+        for mask in dict.fromkeys((torch.bool, torch.float32, dtype)):
+            yield q, kv, kv, Operand((45, 150), mask), False
+
+
+define(
+    Op(
+        "_attention_forward(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, "
+        "float? scale, bool nan_if_hidden=False) -> (Tensor out, Tensor logsumexp)",
+        _outputs,
+        _plan,
+        save=_save,
+        backward=_backward,
+        vmap=_vmap,
+        sharding=forward_sharding,
+    )
 )
-
 # The public op is a composite, so that autograd keeps the logsumexp which it does not return.
-_composites = torch.library.Library("pypto", "FRAGMENT")
-_composites.define(
-    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool is_causal=False, "
-    "float? scale=None) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
+define(
+    Op(
+        "attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool is_causal=False, "
+        "float? scale=None) -> Tensor",
+        composite=_attention,
+        autocast=autocast.lower("q", "k", "v", "mask"),
+        vmap=_vmap,
+        reference=_reference,
+        samples=_samples,
+        trained=(4,),
+    )
 )
-_composites.impl("attention", _attention, "CompositeImplicitAutograd")
-_public = torch.ops.pypto.attention.default
-autocast.register(_composites, _public, autocast.lower("q", "k", "v", "mask"))
-batching.register(_composites, _public, _vmap)

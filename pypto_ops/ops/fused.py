@@ -11,21 +11,24 @@ import itertools
 import linecache
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import infer_size
 
+from pypto_ops._torch import infer_size
 from pypto_ops.errors import LaunchError
 from pypto_ops.generate import terms
 from pypto_ops.generate.spec import DTYPE_NAMES, DTYPES, Spec
 from pypto_ops.generate.writer import kernel_name, stride_count, write_module
-from pypto_ops.planning.elementwise import ElementwiseLaunch, plan_elementwise
-from pypto_ops.planning.gemm import GemmLaunch, plan_gemm
-from pypto_ops.registry import library
+from pypto_ops.planning.elementwise import elementwise_parts
+from pypto_ops.planning.gemm import gemm_parts
+from pypto_ops.registry import checks
+from pypto_ops.registry.define import define
+from pypto_ops.registry.op import Op
+from pypto_ops.runtime.plan import Plan
 from pypto_ops.targets.cache import cache_key
 
 Shape = tuple[int, ...]
@@ -64,12 +67,12 @@ def _frames(args: Sequence[Tensor], sizes: Sequence[int], spec: Spec) -> list[Sh
         raise LaunchError(f"this kernel takes {sum(spec.ranks)} sizes, got {len(sizes)}")
     if spec.product:
         a, b = args[:2]
-        if a.dim() < 2 or not library.same_shape((*a.shape[:-2], a.size(-1)), b.shape[:-1]):
+        if a.dim() < 2 or not checks.same_shape((*a.shape[:-2], a.size(-1)), b.shape[:-1]):
             raise LaunchError(f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
         own = (*a.shape[:-1], b.size(-1))
     else:
         shapes = (x.shape for x, known in zip(args, spec.inputs, strict=True) if known.frame == 0)
-        own = tuple(library.broadcast_shapes("fused", *shapes))
+        own = tuple(checks.broadcast_shapes("fused", *shapes))
     if spec.order and len(spec.order) != len(own):
         raise LaunchError(f"this kernel's outputs have {len(spec.order)} axes, got {list(own)}")
     rest = iter(sizes)
@@ -80,7 +83,7 @@ def _frames(args: Sequence[Tensor], sizes: Sequence[int], spec: Spec) -> list[Sh
     return [own, *views]
 
 
-def _allocate(args: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:
+def _outputs(args: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:
     spec = _parse(text)
     frames = _frames(args, sizes, spec)
     return [
@@ -94,11 +97,10 @@ def _allocate(args: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[T
     ]
 
 
-def plan(
-    args: Sequence[Tensor], sizes: Sequence[int], text: str, outputs: Sequence[Tensor]
-) -> Iterator[tuple[GemmLaunch | ElementwiseLaunch, Any]]:
-    """The launches of a call, each with its TilingData."""
-    spec, (_, tiling_class, constants) = _parse(text), _prepare(text)
+def _plan(
+    plan: Plan, outputs: Sequence[Tensor], args: Sequence[Tensor], sizes: Sequence[int], text: str
+) -> None:
+    spec, (kernel, tiling_class, constants) = _parse(text), _prepare(text)
     if outputs[0].numel() == 0:
         return
     frames = _frames(args, sizes, spec)
@@ -110,17 +112,17 @@ def plan(
     # Work in the shape that leaves the fewest inputs to be copied.
     usable = [x for x in frames if not spec.product or _keeps_product(frames[0], x)]
     shape = max(usable, key=lambda frame: sum(_has_view(x, frame) for x in inputs))
-    inputs, outputs = [x.reshape(shape) for x in inputs], [y.view(shape) for y in outputs]
-    launches: Iterator[GemmLaunch | ElementwiseLaunch]
+    inputs, outputs = [plan.reshape(x, shape) for x in inputs], [y.view(shape) for y in outputs]
     if spec.product:
-        a, b = args[0].reshape(*shape[:-1], args[0].size(-1)), args[1]
-        b = b if b.dim() == 2 else b.reshape(*shape[:-2], *b.shape[-2:])
-        launches = plan_gemm(a, b, inputs, outputs, vector_ops=spec.vector_ops)
+        a, b = plan.reshape(args[0], (*shape[:-1], args[0].size(-1))), args[1]
+        b = b if b.dim() == 2 else plan.reshape(b, (*shape[:-2], *b.shape[-2:]))
+        parts = gemm_parts(plan, a, b, inputs, outputs, vector_ops=spec.vector_ops)
     else:
-        launches = plan_elementwise(inputs, outputs)
-    for launch in launches:
-        *fields, steps = vars(launch.tiling).values()
-        yield launch, tiling_class(*fields, steps[: stride_count(spec)], *constants)
+        parts = elementwise_parts(plan, inputs, outputs)
+    for part in parts:
+        *fields, steps = vars(part.tiling).values()
+        tiling = tiling_class(*fields, steps[: stride_count(spec)], *constants)
+        plan.launch(kernel, part.block_dim, part.key, *part.inputs, *part.outputs, tiling)
 
 
 def _broadcast(tensor: Tensor, shape: Shape) -> Tensor:
@@ -141,20 +143,9 @@ def _keeps_product(own: Shape, view: Shape) -> bool:
 def _has_view(tensor: Tensor, shape: Shape) -> bool:
     try:
         tensor.view(shape)
-    except (RuntimeError, ValueError):  # the second is a fake tensor's
+    except RuntimeError:
         return False
     return True
 
 
-def _run(args: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:
-    outputs = _allocate(args, sizes, text)
-    spec, kernel = _parse(text), _prepare(text)[0]
-    for launch, tiling in plan(args, sizes, text, outputs):
-        key = launch.key
-        if isinstance(launch, GemmLaunch) and not spec.is_bare_product:
-            key = launch.epilogue_key
-        kernel[None, launch.block_dim, key](*launch.inputs, *launch.outputs, tiling)
-    return outputs
-
-
-library.define("fused(Tensor[] args, SymInt[] sizes, str spec) -> Tensor[]", _run, _allocate)
+define(Op("fused(Tensor[] args, SymInt[] sizes, str spec) -> Tensor[]", _outputs, _plan))

@@ -2,91 +2,104 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Size, Tensor
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.kernels.products.linear import linear as kernel
 from pypto_ops.ops.activation import activation_code
-from pypto_ops.ops.matmul import multiply_into
-from pypto_ops.planning.gemm import plan_gemm
-from pypto_ops.registry import autocast, batching, library
+from pypto_ops.ops.add import add_outputs, plan_add
+from pypto_ops.ops.matmul import plan_matmul
+from pypto_ops.planning.gemm import gemm_parts
+from pypto_ops.registry import autocast, batching, checks
+from pypto_ops.registry.define import define
 from pypto_ops.registry.gradients import as_matrix, needed, sum_to_shape
+from pypto_ops.registry.op import Op
+from pypto_ops.registry.samples import BOTH, FLOATS, WIDTHS, Operand
+from pypto_ops.registry.sharding import Sharding, axis_labels, broadcast_labels
+from pypto_ops.runtime.plan import Plan
 
 # The length of the epilogue, with the cast that ends it.
 _VECTOR_OPS = {"none": 1, "relu": 2, "gelu": 24, "gelu_tanh": 9, "silu": 5}
+_REFERENCE_ACTIVATIONS: dict[str, Any] = {
+    "none": lambda x: x,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
 
 
 def _product_shape(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> torch.Size:
     activation_code(activation)
-    library.require_one_float_dtype("linear", x=x, weight=weight, bias=bias)
+    checks.require_one_float_dtype("linear", x=x, weight=weight, bias=bias)
     if x.dim() == 0 or weight.dim() != 2 or x.size(-1) != weight.size(1):
         raise LaunchError(
             "pypto.linear needs x as [..., K] and weight as [N, K], "
             f"got {list(x.shape)} and {list(weight.shape)}"
         )
     shape = torch.Size((*x.shape[:-1], weight.size(0)))
-    if bias is not None and not _expands_to(bias, shape):
+    if bias is not None and not checks.expands_to(bias, shape):
         raise LaunchError(f"pypto.linear cannot broadcast bias {list(bias.shape)} to {list(shape)}")
     return shape
 
 
-def _expands_to(tensor: Tensor, shape: torch.Size) -> bool:
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    return tensor.dim() <= len(shape) and all(size == 1 or size == full for size, full in pairs)
-
-
 def _is_fusible(residual: Tensor, x: Tensor, shape: torch.Size) -> bool:
     """Otherwise the residual changes the result's shape or dtype, and `add` sees to that."""
-    return (
-        residual.dtype is x.dtype and residual.device == x.device and _expands_to(residual, shape)
-    )
+    return residual.dtype is x.dtype and checks.expands_to(residual, shape)
 
 
-def _allocate(
+def _outputs(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str = "none",
-    residual: Tensor | None = None,
+    bias: Tensor | None,
+    activation: str,
+    residual: Tensor | None,
 ) -> Tensor:
     out = x.new_empty(_product_shape(x, weight, bias, activation))
     if residual is None or _is_fusible(residual, x, out.shape):
         return out
-    return torch.ops.pypto.add(out, residual)
+    return add_outputs(out, residual, 1)
 
 
-def _run(
+def _plan(
+    plan: Plan,
+    out: Tensor,
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str = "none",
-    residual: Tensor | None = None,
-) -> Tensor:
-    shape = _product_shape(x, weight, bias, activation)
+    bias: Tensor | None,
+    activation: str,
+    residual: Tensor | None,
+) -> None:
+    shape = Size((*x.shape[:-1], weight.size(0)))
     if residual is not None and not _is_fusible(residual, x, shape):
-        return torch.ops.pypto.add(_run(x, weight, bias, activation), residual)
-    out = x.new_empty(shape)
-    result, rows = (out, x) if x.dim() > 1 else (out[None], x[None])
+        _plan(plan, term := plan.empty(shape, x.dtype), x, weight, bias, activation, None)
+        plan_add(plan, out, term, residual, 1)
+        return
     if bias is None and residual is None and activation == "none":
-        multiply_into(result, rows, weight.t())
-        return out
+        plan_matmul(plan, out, x, weight.t())
+        return
 
+    if x.dim() == 1:
+        out, x = out[None], x[None]
     key = {
         "HasBias": bias is not None,
         "HasResidual": residual is not None,
         "Activation": activation_code(activation),
     }
-    # The kernel does not touch an absent input, so anything can stand in for it.
-    extras = [result if extra is None else extra for extra in (bias, residual)]
+    # The kernel does not touch an absent input, so any tensor can take its place.
+    extras = [out if extra is None else extra for extra in (bias, residual)]
     vector_ops = _VECTOR_OPS[activation] + 2 * sum(x is not None for x in (bias, residual))
-    for launch in plan_gemm(rows, weight.t(), extras, [result], vector_ops=vector_ops):
-        kernel[None, launch.block_dim, launch.epilogue_key | key, library.kernel_dtypes(a=x)](
-            *launch.inputs, *launch.outputs, launch.tiling
+    for part in gemm_parts(plan, x, weight.t(), extras, [out], vector_ops=vector_ops):
+        plan.launch(
+            kernel, part.block_dim, part.key | key, *part.inputs, *part.outputs, part.tiling
         )
-    return out
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -113,13 +126,54 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, grad_weight, grad_bias, None, grad_residual
 
 
-library.define(
-    'linear(Tensor x, Tensor weight, Tensor? bias=None, str activation="none", '
-    "Tensor? residual=None) -> Tensor",
-    _run,
-    _allocate,
-    _save,
-    _backward,
-    autocast=autocast.lower("x", "weight", "bias"),
-    vmap=batching.broadcasting("x", "residual"),
+def _sharding(
+    x: Size, weight: Size, bias: Size | None, activation: str, residual: Size | None
+) -> Sharding:
+    shape = Size((*x[:-1], weight[0]))
+    *batch, n = broadcast_labels(shape, residual) or []
+    k = "k" if activation == "none" else None
+    inputs = [
+        [*batch, k],
+        [n, k],
+        *(broadcast_labels(y, shape, residual) for y in (bias, residual)),
+    ]
+    return Sharding(inputs, [axis_labels(max(len(x), len(residual or ())))], addends=(2, 3))
+
+
+def _reference(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, residual: Tensor | None
+) -> Tensor:
+    if bias is None or bias.shape == weight.shape[:1]:
+        out = F.linear(x, weight, bias)
+    else:
+        out = F.linear(x, weight) + bias
+    out = _REFERENCE_ACTIVATIONS[activation](out)
+    return out if residual is None else out + residual
+
+
+def _samples() -> Iterator[tuple[Any, ...]]:
+    for dtype, activation in product(FLOATS, _REFERENCE_ACTIVATIONS):
+        biases, residuals = ((None, Operand(shape, dtype)) for shape in ((70,), (45, 70)))
+        for x, w, bias, residual in product(BOTH, BOTH, biases, residuals):
+            operands = Operand((45, 50), dtype, x), Operand((70, 50), dtype, w)
+            yield *operands, bias, activation, residual
+        for width in WIDTHS:
+            yield Operand((5, 20), dtype), Operand((width, 20), dtype), None, activation
+
+
+define(
+    Op(
+        'linear(Tensor x, Tensor weight, Tensor? bias=None, str activation="none", '
+        "Tensor? residual=None) -> Tensor",
+        _outputs,
+        _plan,
+        save=_save,
+        backward=_backward,
+        autocast=autocast.lower("x", "weight", "bias"),
+        vmap=batching.broadcasting("x", "residual"),
+        sharding=_sharding,
+        reference=_reference,
+        samples=_samples,
+        trained=(5, 0),
+    )
 )

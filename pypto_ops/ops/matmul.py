@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.kernels.products.matmul import matmul as kernel
-from pypto_ops.planning.gemm import plan_gemm
-from pypto_ops.registry import autocast, batching, library
+from pypto_ops.planning.gemm import gemm_parts
+from pypto_ops.registry import autocast, batching, checks
+from pypto_ops.registry.define import define
 from pypto_ops.registry.gradients import as_matrix, sum_to_shape
+from pypto_ops.registry.op import Op
+from pypto_ops.registry.samples import BOTH, FLOATS, Operand
+from pypto_ops.registry.sharding import Labels, Sharding, axis_labels, broadcast_labels
+from pypto_ops.runtime.plan import Plan
 
 
-def multiply_into(out: Tensor, a: Tensor, b: Tensor) -> None:
-    for launch in plan_gemm(a, b, [], [out]):
-        kernel[None, launch.block_dim, launch.key, library.kernel_dtypes(a=a)](
-            *launch.inputs, *launch.outputs, launch.tiling
-        )
-
-
-def _allocate(a: Tensor, b: Tensor) -> Tensor:
-    library.require_one_float_dtype("matmul", a=a, b=b)
+def _outputs(a: Tensor, b: Tensor) -> Tensor:
+    checks.require_one_float_dtype("matmul", a=a, b=b)
     if a.dim() == 0 or b.dim() == 0 or a.size(-1) != b.size(-min(b.dim(), 2)):
         raise LaunchError(
             f"pypto.matmul cannot multiply shapes {list(a.shape)} and {list(b.shape)}"
         )
-    batch = library.broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
+    batch = checks.broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
     columns = b.shape[-1:] if b.dim() > 1 else ()
     return a.new_empty((*batch, *a.shape[-2:-1], *columns))
 
@@ -42,10 +41,10 @@ def _as_matrices(out: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Ten
     return out, a, b
 
 
-def _run(a: Tensor, b: Tensor) -> Tensor:
-    out = _allocate(a, b)
-    multiply_into(*_as_matrices(out, a, b))
-    return out
+def plan_matmul(plan: Plan, out: Tensor, a: Tensor, b: Tensor) -> None:
+    out, a, b = _as_matrices(out, a, b)
+    for part in gemm_parts(plan, a, b, [], [out]):
+        plan.launch(kernel, part.block_dim, part.key, *part.inputs, *part.outputs, part.tiling)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
@@ -78,12 +77,31 @@ def _vmap(op: Any, size: int, args: Sequence[Tensor], batched: Sequence[bool]) -
     return out.squeeze([axis for axis, rank in ((-2, rank_a), (-1, rank_b)) if rank == 1])
 
 
-library.define(
-    "matmul(Tensor a, Tensor b) -> Tensor",
-    _run,
-    _allocate,
-    _save,
-    _backward,
-    autocast=autocast.lower("a", "b"),
-    vmap=_vmap,
+def _sharding(a: Size, b: Size) -> Sharding:
+    rows: Labels = ["m"] if len(a) > 1 else []
+    cols: Labels = ["n"] if len(b) > 1 else []
+    batch_a, batch_b = (broadcast_labels(x[:-2], a[:-2], b[:-2]) or [] for x in (a, b))
+    batch = axis_labels(max(len(batch_a), len(batch_b)))
+    return Sharding([[*batch_a, *rows, "k"], [*batch_b, "k", *cols]], [[*batch, *rows, *cols]])
+
+
+def _samples() -> Iterator[tuple[Any, ...]]:
+    for dtype, a, b in product(FLOATS, BOTH, BOTH):
+        yield Operand((2, 45, 300), dtype, a), Operand((2, 300, 70), dtype, b)
+
+
+define(
+    Op(
+        "matmul(Tensor a, Tensor b) -> Tensor",
+        _outputs,
+        plan_matmul,
+        save=_save,
+        backward=_backward,
+        autocast=autocast.lower("a", "b"),
+        vmap=_vmap,
+        sharding=_sharding,
+        reference=torch.matmul,
+        samples=_samples,
+        trained=(2,),
+    )
 )

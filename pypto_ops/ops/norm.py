@@ -2,69 +2,73 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.kernels.rows import norm, norm_backward
 from pypto_ops.kernels.tiling import rowwise
-from pypto_ops.ops.sum_rows import sum_rows_into
-from pypto_ops.planning.rows import plan_rows
-from pypto_ops.registry import autocast, batching, library
-from pypto_ops.registry.gradients import as_matrix, needed, sum_to_shape
-from pypto_ops.runtime.replay import fp32_scratch
+from pypto_ops.ops.sum_rows import plan_sum_rows
+from pypto_ops.planning import strides
+from pypto_ops.planning.rows import row_parts
+from pypto_ops.registry import autocast, batching, checks, sharding
+from pypto_ops.registry.define import define
+from pypto_ops.registry.gradients import needed, sum_to_shape
+from pypto_ops.registry.op import Op
+from pypto_ops.registry.samples import WIDTHS, WITH_PARAMETERS, Operand
+from pypto_ops.registry.sharding import Sharding
+from pypto_ops.runtime.plan import Plan
 
 
 def check_norm(op: str, x: Tensor, **vectors: Tensor | None) -> None:
-    library.require_floats(op, x=x, **vectors)
+    checks.require_floats(op, x=x, **vectors)
     if x.dim() == 0:
         raise LaunchError(f"pypto.{op} needs an axis to normalize, but x has none")
     for name, vector in vectors.items():
-        if vector is not None and not library.same_shape(vector.shape, x.shape[-1:]):
+        if vector is not None and not checks.same_shape(vector.shape, x.shape[-1:]):
             raise LaunchError(
                 f"pypto.{op} needs {name} as [{x.size(-1)}], the last axis of x, "
                 f"got {list(vector.shape)}"
             )
 
 
-def _normalize(
-    out: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centered: bool
-) -> Tensor:
-    key = {"Centered": centered, "HasWeight": weight is not None, "HasBias": bias is not None}
-    weight, bias = library.dense_or(weight, out), library.dense_or(bias, out)
-    dtypes = library.kernel_dtypes(x=x, weight=weight, bias=bias)
-    for launch in plan_rows([x], [out], norm.CELLS, norm.LINES):
-        norm.norm[None, launch.block_dim, launch.key | key, dtypes](
-            *launch.inputs, weight, bias, *launch.outputs, eps, launch.tiling
-        )
-    return out
-
-
-def _allocate_layer(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
-) -> Tensor:
+def _layer_outputs(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     check_norm("layer_norm", x, weight=weight, bias=bias)
     return x.new_empty(x.shape)
 
 
-def _run_layer(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
-) -> Tensor:
-    return _normalize(_allocate_layer(x, weight, bias), x, weight, bias, eps, centered=True)
-
-
-def _allocate_rms(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+def _rms_outputs(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     check_norm("rms_norm", x, weight=weight)
     return x.new_empty(x.shape)
 
 
-def _run_rms(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
-    return _normalize(_allocate_rms(x, weight), x, weight, None, eps, centered=False)
+def _plan_layer(
+    plan: Plan,
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool = True,
+) -> None:
+    key = {"Centered": centered, "HasWeight": weight is not None, "HasBias": bias is not None}
+    weight, bias = (strides.dense_or(plan, vector, out) for vector in (weight, bias))
+    for part in row_parts(plan, [x], [out], norm.CELLS, norm.LINES):
+        args = *part.inputs, weight, bias, *part.outputs, eps, part.tiling
+        plan.launch(norm.norm, part.block_dim, part.key | key, *args)
 
 
-def _allocate_backward(
+def _plan_rms(plan: Plan, out: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> None:
+    _plan_layer(plan, out, x, weight, None, eps, centered=False)
+
+
+def _backward_outputs(
     grad: Tensor,
     x: Tensor,
     extra: Tensor | None,
@@ -74,13 +78,15 @@ def _allocate_backward(
     for_weight: bool,
 ) -> tuple[Tensor, Tensor]:
     """The gradient of x, plus `extra`, and that of the weight, which is empty unless asked for."""
-    library.require_one_float_dtype("_norm_backward", grad=grad, x=x, extra=extra)
+    checks.require_one_float_dtype("_norm_backward", grad=grad, x=x, extra=extra)
     check_norm("_norm_backward", x, weight=weight)
     like = x if weight is None else weight
     return x.new_empty(x.shape), like.new_empty(x.size(-1) if for_weight else 0)
 
 
-def _run_backward(
+def _plan_backward(
+    plan: Plan,
+    outputs: tuple[Tensor, Tensor],
     grad: Tensor,
     x: Tensor,
     extra: Tensor | None,
@@ -88,27 +94,27 @@ def _run_backward(
     eps: float,
     centered: bool,
     for_weight: bool,
-) -> tuple[Tensor, Tensor]:
-    out, grad_weight = _allocate_backward(grad, x, extra, weight, eps, centered, for_weight)
+) -> None:
+    out, grad_weight = outputs
     if out.numel() == 0:
-        return out, grad_weight.zero_()
+        plan.fill(grad_weight, 0)
+        return
     key = {"Centered": centered, "HasWeight": weight is not None}
     key |= {"HasExtra": extra is not None, "HasParts": for_weight}
-    weight = library.dense_or(weight, out)
-    inputs = [as_matrix(t.expand(x.shape)) for t in (grad, x, out if extra is None else extra)]
+    weight, matrix = strides.dense_or(plan, weight, out), (-1, x.size(-1))
+    inputs = [
+        plan.reshape(t.expand(x.shape), matrix) for t in (grad, x, out if extra is None else extra)
+    ]
     # A band's rows are added up in turn, which is accurate only if they are few.
-    (launch,) = plan_rows(
-        inputs, [as_matrix(out)], norm_backward.CELLS, norm_backward.LINES, max_height=16
+    (part,) = row_parts(
+        plan, inputs, [out.view(matrix)], norm_backward.CELLS, norm_backward.LINES, max_height=16
     )
-    bands = rowwise.count_bands(launch.tiling) if for_weight else 0
-    parts = fp32_scratch(x, bands, x.size(-1))
-    dtypes = library.kernel_dtypes(x=x, weight=weight)
-    norm_backward.norm_backward[None, launch.block_dim, launch.key | key, dtypes](
-        *launch.inputs, weight, out, parts, eps, launch.tiling
-    )
+    bands = rowwise.count_bands(part.tiling) if for_weight else 0
+    sums = plan.empty((bands, x.size(-1)), torch.float32)
+    args = *part.inputs, weight, out, sums, eps, part.tiling
+    plan.launch(norm_backward.norm_backward, part.block_dim, part.key | key, *args)
     if for_weight:
-        sum_rows_into(grad_weight, parts)
-    return out, grad_weight
+        plan_sum_rows(plan, grad_weight, sums)
 
 
 def _save_layer(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -141,27 +147,70 @@ def _backward_rms(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, grad_weight if needs_weight else None, None
 
 
-library.define(
-    "layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-5) -> Tensor",
-    _run_layer,
-    _allocate_layer,
-    _save_layer,
-    _backward_layer,
-    autocast=autocast.widen("x"),
-    vmap=batching.broadcasting("x"),
+def _backward_sharding(*args: Any) -> Sharding:
+    rows, for_weight = sharding.rows(*args), args[-1]
+    return Sharding(rows.inputs, [*rows.outputs, [None] if for_weight else None])
+
+
+def _widened(x: Tensor, *vectors: Tensor | None) -> list[Any]:
+    """PyTorch's norms do not take every mixture of dtypes."""
+    if all(vector is None or vector.dtype is x.dtype for vector in vectors):
+        return [x, *vectors]
+    return [None if t is None else t.float() for t in (x, *vectors)]
+
+
+def _layer_reference(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    wide, weight, bias = _widened(x, weight, bias)
+    return F.layer_norm(wide, x.shape[-1:], weight, bias, eps).to(x.dtype)
+
+
+def rms_reference(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    wide, weight = _widened(x, weight)
+    return F.rms_norm(wide, x.shape[-1:], weight, eps).to(x.dtype)
+
+
+def norm_samples(inputs: int, parameters: int) -> Iterator[tuple[Any, ...]]:
+    for (x, p), width in product(WITH_PARAMETERS, WIDTHS):
+        for chosen in product((Operand((width,), p), None), repeat=parameters):
+            yield *[Operand((5, width), x)] * inputs, *chosen
+
+
+define(
+    Op(
+        "layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-5) -> Tensor",
+        _layer_outputs,
+        _plan_layer,
+        save=_save_layer,
+        backward=_backward_layer,
+        autocast=autocast.widen("x"),
+        vmap=batching.broadcasting("x"),
+        sharding=sharding.rows,
+        reference=_layer_reference,
+        samples=functools.partial(norm_samples, inputs=1, parameters=2),
+        trained=(3, 1),
+    )
 )
-library.define(
-    "rms_norm(Tensor x, Tensor? weight=None, float eps=1e-6) -> Tensor",
-    _run_rms,
-    _allocate_rms,
-    _save_rms,
-    _backward_rms,
-    autocast=autocast.widen("x"),
-    vmap=batching.broadcasting("x"),
+define(
+    Op(
+        "rms_norm(Tensor x, Tensor? weight=None, float eps=1e-6) -> Tensor",
+        _rms_outputs,
+        _plan_rms,
+        save=_save_rms,
+        backward=_backward_rms,
+        autocast=autocast.widen("x"),
+        vmap=batching.broadcasting("x"),
+        sharding=sharding.rows,
+        reference=rms_reference,
+        samples=functools.partial(norm_samples, inputs=1, parameters=1),
+        trained=(2, 1),
+    )
 )
-library.define(
-    "_norm_backward(Tensor grad, Tensor x, Tensor? extra, Tensor? weight, float eps, "
-    "bool centered, bool for_weight) -> (Tensor, Tensor)",
-    _run_backward,
-    _allocate_backward,
+define(
+    Op(
+        "_norm_backward(Tensor grad, Tensor x, Tensor? extra, Tensor? weight, float eps, "
+        "bool centered, bool for_weight) -> (Tensor, Tensor)",
+        _backward_outputs,
+        _plan_backward,
+        sharding=_backward_sharding,
+    )
 )

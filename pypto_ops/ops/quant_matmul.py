@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from pypto_ops.errors import LaunchError, LaunchTypeError
 from pypto_ops.kernels.products.quant_matmul import quant_matmul as kernel
-from pypto_ops.planning.gemm import plan_gemm
-from pypto_ops.registry import library
+from pypto_ops.planning import strides
+from pypto_ops.planning.gemm import gemm_parts
+from pypto_ops.registry import checks
+from pypto_ops.registry.define import define
+from pypto_ops.registry.op import Op
+from pypto_ops.registry.samples import BOTH, WITH_PARAMETERS, Operand
+from pypto_ops.registry.sharding import Labels, Sharding, axis_labels, broadcast_labels, without
+from pypto_ops.runtime.plan import Plan
 
 # Past this, a sum of products of -128 would overflow int32.
 MAX_K = 2**17 - 1
@@ -16,26 +26,26 @@ OPERAND_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def _check_shape(name: str, tensor: Tensor, *shapes: tuple[int, ...]) -> None:
-    if not any(library.same_shape(tensor.shape, shape) for shape in shapes):
+    if not any(checks.same_shape(tensor.shape, shape) for shape in shapes):
         listed = " or ".join(str(list(shape)) for shape in shapes)
         raise LaunchError(f"pypto.quant_matmul needs {name} as {listed}, got {list(tensor.shape)}")
 
 
-def _allocate(
+def _outputs(
     a: Tensor,
     b: Tensor,
     scale_a: Tensor,
     scale_b: Tensor,
-    bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
 ) -> Tensor:
     if a.dtype not in OPERAND_DTYPES or b.dtype is not a.dtype:
         raise LaunchTypeError(
             "pypto.quant_matmul needs both operands in int8, float8_e4m3fn or float8_e5m2, "
             f"but a is {a.dtype} and b is {b.dtype}"
         )
-    library.require_floats("quant_matmul", scale_a=scale_a, scale_b=scale_b, bias=bias)
-    if out_dtype not in (None, *library.FLOAT_DTYPES):
+    checks.require_floats("quant_matmul", scale_a=scale_a, scale_b=scale_b, bias=bias)
+    if out_dtype not in (None, *checks.FLOAT_DTYPES):
         raise LaunchTypeError(f"pypto.quant_matmul gives fp32, bf16 or fp16, not {out_dtype}")
     if a.dim() < 2 or b.dim() != 2 or a.size(-1) != b.size(0):
         raise LaunchError(
@@ -54,30 +64,68 @@ def _allocate(
     return a.new_empty((*rows, n), dtype=out_dtype or torch.float32)
 
 
-def _run(
+def _plan(
+    plan: Plan,
+    out: Tensor,
     a: Tensor,
     b: Tensor,
     scale_a: Tensor,
     scale_b: Tensor,
-    bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> Tensor:
-    out = _allocate(a, b, scale_a, scale_b, bias, out_dtype)
-    per_row = scale_a.float().reshape(() if scale_a.numel() == 1 else (*a.shape[:-1], 1))
-    per_column = scale_b.float().reshape(-1).expand(b.size(1)).contiguous()
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> None:
+    per_row = plan.contiguous(scale_a, torch.float32)
+    per_row = per_row.view(() if scale_a.numel() == 1 else (*a.shape[:-1], 1))
+    per_column = plan.contiguous(plan.reshape(scale_b, (-1,)).expand(b.size(1)), torch.float32)
     key = {"HasBias": bias is not None}
-    bias = library.dense_or(bias, out)
-    dtypes = library.kernel_dtypes(a=a, bias=bias, out=out)
-    for launch in plan_gemm(a, b, [], [out], columns=[per_row], vector_ops=6):
-        kernel[None, launch.block_dim, launch.epilogue_key | key, dtypes](
-            *launch.inputs, per_column, bias, *launch.outputs, launch.tiling
-        )
-    return out
+    bias = strides.dense_or(plan, bias, out)
+    for part in gemm_parts(plan, a, b, [], [out], columns=[per_row], vector_ops=6):
+        args = *part.inputs, per_column, bias, *part.outputs, part.tiling
+        plan.launch(kernel, part.block_dim, part.key | key, *args)
 
 
-library.define(
-    "quant_matmul(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, "
-    "ScalarType? out_dtype=None) -> Tensor",
-    _run,
-    _allocate,
+def _sharding(
+    a: Size, b: Size, scale_a: Size, scale_b: Size, bias: Size | None, out_dtype: Any
+) -> Sharding:
+    rows: Labels = axis_labels(len(a))[:-1]
+    per_row: Labels = [None] * len(scale_a)
+    if scale_a.numel() != 1:
+        per_row[: len(rows)] = rows
+    per_column = [without(-2, broadcast_labels(x, b)) for x in (scale_b, bias)]
+    return Sharding([[*rows, None], [None, -1], per_row, *per_column], [[*rows, -1]])
+
+
+def _reference(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    wide = torch.promote_types(scale_a.dtype, torch.float32)
+    per_row = scale_a.reshape(() if scale_a.numel() == 1 else (*a.shape[:-1], 1))
+    out = a.to(wide) @ b.to(wide) * per_row * scale_b.reshape(-1)
+    out = out if bias is None else out + bias
+    return out if wide is torch.float64 else out.to(out_dtype or wide)
+
+
+def _samples() -> Iterator[tuple[Any, ...]]:
+    scales = Operand((45,), torch.float32), Operand((70,), torch.float32)
+    for dtype, (out, bias), a, b in product(OPERAND_DTYPES, WITH_PARAMETERS, BOTH, BOTH):
+        operands = Operand((45, 300), dtype, a), Operand((300, 70), dtype, b)
+        yield *operands, *scales, None, out
+        yield *operands, *scales, Operand((70,), bias), out
+
+
+define(
+    Op(
+        "quant_matmul(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, "
+        "ScalarType? out_dtype=None) -> Tensor",
+        _outputs,
+        _plan,
+        sharding=_sharding,
+        reference=_reference,
+        samples=_samples,
+    )
 )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import torch
@@ -11,27 +13,30 @@ from torch import Tensor
 from pypto_ops.errors import LaunchError
 from pypto_ops.kernels.rows.rope import CELLS
 from pypto_ops.kernels.rows.rope import rope as kernel
-from pypto_ops.planning.rows import plan_rows
-from pypto_ops.registry import batching, library
+from pypto_ops.planning.rows import row_parts
+from pypto_ops.registry import batching, checks, sharding
+from pypto_ops.registry.define import define
 from pypto_ops.registry.gradients import sum_to_shape
+from pypto_ops.registry.op import Op
+from pypto_ops.registry.samples import WIDTHS, WITH_PARAMETERS, Operand
+from pypto_ops.runtime.plan import Plan
 
 
-def _allocate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    library.require_floats("rope", x=x, cos=cos, sin=sin)
+def _outputs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    checks.require_floats("rope", x=x, cos=cos, sin=sin)
     if x.dim() == 0 or x.size(-1) % 2 != 0:
         raise LaunchError(f"pypto.rope needs an even last axis, but x is {list(x.shape)}")
-    shape = library.broadcast_shapes("rope", x.shape, cos.shape, sin.shape)
+    shape = checks.broadcast_shapes("rope", x.shape, cos.shape, sin.shape)
     dtype = torch.promote_types(torch.result_type(x, cos), torch.result_type(x, sin))
     return x.new_empty(shape, dtype=dtype)
 
 
-def _run(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False) -> Tensor:
-    out = _allocate(x, cos, sin)
-    dtypes = library.kernel_dtypes(x=x, cos=cos, sin=sin, out=out)
-    for launch in plan_rows([x, cos, sin], [out], CELLS, span=x.size(-1) // 2):
-        key = {"Width": launch.key["Width"], "Transposed": transposed}
-        kernel[None, launch.block_dim, key, dtypes](*launch.inputs, *launch.outputs, launch.tiling)
-    return out
+def _plan(
+    plan: Plan, out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False
+) -> None:
+    for part in row_parts(plan, [x, cos, sin], [out], CELLS, span=x.size(-1) // 2):
+        key = {"Width": part.key["Width"], "Transposed": transposed}
+        plan.launch(kernel, part.block_dim, key, *part.inputs, *part.outputs, part.tiling)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> None:
@@ -55,16 +60,35 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, grad_cos, grad_sin
 
 
-library.define(
-    "rope(Tensor x, Tensor cos, Tensor sin) -> Tensor",
-    _run,
-    _allocate,
-    _save,
-    _backward,
-    vmap=batching.broadcasting("x", "cos", "sin"),
+def _reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = x.chunk(2, dim=-1)
+    return x * cos + torch.cat([-high, low], dim=-1) * sin
+
+
+def _samples() -> Iterator[tuple[Any, ...]]:
+    for (x, tables), width in product(WITH_PARAMETERS, WIDTHS[:5]):
+        yield Operand((2, 3, 7, width), x), Operand((7, width), tables), Operand((7, width), tables)
+
+
+define(
+    Op(
+        "rope(Tensor x, Tensor cos, Tensor sin) -> Tensor",
+        _outputs,
+        _plan,
+        save=_save,
+        backward=_backward,
+        vmap=batching.broadcasting("x", "cos", "sin"),
+        sharding=sharding.rows,
+        reference=_reference,
+        samples=_samples,
+        trained=(3,),
+    )
 )
-library.define(
-    "_rope_backward(Tensor grad, Tensor cos, Tensor sin) -> Tensor",
-    functools.partial(_run, transposed=True),
-    _allocate,
+define(
+    Op(
+        "_rope_backward(Tensor grad, Tensor cos, Tensor sin) -> Tensor",
+        _outputs,
+        functools.partial(_plan, transposed=True),
+        sharding=sharding.rows,
+    )
 )

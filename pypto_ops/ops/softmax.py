@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,9 +11,14 @@ from torch import Tensor
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.kernels.rows import softmax as kernels
-from pypto_ops.planning.rows import plan_rows
-from pypto_ops.registry import autocast, batching, library
+from pypto_ops.planning.rows import row_parts
+from pypto_ops.registry import autocast, batching, checks, sharding
+from pypto_ops.registry.define import define
+from pypto_ops.registry.op import Op
+from pypto_ops.registry.samples import FLOATS, WIDTHS, Operand
+from pypto_ops.registry.sharding import Sharding
 from pypto_ops.runtime.kernel import Kernel
+from pypto_ops.runtime.plan import Plan
 
 
 def _axis(dim: int, rank: int) -> int:
@@ -22,39 +28,34 @@ def _axis(dim: int, rank: int) -> int:
     return dim % count
 
 
-def _launch_along(
-    dim: int, kernel: Kernel, cells: int, inputs: Sequence[Tensor], out: Tensor
-) -> Tensor:
+def _plan_along(
+    plan: Plan, dim: int, kernel: Kernel, cells: int, inputs: Sequence[Tensor], out: Tensor
+) -> None:
     *inputs, target = (torch.atleast_1d(x).movedim(dim, -1) for x in (*inputs, out))
-    rows = target if target.is_contiguous() else out.new_empty(target.shape)
-    for launch in plan_rows(inputs, [rows], cells):
-        dtypes = library.kernel_dtypes(out=out)
-        kernel[None, launch.block_dim, launch.key, dtypes](
-            *launch.inputs, *launch.outputs, launch.tiling
-        )
+    rows = target if target.is_contiguous() else plan.empty(target.shape, out.dtype)
+    for part in row_parts(plan, inputs, [rows], cells):
+        plan.launch(kernel, part.block_dim, part.key, *part.inputs, *part.outputs, part.tiling)
     if rows is not target:
-        target.copy_(rows)
-    return out
+        plan.copy(target, rows)
 
 
-def _allocate(x: Tensor, dim: int = -1) -> Tensor:
-    library.require_one_float_dtype("softmax", x=x)
+def _outputs(x: Tensor, dim: int) -> Tensor:
+    checks.require_one_float_dtype("softmax", x=x)
     _axis(dim, x.dim())
     return x.new_empty(x.shape)
 
 
-def _run(x: Tensor, dim: int = -1) -> Tensor:
-    return _launch_along(dim, kernels.softmax, kernels.CELLS, [x], _allocate(x, dim))
+def _plan(plan: Plan, out: Tensor, x: Tensor, dim: int) -> None:
+    _plan_along(plan, dim, kernels.softmax, kernels.CELLS, [x], out)
 
 
-def _allocate_backward(grad: Tensor, y: Tensor, dim: int) -> Tensor:
-    library.require_one_float_dtype("_softmax_backward", grad=grad, y=y)
-    return _allocate(y, dim)
+def _backward_outputs(grad: Tensor, y: Tensor, dim: int) -> Tensor:
+    checks.require_one_float_dtype("_softmax_backward", grad=grad, y=y)
+    return _outputs(y, dim)
 
 
-def _run_backward(grad: Tensor, y: Tensor, dim: int) -> Tensor:
-    out = _allocate_backward(grad, y, dim)
-    return _launch_along(dim, kernels.softmax_backward, kernels.BACKWARD_CELLS, [grad, y], out)
+def _plan_backward(plan: Plan, out: Tensor, grad: Tensor, y: Tensor, dim: int) -> None:
+    _plan_along(plan, dim, kernels.softmax_backward, kernels.BACKWARD_CELLS, [grad, y], out)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
@@ -73,15 +74,36 @@ def _vmap(op: Any, size: int, args: Sequence[Any], batched: Sequence[bool]) -> T
     return op(x, _axis(dim, x.dim() - 1) + 1)
 
 
-library.define(
-    "softmax(Tensor x, int dim=-1) -> Tensor",
-    _run,
-    _allocate,
-    _save,
-    _backward,
-    autocast=autocast.widen("x"),
-    vmap=_vmap,
+def _sharding(*args: Any) -> Sharding:
+    rank, dim = len(args[0]), args[-1]
+    return sharding.along(dim if dim < 0 else dim - rank, *args)
+
+
+def _samples() -> Iterator[tuple[Any, ...]]:
+    for dtype, width in product(FLOATS, WIDTHS):
+        yield Operand((5, width), dtype), -1
+
+
+define(
+    Op(
+        "softmax(Tensor x, int dim=-1) -> Tensor",
+        _outputs,
+        _plan,
+        save=_save,
+        backward=_backward,
+        autocast=autocast.widen("x"),
+        vmap=_vmap,
+        sharding=_sharding,
+        reference=torch.softmax,
+        samples=_samples,
+        trained=(1,),
+    )
 )
-library.define(
-    "_softmax_backward(Tensor grad, Tensor y, int dim) -> Tensor", _run_backward, _allocate_backward
+define(
+    Op(
+        "_softmax_backward(Tensor grad, Tensor y, int dim) -> Tensor",
+        _backward_outputs,
+        _plan_backward,
+        sharding=_sharding,
+    )
 )

@@ -2,46 +2,48 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pypto_ops.kernels.pointwise import swiglu as kernels
-from pypto_ops.planning.elementwise import plan_elementwise
-from pypto_ops.registry import batching, library
+from pypto_ops.planning.elementwise import elementwise_parts
+from pypto_ops.registry import batching, checks, sharding
+from pypto_ops.registry.define import define
 from pypto_ops.registry.gradients import sum_to_shape
+from pypto_ops.registry.op import Op
+from pypto_ops.registry.samples import FLOATS, WIDTHS, Operand
+from pypto_ops.runtime.plan import Plan
 
 
-def _allocate(gate: Tensor, up: Tensor) -> Tensor:
-    library.require_floats("swiglu", gate=gate, up=up)
-    shape = library.broadcast_shapes("swiglu", gate.shape, up.shape)
+def _outputs(gate: Tensor, up: Tensor) -> Tensor:
+    checks.require_floats("swiglu", gate=gate, up=up)
+    shape = checks.broadcast_shapes("swiglu", gate.shape, up.shape)
     return gate.new_empty(shape, dtype=torch.result_type(gate, up))
 
 
-def _run(gate: Tensor, up: Tensor) -> Tensor:
-    out = _allocate(gate, up)
-    dtypes = library.kernel_dtypes(gate=gate, up=up, out=out)
-    for launch in plan_elementwise([gate, up], [out]):
-        kernels.swiglu[None, launch.block_dim, launch.key, dtypes](
-            *launch.inputs, *launch.outputs, launch.tiling
-        )
-    return out
+def _plan(plan: Plan, out: Tensor, gate: Tensor, up: Tensor) -> None:
+    for part in elementwise_parts(plan, [gate, up], [out]):
+        args = *part.inputs, *part.outputs, part.tiling
+        plan.launch(kernels.swiglu, part.block_dim, part.key, *args)
 
 
-def _allocate_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    library.require_floats("_swiglu_backward", grad=grad, gate=gate, up=up)
+def _backward_outputs(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    checks.require_floats("_swiglu_backward", grad=grad, gate=gate, up=up)
     return grad.new_empty(grad.shape), grad.new_empty(grad.shape)
 
 
-def _run_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    outputs = _allocate_backward(grad, gate, up)
-    dtypes = library.kernel_dtypes(gate=gate, up=up, grad=grad)
-    for launch in plan_elementwise([gate, up, grad], outputs):
-        kernels.swiglu_backward[None, launch.block_dim, launch.key, dtypes](
-            *launch.inputs, *launch.outputs, launch.tiling
-        )
-    return outputs
+def _plan_backward(
+    plan: Plan, outputs: tuple[Tensor, Tensor], grad: Tensor, gate: Tensor, up: Tensor
+) -> None:
+    for part in elementwise_parts(plan, [gate, up, grad], outputs):
+        args = *part.inputs, *part.outputs, part.tiling
+        plan.launch(kernels.swiglu_backward, part.block_dim, part.key, *args)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
@@ -57,16 +59,34 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-library.define(
-    "swiglu(Tensor gate, Tensor up) -> Tensor",
-    _run,
-    _allocate,
-    _save,
-    _backward,
-    vmap=batching.broadcasting("gate", "up"),
+def _reference(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def _samples() -> Iterator[tuple[Any, ...]]:
+    for dtype, width, rows in product(FLOATS, WIDTHS, (5, 1)):
+        yield Operand((5, width), dtype), Operand((rows, width), dtype)
+
+
+define(
+    Op(
+        "swiglu(Tensor gate, Tensor up) -> Tensor",
+        _outputs,
+        _plan,
+        save=_save,
+        backward=_backward,
+        vmap=batching.broadcasting("gate", "up"),
+        sharding=sharding.elementwise,
+        reference=_reference,
+        samples=_samples,
+        trained=(2,),
+    )
 )
-library.define(
-    "_swiglu_backward(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)",
-    _run_backward,
-    _allocate_backward,
+define(
+    Op(
+        "_swiglu_backward(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)",
+        _backward_outputs,
+        _plan_backward,
+        sharding=functools.partial(sharding.elementwise, outputs=2),
+    )
 )

@@ -1,29 +1,20 @@
-"""Plans launches of the kernels built on `kernels/rowwise.py`."""
+"""Plans launches of the kernels built on `kernels/tiling/rowwise.py`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from torch import Tensor
 
 from pypto_ops.kernels.tiling import rowwise
-from pypto_ops.kernels.tiling.gemm import ceil_div
-from pypto_ops.planning import gpu_tiles, strides
-from pypto_ops.planning.elementwise import vector_cores
-from pypto_ops.targets.base import MAX_BLOCK_DIM
+from pypto_ops.planning import strides
+from pypto_ops.planning.part import Part
+from pypto_ops.planning.policy import policy_for
+from pypto_ops.runtime.plan import Plan
 
 
-@dataclass(frozen=True)
-class RowLaunch:
-    block_dim: int
-    key: dict[str, int]  # a RowKey
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    tiling: rowwise.RowTiling
-
-
-def plan_rows(
+def row_parts(
+    plan: Plan,
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
     cells: int,
@@ -31,7 +22,7 @@ def plan_rows(
     *,
     span: int | None = None,
     max_height: int = rowwise.MAX_HEIGHT,
-) -> Iterator[RowLaunch]:
+) -> list[Part]:
     """The launches that fill contiguous `outputs`, a whole row at a time. Inputs broadcast.
 
     `cells` and `lines` are the kernel's. `span` is the number of columns that a chunk should hold,
@@ -39,33 +30,29 @@ def plan_rows(
     """
     shape = outputs[0].shape
     if outputs[0].numel() == 0:
-        return iter(())
-    dense = [strides.with_dense_rows(x.expand(shape)) for x in inputs]
+        return []
+    dense = [strides.with_dense_rows(plan, x.expand(shape)) for x in inputs]
     span = span or shape[-1]
     width = next((width for width in rowwise.WIDTHS if width >= span), rowwise.WIDTHS[-1])
     height = min(max_height, rowwise.chunk_shape(width, cells, lines)[0])
-    if gpu_tiles.is_gpu(outputs[0]):
-        height = gpu_tiles.band_height(width, height)
-    return _launches(dense, list(outputs), {"Width": width, "Streamed": span > width}, height)
+    key = {"Width": width, "Streamed": span > width}
+    return list(_parts(plan, dense, list(outputs), key, height))
 
 
-def _launches(
-    inputs: list[Tensor], outputs: list[Tensor], key: dict[str, int], max_height: int
-) -> Iterator[RowLaunch]:
+def _parts(
+    plan: Plan, inputs: list[Tensor], outputs: list[Tensor], key: dict[str, int], max_height: int
+) -> Iterator[Part]:
     out = outputs[0]
     axes = strides.collapse(strides.axes_of(inputs, out.dim() - 1))
     if len(axes) > 3:
         for i in range(out.size(0)):
-            yield from _launches([x[i] for x in inputs], [x[i] for x in outputs], key, max_height)
+            yield from _parts(
+                plan, [x[i] for x in inputs], [x[i] for x in outputs], key, max_height
+            )
         return
     outer, inner, rows = axes = strides.pad(axes, 3, len(inputs))
+    sizes = outer.size * inner.size, rows.size, out.size(-1)
+    height, cores = policy_for(plan.target).row_bands(*sizes, key["Width"], max_height)
     steps = strides.table(axes, 9)
-    cores, matrices = vector_cores(out), outer.size * inner.size
-    if gpu_tiles.is_gpu(out):
-        cores, height = MAX_BLOCK_DIM, max_height
-    else:
-        # The shortest bands that still give each core as few of them as can be.
-        per_core = ceil_div(matrices * ceil_div(rows.size, max_height), cores)
-        height = min(max_height, ceil_div(rows.size, per_core * cores // matrices))
     tiling = rowwise.RowTiling(outer.size, inner.size, rows.size, out.size(-1), height, steps)
-    yield RowLaunch(min(cores, rowwise.count_bands(tiling)), key, inputs, outputs, tiling)
+    yield Part(min(cores, rowwise.count_bands(tiling)), key, inputs, outputs, tiling)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from pypto_ops.runtime.plan import Plan
+
 
 class Axis(NamedTuple):
     size: int
@@ -54,7 +56,7 @@ def is_dense_along(tensor: torch.Tensor, axis: int) -> bool:
     return tensor.stride(axis) == 1 or tensor.size(axis) == 1
 
 
-def with_dense_rows(tensor: torch.Tensor) -> torch.Tensor:
+def with_dense_rows(plan: Plan, tensor: torch.Tensor) -> torch.Tensor:
     """A tensor with stride 1 on its last axis, as transfers need. Broadcast rows stay broadcast."""
     if is_dense_along(tensor, -1):
         return tensor
@@ -62,4 +64,9 @@ def with_dense_rows(tensor: torch.Tensor) -> torch.Tensor:
         1 if step == 0 else size for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     ]
     compact = tensor.as_strided((*distinct[:-1], tensor.size(-1)), tensor.stride())
-    return compact.contiguous().expand(tensor.shape)
+    return plan.contiguous(compact).expand(tensor.shape)
+
+
+def dense_or(plan: Plan, vector: torch.Tensor | None, placeholder: torch.Tensor) -> torch.Tensor:
+    """A kernel does not touch an absent input, so any tensor can take its place."""
+    return placeholder if vector is None else plan.contiguous(vector)

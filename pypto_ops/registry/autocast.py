@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+
+from pypto_ops._torch import DisableAutocast, OpOverload
 
 # The dtype for an argument, from its name and the device type. None leaves it as it is.
 Rule = Callable[[str, str], torch.dtype | None]
@@ -37,7 +38,7 @@ def register(library: torch.library.Library, op: OpOverload, rule: Rule) -> None
 
     def call(*args: Any) -> Any:
         args = tuple(map(cast, names, args))
-        with torch._C._DisableAutocast():
+        with DisableAutocast():
             return op(*args)
 
     for key in _KEYS:

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
+
+from pypto_ops._torch import OpOverload, pytree
 
 Rule = Callable[[OpOverload, int, Sequence[Any], Sequence[bool]], Any]
 

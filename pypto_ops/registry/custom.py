@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch._library.autograd import make_autograd_impl
-from torch._library.custom_ops import CustomOpDef
 from torch.autograd import forward_ad
 
+from pypto_ops._torch import CustomOpDef, make_autograd_impl
 from pypto_ops.errors import LaunchError
-from pypto_ops.registry.library import refuse_tangents
+from pypto_ops.registry.checks import refuse_tangents
 from pypto_ops.runtime.fingerprint import fingerprint
 from pypto_ops.runtime.huawei_kernels import is_huaweis
 from pypto_ops.runtime.kernel import Kernel
@@ -60,7 +59,7 @@ def _refuse_wrong_derivatives(op: CustomOpDef) -> None:
     arguments = enumerate(op._opoverload._schema.arguments)
     written = {at: x.name for at, x in arguments if x.alias_info and x.alias_info.is_write}
 
-    def call(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+    def call(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         for at, name in written.items():
             value = args[at] if at < len(args) else None
             for tensor in value if isinstance(value, list) else [value]:

@@ -1,118 +1,61 @@
-"""Teaches DTensor the rules in `sharding_rules.py`, as soon as a program imports it.
+"""Says along which axes an op's work can be divided between ranks.
 
-Importing DTensor from here would triple the time that `import pypto_ops` takes.
+A rule takes the op's arguments, with a shape in place of each tensor, and labels the axes as
+`einsum` does. The work can be cut along any label. An input without that label is replicated, and
+an output without it is a partial sum. An axis labelled None is never cut.
 """
 
 from __future__ import annotations
 
-import functools
-import importlib.util
-import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
-import torch
+from torch import Size
 
-from pypto_ops.registry.sharding_rules import RULES, Division, Labels
-
-_DTENSOR = "torch.distributed.tensor"
+Labels = list[Hashable]
 
 
-def _register() -> None:
-    # The public `register_sharding` imports Dynamo, which may be what is importing DTensor now.
-    from torch.distributed.tensor import DTensor
-    from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
-
-    for name, rule in RULES.items():
-        DTensor._op_dispatcher.sharding_propagator.register_op_strategy(
-            getattr(torch.ops.pypto, name).default,
-            functools.partial(_strategy, rule),
-            RuntimeSchemaInfo(static_argnum=1),
-        )
+@dataclass(frozen=True)
+class Sharding:
+    inputs: list[Labels | None]  # for each tensor argument, and None for an absent one
+    outputs: list[Labels | None]  # None for one that is the same on all ranks
+    addends: tuple[int, ...] = ()  # inputs that are added to the result, partial or not
+    evenly: Hashable = None  # a label that may only be cut into equal shares
 
 
-def _strategy(rule: Callable[..., Division], schema: Any) -> Any:
-    from torch.distributed.tensor._op_schema import OpStrategy
-    from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
-
-    args = [torch.Size(x.shape) if isinstance(x, OpStrategy) else x for x in schema.args_schema]
-    args += [argument.default_value for argument in schema.op._schema.arguments[len(args) :]]
-    division = rule(*args)
-    inputs = [labels for labels in division.inputs if labels is not None]
-    # Every rank must choose alike, so the order of the choices cannot be a set's.
-    cuts = dict.fromkeys([None, *(label for labels in inputs for label in labels)])
-
-    def is_even(specs: Any) -> bool:
-        return division.evenly is None or all(
-            size % shares == 0
-            for spec, given, labels in zip(specs, schema.args_strategy, inputs, strict=True)
-            for size, shares, label in zip(given.shape, _shares(spec, labels), labels, strict=True)
-            if label == division.evenly
-        )
-
-    expanded = expand_to_full_mesh_op_strategy(
-        schema.get_mesh_from_args(),
-        schema,
-        [_placements(division, cut) for cut in cuts],
-        input_index=len(division.outputs),
-    )
-    return OpStrategy([choice for choice in expanded.strategies if is_even(choice.input_specs)])
-
-
-def _shares(spec: Any, labels: Labels) -> list[int]:
-    """Into how many pieces each axis is cut."""
-    shares = [1] * len(labels)
-    for size, placement in zip(spec.mesh.shape, spec.placements, strict=True):
-        if placement.is_shard():
-            shares[placement.dim] *= size
-    return shares
-
-
-def _placements(division: Division, cut: Any) -> list[Any]:
-    """Those of the outputs and then the inputs, when one axis of the mesh cuts along a label."""
-    from torch.distributed.tensor import Partial, Replicate, Shard
-
-    def place(labels: Labels | None, otherwise: Any) -> Any:
-        if cut is None or labels is None:
-            return Replicate()
-        return Shard(labels.index(cut)) if cut in labels else otherwise
-
-    outputs = [place(labels, Partial()) for labels in division.outputs]
-    addend = Partial() if outputs[0].is_partial() else Replicate()
-    return outputs + [
-        place(labels, addend if i in division.addends else Replicate())
-        for i, labels in enumerate(division.inputs)
-        if labels is not None
+def broadcast_labels(shape: Size | None, *others: Size | None) -> Labels | None:
+    """Numbers the axes from the right, leaving out those that are broadcast."""
+    if shape is None:
+        return None
+    shapes = [other for other in (shape, *others) if other is not None]
+    return [
+        axis if shape[axis] != 1 or all(len(x) < -axis or x[axis] == 1 for x in shapes) else None
+        for axis in range(-len(shape), 0)
     ]
 
 
-class _ImportWatcher:
-    """An entry in `sys.meta_path` that registers the rules once DTensor has been imported."""
-
-    _is_searching = False
-
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name != _DTENSOR or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        execute = spec.loader.exec_module
-
-        def execute_and_register(module: ModuleType) -> None:
-            execute(module)
-            _register()
-
-        spec.loader.exec_module = execute_and_register
-        return spec
+def axis_labels(rank: int) -> Labels:
+    return list(range(-rank, 0))
 
 
-def register_with_dtensor() -> None:
-    if _DTENSOR in sys.modules:
-        _register()
-    else:
-        sys.meta_path.insert(0, _ImportWatcher())
+def without(label: Hashable, labels: Labels | None) -> Labels | None:
+    return labels and [None if x == label else x for x in labels]
+
+
+def elementwise(*args: Any, outputs: int = 1) -> Sharding:
+    shapes = [arg for arg in args if isinstance(arg, Size)]
+    result: Labels | None = axis_labels(max(map(len, shapes)))
+    return Sharding([broadcast_labels(shape, *shapes) for shape in shapes], [result] * outputs)
+
+
+def along(axis: int, *args: Any, outputs: int = 1) -> Sharding:
+    """As `elementwise`, but each rank needs the whole of one axis."""
+    free = elementwise(*args, outputs=outputs)
+    return Sharding(
+        [without(axis, x) for x in free.inputs], [without(axis, x) for x in free.outputs]
+    )
+
+
+def rows(*args: Any) -> Sharding:
+    return along(-1, *args)

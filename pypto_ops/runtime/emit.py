@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -15,9 +15,9 @@ from pypto_ops.ir import nodes
 from pypto_ops.ir.printer import format_kernel
 from pypto_ops.runtime.huawei_kernels import NOT_OURS, is_huaweis
 from pypto_ops.runtime.kernel import Kernel, Launcher
-from pypto_ops.runtime.selection import target as on_target
+from pypto_ops.runtime.plan_cache import Watch, plans
 from pypto_ops.runtime.selection import target_named
-from pypto_ops.targets.base import Specializing
+from pypto_ops.targets.base import Specializing, Target
 
 
 def emit(kernel: Kernel | Launcher, *args: Any, target: str) -> str:
@@ -33,7 +33,7 @@ def emit(kernel: Kernel | Launcher, *args: Any, target: str) -> str:
     launcher = kernel[None, 1] if isinstance(kernel, Kernel) else kernel
     if not isinstance(launcher, Launcher):
         raise LaunchTypeError(f"emit takes a @pl.jit kernel, got {kernel!r}")
-    return Variant(launcher, args, {}).write(target)
+    return Variant(launcher, args).write(target)
 
 
 def write(kernel: nodes.Kernel, target: str) -> str:
@@ -46,7 +46,6 @@ class Variant:
 
     launcher: Launcher
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
     @property
     def name(self) -> str:
@@ -68,10 +67,10 @@ class Variant:
     @property
     def values(self) -> list[Any]:
         """One for each parameter of the IR."""
-        return self.launcher._bind(self.args, self.kwargs).values
+        return self.launcher._bind(self.args).values
 
     def translate(self, target: str | None = None) -> nodes.Kernel:
-        binding = self.launcher._bind(self.args, self.kwargs)
+        binding = self.launcher._bind(self.args)
         chosen = target_named(target) if target else None
         return self.launcher.kernel._translate(self.launcher.key, binding, chosen)
 
@@ -81,45 +80,35 @@ class Variant:
         return write(self.translate(), target)
 
 
-@contextlib.contextmanager
-def captured_variants() -> Iterator[list[Variant]]:
-    """Collects the distinct variants that are launched inside the `with`, on any thread.
+def captured_variants() -> AbstractContextManager[list[Variant]]:
+    """Collects the distinct variants that are launched inside the `with`, on any thread."""
+    return _collected(None)
 
-    An op that has already seen its shapes in this process replays its launches unobserved.
+
+def rehearsal(target: str) -> AbstractContextManager[list[Variant]]:
+    """Collects the variants in the plans that ops make for `target`, and runs no plan.
+
+    Ops then return tensors that nothing has written.
     """
-    with _observed(run=True) as variants:
-        yield variants
+    return _collected(target_named(target))
 
 
 @contextlib.contextmanager
-def rehearsal(target: str) -> Iterator[list[Variant]]:
-    """As `captured_variants`, but ops on CPU tensors plan for `target`, and no kernel runs."""
-    on_cpu = mock.patch.object(target_named(target), "device_types", ("cpu",))
-    with on_cpu, on_target(target), _observed(run=False) as variants:
-        yield variants
-
-
-@contextlib.contextmanager
-def _observed(run: bool) -> Iterator[list[Variant]]:
+def _collected(rehearsed: Target | None) -> Iterator[list[Variant]]:
     variants: list[Variant] = []
     seen = set()
-    launch = Launcher.__call__
 
     def without_data(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
         return torch.empty(value.shape, dtype=value.dtype, device="meta")
 
-    def observe(launcher: Launcher, /, *args: Any, **kwargs: Any) -> None:
-        shapes = launcher._bind(args, kwargs).shapes
+    def report(launcher: Launcher, args: tuple[Any, ...]) -> None:
+        shapes = launcher._bind(args).shapes
         identity = (launcher.kernel, *launcher.key.values(), *launcher.dtypes.values(), *shapes)
         if identity not in seen:
             seen.add(identity)
-            by_name = {name: without_data(value) for name, value in kwargs.items()}
-            variants.append(Variant(launcher, tuple(map(without_data, args)), by_name))
-        if run:
-            launch(launcher, *args, **kwargs)
+            variants.append(Variant(launcher, tuple(map(without_data, args))))
 
-    # Patched in, so that an ordinary launch pays nothing for it.
-    with mock.patch.object(Launcher, "__call__", observe):
+    with plans.watched(Watch(report, rehearsed)):
         yield variants

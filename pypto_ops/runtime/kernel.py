@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
-import os
-from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from pypto_ops._torch import graph_break
 from pypto_ops.errors import CompileError, LaunchError, LaunchTypeError
 from pypto_ops.frontend.dependencies import Dependencies
 from pypto_ops.frontend.source import Source
@@ -26,34 +25,26 @@ from pypto_ops.ir.passes.origins import accessed_dtypes, written_params
 from pypto_ops.ir.tile_type import is_int
 from pypto_ops.locks import new_lock
 from pypto_ops.runtime import huawei_compiler, tracing
+from pypto_ops.runtime.call_site import MISS, CallSite
+from pypto_ops.runtime.executor import CompiledPlan, LaunchStep, Layout, VersionStep, View
 from pypto_ops.runtime.npu_terms import NpuTerms
 from pypto_ops.runtime.parameters import Binding, Declarations, PointerParameter
-from pypto_ops.runtime.replay import note_launch
+from pypto_ops.runtime.plan_cache import call_key, plans
 from pypto_ops.runtime.selection import target_for
 from pypto_ops.runtime.signature import Signature
 from pypto_ops.runtime.tally import tally
-from pypto_ops.runtime.tensors import check_readable, check_writable, is_abstract, is_on_npu
+from pypto_ops.runtime.tensors import (
+    check_readable,
+    check_writable,
+    is_abstract,
+    is_on_npu,
+    shared_device,
+)
 from pypto_ops.runtime.tilingkey import TilingKey
-from pypto_ops.runtime.torch_dtypes import TO_TORCH
+from pypto_ops.runtime.torch_dtypes import FROM_TORCH, TO_TORCH
 from pypto_ops.targets.base import MAX_BLOCK_DIM, Executable, Target
 
-_builder: ContextVar[Callable[..., Any] | None] = ContextVar("builder", default=None)
-_is_on_cpu = operator.attrgetter("is_cpu")
-
-
-@contextlib.contextmanager
-def building_ahead() -> Iterator[None]:
-    """Inside it, a launch on fake tensors starts to compile its kernel on another thread.
-
-    The first real launch waits for that. If it failed, that launch tries again and raises.
-    """
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-    token = _builder.set(pool.submit)
-    try:
-        yield
-    finally:
-        _builder.reset(token)
-        pool.shutdown(wait=False)
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -71,7 +62,11 @@ class _Variant:
     executable: Executable
     outputs: tuple[str, ...]
     pointer_dtypes: dict[str, list[torch.dtype]]  # for each `Ptr` that cannot take every dtype
-    npu_terms: NpuTerms
+    kernel: nodes.Kernel
+
+    @functools.cached_property
+    def npu_terms(self) -> NpuTerms:
+        return NpuTerms(self.kernel)
 
 
 class Kernel:
@@ -89,6 +84,8 @@ class Kernel:
         self._variants: dict[Hashable, _Variant] = {}
         self._started: set[Hashable] = set()
         self._dependencies: Dependencies | None = None  # of the variants
+        # It also names this kernel in the plan cache, so a new one forgets the old launches.
+        self._site = CallSite()
         self._compiling = new_lock()
         self._check_datatype_names()
 
@@ -102,7 +99,7 @@ class Kernel:
     @tracing.skipped_by_dynamo
     def __getitem__(self, config: Any) -> Callable[..., None]:
         if is_dynamo_compiling():
-            torch._dynamo.graph_break(msg=tracing.NEEDS_AN_OP)
+            graph_break(tracing.NEEDS_AN_OP)
         if tracing.is_faking():
             return self._pass_over  # checking symbolic sizes would fix their values
         try:
@@ -131,6 +128,13 @@ class Kernel:
         key = tiling_key.check(choices[0]) if tiling_key else {}
         dtypes = self._check_dtypes(choices[-1]) if datatype else {}
         return Launcher(self, stream, block_dim, key, dtypes)
+
+    def launcher_for(self, block_dim: int, key: dict[str, int], args: Sequence[Any]) -> Launcher:
+        """Fills in the brackets, with the dtypes of the tensors in `args`."""
+        named = zip(self._signature.parameters, args, strict=True)
+        typed = self._options.datatype
+        dtypes = {p.name: FROM_TORCH[value.dtype] for p, value in named if p.name in typed}
+        return self._configure(None, block_dim, *(choice for choice in (key, dtypes) if choice))
 
     def _check_datatype_names(self) -> None:
         parameters = {parameter.name for parameter in self._signature.parameters}
@@ -177,17 +181,6 @@ class Kernel:
             checks_capacity=getattr(target, "has_ascend_buffers", True),
         )
 
-    def _start_variant(
-        self, submit: Callable[..., Any], target: Target, key: dict[str, int], binding: Binding
-    ) -> None:
-        identity = _identity(target, key, binding)
-        self._drop_stale_variants()
-        if identity not in self._variants and identity not in self._started:
-            self._started.add(identity)
-            # Translation stays on this thread: in Python 3.11, two parses at once can both fail.
-            with contextlib.suppress(CompileError):
-                submit(self._variant, target, key, binding, self._translate(key, binding, target))
-
     def _variant(
         self,
         target: Target,
@@ -210,7 +203,7 @@ class Kernel:
                         executable = target.build(kernel, self._options.compile_timeout)
                     outputs = tuple(param.name for param in written_params(kernel))
                     dtypes = self._pointer_dtypes(kernel, binding)
-                    variant = _Variant(executable, outputs, dtypes, NpuTerms(kernel))
+                    variant = _Variant(executable, outputs, dtypes, kernel)
                     self._variants[identity] = variant
         return variant
 
@@ -220,6 +213,8 @@ class Kernel:
                 self._variants.clear()
                 self._started.clear()
                 self._dependencies = self._source.dependencies()
+        if not self._variants:  # a script may have cleared them too
+            self._site = CallSite()
 
     def _pointer_dtypes(
         self, kernel: nodes.Kernel, binding: Binding
@@ -251,71 +246,128 @@ class Launcher:
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         kernel = self.kernel
         if is_dynamo_compiling():
-            torch._dynamo.graph_break(msg=tracing.NEEDS_AN_OP)
+            graph_break(tracing.NEEDS_AN_OP)
         if tracing.is_faking() or tracing.is_recording():
-            return kernel._pass_over()
-        binding = self._bind(args, kwargs)
-        tensors = binding.tensors
-        if any(map(is_abstract, tensors.values())):
-            return self._rehearse(binding)
+            kernel._pass_over()
+            return
         kernel._drop_stale_variants()
-        variant = kernel._variant(self._target(tensors), self.key, binding)
-        self._check_tensors(variant, tensors)
-        block_dim = self.block_dim
-        if tensors and is_on_npu(next(iter(tensors.values()))):
-            variant.npu_terms.check_formats(tensors)
-            block_dim = variant.npu_terms.block_dim(block_dim, self.stream)
-        tally.launches += 1
-        variant.executable.launch(binding.values, block_dim, self.stream)
-        note_launch(variant.executable, binding.values, block_dim)
-        # Autograd must learn of the writes, or it would differentiate with stale values.
-        torch._C._increment_version([tensors[name] for name in variant.outputs if name in tensors])
+        site, signature = kernel._site, kernel._signature
+        if kwargs or len(args) != len(signature.parameters):
+            args = self._named_error(signature.in_order, args, kwargs)
+        flat = (*signature.flatten(args), self.block_dim, *self.key.values(), *self.dtypes.values())
+        # The engine would not see a tangent on a tensor that the kernel writes.
+        if forward_ad._current_level < 0 and site.run(*flat) is not MISS:
+            return
+        tensors: list[torch.Tensor] = []
+        try:
+            key = call_key(site, flat, tensors)
+            hash(key)
+        except (LaunchError, RuntimeError, TypeError):
+            key = None  # binding the arguments will say what is wrong with them
+        plan = plans.get(key, site, flat, tensors) or self._plan(args, key, tensors)
+        if plan:
+            plan.run(tensors, self.stream)
 
-    def _rehearse(self, binding: Binding) -> None:
-        """A launch on tensors that have no data."""
-        tensors = binding.tensors
-        if submit := _builder.get():
-            self.kernel._start_variant(submit, self._target(tensors), self.key, binding)
-        elif real := [name for name, tensor in tensors.items() if not is_abstract(tensor)]:
-            others = ", ".join(name for name in tensors if name not in real)
-            raise LaunchError(
-                f"{self.kernel._options.name}: tensors must share a device, but there are real "
-                f"ones ({', '.join(real)}) beside meta or fake ones ({others})"
-            )
+    def _plan(
+        self, args: tuple[Any, ...], key: Hashable, tensors: list[torch.Tensor]
+    ) -> CompiledPlan | None:
+        """The plan of this one launch, or None if nothing is to run. It fills in `tensors`."""
+        binding, name = self._bind(args), self.kernel._options.name
+        tensors[:] = binding.tensors.values()
+        if watch := plans.watch:
+            watch.report(self, args)
+            if watch.rehearsed:
+                return None
+        if any(map(is_abstract, tensors)):
+            if real := [x for x, tensor in binding.tensors.items() if not is_abstract(tensor)]:
+                others = ", ".join(x for x in binding.tensors if x not in real)
+                raise LaunchError(
+                    f"{name}: tensors must share a device, but there are real ones "
+                    f"({', '.join(real)}) beside meta or fake ones ({others})"
+                )
+            return None
+        device = shared_device(name, binding.tensors)
+        variant = self.kernel._variant(target_for(device.type), self.key, binding)
+        check = functools.partial(_check_tensors, name, variant, list(binding.tensors))
+        check(tensors)
+        views = (View(slot, 0, Layout.of(x)) for slot, x in enumerate(tensors))
+        written = tuple(slot for slot, x in enumerate(binding.tensors) if x in variant.outputs)
+        steps: list[Any] = [self._step(variant, device, binding, views), VersionStep(written)]
+        plan = CompiledPlan(steps, device, reaches_storage=True, check=check)
+        tally.plans += 1
+        if key is not None:
+            plans.put(key, plan)
+        return plan
 
-    def _check_tensors(self, variant: _Variant, tensors: dict[str, torch.Tensor]) -> None:
-        for name, tensor in tensors.items():
-            try:
-                check_readable(tensor)
-                if name in variant.outputs:
-                    check_writable(tensor)
-                if (dtypes := variant.pointer_dtypes.get(name)) and tensor.dtype not in dtypes:
-                    raise LaunchTypeError(
-                        f"expected {dtypes[0]}, got {tensor.dtype}. Convert it with .to(), or "
-                        "pass its bytes with .view()"
-                    )
-            except LaunchError as error:
-                raise type(error)(
-                    f"{self.kernel._options.name}: argument {name}: {error}"
-                ) from None
+    def compile(
+        self,
+        target: Target,
+        device: torch.device,
+        args: tuple[Any, ...],
+        view_of: Callable[[torch.Tensor], View],
+    ) -> LaunchStep:
+        """This launch as a step of an op's plan, whose meta tensors are in `args`."""
+        binding = self._bind(args)
+        self.kernel._drop_stale_variants()
+        variant = self.kernel._variant(target, self.key, binding)
+        return self._step(variant, device, binding, map(view_of, binding.tensors.values()))
+
+    def _step(
+        self, variant: _Variant, device: torch.device, binding: Binding, views: Iterator[View]
+    ) -> LaunchStep:
+        for name, tensor in binding.tensors.items():
+            if (dtypes := variant.pointer_dtypes.get(name)) and tensor.dtype not in dtypes:
+                raise LaunchTypeError(
+                    f"{self.kernel._options.name}: argument {name}: expected {dtypes[0]}, got "
+                    f"{tensor.dtype}. Convert it with .to(), or pass its bytes with .view()"
+                )
+        pointers = {
+            at: next(views) for at, x in enumerate(binding.values) if isinstance(x, torch.Tensor)
+        }
+        values = [None if at in pointers else x for at, x in enumerate(binding.values)]
+        npu_terms = variant.npu_terms if device.type == "npu" else None
+        return LaunchStep(variant.executable, self.block_dim, values, pointers, npu_terms)
+
+    def start_building(self, pool: Executor, target: Target, args: tuple[Any, ...]) -> None:
+        """The first launch waits for this build. If it failed, that launch builds and raises."""
+        kernel, binding = self.kernel, self._bind(args)
+        identity = _identity(target, self.key, binding)
+        kernel._drop_stale_variants()
+        if identity not in kernel._variants and identity not in kernel._started:
+            kernel._started.add(identity)
+            # Translation stays on this thread: in Python 3.11, two parses at once can both fail.
+            with contextlib.suppress(CompileError):
+                translated = kernel._translate(self.key, binding, target)
+                pool.submit(kernel._variant, target, self.key, binding, translated)
 
     def translate(self, /, *args: Any, **kwargs: Any) -> nodes.Kernel:
         """The IR that these arguments would run."""
-        return self.kernel._translate(self.key, self._bind(args, kwargs))
+        ordered = self._named_error(self.kernel._signature.in_order, args, kwargs)
+        return self.kernel._translate(self.key, self._bind(ordered))
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Binding:
+    def _bind(self, args: tuple[Any, ...]) -> Binding:
+        if any(isinstance(x, torch.fx.Proxy) for x in args):
+            raise LaunchError(f"{self.kernel._options.name}: {tracing.NEEDS_AN_OP}")
+        return self._named_error(self.kernel._signature.bind, args, self.dtypes)
+
+    def _named_error(self, function: Callable[..., _Result], *args: Any) -> _Result:
+        """Calls the function, and puts the kernel's name in front of its error."""
         try:
-            return self.kernel._signature.bind(args, kwargs, self.dtypes)
+            return function(*args)
         except LaunchError as error:
-            if any(isinstance(x, torch.fx.Proxy) for x in (*args, *kwargs.values())):
-                raise LaunchError(f"{self.kernel._options.name}: {tracing.NEEDS_AN_OP}") from None
             raise type(error)(f"{self.kernel._options.name}: {error}") from None
 
-    def _target(self, tensors: dict[str, torch.Tensor]) -> Target:
-        if all(map(_is_on_cpu, tensors.values())):  # far quicker than making devices
-            return target_for("cpu")
-        devices = {tensor.device for tensor in tensors.values()}
-        if len(devices) > 1:
-            places = ", ".join(f"{name} on {tensor.device}" for name, tensor in tensors.items())
-            raise LaunchError(f"{self.kernel._options.name}: tensors must share a device: {places}")
-        return target_for(devices.pop().type)
+
+def _check_tensors(
+    kernel: str, variant: _Variant, names: list[str], tensors: Sequence[torch.Tensor]
+) -> None:
+    named = dict(zip(names, tensors, strict=True))
+    for name, tensor in named.items():
+        try:
+            check_readable(tensor)
+            if name in variant.outputs:
+                check_writable(tensor)
+        except LaunchError as error:
+            raise type(error)(f"{kernel}: argument {name}: {error}") from None
+    if tensors and is_on_npu(tensors[0]):
+        variant.npu_terms.check_formats(named)

@@ -39,16 +39,25 @@ class Signature:
                 raise
             self.parameters.append(parameter)
 
-    def bind(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], dtypes: dict[str, DataType]
-    ) -> Binding:
-        if kwargs or len(args) != len(self.parameters):
-            try:
-                bound = self._signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise LaunchTypeError(str(error)) from None
-            bound.apply_defaults()
-            args = bound.args
+    def in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """One argument for each parameter."""
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise LaunchTypeError(str(error)) from None
+        bound.apply_defaults()
+        return bound.args
+
+    def flatten(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """With the fields of the TilingData in its place, as it can change after a launch."""
+        last = self.parameters[-1] if self.parameters else None
+        if type(last) is not TilingParameter or not isinstance(args[-1], last.cls):
+            return args
+        return (*args[:-1], last.cls, *[getattr(args[-1], name) for name, _, _ in last.fields])
+
+    def bind(self, args: tuple[Any, ...], dtypes: dict[str, DataType]) -> Binding:
+        if len(args) != len(self.parameters):
+            args = self.in_order(args, {})
         binding = Binding(dtypes)
         for parameter, value in zip(self.parameters, args, strict=True):
             try:

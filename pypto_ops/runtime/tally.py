@@ -1,15 +1,17 @@
-"""Counts for the whole process, which `pypto-ops run` reports."""
+"""Counts for the whole process, which `pypto-ops run` and the tests read."""
 
-from dataclasses import dataclass
+import ctypes
 
 
-@dataclass
-class Tally:
-    launches: int = 0
-    findings: int = 0
+class Tally(ctypes.Structure):
+    """A C struct, because `run_plan.cpp` adds to the first two fields."""
 
-    def count_launch(self) -> None:
-        self.launches += 1
+    _fields_ = (
+        ("launches", ctypes.c_int64),
+        ("native_calls", ctypes.c_int64),  # calls that the host engine ran without Python
+        ("plans", ctypes.c_int64),  # calls that had to be planned
+        ("findings", ctypes.c_int64),
+    )
 
 
 tally = Tally()

@@ -27,6 +27,20 @@ def is_on_npu(tensor: Tensor) -> bool:
     return not tensor.is_cpu and tensor.device.type == "npu"
 
 
+def copy_with_storage(tensor: Tensor) -> Tensor:
+    """With the same strides and offset, since a `Ptr` may reach the whole allocation."""
+    storage = tensor.untyped_storage().clone()
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def shared_device(callee: str, tensors: dict[str, Tensor]) -> torch.device:
+    devices = {tensor.device for tensor in tensors.values()} or {torch.device("cpu")}
+    if len(devices) > 1:
+        places = ", ".join(f"{name} on {tensor.device}" for name, tensor in tensors.items())
+        raise LaunchError(f"{callee}: tensors must share a device: {places}")
+    return devices.pop()
+
+
 def check_storage(tensor: Tensor) -> None:
     try:
         storage = tensor.untyped_storage()

@@ -9,9 +9,9 @@ import torch
 
 import pypto_ops
 from pypto_ops.cli import main
-from pypto_ops.cli.prebuild.samples import OPS, Operand, Sample, library_variants
 from pypto_ops.kernels.common import cube
-from pypto_ops.registry.library import REPLAYED
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import Operand, Sample, library_variants
 from pypto_ops.runtime.emit import captured_variants, write
 
 SCRIPT = """
@@ -74,7 +74,7 @@ def test_the_library_as_plain_pypto_pro_means_the_same(tmp_path, source, monkeyp
     directory = tmp_path / f"{source}_copy"
     assert main(["emit", "--target", "pypto", "-o", str(directory), source]) == 0
     assert [path.name for path in directory.iterdir() if "pypto_ops" in path.read_text()] == []
-    variants = library_variants(OPS if source == "library" else [source])
+    variants = library_variants(public_ops() if source == "library" else [source])
     monkeypatch.setattr(cube, "FOR_HUAWEIS_COMPILER", True)
     for variant in {variant.name: variant for variant in variants}.values():
         original = inspect.unwrap(variant.launcher.kernel)
@@ -99,8 +99,6 @@ def test_the_copy_for_huaweis_compiler_widens_rows_and_keeps_its_results(op, mon
     with pypto_ops.target("sim"):
         expected = sample.run()
         monkeypatch.setattr(cube, "FOR_HUAWEIS_COMPILER", True)
-        for replayed in REPLAYED.values():
-            monkeypatch.setattr(replayed, "_plans", {})
         with captured_variants() as variants:
             assert all(map(torch.equal, sample.run(), expected))
     widened = [x for x in variants if re.search(r"\+ 8\) - 1\) // 8\) \* 8", x.write("ir"))]

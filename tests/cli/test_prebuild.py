@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from pypto_ops.cli import main
-from pypto_ops.cli.prebuild.samples import OPS, Operand, Sample, library_variants, samples_of
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import Operand, Sample, library_variants, samples_of
 from pypto_ops.runtime.emit import rehearsal
 
 pytestmark = pytest.mark.usefixtures("fake_cann")
@@ -27,7 +28,7 @@ def test_every_public_op_has_samples():
         for name in torch._C._dispatch_get_all_op_names()
         if name.startswith("pypto::")
     )
-    assert {name for name in names if not name.startswith("_")} - {"fused"} == set(OPS)
+    assert {name for name in names if not name.startswith("_")} - {"fused"} == set(public_ops())
 
 
 def resized(sample, rng):
@@ -47,10 +48,10 @@ def resized(sample, rng):
 def test_other_shapes_need_no_other_variant():
     rng = random.Random(0)
     with rehearsal("ascend") as launched:
-        for op in OPS:
+        for op in public_ops():
             for sample in rng.choices(samples_of(op), k=60):
                 resized(sample, rng).run()
-    assert set(map(str, launched)) - set(map(str, library_variants())) == set()
+    assert set(map(str, launched)) - set(map(str, library_variants(public_ops()))) == set()
 
 
 @pytest.mark.slow

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from pypto_ops.cli import main
-from pypto_ops.cli.prebuild.samples import Sample
 from pypto_ops.cli.selftest.compare import mismatch
+from pypto_ops.registry.samples import Sample
 
 
 def on_the_stand_in(*args):

@@ -30,7 +30,7 @@ def valid_kernels():
         torch.ops.pypto.attention(x, x, x, None, True)
         torch.ops.pypto.layer_norm(x, x[0, 0, 0])
     others = [*launches(), (softmax, None, None, 100), (registers, None, None, 3)]
-    return variants + [Variant(kernel[None, 1], tuple(args), {}) for kernel, *args in others]
+    return variants + [Variant(kernel[None, 1], tuple(args)) for kernel, *args in others]
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from support import randn
 from torch._inductor.utils import run_and_get_code
 
 import pypto_ops
-from pypto_ops.registry import library
+from pypto_ops.inductor.direct_calls import call_site
 
 
 def layer(x, weight):
@@ -44,7 +44,7 @@ def test_a_call_follows_the_target():
 
 
 def test_inputs_that_were_one_tensor_at_first():
-    call = library.REPLAYED["add"].entry()
+    call = call_site("add")
     x, y = randn(5, 7), randn(5, 7)
     for a, b in [(x, x), (x, x), (x, y), (y, x), (y, y)]:
         assert torch.equal(call(a, b), a + b)

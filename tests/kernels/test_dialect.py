@@ -2,8 +2,9 @@
 
 import pytest
 
-from pypto_ops.cli.prebuild.samples import OPS, library_variants
 from pypto_ops.ir.nodes import Op, walk
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import library_variants
 
 
 def half_locked_moves(kernel):
@@ -16,7 +17,11 @@ def half_locked_moves(kernel):
 
 
 @pytest.mark.parametrize(
-    "op", [op if op == "quant_matmul" else pytest.param(op, marks=pytest.mark.slow) for op in OPS]
+    "op",
+    [
+        op if op == "quant_matmul" else pytest.param(op, marks=pytest.mark.slow)
+        for op in public_ops()
+    ],
 )
 def test_a_move_has_mutexes_on_both_tiles_or_neither(op):
     """With only one, that compiler takes no lock at all, and the move races."""

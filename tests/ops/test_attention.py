@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pypto_ops
 from pypto_ops.kernels.attention.blocks import IN_TURN
-from pypto_ops.planning import attention as attention_plan
+from pypto_ops.planning.policy.base import Policy
+from pypto_ops.planning.policy.cpu import CpuPolicy
 
 pytestmark = pytest.mark.usefixtures("each_device")
 attention = torch.ops.pypto.attention
@@ -281,21 +282,16 @@ def test_results_do_not_depend_on_the_thread_count():
 
 
 @pytest.mark.cpu_only
+@pytest.mark.usefixtures("fresh_plans")
 def test_one_vector_core_can_take_whole_blocks(monkeypatch):
-    plan_attention = attention_plan.plan_attention
-
-    def unsplit(*args):
-        return plan_attention(*args).with_key(Split=0, Tile=64)
-
-    monkeypatch.setattr(attention_plan, "plan_attention", unsplit)
+    monkeypatch.setattr(CpuPolicy, "attention_key", lambda *_: {"Split": 0, "Tile": 64})
     check(*operands(133, 151), randn(133, 151), True)
 
 
 @pytest.mark.cpu_only
+@pytest.mark.usefixtures("fresh_plans")
 def test_cores_that_take_turns_do_not_race(monkeypatch):
-    monkeypatch.setattr(
-        attention_plan, "forward_plans", lambda plan: [plan.with_key(Split=IN_TURN)]
-    )
+    monkeypatch.setattr(Policy, "forward_attention_key", lambda *_: {"Split": IN_TURN})
     with pypto_ops.target("sim"), pypto_ops.findings("raise"):
         check_op(attention, sdpa, *operands(135, 270, BF16), None, True)
 

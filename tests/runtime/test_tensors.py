@@ -11,7 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import pypto_ops
 import pypto_ops.language as pl
 from pypto_ops import LaunchError
-from pypto_ops.registry.library import REPLAYED
+from pypto_ops.inductor.direct_calls import call_site
 
 ops = torch.ops.pypto
 Row = pl.Tensor[[8], pl.DT_FP32]
@@ -116,12 +116,12 @@ CALLS = {
     "add": [(6, 40), (40,)],
     "linear": [(6, 40), (24, 40), (24,)],
     "layer_norm": [(6, 40), (40,), (40,)],
-    "swiglu": [(6, 40), (6, 40)],
+    "rope": [(6, 40)] * 3,
 }
 ROUTES = {
     "dispatcher": lambda name: getattr(ops, name),
     "inference": lambda name: torch.inference_mode()(getattr(ops, name)),
-    "compiled graph": lambda name: REPLAYED[name].entry(),
+    "compiled graph": call_site,
 }
 
 

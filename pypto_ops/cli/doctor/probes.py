@@ -10,10 +10,11 @@ from pathlib import Path
 import torch
 
 import pypto_ops
-from pypto_ops.cli.prebuild.samples import Operand, Sample
 from pypto_ops.cli.selftest.compare import mismatch
 from pypto_ops.cli.selftest.isolation import Stopped, isolated
 from pypto_ops.errors import ToolchainError
+from pypto_ops.registry.op import OPS
+from pypto_ops.registry.samples import Operand, Sample
 from pypto_ops.runtime import huawei_compiler
 from pypto_ops.runtime.emit import rehearsal
 from pypto_ops.targets.ascend.executable import AscendExecutable
@@ -21,11 +22,10 @@ from pypto_ops.targets.ascend.toolchain import build_kernel
 
 _SECONDS_PER_STEP = 300
 _X = Operand((32, 32), torch.float16)
-# Each is a call of an op, and what PyTorch makes of the same arguments.
 KINDS = {
-    "vector": (Sample("add", (_X, _X), 0), torch.add),
-    "cube": (Sample("matmul", (_X, _X), 0), torch.matmul),
-    "mixed": (Sample("linear", (_X, _X, None, "relu"), 0), lambda x, w, *_: (x @ w.T).relu()),
+    "vector": Sample("add", (_X, _X), 0),
+    "cube": Sample("matmul", (_X, _X), 0),
+    "mixed": Sample("linear", (_X, _X, None, "relu"), 0),
 }
 
 
@@ -46,7 +46,7 @@ def probe(kind: str) -> str:
 
 def _steps(kind: str) -> Iterator[str]:
     """Names each step before it takes it."""
-    sample, reference = KINDS[kind]
+    sample = KINDS[kind]
     is_huaweis = huawei_compiler.is_chosen()
     if not is_huaweis:
         yield "compile it"
@@ -64,5 +64,5 @@ def _steps(kind: str) -> Iterator[str]:
     yield "run it to its end"
     result = result.cpu()
     yield "get the right result"
-    if problem := mismatch(sample, [result], sample.run(torch.Tensor.double, reference)):
+    if problem := mismatch(sample, [result], sample.run(torch.Tensor.double, OPS[sample.op].eager)):
         raise SystemExit(problem)

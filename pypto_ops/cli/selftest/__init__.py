@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from pypto_ops.cli.prebuild.samples import OPS, Sample, samples_of
 from pypto_ops.cli.selftest.compare import problems
 from pypto_ops.cli.selftest.isolation import Stopped, isolated
 from pypto_ops.cli.selftest.versions import describe_machine
 from pypto_ops.errors import LaunchError
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import Sample, samples_of
 from pypto_ops.runtime import huawei_compiler
 from pypto_ops.targets.ascend import device
 
@@ -22,7 +23,8 @@ _CALLS_PER_OP = 8
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS), help="default: all")
+    ops = public_ops()
+    parser.add_argument("--ops", nargs="+", choices=ops, default=ops, help="default: all")
     parser.add_argument(
         "--all",
         action="store_true",

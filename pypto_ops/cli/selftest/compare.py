@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import pypto_ops
-from pypto_ops.cli.prebuild.samples import Operand, Sample
+from pypto_ops.registry.samples import Operand, Sample
 
 # The two sum in different orders and approximate exp differently, so last places differ.
 _LAST_PLACES = {torch.float32: 64, torch.float16: 2, torch.bfloat16: 2}

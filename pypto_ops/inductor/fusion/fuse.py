@@ -14,7 +14,9 @@ from pypto_ops.inductor.fusion.matcher import Match, Matcher
 from pypto_ops.inductor.fusion.region import PRODUCTS, VIEWS
 from pypto_ops.inductor.graph.nodes import Inserter, Unfusable, erase_unused, value_of
 from pypto_ops.inductor.report import Explanation, FusedKernel
-from pypto_ops.ops import fused as fused_op
+from pypto_ops.registry.calls import make_plan
+from pypto_ops.registry.op import OPS
+from pypto_ops.runtime.selection import target_for
 
 aten = torch.ops.aten
 
@@ -65,10 +67,10 @@ def _replace(match: Match) -> Node:
 
 def _describe(match: Match, call: Node) -> FusedKernel:
     arguments: Any = map_arg(call.args, value_of)
-    tensors, sizes, text = arguments
+    tensors, sizes, _ = arguments
     tiling = None
     if all(type(size) is int for x in tensors for size in (*x.shape, *x.stride(), *sizes)):
-        launches = fused_op.plan(tensors, sizes, text, value_of(call))
-        tiling = next((tiling for _, tiling in launches), None)
+        plan = make_plan(OPS["fused"], arguments, target_for(tensors[0].device.type))
+        tiling = next((launch.args[-1] for launch in plan.launches), None)
     names = [node.name for node in sorted(match.region.members) if node.target not in VIEWS]
     return FusedKernel(names, write_module(match.call.spec), tiling)

@@ -6,9 +6,7 @@ import ctypes
 import os
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from pypto_ops._torch import EXTENSION_FILE
 from pypto_ops.errors import LaunchError
@@ -29,24 +27,12 @@ os.register_at_fork(after_in_child=lambda: _HOST.__setitem__(0, None))
 
 _FAULT = struct.Struct("iiiiq256s3P")
 _FAULT_KINDS = ("invalid", "out-of-bounds", "deadlock", "limit")
+_NO_SLOT = -1
 _NEW_TRACE_ARGUMENTS = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_bool, ctypes.c_int64)
 
 
 class _Table(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("bytes", ctypes.c_int64))
-
-
-class PreparedLaunch(NamedTuple):
-    """Its pointers are yet to be given. `csrc/host/shortcuts.cpp` reads the first two."""
-
-    prepared: bytes
-    raise_fault: Callable[[int], None]
-    executable: HostExecutable
-
-    def run(self, tensors: list[torch.Tensor]) -> None:
-        addresses = struct.pack(f"{len(tensors)}Q", *map(torch.Tensor.data_ptr, tensors))
-        if fault := self.executable.replay(self.prepared, addresses):
-            self.raise_fault(fault)
 
 
 class HostExecutable:
@@ -65,38 +51,33 @@ class HostExecutable:
         self._launch.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_void_p] * 3)
         self._print = print_callback(legend) if prints(legend.kernel) else None
         self._launch.restype = ctypes.c_void_p
-        self.replay = library.pypto_replay
-        self.replay.restype = ctypes.c_void_p
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
         cells = self._cells(values, block_dim)
         if fault := self._launch(self._kernel, cells, _HOST, None, self._print):
-            self._raise_fault(fault)
+            self.raise_fault(fault)
 
-    def _raise_fault(self, address: int) -> None:
+    def raise_fault(self, address: int) -> None:
         raise LaunchError(self.legend.explain(_read_fault(address)))
 
     def prepare(
-        self, values: Sequence[Any], block_dim: int, sources: dict[int, tuple[int, int]]
-    ) -> PreparedLaunch:
-        """A launch to be made with a list of tensors.
+        self, values: Sequence[Any], block_dim: int, places: dict[int, tuple[int, int]]
+    ) -> bytes:
+        """A launch whose tensors are yet to be given: a `Prepared` of `run_plan.cpp`.
 
-        `sources` gives, for a pointer's position, its index in that list and the bytes behind it.
+        `places` gives, by a pointer's position, its slot in the plan and an offset in bytes.
         """
-        arguments: list[int] = []
-        for position in self._pointer_positions:
-            index, size = sources.get(position, (0, 0))
-            is_empty = position in sources and not size
-            arguments += (EMPTY_ADDRESS if is_empty else index, 0, size)
+        pointers = [places.get(position, (_NO_SLOT, 0)) for position in self._pointer_positions]
+        arguments = [cell for slot, offset in pointers for cell in (slot + 1, offset, 0)]
         cells = self._pack(block_dim, *arguments, *self._scalars(values))
         printer = ctypes.cast(self._print, ctypes.c_void_p).value if self._print else 0
-        replay = ctypes.cast(self.replay, ctypes.c_void_p).value
-        head = replay, self._kernel, ctypes.addressof(_HOST), printer, len(cells) // 8
-        return PreparedLaunch(struct.pack("QQQQq", *head) + cells, self._raise_fault, self)
+        launch = ctypes.cast(self._launch, ctypes.c_void_p).value
+        head = launch, self._kernel, ctypes.addressof(_HOST), printer, len(cells) // 8
+        return struct.pack("QQQQq", *head) + cells
 
-    def shortcut_runner(self, table: tuple[Any, ...]) -> Callable[..., Any]:
+    def plan_runner(self, table: tuple[Any, ...]) -> Callable[..., Any]:
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
-        return signature(("pypto_shortcut_runner", self._library))(table)
+        return signature(("pypto_plan_runner", self._library))(table)
 
     def _cells(self, values: Sequence[Any], block_dim: int) -> bytes:
         cells = [block_dim]

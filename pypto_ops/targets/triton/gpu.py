@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 import triton
 
 from pypto_ops.errors import CompileError, LaunchError, LaunchTypeError
-from pypto_ops.targets.triton import tuning
+from pypto_ops.targets.triton import timing
 from pypto_ops.targets.triton.codegen import Generated
 
 # What launches the chosen binary, by all that Triton specializes on apart from integers.
@@ -69,14 +70,18 @@ def launch(
     builder = _Builder(code.name, function, args, device)
     candidates = options_for(code)
     candidates = list(dict.fromkeys([builder.sparing_registers(candidates[0]), *candidates]))
-    if not code.is_repeatable or block_dim < tuning.MIN_TUNED_BLOCKS:
+    if not code.is_repeatable or block_dim < timing.MIN_TUNED_BLOCKS:
         candidates = candidates[:1]
     work = (code.source, args[-1], block_dim.bit_length(), triton.__version__)
-    for options, is_final in tuning.trials(work, candidates, device):
-        run = builder.fitting(options)[grid]
-        run(*args)
-        if is_final:
-            binaries[key] = run
+
+    def prepare(option: int) -> Callable[[], None]:
+        return functools.partial(builder.fitting(candidates[option])[grid], *args)
+
+    best = timing.fastest((work, candidates), len(candidates), prepare, device)
+    run = builder.fitting(candidates[best or 0])[grid]
+    run(*args)
+    if best is not None:
+        binaries[key] = run
 
 
 @dataclass

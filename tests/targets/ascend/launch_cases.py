@@ -15,7 +15,8 @@ from catalog import examples
 import pypto_ops
 import pypto_ops.language as pl
 from pypto_ops import standin
-from pypto_ops.cli.prebuild.samples import OPS, samples_of
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import samples_of
 from pypto_ops.runtime.platform import PlatformInfo
 
 standin.install()
@@ -123,7 +124,7 @@ def test_a_compiled_graph_launches_its_generated_kernel():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", public_ops())
 def test_every_op_and_its_gradient_launch_on_npu_tensors(op):
     results = samples_of(op)[0].run(lambda x: x.to("npu"))
     assert {x.device.type for x in results} == {"npu"}

@@ -5,7 +5,8 @@ import pytest
 from catalog import examples, graphs, scalar_examples
 from support import FLOATS
 
-from pypto_ops.cli.prebuild.samples import OPS, library_variants
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import library_variants
 from pypto_ops.runtime.emit import captured_variants, rehearsal, write
 
 BATCH = 100
@@ -54,7 +55,7 @@ def test_a_planted_error_is_caught(a5, mistake):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", public_ops())
 def test_every_variant_of_the_library(a5, op):
     sources = sources_of(library_variants([op]))
     for first in range(0, len(sources), BATCH):

@@ -10,7 +10,7 @@ from targets.host.test_products import make_kernel
 
 import pypto_ops
 import pypto_ops.language as pl
-from pypto_ops.planning import gemm as gemm_plan
+from pypto_ops.planning.policy.cpu import CpuPolicy
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 from pypto_ops.targets.host.frozen import Packer
 from pypto_ops.targets.host.toolchain import uses_amx
@@ -58,13 +58,13 @@ def test_tiles_that_start_inside_a_panel(width):
 
 
 @needs_amx
-@pytest.mark.usefixtures("poisoned_allocations")
+@pytest.mark.usefixtures("poisoned_allocations", "fresh_plans")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("trans_b", [0, 1])
 @pytest.mark.parametrize("tile_n", [144, 256])
 def test_strips_for_amx(dtype, trans_b, tile_n, monkeypatch):
     """A tile of 144 starts in the middle of a strip, and the second depth takes several passes."""
-    monkeypatch.setattr(gemm_plan, "choose_tiles", lambda *_: (256, tile_n, 2))
+    monkeypatch.setattr(CpuPolicy, "gemm_tile", lambda _, plan, problem: (256, tile_n, problem.k))
     for m, k, n in [(97, 131, 3 * tile_n - 7), (250, 3105, 2 * tile_n)]:
         a, packer = whole(m, k, dtype=dtype), Packer()
         b = whole(n, k, dtype=dtype).t() if trans_b else whole(k, n, dtype=dtype)

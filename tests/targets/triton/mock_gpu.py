@@ -17,7 +17,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from pypto_ops.runtime import selection
-from pypto_ops.targets.triton import executable, tuning
+from pypto_ops.targets import tuning
+from pypto_ops.targets.triton import executable, timing
 
 DEVICE = torch.device("cuda", 0)
 H100_SHARED_BYTES = 227 * 1024
@@ -89,10 +90,8 @@ class MockGpu:
             monkeypatch.setattr(torch.cuda, name, value)
         monkeypatch.setattr(triton.runtime.driver, "_active", self)
         monkeypatch.setattr(executable, "device_of", lambda tensors: DEVICE)
-        trials = tuning.trials
-        monkeypatch.setattr(
-            tuning, "trials", lambda work, options, _: trials(work, options, DEVICE)
-        )
+        fastest = timing.fastest
+        monkeypatch.setattr(timing, "fastest", lambda *args: fastest(*args[:-1], DEVICE))
         monkeypatch.setattr(tuning, "_chosen", {})
         monkeypatch.setattr(executable, "_load", functools.cache(executable._load.__wrapped__))
         # Nothing that holds one of its binaries may outlive it, or come from before it.

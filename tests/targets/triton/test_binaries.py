@@ -8,7 +8,8 @@ import torch
 from catalog import graphs
 from targets.triton.mock_gpu import H100_SHARED_BYTES, disassembled
 
-from pypto_ops.cli.prebuild.samples import OPS, samples_of
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import samples_of
 
 ops = torch.ops.pypto
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -130,7 +131,7 @@ def test_the_gradient_of_a_mask_compiles(gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", [op for op in OPS if op != "attention"])
+@pytest.mark.parametrize("op", [op for op in public_ops() if op != "attention"])
 def test_every_other_op_and_its_gradient_compile(gpu, op):
     for sample in random.Random(0).sample(samples_of(op), 2):
         gpu.launches.clear()

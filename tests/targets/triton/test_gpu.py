@@ -7,10 +7,11 @@ from targets.triton.mock_gpu import Stream
 import pypto_ops
 import pypto_ops.language as pl
 from pypto_ops.cli import main
-from pypto_ops.targets.triton import tuning
+from pypto_ops.targets import tuning
+from pypto_ops.targets.triton.timing import MIN_TUNED_BLOCKS
 
 Matrix = pl.Tensor[[pl.DYNAMIC, 2048], pl.DT_FP32]
-ROWS = tuning.MIN_TUNED_BLOCKS
+ROWS = MIN_TUNED_BLOCKS
 
 
 def scaling(atomic=pl.AtomicType.AtomicNone):

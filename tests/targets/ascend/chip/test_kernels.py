@@ -9,11 +9,12 @@ from support import FLOATS, check_op
 from targets.ascend.chip.target import assert_matches_sim, tolerance
 
 import pypto_ops
-from pypto_ops.cli.prebuild.samples import OPS, Operand, samples_of
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import Operand, samples_of
 
 pytestmark = pytest.mark.slow
 
-SELFTEST_CALLS = [x for op in OPS for x in random.Random(0).sample(samples_of(op), 8)]
+SELFTEST_CALLS = [x for op in public_ops() for x in random.Random(0).sample(samples_of(op), 8)]
 
 
 @pytest.mark.parametrize("sample", SELFTEST_CALLS, ids=str)

@@ -20,20 +20,21 @@ from targets.ascend.huawei.users_kernel import twice  # before the stand-in puts
 import pypto_ops
 from pypto_ops import standin
 from pypto_ops.cli import main
-from pypto_ops.cli.prebuild.samples import OPS, Operand, Sample, library_variants, samples_of
 from pypto_ops.cli.selftest.compare import problems
 from pypto_ops.generate.primitives import PRIMITIVES
 from pypto_ops.generate.spec import Input, Output, Spec, Step
 from pypto_ops.kernels.pointwise.add import add
 from pypto_ops.kernels.tiling.elementwise import ElementwiseTiling
 from pypto_ops.language import DT_FP32
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import Operand, Sample, library_variants, samples_of
 
 huaweis_pypto = sys.modules["pypto"]
 standin.install()
 sys.modules["pypto"] = huaweis_pypto
 torch.npu.Stream._as_parameter_ = property(lambda stream: ctypes.c_void_p(stream.npu_stream))
 
-SELFTEST_CALLS = [x for op in OPS for x in random.Random(0).sample(samples_of(op), 8)]
+SELFTEST_CALLS = [x for op in public_ops() for x in random.Random(0).sample(samples_of(op), 8)]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -95,7 +96,7 @@ def zeros(*shape, dtype=torch.float32):
     return torch.zeros(shape, dtype=dtype, device="npu")
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", public_ops())
 def test_every_variant_is_generated_with_the_chips_two_rules(op, monkeypatch):
     board = Board(None, monkeypatch)
     for variant in library_variants([op]):

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pypto_ops.registry.library import _library
-from pypto_ops.registry.sharding_rules import RULES
+from pypto_ops.registry.op import OPS
 
 
 @pytest.mark.parametrize("depth", ["quick", pytest.param("exhaustive", marks=pytest.mark.slow)])
@@ -28,8 +27,9 @@ def test_two_ranks_match_one(depth, tmp_path):
 
 
 def test_every_library_op_has_a_rule():
-    names = {name.removeprefix("pypto::") for name in _library._op_defs}
-    assert names - {"fused"} == RULES.keys()  # the backend only ever sees local tensors
+    # The backend only ever sees local tensors, and a write to a redistributed copy would be lost.
+    exempt = {"fused", *(name for name, op in OPS.items() if op.written)}
+    assert {name for name, op in OPS.items() if not op.sharding} == exempt
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,17 @@ import torch
 
 import pypto_ops
 from pypto_ops.ir.enums import CoreKind, PipeType
-from pypto_ops.ops.linear import _run as linear_without_replay
-from pypto_ops.planning import gemm as gemm_plan
+from pypto_ops.planning.policy.ascend import AscendPolicy
+from pypto_ops.runtime.plan_cache import plans
+
+pytestmark = pytest.mark.usefixtures("fresh_plans")
 
 
 def estimate(m, k, n):
     x, weight, bias = (torch.zeros(shape).half() for shape in [(m, k), (n, k), (n,)])
     with pypto_ops.profile() as profile:
-        linear_without_replay(x, weight, bias, "gelu")
+        torch.ops.pypto.linear(x, weight, bias, "gelu")
+    plans.clear()
     return profile._timelines[0]
 
 
@@ -29,5 +32,5 @@ def test_a_large_linear_with_gelu_keeps_the_cube_busy():
 def test_no_usual_tile_does_much_better(sizes, monkeypatch):
     chosen = estimate(*sizes).microseconds
     for tile in [(256, 256), (128, 256), (256, 128), (128, 128), (64, 128)]:
-        monkeypatch.setattr(gemm_plan, "choose_tiles", lambda *_, tile=tile: (*tile, 28))
+        monkeypatch.setattr(AscendPolicy, "gemm_tile", lambda *_, tile=tile: (*tile, sizes[1]))
         assert chosen <= 1.05 * estimate(*sizes).microseconds, tile

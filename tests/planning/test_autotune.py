@@ -8,8 +8,8 @@ from support import randn
 
 import pypto_ops
 import pypto_ops.language as pl
-from pypto_ops.planning import tuning as module
 from pypto_ops.runtime.tilingkey import TilingKeyField
+from pypto_ops.targets import tuning as module
 
 
 class Key:
@@ -39,6 +39,7 @@ def tuned(*rows):
 @pytest.fixture(autouse=True)
 def choices(monkeypatch):
     stored = {}
+    monkeypatch.setattr(module, "_chosen", {})
     monkeypatch.setattr(module, "store_choice", stored.__setitem__)
     monkeypatch.setattr(module, "stored_choice", lambda name: stored.get(name, -1))
     return stored
@@ -57,6 +58,7 @@ def test_a_choice_is_stored_for_each_shape(monkeypatch, choices):
     monkeypatch.setattr(timeit, "repeat", lambda *args, **kwargs: next(times))
     with pypto_ops.target("cpu"):
         for _ in range(2):
+            module._chosen.clear()  # as in a new process
             assert [tuned(1, 32)(randn(rows, 64)) for rows in (32, 64)] == [32, 1]
     assert len(choices) == 2
 

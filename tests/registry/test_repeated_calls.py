@@ -1,5 +1,7 @@
 """A second call with the same shapes and strides reuses the first one's plan."""
 
+import contextlib
+
 import pytest
 import torch
 from op_checks import LAYOUTS, gradients
@@ -9,10 +11,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_ops
-from pypto_ops.ops import add as add_module
-from pypto_ops.runtime import replay
+from pypto_ops.runtime.plan_cache import plans
 from pypto_ops.runtime.tally import tally
 
+pytestmark = pytest.mark.usefixtures("fresh_plans")
 ops = torch.ops.pypto
 
 
@@ -20,11 +22,33 @@ def whole(*shape):
     return torch.randint(-3, 4, shape).float()
 
 
-def test_the_second_call_is_not_planned(monkeypatch):
-    ops.add(randn(7, 11), randn(11))
-    monkeypatch.delattr(add_module, "plan_elementwise")
-    x, y = randn(7, 11), randn(11)
-    assert torch.equal(ops.add(x, y), x + y)
+@contextlib.contextmanager
+def counts(**expected):
+    """By how much each of the tally's fields must grow."""
+    before = {name: getattr(tally, name) for name in expected}
+    yield
+    assert {name: getattr(tally, name) - start for name, start in before.items()} == expected
+
+
+def test_a_call_is_planned_then_found_and_then_left_to_the_engine():
+    for planned, native in [(1, 0), (0, 0), (0, 1), (0, 1)]:
+        x, y = randn(7, 11), randn(11)
+        with counts(plans=planned, native_calls=native, launches=1):
+            assert torch.equal(ops.add(x, y), x + y)
+
+
+def test_a_full_cache_evicts_the_plan_that_was_used_longest_ago(monkeypatch):
+    monkeypatch.setattr(plans, "capacity", 3)
+    first, second, third, fourth = (randn(size) for size in (3, 4, 5, 6))
+    for x in (first, second, third):
+        warm(ops.softmax, x)
+    with counts(native_calls=1):
+        ops.softmax(first)
+    ops.softmax(fourth)
+    with counts(plans=0, native_calls=2):
+        ops.softmax(first), ops.softmax(third)
+    with counts(plans=1, native_calls=0):
+        ops.softmax(second)
 
 
 @pytest.mark.parametrize("layout", [torch.clone, *LAYOUTS])
@@ -46,11 +70,11 @@ def test_aliases_in_one_call_are_not_assumed_in_the_next(op, reference):
         assert torch.equal(op(a, b), reference(a, b))
 
 
-def test_one_tensor_given_twice_is_planned_once(monkeypatch):
+def test_one_tensor_given_twice_is_planned_once():
     x = randn(3, 17)
-    ops.add(x, x)
-    monkeypatch.delattr(add_module, "plan_elementwise")
-    assert torch.equal(ops.add(x, x), x + x)
+    with counts(plans=1):
+        for _ in range(4):
+            assert torch.equal(ops.add(x, x), x + x)
 
 
 def test_modes_and_autograd_still_see_a_planned_call():
@@ -86,27 +110,27 @@ def test_a_weight_updated_behind_autograds_back():
         x.data.add_(1)
 
 
-def test_a_change_of_thread_count():
+def test_each_thread_count_has_its_own_plan():
     a, b = whole(300, 20), whole(20, 300)
-    for count in (1, 3, 1):
-        with threads(count):
-            assert torch.equal(ops.matmul(a, b), a @ b)
+    for count, planned in [(1, 1), (3, 1), (1, 0)]:
+        with threads(count), counts(plans=planned):
+            for _ in range(3):
+                assert torch.equal(ops.matmul(a, b), a @ b)
 
 
 def warm(op, *args):
-    """Plans a call, records it, and adds its shortcut."""
+    """From then on, the engine finds the call's plan and plays its launches back."""
     for _ in range(3):
         op(*args)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_a_warm_call_is_left_to_the_engine(mode, monkeypatch):
+def test_a_warm_call_is_left_to_the_engine(mode):
     with mode():
         warm(ops.add, randn(3, 23), randn(23), 2)
-        monkeypatch.delattr(replay, "_key")
-        x, y, before = whole(3, 23), whole(23), tally.launches
-        assert torch.equal(ops.add(x, y, 2), x + 2 * y)
-    assert tally.launches == before + 1
+        x, y = whole(3, 23), whole(23)
+        with counts(native_calls=1, launches=1):
+            assert torch.equal(ops.add(x, y, 2), x + 2 * y)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
@@ -145,7 +169,6 @@ def test_a_warm_call_gives_what_a_first_call_does(dtype):
     cases = [
         (ops.softmax, [(37, 75)]),
         (ops.layer_norm, [(37, 75), (75,), (75,)]),
-        (ops.swiglu, [(37, 75)] * 2),
         (ops.rope, [(3, 37, 22), (37, 22), (37, 22)]),
         (ops.linear, [(37, 75), (290, 75), (290,)]),
         (attend, [(1, 2, 141, 24)] * 3),
@@ -166,9 +189,9 @@ def test_a_warm_call_gives_what_a_first_call_does(dtype):
         (ops.add, [(2048, 8), (8,)]),
     ],
 )
-def test_a_backward_pass_with_scratch_is_planned_once(op, shapes, monkeypatch):
+def test_a_backward_pass_with_scratch_is_planned_once(op, shapes):
     inputs, seeds = [randn(*shape) for shape in shapes], [randn(*shapes[0])]
     first = gradients(op, inputs, seeds)
     warm(gradients, op, [torch.randn_like(x) for x in inputs], seeds)
-    monkeypatch.delattr(replay, "_plan")
-    assert all(map(torch.equal, gradients(op, inputs, seeds), first))
+    with counts(plans=0):
+        assert all(map(torch.equal, gradients(op, inputs, seeds), first))

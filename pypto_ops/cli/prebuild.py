@@ -7,8 +7,9 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from pypto_ops.cli.prebuild.samples import OPS, library_variants
 from pypto_ops.errors import LaunchError
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import library_variants
 from pypto_ops.runtime import huawei_compiler
 from pypto_ops.runtime.emit import Variant
 from pypto_ops.targets.ascend.toolchain import Toolchain, build_kernel
@@ -16,7 +17,8 @@ from pypto_ops.targets.cache import cache_directory
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS), help="default: all")
+    ops = public_ops()
+    parser.add_argument("--ops", nargs="+", choices=ops, default=ops, help="default: all")
     parser.add_argument(
         "--jobs",
         type=int,

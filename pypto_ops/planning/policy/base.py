@@ -1,0 +1,107 @@
+"""The questions that planners ask of a policy, with the answers that suit most targets."""
+
+from __future__ import annotations
+
+import abc
+import timeit
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from pypto_ops.ir.enums import CoreKind
+from pypto_ops.kernels.tiling.elementwise import CHUNK
+from pypto_ops.kernels.tiling.gemm import ceil_div
+from pypto_ops.runtime.plan import Plan
+from pypto_ops.targets.base import Target
+
+MAX_GEMM_TILE = 256
+MAX_ATTENTION_TILE = 128
+_TIMED_RUNS = 7
+
+Key = dict[str, int]
+
+
+class GemmProblem(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: torch.dtype
+    vector_ops: int  # that an epilogue applies to each chunk
+    trans_a: bool
+    trans_b: bool
+
+    def tiles(self, rows: int, cols: int) -> int:
+        return self.batch * ceil_div(self.m, rows) * ceil_div(self.n, cols)
+
+
+class AttentionProblem(NamedTuple):
+    heads: int  # of all batches
+    queries: int
+    keys: int
+    width: int  # of the kernel that holds the widest head
+    dtype: torch.dtype
+    mask_kind: int
+    is_causal: bool
+
+
+class Policy(abc.ABC):
+    # The fewest elements that are worth starting another vector core for.
+    min_elements_per_core = CHUNK
+    # Whether the two vector cores of a block each take half of a product's rows.
+    splits_products = True
+    # Whether a kernel that meets a bad index can stop its launch with `pl.trap`.
+    can_trap = True
+
+    def __init__(self, target: Target):
+        self.target = target
+
+    def vector_blocks(self, elements: int) -> int:
+        """The block count of a vector kernel that writes this many elements."""
+        most = self.target.workers(CoreKind.VECTOR)
+        return max(1, min(most, elements // self.min_elements_per_core))
+
+    def cube_blocks(self, jobs: int) -> int:
+        return min(jobs, self.target.workers(CoreKind.CUBE))
+
+    def row_bands(
+        self, matrices: int, rows: int, cols: int, width: int, max_height: int
+    ) -> tuple[int, int]:
+        """The height of a band, and the most blocks to share the bands among."""
+        cores = self.vector_blocks(matrices * rows * cols)
+        # The shortest bands that still give each core as few of them as can be.
+        per_core = ceil_div(matrices * ceil_div(rows, max_height), cores)
+        return min(max_height, ceil_div(rows, per_core * cores // matrices)), cores
+
+    @abc.abstractmethod
+    def gemm_tile(self, plan: Plan, problem: GemmProblem) -> tuple[int, int, int]:
+        """An output tile's rows and columns, and how much of K to load at once."""
+
+    def attention_key(self, problem: AttentionProblem) -> Key:
+        """The `Tile` and `Split` of the backward kernels."""
+        return {"Tile": MAX_ATTENTION_TILE if problem.width <= 128 else 64, "Split": 1}
+
+    def forward_attention_key(self, plan: Plan, problem: AttentionProblem, key: Key) -> Key:
+        """What the forward kernel changes in that key."""
+        return {}
+
+    def fastest_plan(
+        self, plan: Plan, prepare: Callable[[int], Callable[[], object]], device: torch.device
+    ) -> int | None:
+        """Settles the choices that this policy left in a plan, or returns None if it cannot yet."""
+        return 0
+
+    def hardware(self, device: torch.device) -> str:
+        """A name for what a tuned choice holds on."""
+        return torch.get_device_module(device).get_device_name(device)
+
+    def cost(self, run: Callable[[], object], device: torch.device) -> float:
+        """What `pypto_ops.autotune` minimizes."""
+
+        def run_to_end() -> None:
+            run()
+            torch.get_device_module(device).synchronize(device)
+
+        run_to_end()  # to compile it
+        return min(timeit.repeat(run_to_end, number=1, repeat=_TIMED_RUNS))
