@@ -1,0 +1,86 @@
+"""`torch.ops.pypto.store_kv`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pypto_ops.errors import LaunchError, LaunchTypeError
+from pypto_ops.kernels.attention.store_kv import StoreKvTiling, store_kv
+from pypto_ops.planning.policy import policy_for
+from pypto_ops.planning.strides import with_dense_rows
+from pypto_ops.registry import checks
+from pypto_ops.registry.define import define
+from pypto_ops.registry.op import Op
+from pypto_ops.registry.samples import FLOATS, Operand
+from pypto_ops.runtime.plan import Plan
+
+_SLOT_DTYPES = (torch.int32, torch.int64)
+
+
+def _outputs(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    checks.require_one_float_dtype("store_kv", k=k, v=v, k_cache=k_cache, v_cache=v_cache)
+    if slots.dtype not in _SLOT_DTYPES:
+        raise LaunchTypeError(f"pypto.store_kv needs slots in int32 or int64, got {slots.dtype}")
+    if not (
+        (k.dim(), v.dim(), k_cache.dim(), v_cache.dim()) == (3, 3, 4, 4)
+        and checks.same_shape(slots.shape, k.shape[:1])
+        and checks.same_shape(v.shape[:2], k.shape[:2])
+        and checks.same_shape(k_cache.shape[2:], k.shape[1:])
+        and checks.same_shape(v_cache.shape, (*k_cache.shape[:2], *v.shape[1:]))
+    ):
+        shapes = ", ".join(str(list(x.shape)) for x in (k, v, k_cache, v_cache, slots))
+        raise LaunchError(
+            "pypto.store_kv needs k [T, H, D], v [T, H, Dv], k_cache [pages, page_size, H, D], "
+            f"v_cache [pages, page_size, H, Dv] and slots [T], got {shapes}"
+        )
+
+
+def _plan(
+    plan: Plan, _: None, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor
+) -> None:
+    if k.numel() + v.numel() == 0:
+        return
+    k, v, k_pages, v_pages = (with_dense_rows(plan, x) for x in (k, v, k_cache, v_cache))
+    tiling = StoreKvTiling(
+        tokens=k.size(0),
+        heads=k.size(1),
+        pages=k_cache.size(0),
+        page_size=k_cache.size(1),
+        widths=[k.size(2), v.size(2)],
+        strides=[step for x in (k, k_pages, v, v_pages) for step in x.stride()[:-1]],
+    )
+    policy = policy_for(plan.target)
+    block_dim = min(k.size(0), policy.vector_blocks(k.numel() + v.numel()))
+    args = k, v, k_pages, v_pages, plan.contiguous(slots), tiling
+    plan.launch(store_kv, block_dim, {"Traps": policy.can_trap}, *args)
+    for cache, pages in [(k_cache, k_pages), (v_cache, v_pages)]:
+        if pages is not cache:
+            plan.copy(cache, pages)
+
+
+def _reference(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    live, page_size = slots >= 0, k_cache.size(1)
+    for tokens, cache in [(k, k_cache), (v, v_cache)]:
+        cache[slots[live] // page_size, slots[live] % page_size] = tokens[live]
+
+
+def _samples() -> Iterator[tuple[Any, ...]]:
+    for dtype, slot_dtype, (heads, width) in product(FLOATS, _SLOT_DTYPES, [(2, 26), (9, 530)]):
+        tokens, cache = Operand((11, heads, width), dtype), Operand((3, 5, heads, width), dtype)
+        yield tokens, tokens, cache, cache, Operand((11,), slot_dtype, indexes=15)
+
+
+define(
+    Op(
+        "store_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots) -> ()",
+        _outputs,
+        _plan,
+        reference=_reference,
+        samples=_samples,
+    )
+)
