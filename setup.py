@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import find_namespace_packages, find_packages, setup
 from setuptools.command.build_py import build_py
 
 ALIASES = "pypto_ops/_alias"
@@ -20,8 +20,9 @@ class BuildWithAlias(build_py):
 
 packages = find_packages(include=["pypto_ops", "pypto_ops.*"])
 package_dir = {"pypto_ops.kernels": "kernels"}
-package_dir |= {f"pypto_ops.kernels.{part}": f"kernels/{part}" for part in find_packages("kernels")}
-package_dir |= {f"pypto_ops.csrc.{part.name}": str(part) for part in Path("csrc").iterdir()}
+for root in ("kernels", "csrc"):
+    for folder in find_namespace_packages(root):
+        package_dir[f"pypto_ops.{root}.{folder}"] = f"{root}/{folder.replace('.', '/')}"
 if "editable_wheel" in sys.argv:
     # An editable install has an import hook, which Python likewise consults last.
     package_dir["pypto_pro"] = f"{ALIASES}/pypto_pro"
