@@ -1,8 +1,8 @@
 // Multiplies in registers, with enough independent sums to keep every pipe of one core busy.
 #include <random>
 
-#include "host/amx_block.h"
-#include "host/microkernel.h"
+#include "host/gemm/amx/microkernel.h"
+#include "host/gemm/simd/microkernel.h"
 
 namespace pypto {
 namespace {

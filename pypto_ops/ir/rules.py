@@ -13,7 +13,7 @@ MAX_TRANSFER_LINES = 4095
 MAX_PRODUCT_SIZE = 4095
 # In a kernel with SIMT code, the rest of the UB is the threads' cache (PTO-ISA, "MSCATTER").
 SIMT_UB_BYTES = 216 * 1024
-# The control register as a kernel finds it (Ascend C, "InitSocState"). csrc/host/core.h mirrors it.
+# The control register at the start (Ascend C, "InitSocState"). csrc/host/chip/core.h mirrors it.
 CONTROL_AT_START = 1 << 60 | 1 << 3
 # While this bit of it is set, a conversion's own choice to saturate is ignored (Ascend C, "Cast").
 GLOBAL_SATURATION_BIT = 60

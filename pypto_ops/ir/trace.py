@@ -1,4 +1,4 @@
-"""The record of one simulated launch. The rows mirror `csrc/host/trace.h`."""
+"""The record of one simulated launch. The rows mirror `csrc/host/trace/trace.h`."""
 
 from __future__ import annotations
 

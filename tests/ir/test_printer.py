@@ -44,7 +44,7 @@ def test_cpu_source():
     assert_expected_inline(
         pypto_ops.emit(scale, torch.empty(8, 64), 2.0, target="cpu"),
         """\
-#include "host/kernel.h"
+#include "host/abi/kernel.h"
 
 namespace pypto {
 namespace {

@@ -1,7 +1,7 @@
-"""Writes a kernel as C++ against `csrc/host/kernel.h`.
+"""Writes a kernel as C++ against `csrc/host/abi/kernel.h`.
 
-The output holds no text of the user's but sanitized identifiers. It
-holds no file names or lines either, so a kernel that moves keeps its cache entry.
+The only text of the user's in the output is sanitized identifiers. The output holds no file names
+or line numbers either, so a kernel that moves keeps its cache entry.
 """
 
 from __future__ import annotations
@@ -36,11 +36,11 @@ from pypto_ops.targets.host.placement import placements
 from pypto_ops.targets.host.recording import is_recordable
 from pypto_ops.targets.host.registers import CallWriter, address_expression
 from pypto_ops.targets.host.runs import Run, group_runs
-from pypto_ops.targets.host.threads import ThreadWriter, function_name
+from pypto_ops.targets.host.simt import ThreadWriter, function_name
 
 _ENUM_FAMILIES = ("unary", "binary", "compare")
 _AXIS_FAMILIES = ("reduce", "expand")
-# A core runs its ops one after another, which already gives all that these ask for.
+# These ops order the pipes of one core. The host runs its ops in program order, so needs none.
 _ORDERING_FAMILIES = ("flag", "mutex", "barrier")
 
 
@@ -55,7 +55,7 @@ def generate(kernel: n.Kernel, traced: bool) -> HostCode:
     """With `traced`, the code also tells the simulator about each op."""
     printer = _HostPrinter(kernel, traced)
     body = "".join(line + "\n" for line in printer.file())
-    includes = "".join(f'#include "host/{name}.h"\n' for name in sorted(printer.headers))
+    includes = "".join(f'#include "host/{name}"\n' for name in sorted(printer.headers))
     source = f"{includes}\n{body}"
     legend = Legend(kernel, printer.sites, printer.slots, printer.pointers)
     return HostCode(source, legend, parts_for(kernel, printer.headers))
@@ -70,9 +70,9 @@ class _HostPrinter(CPrinter):
         self.placements = {} if traced else placements(kernel)
         self.sites: list[n.Stmt] = []
         self.waits = 0
-        self.headers = {"kernel"}
-        self.threads: ThreadWriter | None = None  # the launch being written
-        self.vector_call: CallWriter | None = None  # the one being written
+        self.headers = {"abi/kernel.h"}
+        self.threads: ThreadWriter | None = None  # the SIMT launch being written
+        self.vector_call: CallWriter | None = None  # the vector function being written
         self.pointers = [param for param in kernel.params if isinstance(param.type, n.PointerType)]
         self.cells: dict[n.Param, int] = {}
         self.cell_count = 0
@@ -151,10 +151,10 @@ class _HostPrinter(CPrinter):
         # The simulator must see each op by itself.
         for statement in block if self.traced else group_runs(block, self.origins):
             if isinstance(statement, Run):
-                self.headers.add("loop")
-                # Of the ops, only a store or an insert can fail.
-                relay = statement.relay
-                yield self.enter_site(relay.insert if relay else statement.ops[-1])
+                self.headers.add("ops/fused_loop.h")
+                # A fault is reported at the run's store or insert, since its other ops cannot fail.
+                to_l1 = statement.to_l1
+                yield self.enter_site(to_l1.insert if to_l1 else statement.ops[-1])
                 yield from LoopWriter(statement, self.operand).lines(super().block)
             else:
                 yield from self.statement(statement)
@@ -173,7 +173,7 @@ class _HostPrinter(CPrinter):
             assert self.vector_call is not None
             yield from self.vector_call.instruction(statement)
         elif isinstance(statement, n.Threads):
-            self.headers.add("threads")
+            self.headers.add("simt/simt.h")
             self.threads = ThreadWriter(statement, self, self.operand)
             yield from self.threads.lines()
             self.threads = None
@@ -195,7 +195,7 @@ class _HostPrinter(CPrinter):
         if self.traced and isinstance(value, n.Binary) and value.operator in ("//", "%"):
             function = "quotient" if value.operator == "//" else "modulo"
             operands = f"{self.bare(value.left)}, {self.bare(value.right)}"
-            return f"watched<{scalar_type(value.type)}>(core, {function}, {operands})"
+            return f"traced_division<{scalar_type(value.type)}>(core, {function}, {operands})"
         return super().expression(value)
 
     def loop_header(self, loop: n.For) -> str:
@@ -211,7 +211,7 @@ class _HostPrinter(CPrinter):
     def op(self, call: n.Op) -> Iterator[str]:
         name, family = call.definition.name, call.definition.family
         if self.threads and family == "team":
-            yield from self.threads.meeting(call)
+            yield from self.threads.sync_point(call)
             return
         if name == "set_ctrl":
             warn_at(call.location, "on the CPU, the control register changes no result")
@@ -224,7 +224,7 @@ class _HostPrinter(CPrinter):
         if family in _ORDERING_FAMILIES:
             return
         if isinstance(call, n.VectorCall):
-            self.headers.add("registers")
+            self.headers.add("vf/registers.h")
             self.vector_call = CallWriter(call, self, self.traced)
             yield from self.vector_call.lines()
             self.vector_call = None
@@ -281,7 +281,7 @@ class _HostPrinter(CPrinter):
                 return f"slot({self.names[value.group]}, {self.bare(value.index)})"
             case n.Bounded(count=n.Expr() as count) if self.traced:
                 operands = f"{self.bare(value.index)}, {self.bare(count)}, {value.axis}"
-                return f"watched_index(core, {operands})"
+                return f"traced_index(core, {operands})"
             case n.Bounded(axis=int()):
                 return self.expression(value.index)
             case n.Bounded():

@@ -1,4 +1,7 @@
-"""Packs weights once, for the products that run inside `using`. See `csrc/host/frozen.h`."""
+"""Packs weights once, for the GEMMs that run inside `using`.
+
+`csrc/host/gemm/common/frozen.h` is the engine's side of this.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +20,13 @@ _RECORD = struct.Struct("QqqqqqqQ")
 
 class PackedWeight(NamedTuple):
     record: bytes
-    address: int  # by which the engine knows the weight
-    source: torch.Tensor  # so that a weight that replaces this one gets another address
+    address: int  # the engine recognizes the weight by this
+    source: torch.Tensor  # kept alive, so that no other weight can get the same address
     packed: torch.Tensor
 
 
 class Packer:
-    """What it packs suits the instruction set that was chosen when it was made."""
+    """Packs for the instruction set that was chosen when the packer was made."""
 
     def __init__(self) -> None:
         self.engine_path = build_engine(host_compiler())
@@ -45,7 +48,7 @@ class Packer:
 
     @contextlib.contextmanager
     def using(self, weights: Sequence[PackedWeight]) -> Iterator[None]:
-        """Afterwards this thread uses none, even if it did before."""
+        """Lets this thread use `weights`. On exit none are in use, even if nested."""
         records = b"".join([weight.record for weight in weights])
         self._engine.pypto_use_frozen(records, len(weights))
         try:

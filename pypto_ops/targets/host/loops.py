@@ -1,4 +1,4 @@
-"""Writes a run of vector ops as one SIMD loop, so that values stay in registers between ops.
+"""Writes a run of vector ops as one fused loop, so that values stay in registers between ops.
 
 Whether the tiles' shapes and addresses allow it is checked when the run starts. If they do not,
 the ops run one by one.
@@ -13,7 +13,7 @@ from typing import Any
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir.ops.table import Role, is_tile, operands
 from pypto_ops.targets.c_family import indent
-from pypto_ops.targets.host.runs import ELEMENTS, Relay, Run, identity, tiles_of
+from pypto_ops.targets.host.runs import ELEMENTS, InsertToL1, Run, identity, tiles_of
 
 FUNCTION_NAMES = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 _LONG_RUN = 6
@@ -27,7 +27,7 @@ class _Operand:
     reads: bool = False
     writes: bool = False
     sets_extent: bool = False
-    value: str = ""  # what it holds at this point of the loop's body
+    value: str = ""  # the C++ expression for the tile at this point of the loop's body
 
     @property
     def element(self) -> str:
@@ -41,7 +41,7 @@ class LoopWriter:
         self._constants: list[str] = []
         self._stored: dict[str, str] = {}
         self._run = run
-        self._relay = ""  # the arguments of `open_relay`
+        self._insert_arguments = ""  # the arguments of `open_insert`
         self._before_loop: list[str] = []
         self._before_row: list[str] = []
         self._body: list[str] = []
@@ -49,9 +49,9 @@ class LoopWriter:
         self._flushes: list[str] = []
         writers = {"store": self._store, "reduce": self._reduce, "compare": self._compare}
         for call in run.ops:
-            if run.relay and call in run.relay.ops:
-                if call is run.relay.insert:
-                    self._insert(run.relay)
+            if run.to_l1 and call in run.to_l1.ops:
+                if call is run.to_l1.insert:
+                    self._insert(run.to_l1)
                 continue
             kind = "store" if call.definition.name == "store" else call.definition.family
             writers.get(kind, self._compute)(call)
@@ -82,7 +82,7 @@ class LoopWriter:
 
     def _write(self, out: _Operand, text: str) -> None:
         out.writes, out.value = True, f"v{len(self._body)}"
-        # GCC would store a const batch on the stack as well.
+        # The value is not const, since GCC would then store it on the stack as well.
         self._body.append(f"auto {out.value} = {text};")
 
     def _compute(self, call: n.Op) -> None:
@@ -110,9 +110,9 @@ class LoopWriter:
 
     def _compare(self, call: n.Op) -> None:
         mask, left, right = (value for _, value in operands(call, Role.TILE | Role.SCALAR))
-        measure = self._operand(left)
-        measure.sets_extent = True
-        sides = f"{self._read(left, measure)}, {self._read(right, measure)}"
+        shape_source = self._operand(left)
+        shape_source.sets_extent = True
+        sides = f"{self._read(left, shape_source)}, {self._read(right, shape_source)}"
         self._write(self._operand(mask, "kBits"), f"test<op::{call.definition.name}>({sides})")
 
     def _reduce(self, call: n.Op) -> None:
@@ -121,8 +121,8 @@ class LoopWriter:
         out.writes = True
         function = FUNCTION_NAMES[call.definition.name.removeprefix("row_")]
         total, totals = (f"{name}{len(self._after_row)}" for name in ("total", "totals"))
-        self._before_loop.append(f"Totals<op::{function}, {out.element}> {totals};")
-        self._before_row.append(f"Total<op::{function}> {total};")
+        self._before_loop.append(f"RowResults<op::{function}, {out.element}> {totals};")
+        self._before_row.append(f"RowReduction<op::{function}> {total};")
         self._body.append(f"{total}.take({values}, at);")
         self._after_row.append(f"{totals}.take({total}, row);")
         self._flushes.append(f"{totals}.flush(to{out.number}, row, rows);")
@@ -135,18 +135,18 @@ class LoopWriter:
         self._body.append(f"prefetch_later_row<{source.element}>(stored, row, cols, at);")
         self._body.append(f"store_batch<{source.element}>(stored[row], at, {source.value});")
 
-    def _insert(self, relay: Relay) -> None:
-        fractals, source = tiles_of(relay.move)[:2]
-        shape = relay.reshape.args["shape"] if relay.reshape else ()
+    def _insert(self, to_l1: InsertToL1) -> None:
+        fractals, source = tiles_of(to_l1.move)[:2]
+        shape = to_l1.reshape.args["shape"] if to_l1.reshape else ()
         parts = (
-            relay.insert.args["dst_tile"],
+            to_l1.insert.args["dst_tile"],
             fractals,
             source,
             shape,
-            relay.insert.args["offset"],
+            to_l1.insert.args["offset"],
         )
-        self._relay = ", ".join(map(self._expression, parts))
-        self._stored["stored"] = "relayed"
+        self._insert_arguments = ", ".join(map(self._expression, parts))
+        self._stored["stored"] = "inserted"
         value = self._operand(source)
         store = f"store_batch<{value.element}>(stored[row], at, {value.value});"
         self._body.append(f"if (stored.data) {store}")
@@ -158,24 +158,24 @@ class LoopWriter:
             flags = f"{x.reads}, {x.writes}, {x.sets_extent}".lower()
             yield f"      {{{self._expression(x.tile)}, LoopOperand::{x.shape}, {flags}}},"
         yield f"    }}; open_loop(core, tiles, {len(tiles)}, PYPTO_OWN_FLAGS({len(tiles)}))) {{"
-        if relay := self._run.relay:
-            yield f"  const Lines relayed = open_relay(core, {self._relay});"
+        if to_l1 := self._run.to_l1:
+            yield f"  const Lines inserted = open_insert(core, {self._insert_arguments});"
         yield from indent(self._loop(tiles))
-        if relay:
-            yield from indent(["if (!relayed.data) {", *indent(one_by_one(relay.ops)), "}"])
+        if to_l1:
+            yield from indent(["if (!inserted.data) {", *indent(one_by_one(to_l1.ops)), "}"])
         yield "} else {"
         yield from indent(one_by_one(self._run.ops))
         yield "}"
 
     def _loop(self, tiles: list[_Operand]) -> Iterator[str]:
-        measure = next(x.number for x in tiles if x.sets_extent)
-        width = tiles[measure].tile.type.shape[1]
+        shape_source = next(x.number for x in tiles if x.sets_extent)
+        width = tiles[shape_source].tile.type.shape[1]
         written = [x for x in tiles if x.writes and x.shape != "kBits"]
         lines = {f"from{x.number}": f"tiles[{x.number}].from" for x in tiles if x.reads}
         lines |= {f"to{x.number}": f"tiles[{x.number}].to" for x in written} | self._stored
-        yield f"run_loop(tiles[{measure}].tile, {{{', '.join(lines.values())}}},"
+        yield f"run_loop(tiles[{shape_source}].tile, {{{', '.join(lines.values())}}},"
         yield f"         {{{', '.join(self._constants)}}}, [](const Loop& loop) {{"
-        # Local copies, which the compiler can see that the stores leave alone.
+        # These are copied to locals, so that the compiler knows that no store changes them.
         yield "  const int64_t rows = loop.rows, cols = loop.cols;"
         yield from (f"  const Lines {name} = loop.lines[{i}];" for i, name in enumerate(lines))
         yield from indent([*self._before_loop, *self._rows(written, width)])
@@ -189,9 +189,9 @@ class LoopWriter:
         ]
         yield "for (int64_t row = 0; row < rows; ++row) {"
         yield from indent(self._before_row)
-        # A reduction adds up in an order of its own, which fixes the vectors in a step.
+        # A reduction's order of sums fixes how many vectors a step takes, however long the run is.
         is_long = str(len(self._run.ops) >= _LONG_RUN and not self._after_row).lower()
-        yield f"  for_each_stretch<{width}, {is_long}>(cols, [&](auto at) PYPTO_LAMBDA {{"
+        yield f"  for_each_segment<{width}, {is_long}>(cols, [&](auto at) PYPTO_LAMBDA {{"
         yield from indent(indent([*self._body, *stores]))
         yield "  });"
         yield from indent([*self._after_row, *self._flushes])

@@ -12,10 +12,19 @@ from pypto_ops.ir.enums import AtomicType, MemorySpace
 from pypto_ops.targets.c_family import scalar_type
 from pypto_ops.targets.compiler import CSRC
 
-# Files are compiled in a few units, since their headers take longer than most of them.
-_UNITS = 4
+# Files are compiled in a few units, since their headers take longer than most of them. Each line
+# names the folders of one unit.
+_ENGINE_UNITS = (
+    ("base", "elementwise", "trace"),
+    ("gemm",),
+    ("chip", "launch"),
+    ("ops",),
+)
+# These are built only for a kernel that includes one of their headers.
+_EXTRA_FOLDERS = ("vf", "simt")
+_PART_HEADERS = {"gemm": "gemm/simd/part.h", "elementwise": "elementwise/part.h"}
 _COMPUTING_FAMILIES = ("unary", "binary", "select", "expand", "partial", "fused")
-# As `with_type` in elements.h has them.
+# The C++ type of each dtype, as `with_type` in base/elements.h has it.
 _ELEMENTS = {
     DataType.FP32: "float",
     DataType.FP16: "pypto::Fp16",
@@ -31,8 +40,14 @@ class Part(NamedTuple):
 
 @functools.cache
 def engine() -> Part:
-    """What every kernel needs."""
-    return _of_files("engine", _files("*.cpp") - _extra_files())
+    """The library that every kernel links to."""
+    return Part("engine", tuple("".join(_includes(folders)) for folders in _ENGINE_UNITS))
+
+
+@functools.cache
+def extras() -> Part:
+    """The library of vector functions and SIMT. Its files are large, so each is a unit."""
+    return Part("extras", tuple(_includes(_EXTRA_FOLDERS)))
 
 
 def parts_for(kernel: n.Kernel, headers: Collection[str]) -> list[Part]:
@@ -42,18 +57,18 @@ def parts_for(kernel: n.Kernel, headers: Collection[str]) -> list[Part]:
     multiplied = {tile.dtype for tile in groups if tile.target_memory in operand_spaces}
     statements = (s for program in kernel.programs for s in n.walk(program.body))
     computed = {_computed_in(s) for s in statements if isinstance(s, n.Op)}
-    parts = [for_dtype("products", dtype) for dtype in multiplied]
+    parts = [for_dtype("gemm", dtype) for dtype in multiplied]
     parts += [for_dtype("elementwise", dtype) for dtype in computed if dtype]
-    if "registers" in headers or "threads" in headers:
-        parts.append(_of_files("extras", _extra_files()))
+    if any(header.split("/")[0] in _EXTRA_FOLDERS for header in headers):
+        parts.append(extras())
     return [engine(), *sorted(parts)]
 
 
 def for_dtype(family: str, dtype: DataType) -> Part:
-    """See `csrc/host/parts.h`."""
+    """One dtype's loops for GEMM or for elementwise ops. See `csrc/host/base/dtype_table.h`."""
     element = _ELEMENTS.get(dtype, "uint8_t")
     install = f"pypto::install_{family}<{element}>(pypto::DataType::{dtype.name})"
-    unit = f'#include "host/part_{family}.h"\nconst bool is_installed = {install};\n'
+    unit = f'#include "host/{_PART_HEADERS[family]}"\nconst bool is_installed = {install};\n'
     return Part(f"{family}-{dtype.to_string()}", (unit,))
 
 
@@ -72,15 +87,7 @@ def _computed_in(op: n.Op) -> DataType | None:
     return operand.dtype if isinstance(operand, n.Tensor) else operand.type.dtype
 
 
-def _extra_files() -> set[str]:
-    """Vector functions and SIMT."""
-    return {*_files("register_*.cpp"), "threads.cpp"}
-
-
-def _files(pattern: str) -> set[str]:
-    return {file.name for file in (CSRC / "host").glob(pattern)}
-
-
-def _of_files(name: str, files: set[str]) -> Part:
-    lines = [f'#include "host/{file}"\n' for file in sorted(files)]
-    return Part(name, tuple("".join(lines[i::_UNITS]) for i in range(_UNITS)))
+def _includes(folders: Collection[str]) -> list[str]:
+    """An `#include` line for each C++ file in these folders or below them."""
+    files = sorted(file for folder in folders for file in (CSRC / "host" / folder).rglob("*.cpp"))
+    return [f'#include "{file.relative_to(CSRC)}"\n' for file in files]

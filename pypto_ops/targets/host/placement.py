@@ -17,12 +17,12 @@ from pypto_ops.ir.passes.origins import Origins
 from pypto_ops.ir.tile_type import reserved_bytes
 
 _DTYPES = (DataType.FP32, DataType.FP16, DataType.BF16)
-_PLACEMENTS = {TensorLayout.NZ: "Unbroken", TensorLayout.ZN: "Across"}
+_PLACEMENTS = {TensorLayout.NZ: "Linear", TensorLayout.ZN: "LinearTransposed"}
 _BY_ROW_AND_COLUMN = {"insert", "move", "set_validshape"}
 
 
 class _Slot(NamedTuple):
-    """Each core kind has groups of its own, so a slot is known by what it declares."""
+    """Each core kind has groups of its own, so slots are compared by their declarations."""
 
     address: int
     size: int

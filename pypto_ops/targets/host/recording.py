@@ -1,10 +1,10 @@
-"""Decides whether a kernel's launches can be recorded, as `csrc/host/recording.h` describes."""
+"""Decides whether a kernel's launches can be recorded, as `csrc/host/base/step.h` describes."""
 
 from __future__ import annotations
 
 from pypto_ops.ir import nodes as n
 
-# Ops that touch no data, or touch it only inside the engine's `perform`.
+# These ops touch no data, or touch it only inside the engine's `run_step`.
 _FAMILIES = {
     *("describe", "flag", "mutex", "barrier", "cross_core"),
     *("unary", "binary", "fill", "cast", "compare", "select", "expand"),
@@ -16,10 +16,10 @@ _NAMES = {
 
 
 def is_recordable(kernel: n.Kernel) -> bool:
-    return all(_suits(x) for program in kernel.programs for x in n.walk(program.body))
+    return all(_can_record(x) for program in kernel.programs for x in n.walk(program.body))
 
 
-def _suits(statement: n.Stmt) -> bool:
+def _can_record(statement: n.Stmt) -> bool:
     if isinstance(statement, n.Threads | n.VectorCall):
         return False
     if not isinstance(statement, n.Op):

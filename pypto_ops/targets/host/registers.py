@@ -1,4 +1,4 @@
-"""Writes the instructions of a vector function as calls of `csrc/host/registers.h`."""
+"""Writes the instructions of a vector function as calls of `csrc/host/vf/registers.h`."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ _REGISTER_TYPES = {
     "unaligned": "vf::Unaligned",
     "offset": "int64_t",
 }
-# A scalar operand of these is an element, and is spread over a register.
+# A scalar operand of these ops is an element, and is broadcast to a register.
 _TAKE_ELEMENTS = ("lanewise", "compare", "broadcast", "fill", "arange", "muls_cast")
-# On masks, these work bit by bit.
+# On masks, these ops work bit by bit.
 _BITWISE = ("lanewise", "select", "move")
-# The chip takes the subnormal operands, or results, of these for zero.
+# The chip flushes the subnormal operands, or results, of these ops to zero.
 _FLUSH_OPERANDS = ("div", "sqrt", "ln")
 _FLUSH_RESULTS = ("div", "exp", "exp_sub", "widening_exp_sub")
 _NEED_THE_CORE = ("squeeze", "clear_spr", "get_mask_spr")
@@ -124,7 +124,7 @@ class CallWriter:
         where = f"{{{self._call.tiles.index(place.tile)}, {address}, {name}}}"
         match op.name:
             case "prime":
-                pass  # the host reads from any address as it is
+                pass  # the host reads an unaligned address directly
             case "load_unaligned":
                 yield call("call.load_anywhere", where, args[0])
             case "flush":

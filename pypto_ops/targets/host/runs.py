@@ -1,4 +1,4 @@
-"""Finds runs of vector ops that may be able to share one SIMD loop."""
+"""Finds *runs*: consecutive vector ops that may be fused into one SIMD loop."""
 
 from __future__ import annotations
 
@@ -17,16 +17,19 @@ from pypto_ops.ir.passes.origins import Origins
 from pypto_ops.ir.tile_type import reserved_bytes
 
 _FLOATS = {DataType.FP32: "float", DataType.FP16: "Fp16", DataType.BF16: "Bf16"}
-ELEMENTS = _FLOATS | {DataType.UINT8: "Whole<std::uint8_t>", DataType.INT32: "Whole<std::int32_t>"}
+ELEMENTS = _FLOATS | {
+    DataType.UINT8: "IntAsFloat<std::uint8_t>",
+    DataType.INT32: "IntAsFloat<std::int32_t>",
+}
 _FAMILIES = ("unary", "binary", "fill", "cast", "expand", "compare")
 _REDUCTIONS = ("row_sum", "row_max", "row_min")
 _TO_NEAREST = (RoundMode.CAST_NONE, RoundMode.CAST_RINT)
-_MOST_TILES = 32  # kMostLoopOperands
+_MOST_TILES = 32  # mirrors kMostLoopOperands in csrc/host/ops/fused_loop.h
 
 
 @dataclass(eq=False)
-class Relay:
-    """A tile's way from the UB to L1: a move into fractals, perhaps a new shape, and an insert."""
+class InsertToL1:
+    """Ops that take a tile from the UB to L1: a move to fractals, perhaps a reshape, an insert."""
 
     move: n.Op
     reshape: n.Op | None
@@ -39,28 +42,28 @@ class Relay:
 
 @dataclass(eq=False)
 class Run(n.Stmt):
-    """The ops of its `relay`, if it has one, are among `ops`."""
+    """Ops for one loop. If the run has `to_l1`, those ops are among `ops` too."""
 
     ops: list[n.Op]
-    relay: Relay | None = None
+    to_l1: InsertToL1 | None = None
 
 
 def group_runs(block: n.Block, origins: Origins) -> Iterator[n.Stmt]:
-    """The block, with runs of ops grouped. What a run does not depend on moves in front of it."""
+    """Groups the runs in a block. A statement that is independent of a run moves ahead of it."""
     run: list[n.Op] = []
 
-    def finish(*ending: n.Op, relay: Relay | None = None) -> Iterator[n.Stmt]:
+    def finish(*ending: n.Op, to_l1: InsertToL1 | None = None) -> Iterator[n.Stmt]:
         ops = [*run, *ending]
-        yield from ops if len(ops) < 2 else [Run(ops[0].location, ops, relay)]
+        yield from ops if len(ops) < 2 else [Run(ops[0].location, ops, to_l1)]
         run.clear()
 
     rest = deque(block)
     while rest:
-        if relay := _find_relay(list(itertools.islice(rest, 3)), run, origins):
-            ending: list[Any] = [rest.popleft() for _ in relay.ops]
-            if rest and _reduces_result(rest[0], run, relay, origins):
+        if to_l1 := _find_insert(list(itertools.islice(rest, 3)), run, origins):
+            ending: list[Any] = [rest.popleft() for _ in to_l1.ops]
+            if rest and _reduces_result(rest[0], run, to_l1, origins):
                 ending.append(rest.popleft())
-            yield from finish(*ending, relay=relay)
+            yield from finish(*ending, to_l1=to_l1)
             continue
         statement = rest.popleft()
         if isinstance(statement, n.Op) and _is_elementwise(statement):
@@ -75,19 +78,19 @@ def group_runs(block: n.Block, origins: Origins) -> Iterator[n.Stmt]:
                 ending.append(rest.popleft())
             yield from finish(*ending)
             continue
-        if not _can_overtake(statement, run, origins):
+        if not _can_move_ahead(statement, run, origins):
             yield from finish()
         yield statement
     yield from finish()
 
 
 def tiles_of(call: n.Op) -> list[Any]:
-    """The destination first."""
+    """An op's tile operands, with the destination first."""
     return [value for _, value in operands(call, Role.TILE) if is_tile(value)]
 
 
 def _values_of(call: n.Op) -> list[Any]:
-    """Without a mask, and without scratch that only the device needs."""
+    """An op's tiles, other than its mask and the scratch that only the device needs."""
     tiles = tiles_of(call)
     if call.definition.name == "select":
         return [tiles[0], *tiles[2:-1]]
@@ -112,7 +115,7 @@ def _is_elementwise(call: n.Op) -> bool:
     if any(t.layout is not TensorLayout.ND for t in (types[:2] if family == "expand" else types)):
         return False
     if name == "move":
-        # Without an offset, the source's valid shape has a say in the amount.
+        # Without an offset, the amount that moves depends on the source's valid shape too.
         at_origin = [getattr(x, "value", None) for x in call.args["offset"] or ()] == [0, 0]
         return at_origin and not inserts(*types)
     if name == "cast":
@@ -124,7 +127,10 @@ def _is_elementwise(call: n.Op) -> bool:
 
 
 def _reads_integers_as_floats(call: n.Op) -> bool:
-    """Whether that gives the op's own result: for a test of a bool mask, and for widening sums."""
+    """Whether loading the op's integers as floats gives the right result.
+
+    It does for a comparison of uint8 with a constant, and for a cast from int32 to fp32.
+    """
     *_, last = (value for _, value in operands(call, Role.TILE | Role.SCALAR))
     dtypes = [tile.type.dtype for tile in _values_of(call)]
     if call.definition.family == "compare":
@@ -151,16 +157,16 @@ def _results_of(run: list[n.Op]) -> set[Hashable]:
     return {identity(tiles_of(op)[0]) for op in run if op.definition.family != "compare"}
 
 
-def _find_relay(coming: list[n.Stmt], run: list[n.Op], origins: Origins) -> Relay | None:
-    """The relay that these statements begin with, if it takes one of the run's results."""
+def _find_insert(coming: list[n.Stmt], run: list[n.Op], origins: Origins) -> InsertToL1 | None:
+    """The insert to L1 that `coming` begins with, if it takes one of the run's results."""
     named: list[tuple[str, Any]] = [
         (x.definition.name if isinstance(x, n.Op) else "", x) for x in coming
     ]
     match named:
         case [("move", move), ("insert", insert), *_]:
-            relay = Relay(move, None, insert)
+            to_l1 = InsertToL1(move, None, insert)
         case [("move", move), ("set_validshape", reshape), ("insert", insert)]:
-            relay = Relay(move, reshape, insert)
+            to_l1 = InsertToL1(move, reshape, insert)
         case _:
             return None
     fractals, source = tiles_of(move)[:2]
@@ -171,13 +177,13 @@ def _find_relay(coming: list[n.Stmt], run: list[n.Op], origins: Origins) -> Rela
         and (kind.target_memory, kind.layout) == (MemorySpace.Vec, TensorLayout.NZ)
         and (kind.shape, kind.dtype, kind.compact) == (source.type.shape, source.type.dtype, 0)
         and identity(insert.args["src_tile"]) == identity(fractals)
-        and (not relay.reshape or identity(relay.reshape.args["tile"]) == identity(fractals))
+        and (not to_l1.reshape or identity(to_l1.reshape.args["tile"]) == identity(fractals))
     )
-    return relay if is_plain and _is_apart(fractals, run, origins) else None
+    return to_l1 if is_plain and _is_disjoint(fractals, run, origins) else None
 
 
 def _reduces(statement: n.Stmt, run: list[n.Op]) -> bool:
-    """Whether it is a row reduction of one of the run's results."""
+    """Whether the statement is a row reduction of one of the run's results."""
     return (
         isinstance(statement, n.Op)
         and statement.definition.name in _REDUCTIONS
@@ -185,12 +191,12 @@ def _reduces(statement: n.Stmt, run: list[n.Op]) -> bool:
     )
 
 
-def _reduces_result(statement: Any, run: list[n.Op], relay: Relay, origins: Origins) -> bool:
-    return _reduces(statement, run) and _is_apart(tiles_of(relay.move)[0], [statement], origins)
+def _reduces_result(statement: Any, run: list[n.Op], to_l1: InsertToL1, origins: Origins) -> bool:
+    return _reduces(statement, run) and _is_disjoint(tiles_of(to_l1.move)[0], [statement], origins)
 
 
 def _continues(run: list[n.Op], call: n.Op) -> bool:
-    """Tiles of unlike shapes are unlikely to share a valid shape."""
+    """Whether `call` joins the run. Tiles of different shapes seldom share a valid shape."""
     (rows, cols), (next_rows, next_cols) = (_values_of(op)[0].type.shape for op in (run[0], call))
     has_room = (
         len({identity(tile) for op in (*run, call) for tile in tiles_of(op)}) < _MOST_TILES // 2
@@ -198,7 +204,7 @@ def _continues(run: list[n.Op], call: n.Op) -> bool:
     return cols == next_cols and (rows == 1) == (next_rows == 1) and has_room
 
 
-def _can_overtake(statement: n.Stmt, run: list[n.Op], origins: Origins) -> bool:
+def _can_move_ahead(statement: n.Stmt, run: list[n.Op], origins: Origins) -> bool:
     if isinstance(statement, n.Assign):
         return not any(statement.target is value for op in run for value in n.inputs_of(op))
     if not isinstance(statement, n.Op) or statement.definition.name not in (
@@ -206,10 +212,10 @@ def _can_overtake(statement: n.Stmt, run: list[n.Op], origins: Origins) -> bool:
         "set_validshape",
     ):
         return False
-    return _is_apart(tiles_of(statement)[0], run, origins)
+    return _is_disjoint(tiles_of(statement)[0], run, origins)
 
 
-def _is_apart(tile: n.Expr, run: list[n.Op], origins: Origins) -> bool:
+def _is_disjoint(tile: n.Expr, run: list[n.Op], origins: Origins) -> bool:
     theirs = _extents(tile, origins)
     ours = [extent for op in run for used in tiles_of(op) for extent in _extents(used, origins)]
     return not any(a.start < b.stop and b.start < a.stop for a in theirs for b in ours)

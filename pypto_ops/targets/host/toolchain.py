@@ -24,7 +24,7 @@ from pypto_ops.targets.host.parts import Part, engine
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _AVX512_BF16 = (*_AVX512, "avx512_bf16", "avx512_vnni")
-# Best first, each with the features that it needs, as Linux names them.
+# The best set comes first. Each lists the features that it needs, as Linux names them.
 INSTRUCTION_SETS = {
     "amx": (*_AVX512_BF16, "amx_tile", "amx_bf16", "amx_int8"),
     "avx512_bf16": _AVX512_BF16,
@@ -35,7 +35,8 @@ INSTRUCTION_SETS = {
 }
 
 _FLAGS = ("-std=c++17", "-fPIC", "-fwrapv", "-fno-strict-aliasing")
-# Vectors are explicit. Those that the compiler forms from scalar fields only stall on forwarding.
+# The engine writes its own SIMD. Vectors that the compiler forms from a struct's scalar fields only
+# stall on store forwarding, so SLP vectorization is off.
 _ENGINE_FLAGS = (
     "-O2",
     "-fno-tree-slp-vectorize",
@@ -92,7 +93,7 @@ def host_compiler() -> Compiler:
 
 def build_kernel(name: str, source: str, parts: Sequence[Part], timeout: float) -> ctypes.CDLL:
     compiler = host_compiler()
-    libraries = _side_by_side(functools.partial(_build_part, compiler, instruction_set()), parts)
+    libraries = _map_in_parallel(functools.partial(_build_part, compiler, instruction_set()), parts)
 
     def build(output: Path) -> None:
         file = output.with_name("kernel.cpp")
@@ -112,7 +113,7 @@ def build_engine(compiler: Compiler) -> Path:
     return _build_part(compiler, instruction_set(), engine())
 
 
-def _side_by_side(function: Callable[[_T], Path], items: Sequence[_T]) -> list[Path]:
+def _map_in_parallel(function: Callable[[_T], Path], items: Sequence[_T]) -> list[Path]:
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         try:
             results = pool.map(function, items)
@@ -124,7 +125,7 @@ def _side_by_side(function: Callable[[_T], Path], items: Sequence[_T]) -> list[P
 
 
 def _build_part(compiler: Compiler, isa: str, part: Part) -> Path:
-    """It is linked to no other part. A kernel brings together all that it needs."""
+    """Builds a part, which links to no other. A kernel links to all the parts that it needs."""
     flags = (*_FLAGS, *_ENGINE_FLAGS, *feature_flags(isa))
 
     def build(output: Path) -> None:
@@ -134,7 +135,7 @@ def _build_part(compiler: Compiler, isa: str, part: Part) -> Path:
             compiler.run([*flags, "-I", CSRC, "-c", source, "-o", result], _ENGINE_TIMEOUT)
             return result
 
-        objects = _side_by_side(compile_unit, range(len(part.units)))
+        objects = _map_in_parallel(compile_unit, range(len(part.units)))
         compiler.run(["-shared", "-Wl,-Bsymbolic", *objects, "-o", output], _ENGINE_TIMEOUT)
 
     key = cache_key(_sources(), part, compiler.identity, flags, platform.machine())
@@ -151,5 +152,6 @@ def _build_part(compiler: Compiler, isa: str, part: Part) -> Path:
 
 @functools.cache
 def _sources() -> str:
-    files = sorted((CSRC / "host").iterdir())
-    return cache_key([(file.name, file.read_bytes()) for file in files])
+    """A digest of all the engine's files. Any of them may be included by any part or kernel."""
+    files = sorted(path for path in (CSRC / "host").rglob("*") if path.is_file())
+    return cache_key([(str(file.relative_to(CSRC)), file.read_bytes()) for file in files])

@@ -9,7 +9,8 @@ import math
 import pytest
 import torch
 from support import assert_matches_eager, poisoned, threads
-from targets.host.test_products import fetch, make_kernel, tile
+from targets.host.test_products import fetch, make_kernel
+from targets.host.tiles import tile
 
 import pypto_ops.language as pl
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
@@ -123,13 +124,26 @@ def test_sums_that_are_stored_as_bf16(dtype, addend):
 
     @pl.jit()
     def kernel(a: Operand, b: Operand, bias: Row, out: pl.Tensor[[96, 96], pl.DT_BF16]):
-        left, right = tile(S.Left, [96, 96], kind, 0, 0), tile(S.Right, [96, 96], kind, 0, 1)
-        sums = tile(S.Acc, [96, 96], pl.DT_FP32, 0, 2)
-        row = tile(S.Bias, [1, 96], pl.DT_FP32, 0, 3)
+        left, right = (
+            tile(S.Left, 0, [96, 96], kind, 0, compact=1),
+            tile(S.Right, 1, [96, 96], kind, 0, compact=1),
+        )
+        sums = tile(S.Acc, 2, [96, 96], pl.DT_FP32, 0, compact=1)
+        row = tile(S.Bias, 3, [1, 96], pl.DT_FP32, 0, compact=1)
         with pl.section_cube():
-            fetch(left, tile(S.Mat, [96, 96], kind, 0, 4), a, False, 0, 0, [96, 96])
-            fetch(right, tile(S.Mat, [96, 96], kind, 0x10000, 5), b, False, 0, 0, [96, 96])
-            fetch(row, tile(S.Mat, [1, 96], pl.DT_FP32, 0x20000, 6), bias, False, 0, 0, [1, 96])
+            fetch(left, tile(S.Mat, 4, [96, 96], kind, 0, compact=1), a, False, 0, 0, [96, 96])
+            fetch(
+                right, tile(S.Mat, 5, [96, 96], kind, 0x10000, compact=1), b, False, 0, 0, [96, 96]
+            )
+            fetch(
+                row,
+                tile(S.Mat, 6, [1, 96], pl.DT_FP32, 0x20000, compact=1),
+                bias,
+                False,
+                0,
+                0,
+                [1, 96],
+            )
             if addend == "bias":
                 pl.matmul(sums, left, right, row)
             else:

@@ -3,10 +3,13 @@
 Zeroing the weight itself shows that they do.
 """
 
+import functools
+
 import pytest
 import torch
 from support import poisoned, threads
 from targets.host.test_products import make_kernel
+from targets.host.tiles import whole
 
 import pypto_ops
 import pypto_ops.language as pl
@@ -25,8 +28,8 @@ def on_cpu():
         yield
 
 
-def whole(*shape, dtype=torch.float32):
-    return torch.randint(-2, 3, shape).to(dtype)
+# Long sums of these stay exact in the 16-bit dtypes.
+small = functools.partial(whole, most=2)
 
 
 @pytest.mark.usefixtures("instruction_set")
@@ -35,8 +38,8 @@ def whole(*shape, dtype=torch.float32):
 def test_a_users_kernel(dtype, trans_b):
     kernel, packer = make_kernel(FROM_TORCH[dtype], pl.DT_FP32, 0, trans_b), Packer()
     for m, k, n in [(1, 2, 2), (37, 131, 83), (96, 1100, 7), (65, 531, 96)]:
-        a, bias = whole(m, k, dtype=dtype), whole(1, n)
-        stored = whole(*((n, k) if trans_b else (k, n)), dtype=dtype)
+        a, bias = small(m, k, dtype=dtype), small(1, n)
+        stored = small(*((n, k) if trans_b else (k, n)), dtype=dtype)
         b = stored.t() if trans_b else stored
         expected, packed, out = a.double() @ b.double() + bias, packer.pack(b), poisoned(m, n)
         stored.zero_()
@@ -47,7 +50,7 @@ def test_a_users_kernel(dtype, trans_b):
 
 @pytest.mark.parametrize("width", [288, 576, 1001])
 def test_tiles_that_start_inside_a_panel(width):
-    x, weights, packer = whole(300, 270), [whole(width, 270) for _ in range(2)], Packer()
+    x, weights, packer = small(300, 270), [small(width, 270) for _ in range(2)], Packer()
     expected = [x @ weight.t() for weight in weights]
     packed = [packer.pack(weight.t()) for weight in weights]
     for weight, product in zip(weights, expected, strict=True):
@@ -66,8 +69,8 @@ def test_strips_for_amx(dtype, trans_b, tile_n, monkeypatch):
     """A tile of 144 starts in the middle of a strip, and the second depth takes several passes."""
     monkeypatch.setattr(CpuPolicy, "gemm_tile", lambda _, plan, problem: (256, tile_n, problem.k))
     for m, k, n in [(97, 131, 3 * tile_n - 7), (250, 3105, 2 * tile_n)]:
-        a, packer = whole(m, k, dtype=dtype), Packer()
-        b = whole(n, k, dtype=dtype).t() if trans_b else whole(k, n, dtype=dtype)
+        a, packer = small(m, k, dtype=dtype), Packer()
+        b = small(n, k, dtype=dtype).t() if trans_b else small(k, n, dtype=dtype)
         expected, packed = (a.double() @ b.double()).to(dtype), packer.pack(b, for_amx=True)
         b.zero_()
         with packer.using([packed]):
@@ -79,7 +82,7 @@ def test_strips_for_amx(dtype, trans_b, tile_n, monkeypatch):
 @needs_amx
 @pytest.mark.parametrize("side", [0, 1])
 def test_strips_are_passed_over_for_an_infinity(side):
-    x, weight = operands = whole(128, 1000), whole(512, 1000)
+    x, weight = operands = small(128, 1000), small(512, 1000)
     operands[side][100, 900] = float("inf")
     packer, expected = Packer(), (x.double() @ weight.double().t()).float()
     with packer.using([packer.pack(weight.t(), for_amx=True)]):
@@ -90,7 +93,7 @@ def test_strips_are_passed_over_for_an_infinity(side):
 @needs_amx
 @pytest.mark.parametrize("first", [0, 16])
 def test_a_recording_is_for_one_form_of_a_weight(first):
-    a, b = whole(100, 200, dtype=torch.bfloat16), whole(200, 250, dtype=torch.bfloat16)
+    a, b = small(100, 200, dtype=torch.bfloat16), small(200, 250, dtype=torch.bfloat16)
     packer, expected = Packer(), (a.double() @ b[:, first:].double()).bfloat16()
     for for_amx in (True, True, True, False):
         with packer.using([packer.pack(b, for_amx)]):
@@ -98,9 +101,9 @@ def test_a_recording_is_for_one_form_of_a_weight(first):
 
 
 def test_other_views_of_a_weight_are_read_where_they_lie():
-    weight, packer = whole(64, 64), Packer()
+    weight, packer = small(64, 64), Packer()
     views = [weight.t(), weight[:, 3:], weight[16:], weight[:48], weight.view(32, 128)]
     with packer.using([packer.pack(weight)]):
         for view in views:
-            x = whole(20, view.size(0))
+            x = small(20, view.size(0))
             assert torch.equal(torch.ops.pypto.matmul(x, view), x @ view)

@@ -3,17 +3,15 @@
 import pytest
 import torch
 from support import poisoned, randn
+from targets.host.tiles import S, tile
 
 import pypto_ops
 import pypto_ops.language as pl
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
 
-def tile(slot, dtype, valid, shape=(8, 160)):
-    kind = pl.TileType(shape, dtype)
-    result = pl.make_tile_group(type=kind, addrs=slot * 0x2000, mutex_ids=[slot]).current()
-    pl.set_validshape(result, valid)
-    return result
+def loop_tile(slot, dtype, valid, shape=(8, 160)):
+    return tile(S.Vec, slot, shape, dtype, slot * 0x2000, valid)
 
 
 def convert(out, src):
@@ -29,9 +27,19 @@ def make_kernel(dtype):
     @pl.jit()
     def kernel(x: Matrix, y: Matrix, out: Matrix, narrowed: pl.DT_INT64):
         rows, cols = x.shape
-        a, b, result = tile(0, dtype, x.shape), tile(1, dtype, x.shape), tile(2, dtype, x.shape)
-        wide, other = tile(3, pl.DT_FP32, x.shape), tile(4, pl.DT_FP32, [rows, cols - narrowed])
-        column, line = tile(5, dtype, [rows, 1], [16, 1]), tile(6, dtype, [1, cols], [1, 160])
+        a, b, result = (
+            loop_tile(0, dtype, x.shape),
+            loop_tile(1, dtype, x.shape),
+            loop_tile(2, dtype, x.shape),
+        )
+        wide, other = (
+            loop_tile(3, pl.DT_FP32, x.shape),
+            loop_tile(4, pl.DT_FP32, [rows, cols - narrowed]),
+        )
+        column, line = (
+            loop_tile(5, dtype, [rows, 1], [16, 1]),
+            loop_tile(6, dtype, [1, cols], [1, 160]),
+        )
         with pl.section_vector():
             pl.load(a, x, [0, 0])
             pl.load(column, y, [0, 0])
@@ -74,9 +82,9 @@ def masked_sums(
     keep: pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_UINT8],
     out: pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_FP32],
 ):
-    whole, flags = tile(0, pl.DT_INT32, out.shape), tile(1, pl.DT_UINT8, out.shape)
-    value, bits = tile(2, pl.DT_FP32, out.shape), tile(3, pl.DT_UINT8, out.shape)
-    scratch = tile(4, pl.DT_FP32, out.shape)
+    whole, flags = loop_tile(0, pl.DT_INT32, out.shape), loop_tile(1, pl.DT_UINT8, out.shape)
+    value, bits = loop_tile(2, pl.DT_FP32, out.shape), loop_tile(3, pl.DT_UINT8, out.shape)
+    scratch = loop_tile(4, pl.DT_FP32, out.shape)
     with pl.section_vector():
         pl.load(whole, sums, [0, 0])
         pl.load(flags, keep, [0, 0])
@@ -93,13 +101,13 @@ def test_a_run_reads_integers(shape):
     with pypto_ops.target("cpu"):
         masked_sums(sums, keep, out)
     assert torch.equal(out, torch.where(keep > 127, sums.float(), 0.5))
-    assert pypto_ops.emit(masked_sums, sums, keep, out, target="cpu").count("Whole<") >= 2
+    assert pypto_ops.emit(masked_sums, sums, keep, out, target="cpu").count("IntAsFloat<") >= 2
 
 
 def make_exponential(dtype):
     @pl.jit()
     def kernel(x: pl.Tensor[[8, 160], pl.DT_FP32], out: pl.Tensor[[8, 160], dtype]):
-        wide, result = tile(0, pl.DT_FP32, x.shape), tile(1, dtype, x.shape)
+        wide, result = loop_tile(0, pl.DT_FP32, x.shape), loop_tile(1, dtype, x.shape)
         with pl.section_vector():
             pl.load(wide, x, [0, 0])
             pl.exp(wide, wide)
@@ -143,8 +151,8 @@ def make_row_reduction(function, dtype):
     def kernel(x: Matrix, out: Matrix):
         rows = x.shape[0]
         values, scratch = (
-            tile(0, dtype, x.shape, [40, 160]),
-            tile(4, dtype, x.shape, [40, 160]),
+            loop_tile(0, dtype, x.shape, [40, 160]),
+            loop_tile(4, dtype, x.shape, [40, 160]),
         )
         kind = pl.TileType([48, 1], dtype, layout=pl.DN)
         column = pl.make_tile_group(type=kind, addrs=0x10000, mutex_ids=[8]).current()
@@ -181,7 +189,7 @@ def test_rows_reduce_alike_in_a_group_and_alone(function, reference, dtype):
         torch.testing.assert_close(result, expected, equal_nan=True)
         for other in (run(x, "sim"), torch.cat([run(row) for row in x.split(1)])):
             assert torch.equal(result.view(torch.uint8), other.view(torch.uint8))
-    assert "Totals<" in pypto_ops.emit(kernel, x, result, target="cpu")
+    assert "RowResults<" in pypto_ops.emit(kernel, x, result, target="cpu")
 
 
 def test_a_run_can_end_in_several_reductions():
@@ -190,9 +198,9 @@ def test_a_run_can_end_in_several_reductions():
     @pl.jit()
     def kernel(x: Matrix, out: Matrix):
         a, b, scratch = (
-            tile(0, x.dtype, x.shape),
-            tile(1, x.dtype, x.shape),
-            tile(2, x.dtype, [1, 8]),
+            loop_tile(0, x.dtype, x.shape),
+            loop_tile(1, x.dtype, x.shape),
+            loop_tile(2, x.dtype, [1, 8]),
         )
         kind = pl.TileType([8, 1], pl.DT_FP32, layout=pl.DN)
         columns = pl.make_tile_group(type=kind, addrs=0x8000, mutex_ids=[4, 5])

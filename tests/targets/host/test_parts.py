@@ -2,21 +2,15 @@
 
 import pytest
 import torch
+from targets.host.tiles import S, tile
 
 import pypto_ops.language as pl
 from pypto_ops.targets.host.codegen import generate
 
-S = pl.MemorySpace
-
-
-def tile(slot, dtype, space=S.Vec, rows=32):
-    kind = pl.TileType([rows, 32], dtype, space)
-    return pl.make_tile_group(type=kind, addrs=slot * 0x1000, mutex_ids=[slot]).current()
-
 
 def copies(x):
     with pl.section_vector():
-        narrow, wide = tile(0, pl.DT_FP16), tile(1, pl.DT_FP32)
+        narrow, wide = tile(S.Vec, 0, dtype=pl.DT_FP16), tile(S.Vec, 1)
         pl.load(narrow, x, [0, 0])
         pl.cast(wide, narrow)
         pl.expands(narrow, 1.0)
@@ -24,8 +18,8 @@ def copies(x):
 
 def computes(x):
     with pl.section_vector():
-        half, single = tile(0, pl.DT_FP16), tile(1, pl.DT_FP32)
-        short, whole = tile(2, pl.DT_INT16), tile(3, pl.DT_INT32)
+        half, single = tile(S.Vec, 0, dtype=pl.DT_FP16), tile(S.Vec, 1)
+        short, whole = tile(S.Vec, 2, dtype=pl.DT_INT16), tile(S.Vec, 3, dtype=pl.DT_INT32)
         pl.neg(half, half)
         pl.addc(single, single, single, single)
         pl.partadd(short, short, short)
@@ -34,43 +28,47 @@ def computes(x):
 
 def expands(x):
     with pl.section_vector():
-        pl.col_expand_add(tile(0, pl.DT_FP32), tile(1, pl.DT_FP32), tile(2, pl.DT_FP32, rows=1))
+        pl.col_expand_add(tile(S.Vec, 0), tile(S.Vec, 1), tile(S.Vec, 2, (1, 32), pl.DT_FP32))
 
 
 def reduces(x):
     with pl.section_vector():
-        pl.sum(tile(0, pl.DT_FP32, rows=1), tile(1, pl.DT_FP32), tile(2, pl.DT_FP32), dim=1)
+        pl.sum(tile(S.Vec, 0, (1, 32), pl.DT_FP32), tile(S.Vec, 1), tile(S.Vec, 2), dim=1)
 
 
 def selects(x):
     with pl.section_vector():
-        bits, a, b = tile(0, pl.DT_UINT8), tile(1, pl.DT_FP32), tile(2, pl.DT_FP16)
+        bits, a, b = (
+            tile(S.Vec, 0, dtype=pl.DT_UINT8),
+            tile(S.Vec, 1),
+            tile(S.Vec, 2, dtype=pl.DT_FP16),
+        )
         pl.gt(bits, a, 0.0)
-        pl.select(b, bits, b, b, tile(3, pl.DT_UINT8))
+        pl.select(b, bits, b, b, tile(S.Vec, 3, dtype=pl.DT_UINT8))
 
 
 def stores_atomically(x):
     with pl.section_vector():
-        pl.store(x, tile(0, pl.DT_FP16), [0, 0], atomic=pl.AtomicType.AtomicAdd)
+        pl.store(x, tile(S.Vec, 0, dtype=pl.DT_FP16), [0, 0], atomic=pl.AtomicType.AtomicAdd)
 
 
 def multiplies(x):
     with pl.section_cube():
-        sums = tile(0, pl.DT_FP32, S.Acc)
-        pl.matmul(sums, tile(1, pl.DT_BF16, S.Left), tile(2, pl.DT_BF16, S.Right))
+        sums = tile(S.Acc, 0)
+        pl.matmul(sums, tile(S.Left, 1, dtype=pl.DT_BF16), tile(S.Right, 2, dtype=pl.DT_BF16))
         pl.store(x, sums, [0, 0])
 
 
 def stores_through_a_relu(x):
     with pl.section_cube():
-        pl.store(x, tile(0, pl.DT_FP32, S.Acc), [0, 0], relu_pre_mode=pl.ReluPreMode.NormalRelu)
+        pl.store(x, tile(S.Acc, 0), [0, 0], relu_pre_mode=pl.ReluPreMode.NormalRelu)
 
 
 def moves_through_a_relu(x):
     mode, relu = pl.AccToVecMode.SingleModeVec0, pl.ReluPreMode.NormalRelu
     with pl.section_cube():
-        sums = tile(0, pl.DT_FP32, S.Acc)
-        pl.move(tile(1, pl.DT_FP32), sums, acc_to_vec_mode=mode, relu_pre_mode=relu)
+        sums = tile(S.Acc, 0)
+        pl.move(tile(S.Vec, 1), sums, acc_to_vec_mode=mode, relu_pre_mode=relu)
     with pl.section_vector():
         pass
 
@@ -84,7 +82,7 @@ def moves_through_a_relu(x):
         (reduces, ["elementwise-fp32"]),
         (selects, ["elementwise-fp16", "elementwise-fp32"]),
         (stores_atomically, ["elementwise-fp16"]),
-        (multiplies, ["products-bf16"]),
+        (multiplies, ["gemm-bf16"]),
         (stores_through_a_relu, ["elementwise-fp16"]),
         (moves_through_a_relu, ["elementwise-fp32"]),
     ],

@@ -88,5 +88,5 @@ def test_a_product_sees_the_block_as_it_was_moved(twist):
         assert torch.equal(out[:32], (left.T if twist in ("transposed", "alias") else left) @ y)
         assert twist != "read twice" or torch.equal(out[32:], out[:32])
     source = pypto_ops.emit(kernel, x, y, out, target="cpu")
-    assert "open_relay" in source
+    assert "open_insert" in source
     assert ("Placement::" in source) == (twist != "alias")

@@ -1,18 +1,19 @@
-"""The second of like launches is recorded, and later ones play that. No kernel can tell."""
+"""When a launch is repeated, the engine records it and later plays it back. No kernel can tell."""
 
 import ctypes
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support import poisoned, randn
+from targets.host.tiles import S, tile, whole
 
 import pypto_ops
 import pypto_ops.language as pl
 from pypto_ops.targets.host.toolchain import build_engine, host_compiler
 
 Matrix = pl.Tensor[[pl.DYNAMIC, 32], pl.DT_FP32]
-S = pl.MemorySpace
 
 
 @pytest.fixture(autouse=True)
@@ -25,22 +26,13 @@ def playbacks():
     return ctypes.CDLL(str(build_engine(host_compiler()))).pypto_playbacks()
 
 
-def whole(*shape):
-    return torch.randint(-9, 10, shape).float()
-
-
-def tile(slot, shape=(32, 32), dtype=pl.DT_FP32, space=S.Vec, **options):
-    kind = pl.TileType(shape, dtype, space, **options)
-    return pl.make_tile_group(type=kind, addrs=slot * 0x1000, mutex_ids=[slot]).current()
-
-
 def count_playbacks(body, atomic=pl.AtomicType.AtomicNone):
     """Compares four launches, each on new data, with what the simulator gives."""
 
     @pl.jit()
     def kernel(x: Matrix, y: Matrix, out: Matrix):
         with pl.section_vector():
-            a, b = tile(0), tile(1)
+            a, b = tile(S.Vec, 0), tile(S.Vec, 1)
             pl.load(a, x, [0, 0])
             pl.load(b, y, [0, 0])
             pl.store(out, body(a, b), [0, 0], atomic=atomic)
@@ -57,9 +49,9 @@ def count_playbacks(body, atomic=pl.AtomicType.AtomicNone):
 
 def ops_by_themselves(a, b):
     """A reduction or a rearrangement parts each op from the next, so that none is in a loop."""
-    c, scratch, counts = tile(2), tile(3), tile(4, (1, 32), pl.DT_INT32)
-    column, line = tile(5, (32, 1), layout=pl.DN), tile(6, (1, 32))
-    bits = tile(7, dtype=pl.DT_UINT8)
+    c, scratch, counts = tile(S.Vec, 2), tile(S.Vec, 3), tile(S.Vec, 4, (1, 32), pl.DT_INT32)
+    column, line = tile(S.Vec, 5, (32, 1), layout=pl.DN), tile(S.Vec, 6, (1, 32))
+    bits = tile(S.Vec, 7, dtype=pl.DT_UINT8)
     pl.abs(a, a)
     pl.maximum(column, b, scratch, dim=0)
     pl.expand_sub(a, a, column, dim=0)
@@ -115,7 +107,7 @@ def test_an_atomic_store_is_not_played():
 @pl.jit()
 def scale_rows(x: Matrix, out: Matrix, first: pl.DT_INT64, factor: pl.DT_FP32):
     with pl.section_vector():
-        a = tile(0, (1, 32))
+        a = tile(S.Vec, 0, (1, 32))
         row = first + pl.get_block_idx()
         pl.load(a, x, [row, 0])
         pl.store(out, a, [row, 0])
@@ -147,7 +139,7 @@ def test_a_smaller_allocation_is_checked_again():
     @pl.jit()
     def kernel(x: pl.Ptr[pl.DT_FP32], out: Matrix):
         with pl.section_vector():
-            a = tile(0)
+            a = tile(S.Vec, 0)
             pl.load(a, pl.make_tensor(x, [32, 32]), [0, 0])
             pl.store(out, a, [0, 0])
 
@@ -163,11 +155,11 @@ def make_product(has_bias):
     def kernel(a: Matrix, b: Matrix, c: Matrix, out: Matrix):
         """out = a @ b + a @ c, and with a bias, the first row of c too."""
         first, second, third = (
-            tile(0, space=S.Mat),
-            tile(1, space=S.Mat),
-            tile(2, (1, 32), space=S.Mat),
+            tile(S.Mat, 0),
+            tile(S.Mat, 1),
+            tile(S.Mat, 2, (1, 32)),
         )
-        left, right, sums = tile(3, space=S.Left), tile(4, space=S.Right), tile(5, space=S.Acc)
+        left, right, sums = tile(S.Left, 3), tile(S.Right, 4), tile(S.Acc, 5)
         bias = pl.make_tile(pl.TileType([1, 32], pl.DT_FP32, S.Bias), addr=0)
         with pl.section_cube():
             pl.load(first, a, [0, 0])
@@ -207,3 +199,56 @@ def test_threads_share_a_recording():
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(multiplies_rightly, range(100)))
     assert playbacks() > before
+
+
+@pl.jit()
+def repeat_row(x: Matrix, out: Matrix, tag: pl.DT_INT64):
+    """`tag` only tells launches apart."""
+    with pl.section_vector():
+        a = tile(S.Vec, 0, (1, 32))
+        pl.load(a, x, [0, 0])
+        for row in pl.range(out.shape[0]):
+            pl.store(out, a, [row, 0])
+
+
+LARGE = 80_000  # rows, whose recording takes 12 MiB of the 64 that all recordings share
+TAGS = itertools.count()
+
+
+def is_played(tag, rows=1):
+    x, out, before = randn(1, 32), poisoned(rows, 32), playbacks()
+    repeat_row(x, out, tag)
+    assert torch.equal(out, x.expand_as(out))
+    return playbacks() > before
+
+
+def record(tag, rows=1):
+    assert [is_played(tag, rows) for _ in range(3)] == [False, False, True]
+
+
+def test_new_recordings_evict_the_least_recently_used():
+    hot, cold, *others = itertools.islice(TAGS, 10)
+    record(hot), record(cold)
+    for tag in others:
+        record(tag, LARGE)
+        assert is_played(hot)
+    assert is_played(others[-2], LARGE)
+    assert not is_played(others[0], LARGE)
+    assert not is_played(cold)
+
+
+def test_many_launches_that_never_repeat_evict_only_the_least_recently_used():
+    hot, cold = itertools.islice(TAGS, 2)
+    record(hot), record(cold)
+    x, out = randn(1, 32), poisoned(1, 32)
+    for _ in range(9):
+        for tag in itertools.islice(TAGS, 1000):
+            repeat_row(x, out, tag)
+        assert is_played(hot)
+    assert not is_played(cold)
+
+
+def test_a_cycle_of_launches_that_does_not_fit_keeps_what_does():
+    tags = list(itertools.islice(TAGS, 8))
+    rounds = [[is_played(tag, LARGE) for tag in tags] for _ in range(4)]
+    assert rounds[2] == rounds[3] == [True] * 6 + [False] * 2

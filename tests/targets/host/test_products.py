@@ -3,11 +3,11 @@
 import pytest
 import torch
 from support import poisoned
+from targets.host.tiles import S, tile
 
 import pypto_ops.language as pl
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
 
-S = pl.MemorySpace
 # M, K, N: dot products, edges of the register block, odd and long K, rows a page apart.
 SHAPES = [
     (1, 70, 5),
@@ -25,11 +25,6 @@ SHAPES = [
     (45, 130, 4),
     (70, 1024, 91),
 ]
-
-
-def tile(space, shape, dtype, address, mutex, **options):
-    kind = pl.TileType(shape, dtype, space, compact=1, **options)
-    return pl.make_tile_group(type=kind, addrs=address, mutex_ids=[mutex]).current()
 
 
 def fetch(target, staged, tensor, transposed, row, col, shape):
@@ -50,12 +45,20 @@ def make_kernel(dtype, wide, trans_a, trans_b):
     @pl.jit()
     def kernel(a: Operand, b: Operand, bias: Wide, out: Wide, depth: pl.DT_INT64):
         m, n = out.shape
-        a_l1 = tile(S.Mat, [96, 64], dtype, 0, 0, layout=pl.ZN if trans_a else pl.NZ)
-        b_l1 = tile(S.Mat, [64, 96], dtype, 0x8000, 1, layout=pl.ZN if trans_b else pl.NZ)
-        left, right = tile(S.Left, [96, 64], dtype, 0, 2), tile(S.Right, [64, 96], dtype, 0, 3)
-        sums, row = tile(S.Acc, [96, 96], wide, 0, 4), tile(S.Bias, [1, 96], wide, 0, 5)
+        a_l1 = tile(S.Mat, 0, [96, 64], dtype, 0, compact=1, layout=pl.ZN if trans_a else pl.NZ)
+        b_l1 = tile(
+            S.Mat, 1, [64, 96], dtype, 0x8000, compact=1, layout=pl.ZN if trans_b else pl.NZ
+        )
+        left, right = (
+            tile(S.Left, 2, [96, 64], dtype, 0, compact=1),
+            tile(S.Right, 3, [64, 96], dtype, 0, compact=1),
+        )
+        sums, row = (
+            tile(S.Acc, 4, [96, 96], wide, 0, compact=1),
+            tile(S.Bias, 5, [1, 96], wide, 0, compact=1),
+        )
         with pl.section_cube():
-            fetch(row, tile(S.Mat, [1, 96], wide, 0x10000, 6), bias, False, 0, 0, [1, n])
+            fetch(row, tile(S.Mat, 6, [1, 96], wide, 0x10000, compact=1), bias, False, 0, 0, [1, n])
             for k in pl.range(0, depth, 64):
                 fetch(left, a_l1, a, trans_a, 0, k, [m, min(64, depth - k)])
                 fetch(right, b_l1, b, trans_b, k, 0, [min(64, depth - k), n])

@@ -191,7 +191,7 @@ def interpret(
                 pl.store(out, sums[a], [step, 0, 0])
 
 
-def test_putting_writes_off_changes_nothing():
+def test_deferring_writes_changes_nothing():
     x = torch.randint(-4, 5, (64, 96)).float()
     for seed in range(300):
         rng = random.Random(seed)

@@ -5,6 +5,7 @@ import mmap
 
 import pytest
 import torch
+from targets.host.tiles import S, tile
 
 import pypto_ops.language as pl
 from pypto_ops.runtime.torch_dtypes import FROM_TORCH
@@ -22,13 +23,6 @@ def before_a_forbidden_page(values):
     return last.view(values.dtype).view(values.shape).copy_(values)
 
 
-def tile(slot, dtype, valid):
-    kind = pl.TileType([1, WIDTH], dtype)
-    result = pl.make_tile_group(type=kind, addrs=slot * 0x400, mutex_ids=[slot]).current()
-    pl.set_validshape(result, valid)
-    return result
-
-
 def row_of(dtype):
     return pl.Tensor[[1, pl.DYNAMIC], dtype]
 
@@ -40,7 +34,7 @@ def test_elements(dtype):
 
     @pl.jit()
     def double(x: Row, out: Row):
-        values = tile(0, element, x.shape)
+        values = tile(S.Vec, 0, [1, WIDTH], element, valid=x.shape)
         with pl.section_vector():
             pl.load(values, x, [0, 0])
             pl.add(values, values, values)
@@ -58,8 +52,14 @@ def test_the_bytes_of_a_mask():
 
     @pl.jit()
     def masked(keep: Bytes, x: Floats, out: Floats):
-        flags, bits = tile(0, pl.DT_UINT8, x.shape), tile(1, pl.DT_UINT8, [1, WIDTH // 8])
-        values, scratch = tile(2, pl.DT_FP32, x.shape), tile(3, pl.DT_FP32, x.shape)
+        flags, bits = (
+            tile(S.Vec, 0, [1, WIDTH], pl.DT_UINT8, valid=x.shape),
+            tile(S.Vec, 1, [1, WIDTH], pl.DT_UINT8, valid=[1, WIDTH // 8]),
+        )
+        values, scratch = (
+            tile(S.Vec, 2, [1, WIDTH], pl.DT_FP32, valid=x.shape),
+            tile(S.Vec, 3, [1, WIDTH], pl.DT_FP32, valid=x.shape),
+        )
         with pl.section_vector():
             pl.load(flags, keep, [0, 0])
             pl.load(values, x, [0, 0])

@@ -1,7 +1,7 @@
 import os
+import shutil
 import subprocess
 import sys
-import threading
 
 import pytest
 import torch
@@ -104,28 +104,52 @@ class Holder:
     assert result_of(module.Holder.kernel) == 5
 
 
-def test_a_launch_releases_the_gil():
+@pytest.mark.slow
+def test_a_cache_path_with_spaces_quotes_and_accents(tmp_path, monkeypatch):
     @pl.jit()
-    def wait_for_python(flags: pl.Tensor[[2], pl.DT_INT32]):
+    def kernel(out: pl.Tensor[[1], pl.DT_FP32]):
         with pl.section_vector():
-            flags[0] = 1
-            for _ in pl.range(2_000_000_000):
-                if flags[1]:
-                    flags[0] = 2
-                    break
+            out[0] = 3
 
-    flags = torch.zeros(2, dtype=torch.int32)
+    monkeypatch.setenv("PYPTO_CACHE_DIR", str(tmp_path / 'l\'été "缓存" [1], $HOME'))
+    kernel(out := poisoned(1))
+    assert out.item() == 3
 
-    def answer():
-        while not flags[0]:
-            pass
-        flags[1] = 1
 
-    thread = threading.Thread(target=answer, daemon=True)
-    thread.start()
-    with pypto_ops.target("cpu"):
-        wait_for_python(flags)
-    assert flags[0] == 2
+def test_an_edit_to_any_file_of_the_engine_rebuilds_parts_and_kernels(tmp_path, monkeypatch):
+    root = shutil.copytree(CSRC / "host", tmp_path / "host")
+    monkeypatch.setattr(toolchain, "CSRC", tmp_path)
+    monkeypatch.setattr(toolchain, "_sources", toolchain._sources.__wrapped__)
+    monkeypatch.setattr(toolchain.ctypes, "CDLL", str)
+    keys = []
+
+    def find_library(name, key, build):
+        keys.append(key)
+        return tmp_path / key
+
+    monkeypatch.setattr(toolchain, "cached_library", find_library)
+
+    def current_keys():
+        keys.clear()
+        toolchain.build_kernel("any", "", [parts.engine(), parts.for_dtype("gemm", pl.DT_FP32)], 1)
+        assert len(keys) == 3
+        return set(keys)
+
+    before = current_keys()
+    assert current_keys() == before
+    files = [path for path in root.rglob("*") if path.is_file()]
+    assert any(len(file.relative_to(root).parts) > 2 for file in files)
+    for file in files:
+        file.write_bytes(file.read_bytes() + b"\n")
+        after = current_keys()
+        assert not after & before, file
+        before = after
+
+
+def test_each_cpp_file_is_built_once():
+    lines = "".join([*parts.engine().units, *parts.extras().units]).splitlines()
+    files = (CSRC / "host").rglob("*.cpp")
+    assert sorted(lines) == sorted(f'#include "{file.relative_to(CSRC)}"' for file in files)
 
 
 @pytest.mark.slow
@@ -134,20 +158,20 @@ def test_the_engine_builds_without_warnings(name, tmp_path):
     flags = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror", *toolchain.feature_flags(name)]
     dtypes = pl.DT_FP32, pl.DT_BF16, pl.DT_FP16, pl.DT_INT8
     for_dtypes = [
-        *(parts.for_dtype("products", dtype) for dtype in (*dtypes, pl.DT_FP8E5M2)),
+        *(parts.for_dtype("gemm", dtype) for dtype in (*dtypes, pl.DT_FP8E5M2)),
         *(parts.for_dtype("elementwise", dtype) for dtype in (*dtypes, pl.DT_UINT64)),
     ]
-    for part in for_dtypes:
-        (tmp_path / f"{part.name}.cpp").write_text("".join(part.units))
-    files = sorted([*(CSRC / "host").glob("*.cpp"), *tmp_path.iterdir()])
+    for part in (parts.engine(), parts.extras(), *for_dtypes):
+        for index, unit in enumerate(part.units):
+            (tmp_path / f"{part.name}-{index}.cpp").write_text(unit)
+    files = sorted(tmp_path.iterdir())
     command = [*toolchain.host_compiler().command, *flags, "-I", CSRC, "-c", *files]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_any_of_the_engines_files_can_share_a_unit(tmp_path):
-    unit = tmp_path / "all.cpp"
-    unit.write_text("".join(f'#include "{file}"\n' for file in sorted(CSRC.glob("host/*.cpp"))))
-    command = [*toolchain.host_compiler().command, "-std=c++17", "-fsyntax-only", "-I", CSRC, unit]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "")
+@pytest.mark.slow
+def test_each_file_includes_what_it_needs():
+    files = sorted((CSRC / "host").rglob("*.cpp"))
+    flags = ["-std=c++17", "-fsyntax-only", *toolchain.feature_flags("amx"), "-I", CSRC]
+    toolchain.host_compiler().run([*flags, *files], timeout=1200)

@@ -1,4 +1,4 @@
-"""Small fp32 tiles, and inputs whose products are exact."""
+"""Small tiles, and inputs whose products are exact."""
 
 import torch
 
@@ -8,10 +8,15 @@ S = pl.MemorySpace
 Matrix = pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_FP32]
 
 
-def tile(space, slot, shape=(32, 32), **options):
-    kind = pl.TileType(shape, pl.DT_FP32, space, **options)
-    return pl.make_tile_group(type=kind, addrs=slot * 0x1000, mutex_ids=[slot]).current()
+def tile(space, slot, shape=(32, 32), dtype=pl.DT_FP32, address=None, valid=None, **options):
+    """`slot` is the tile's mutex id. Unless an address is given, slots lie 4 KiB apart."""
+    kind = pl.TileType(shape, dtype, space, **options)
+    place = slot * 0x1000 if address is None else address
+    result = pl.make_tile_group(type=kind, addrs=place, mutex_ids=[slot]).current()
+    if valid is not None:
+        pl.set_validshape(result, valid)
+    return result
 
 
-def whole(*shape):
-    return torch.randint(-9, 9, shape).float()
+def whole(*shape, dtype=torch.float32, most=9):
+    return torch.randint(-most, most + 1, shape).to(dtype)

@@ -1,0 +1,217 @@
+#include "host/gemm/simd/simd_gemm.h"
+
+#include <functional>
+
+#include "host/base/lane_fold.h"
+#include "host/gemm/common/packed_cache.h"
+#include "host/gemm/common/prefetch.h"
+#include "host/gemm/common/shapes.h"
+#include "host/gemm/simd/gemv.h"
+#include "host/gemm/simd/microkernel.h"
+#include "host/gemm/simd/pack.h"
+#include "host/gemm/simd/table.h"
+
+namespace pypto {
+namespace {
+
+// How much of K one call of the microkernel takes. A longer chain of sums would round worse than
+// PyTorch does.
+constexpr int64_t kDepthWords = 256;
+// The packed operand is taken in passes along K that leave room to spare in the L2 cache.
+constexpr int64_t kPassBytes = 256 << 10;
+// Rows that need converting are taken in bands. This size is a multiple of both the microkernel's
+// rows and the side of a transposed square.
+constexpr int64_t kBandRows = 48;
+
+struct Workspace {
+  Storage panels, scratch;
+  PackedCache cache;
+  PrefetchQueue prefetch_queue;
+};
+
+// If this were inlined, each use would ask the dynamic loader for the thread-local's address.
+__attribute__((noinline)) Workspace& workspace() {
+  thread_local Workspace own;
+  return own;
+}
+
+int64_t vectors_in_panel(int64_t lanes) { return (next_panel_lanes(lanes) + kLanes - 1) / kLanes; }
+
+std::uint32_t find_compensation(const View& rows, int64_t row) {
+  Words sums = {};
+  for (int64_t k = 0, run = 0; k < rows.cols; k += run) {
+    run = rows.run(k);
+    const char* const words = rows.at(row, k);
+    for_each_vector<kLanes>(run, [&](int64_t i, int64_t count) PYPTO_LAMBDA {
+      sums = Int8Quads::step(sums, Words{} + kPlus128, load_bytes<Words>(words + 4 * i, 4 * count));
+    });
+  }
+  return fold<kLanes>(sums, std::plus<Words>())[0];
+}
+
+// With `is_frozen`, `sums` lies within one panel, whose lines have the full width however few lanes
+// are used.
+void multiply_pass(const Sums& sums, const View& rows, const char* panels, DataType dtype,
+                   bool accumulates, int64_t chain, bool is_frozen = false) {
+  const Microkernel* const kernels = gemm_part_for(dtype).microkernels;
+  PrefetchQueue& prefetch_queue = workspace().prefetch_queue;
+  const View& out = sums.partial;
+  const int64_t depth = rows.cols, lanes = out.cols, whole_row_bytes = sums.whole.line_bytes();
+  const int64_t step = is_float(dtype) ? chain : depth;
+  const bool compensates = compute_type(dtype) == DataType::INT8;
+  MicroTile tile{};
+  tile.row_bytes = rows.line_bytes();
+  tile.group_bytes = rows.at(0, kGroupWords) - rows.at(0, 0);
+  tile.earlier_row_bytes = out.line_bytes();
+  tile.out_fractal_bytes = out.at(0, kFractal) - out.at(0, 0);
+  tile.panel_bytes = 4 * kPanelLanes * depth;
+  const int64_t full_panels =
+      kPanelLanes < kFractal ? 1 : std::max<int64_t>(1, full_panel_count(lanes));
+  const char *const first = rows.at(0, 0), *const beyond = rows.at(0, depth);
+  const int64_t step_bytes = rows.at(0, step) - first;
+  char *const corner = out.at(0, 0), *const whole_corner = sums.whole.at(0, 0);
+
+  for (int64_t row = 0; row < rows.rows; row += kRows) {
+    const int64_t count = std::min<int64_t>(kRows, rows.rows - row);
+    const Microkernel* const by_width = &kernels[(count - 1) * kVectors];
+    for (int r = 0; compensates && r < count; ++r)
+      tile.compensation[r] = find_compensation(rows, row + r);
+    char* const partial_row = corner + row * tile.earlier_row_bytes;
+    tile.rows = first + row * tile.row_bytes;
+    tile.next_rows = row + kRows < rows.rows ? tile.rows + kRows * tile.row_bytes : beyond;
+    for (int64_t k = 0; k < depth;
+         k += step, tile.rows += step_bytes, tile.next_rows += step_bytes) {
+      tile.depth = std::min(step, depth - k);
+      const bool is_last = k + step >= depth;
+      char* const out_row = is_last ? whole_corner + row * whole_row_bytes : partial_row;
+      tile.out_row_bytes = is_last ? whole_row_bytes : tile.earlier_row_bytes;
+      for (int64_t lane = 0; lane < lanes;
+           lane += tile.panel_count * next_panel_lanes(lanes - lane)) {
+        tile.panel_count = lane ? 1 : full_panels;
+        const int64_t vectors = vectors_in_panel(lanes - lane);
+        tile.panel_line_bytes = (is_frozen ? kVectors : vectors) * kVectorBytes;
+        tile.panel = panels + 4 * lane * depth + k * tile.panel_line_bytes;
+        const int64_t offset = lane / kFractal * tile.out_fractal_bytes + lane % kFractal * 4;
+        tile.out = out_row + offset;
+        tile.earlier = accumulates || k > 0 ? partial_row + offset : nullptr;
+        tile.prefetches = prefetch_queue.take(tile.panel_count * prefetch_count(tile.depth));
+        by_width[vectors - 1](tile);
+      }
+    }
+  }
+}
+
+// Rows that lie whole pages apart share cache sets. Without AVX-512, panels are narrow and reread
+// the rows so often that copying them to another stride pays.
+bool has_cache_set_conflicts(const View& rows, int64_t lanes) {
+  return kVectorBytes < 64 && rows.line_bytes() % 4096 == 0 && lanes >= 64;
+}
+
+// Multiplies one pass along K, and meanwhile prefetches `next_rows` and `next_vectors`.
+void multiply_in_bands(const Sums& out, const View& rows, const char* panels, bool accumulates,
+                       int64_t chain, const View& next_rows, const View& next_vectors) {
+  Workspace& space = workspace();
+  const int64_t lanes = out.whole.cols;
+  const bool converts = !has_word_rows(rows) || has_cache_set_conflicts(rows, lanes);
+  const int64_t band = converts ? kBandRows : rows.rows;
+  for (int64_t row = 0; row < rows.rows; row += band) {
+    const int64_t count = std::min(band, rows.rows - row);
+    // If there is nothing new to prefetch, the queue keeps what an earlier GEMM did not get to.
+    if (converts || !next_vectors.empty()) space.prefetch_queue.clear();
+    if (converts) space.prefetch_queue.add_next_band(rows, row, band, next_rows);
+    space.prefetch_queue.add_share(next_vectors, row, row + count, rows.rows);
+    const View part = rows.part(row, 0, count, rows.cols);
+    multiply_pass(out.part(row, 0, count, lanes),
+                  (converts ? copy_word_rows : as_word_rows)(part, space.scratch), panels,
+                  rows.dtype, accumulates, chain);
+  }
+}
+
+// out (+)= broadcast * vectors^T, where both have K as their columns.
+void multiply_packed(const Sums& out, const View& broadcast, const View& vectors, bool accumulates,
+                     bool is_stable, int64_t chain) {
+  Workspace& space = workspace();
+  const int64_t depth = kDepthWords * elements_per_word(vectors.dtype);
+  const int64_t depth_bytes = packed_bytes(vectors.part(0, 0, vectors.rows, depth));
+  const int64_t step = depth * std::max<int64_t>(1, kPassBytes / depth_bytes);
+  const int64_t bytes = packed_bytes(vectors), pass_bytes = step / depth * depth_bytes;
+  const bool caches = is_stable && bytes <= PackedCache::kMaxBytes;
+  const auto [start, is_packed] = caches
+                                      ? space.cache.find(vectors, bytes)
+                                      : PackedCache::Entry{space.panels.reserve(pass_bytes), false};
+
+  for (int64_t k = 0, offset = 0; k < vectors.cols; k += step, offset += caches * pass_bytes) {
+    const int64_t count = std::min(step, vectors.cols - k);
+    View next_vectors;
+    if (!is_packed) {
+      pack_panels(start + offset, vectors.part(0, k, vectors.rows, count), space.scratch);
+      if (k + step < vectors.cols || bytes < kPassBytes) next_vectors = next_pass(vectors, k, step);
+    } else if (bytes > 2 * kPassBytes) {
+      const int64_t next = offset + pass_bytes < bytes ? offset + pass_bytes : 0;
+      next_vectors = as_cache_lines(start + next, std::min(pass_bytes, bytes - next));
+    }
+    multiply_in_bands(out.of_pass(k + count == vectors.cols),
+                      broadcast.part(0, k, broadcast.rows, count), start + offset,
+                      accumulates || k > 0, chain, next_pass(broadcast, k, step), next_vectors);
+  }
+}
+
+// Reads the weight from memory once, a piece of a panel at a time, and prefetches the next piece
+// while it multiplies.
+void multiply_frozen(const Sums& sums, const View& left, FrozenPart right, bool accumulates) {
+  Workspace& space = workspace();
+  constexpr int64_t kLineBytes = 4 * kPanelLanes;
+  const int64_t per_word = elements_per_word(left.dtype), step = kDepthWords * per_word;
+  const int64_t depth = round_up(left.cols, per_word) / per_word;
+  const int64_t first = right.first_column, end = first + sums.whole.cols;
+  const auto piece = [&](int64_t column, int64_t k) {
+    return right.packed + (column / kPanelLanes * depth + k / per_word) * kLineBytes;
+  };
+  for (int64_t k = 0; k < left.cols; k += step) {
+    const Sums out = sums.of_pass(k + step >= left.cols);
+    const View rows =
+        as_word_rows(left.part(0, k, left.rows, std::min(step, left.cols - k)), space.scratch);
+    for (int64_t column = first, next = 0; column < end; column = next) {
+      next = std::min(end, round_up(column + 1, kPanelLanes));
+      const char* const next_piece = next < end             ? piece(next, k)
+                                     : k + step < left.cols ? piece(first, k + step)
+                                                            : piece(end, 0);
+      space.prefetch_queue.clear();
+      space.prefetch_queue.add({const_cast<char*>(next_piece), DataType::UINT8, 1,
+                                std::min(kDepthWords, depth) * kLineBytes});
+      multiply_pass(out.part(0, column - first, left.rows, next - column), rows,
+                    piece(column, k) + column % kPanelLanes * 4, left.dtype, accumulates || k > 0,
+                    kDepthWords, true);
+    }
+  }
+}
+
+}  // namespace
+
+void simd_gemm(const Sums& out, const View& left, const View& right, GemmOptions options,
+               FrozenWeights weights) {
+  const View& whole = out.whole;
+  const int64_t chain = options.has_short_chains ? kDepthWords / 4 : kDepthWords;
+  if (whole.by_columns) {
+    multiply_packed({whole.transposed(), whole.transposed()}, right.transposed(), left,
+                    options.accumulates, options.left_is_stable, chain);
+  } else if (suits_transposed_gemv(left, right) && whole == out.partial) {
+    gemv(whole.transposed(), right.transposed(), left.transposed(), options.accumulates);
+  } else if (const auto frozen = find_frozen(weights, right)) {
+    multiply_frozen(out, left, *frozen, options.accumulates);
+  } else if (suits_gemv(left, right) && whole == out.partial) {
+    gemv(whole, left, right, options.accumulates);
+  } else {
+    multiply_packed(out, left, right.transposed(), options.accumulates, options.right_is_stable,
+                    chain);
+  }
+}
+
+bool can_halve_with_simd(const View& left, const View& right) {
+  return packed_bytes(right.transposed()) <= 2 * kPassBytes &&
+         (left.cols <= kDepthWords || left.rows >= 2 * kBandRows);
+}
+
+void clear_packed_cache() { workspace().cache.clear(); }
+
+}  // namespace pypto

@@ -1,0 +1,79 @@
+#include "host/launch/launch.h"
+
+#include "host/launch/workers.h"
+
+namespace pypto {
+
+namespace {
+
+std::atomic<int64_t> playbacks{0};
+thread_local bool is_launching = false;
+
+std::vector<bool> find_stable(const Kernel& kernel, const Argument* arguments) {
+  std::vector<bool> is_stable(kernel.pointer_count, true);
+  for (int writer = 0; writer < kernel.pointer_count; ++writer) {
+    if (!kernel.written[writer]) continue;
+    for (int i = 0; i < kernel.pointer_count; ++i) {
+      if (arguments[i].begin < arguments[writer].end &&
+          arguments[writer].begin < arguments[i].end) {
+        is_stable[i] = false;
+      }
+    }
+  }
+  return is_stable;
+}
+
+bool can_restart(const Kernel& kernel, const std::vector<bool>& is_stable) {
+  for (int i = 0; i < kernel.pointer_count; ++i) {
+    if (kernel.read[i] && !is_stable[i]) return false;
+  }
+  return kernel.is_repeatable && !kernel.synchronizes_blocks;
+}
+
+}  // namespace
+
+extern "C" const Fault* pypto_launch(const Kernel* kernel, const int64_t* cells, const Host* host,
+                                     Trace* trace, Print print) {
+  thread_local Fault fault;
+  if (is_launching) {
+    return &(fault = {int(FaultKind::Invalid), kNoArgument, -1, -1, 0,
+                      "a signal handler cannot launch a kernel while another is running"});
+  }
+  const auto* arguments = reinterpret_cast<const Argument*>(cells + 1);
+  const auto* scalars = reinterpret_cast<const int64_t*>(arguments + kernel->pointer_count);
+  std::vector<bool> is_stable = find_stable(*kernel, arguments);
+  const bool is_restartable = can_restart(*kernel, is_stable);
+  Run run{{*kernel,
+           cells[0],
+           arguments,
+           scalars,
+           trace,
+           print,
+           std::move(is_stable),
+           is_restartable,
+           {},
+           &run},
+          Interrupts(*host),
+          std::vector<std::atomic<bool>>(cells[0])};
+  is_launching = true;
+  if (cells[0] == 1 || trace || print || kernel->synchronizes_blocks || !host->parallel_for) {
+    run_worker(0, cells[0], &run);
+  } else {
+    host->parallel_for(0, run.launch.block_count, 1, run_worker, &run);
+  }
+  is_launching = false;
+  const bool has_ended = run.failed_block == INT64_MAX && !run.interrupts.has_raised();
+  if (run.plays) {
+    ++playbacks;
+  } else if (run.recording) {
+    run.recording->finish(has_ended);
+  }
+  if (has_ended) return nullptr;
+  std::copy_n(run.interrupts.error, 3, run.fault.error);
+  return &(fault = run.fault);
+}
+
+// Tests read this count.
+extern "C" int64_t pypto_playbacks() { return playbacks; }
+
+}  // namespace pypto

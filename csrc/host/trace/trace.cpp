@@ -1,0 +1,267 @@
+#include "host/trace/trace.h"
+
+#include <cstring>
+#include <string_view>
+
+namespace pypto {
+namespace {
+
+// Calls `visit(begin, end)` for each contiguous run of a view's bytes.
+template <class Visit>
+void for_each_run(const View& view, Visit visit) {
+  char *begin = view.begin(), *end = begin;
+  for (int64_t position = 0, run = 0; position < view.length(); position += run) {
+    run = view.run(position);
+    const bool lines_join = view.line_stride == run;
+    const int64_t count = lines_join || view.line_stride == 0 ? 1 : view.lines();
+    for (int64_t line = 0; line < count; ++line) {
+      char* const next = view.at(line, position);
+      if (next != end) {
+        visit(begin, end);
+        begin = next;
+      }
+      end = next + run * (lines_join ? view.lines() : 1) * size_of(view.dtype);
+    }
+  }
+  visit(begin, end);
+}
+
+struct RunsIn {
+  char* base;
+  const std::vector<ByteRun>& spans;
+};
+
+template <class Visit>
+void for_each_run(const RunsIn& runs, Visit visit) {
+  for (const ByteRun span : runs.spans) visit(runs.base + span.begin, runs.base + span.end);
+}
+
+template <class Row>
+int64_t bytes_of(const std::vector<Row>& rows) {
+  return rows.size() * sizeof(Row);
+}
+
+}  // namespace
+
+void Trace::fill(void* begin, int64_t bytes) const {
+  const int64_t period = garbage_.size();
+  for (int64_t done = 0; done < bytes; done += period)
+    std::memcpy(static_cast<char*>(begin) + done, garbage_.data(), std::min(period, bytes - done));
+}
+
+// Iterations have their own limit, since an endless loop that runs no op never fills the record.
+void Trace::count_iterations(int64_t count) {
+  constexpr int64_t kMostIterations = 1 << 30;
+  if ((iterations_ += count) > kMostIterations) {
+    fail(FaultKind::Limit, kNoArgument,
+         "sim follows at most %ld loop iterations in a launch. If no loop is endless, use smaller "
+         "inputs or the cpu target",
+         kMostIterations);
+  }
+}
+
+int64_t Trace::record_bytes() const {
+  return bytes_of(events) + bytes_of(agents_) + bytes_of(accesses) + bytes_of(conflicts) +
+         bytes_of(register_work) + global_.bytes();
+}
+
+void Trace::begin_op(Event event, int64_t pipe) {
+  if (record_bytes() >> 20 >= most_mebibytes_) {
+    fail(
+        FaultKind::Limit, kNoArgument,
+        "sim records at most %ld MiB of a launch, and reached that limit after %zu ops. If no loop "
+        "is endless, use smaller inputs or the cpu target, or raise PYPTO_SIM_RECORD_MIB",
+        most_mebibytes_, events.size());
+  }
+  finish_store();
+  events.push_back(event);
+  agents_.push_back(event.core * 8 + pipe);
+}
+
+void Trace::on_chip(Use use, const Tile& tile, int64_t owner, const View& view, char* buffer,
+                    bool refills) {
+  if (view.empty()) return;
+  const int64_t index = add(use, view, buffer);
+  accesses[index].tile = tile.id;
+  accesses[index].owner = owner;
+  Shadow& shadow = chip_[buffer];
+  record(shadow, index, view, buffer);
+  if (!refills) return;
+
+  const auto [entry, is_first] = loads_.try_emplace(view.begin(), view);
+  const View older = entry->second;
+  entry->second = view;
+  if (!is_first && !(older == view)) mark_stale(shadow, older);
+}
+
+void Trace::in_runs(Use use, const Tile& tile, int64_t owner, const std::vector<ByteRun>& runs,
+                    char* buffer, int64_t overrun) {
+  if (runs.empty()) return;
+  int64_t bytes = 0;
+  for (const ByteRun span : runs) bytes += span.end - span.begin;
+  const int64_t index =
+      add(use, {buffer + runs[0].begin, DataType::UINT8, 1, bytes, bytes}, buffer);
+  Access& access = accesses[index];
+  access.tile = tile.id;
+  access.owner = owner;
+  access.end = runs.back().end;
+  access.stale = overrun;
+  record(chip_[buffer], index, RunsIn{buffer, runs}, buffer);
+}
+
+void Trace::poison(const View& view, char* buffer) {
+  if (view.empty()) return;
+  for_each_run(view, [&](char* begin, char* end) {
+    fill(begin, end - begin);
+    chip_[buffer].for_each(begin, end,
+                           [](char*, char*, Shadow::History& history) { history.is_stale = true; });
+  });
+}
+
+void Trace::add_hazard(Hazard hazard) {
+  for (const Hazard& old : hazards) {
+    if (old.site == hazard.site && old.kind == hazard.kind && old.tile == hazard.tile) return;
+  }
+  hazard.event = events.size() - 1;
+  hazards.push_back(hazard);
+}
+
+void Trace::in_global(Use use, int argument, const View& view, char* allocation, bool is_stable) {
+  if (view.empty()) return;
+  const int64_t index = add(use, view, allocation);
+  accesses[index].argument = argument;
+  if (!is_stable) record(global_, index, view, allocation);
+  if (use != Use::Read) unfinished_stores_.emplace_back(index, view);
+}
+
+void Trace::reset_chip() {
+  chip_.clear();
+  loads_.clear();
+}
+
+// The values of a store are known only once its op has run.
+void Trace::finish_store() {
+  for (const auto& [index, view] : unfinished_stores_) {
+    std::uint64_t digest = 0;
+    for_each_run(view, [&](char* begin, char* end) {
+      digest = digest * 31 + std::hash<std::string_view>{}(std::string_view(begin, end - begin));
+    });
+    accesses[index].digest = digest;
+  }
+  for (const Overwritten& old : overwritten_) {
+    if (std::memcmp(old.where, old.bytes.data(), old.bytes.size()))
+      conflicts[old.conflict].keeps_value = false;
+  }
+  unfinished_stores_.clear();
+  overwritten_.clear();
+}
+
+int64_t Trace::add(Use use, const View& view, char* base) {
+  Access access{};
+  access.event = events.size() - 1;
+  access.use = static_cast<int64_t>(use);
+  access.tile = access.owner = access.argument = -1;
+  access.begin = view.begin() - base;
+  access.end = view.end() - base;
+  access.lines = view.lines();
+  access.length = view.length();
+  access.element_bytes = size_of(view.dtype);
+  if (!view.is_linear()) {
+    access.panels = ((view.skip + view.length() - 1) >> view.panel_log2) + 1;
+    access.panel_bytes = view.panel_stride * access.element_bytes;
+  }
+  accesses.push_back(access);
+  return accesses.size() - 1;
+}
+
+template <class Runs>
+void Trace::record(Shadow& shadow, int64_t index, const Runs& runs, char* base) {
+  Access& access = accesses[index];
+  const bool writes = Use(access.use) == Use::Write, is_global = access.argument >= 0;
+  conflict_with_.clear();
+  for_each_run(runs, [&](char* run_begin, char* run_end) {
+    shadow.for_each(run_begin, run_end, [&](char* begin, char* end, Shadow::History& history) {
+      const auto conflict_with = [&](int64_t earlier) {
+        const std::size_t conflict = add_conflict(earlier, index, begin - base);
+        const bool may_repeat = is_global
+                                    ? history.writer != kNoAccess
+                                    : earlier == history.writer && are_both_remote(earlier, index);
+        if (writes && may_repeat) {
+          overwritten_.push_back({conflict, begin, {begin, end}});
+        } else {
+          conflicts[conflict].keeps_value = false;
+        }
+      };
+      if (history.writer == kNoAccess) access.unwritten += end - begin;
+      if (history.is_stale) access.stale += end - begin;
+      if (history.writer != kNoAccess && history.writer != index) conflict_with(history.writer);
+      for (const int64_t user : history.users) {
+        if (accesses[user].use != access.use) conflict_with(user);
+      }
+      if (!writes) add_user(history, index);
+    });
+    if (writes) shadow.overwrite(run_begin, run_end, index);
+  });
+}
+
+// Whether two different cores access a third core's memory, as when both vector cores write to L1.
+bool Trace::are_both_remote(int64_t first, int64_t second) const {
+  const int64_t a = events[accesses[first].event].core, b = events[accesses[second].event].core;
+  return a != b && a != accesses[first].owner && b != accesses[first].owner;
+}
+
+// A pipe finishes its work in order, so its latest use stands for its earlier ones.
+void Trace::add_user(Shadow::History& history, int64_t index) {
+  const Access& access = accesses[index];
+  for (int64_t& user : history.users) {
+    if (agents_[accesses[user].event] == agents_[access.event] &&
+        accesses[user].use == access.use) {
+      user = index;
+      return;
+    }
+  }
+  history.users.push_back(index);
+}
+
+std::size_t Trace::add_conflict(int64_t earlier, int64_t later, int64_t address) {
+  const auto [entry, is_new] = conflict_with_.try_emplace(earlier, conflicts.size());
+  if (is_new) conflicts.push_back({earlier, later, address, true});
+  return entry->second;
+}
+
+// A load that is smaller than the previous load into its tile leaves some old bytes. Those that
+// have been read are stale. Those that have not were loaded as padding, and stay valid.
+void Trace::mark_stale(Shadow& shadow, const View& older) {
+  for_each_run(older, [&](char* run_begin, char* run_end) {
+    shadow.for_each(run_begin, run_end, [&](char* begin, char* end, Shadow::History& history) {
+      if (history.users.empty()) return;
+      history.is_stale = true;
+      if (fills_stale) fill(begin, end - begin);
+    });
+  });
+}
+
+// Python's handle on a trace.
+
+struct Table {
+  const void* data;
+  int64_t bytes;
+};
+
+extern "C" Trace* pypto_new_trace(const char* garbage, int64_t period, bool fills_stale,
+                                  int64_t most_mebibytes) {
+  return new Trace(std::string(garbage, period), fills_stale, most_mebibytes);
+}
+
+extern "C" void pypto_delete_trace(Trace* trace) { delete trace; }
+
+extern "C" Table pypto_trace_table(Trace* trace, int which) {
+  trace->finish_store();
+  const auto table = [](const auto& rows) { return Table{rows.data(), bytes_of(rows)}; };
+  const Table tables[] = {table(trace->events),    table(trace->accesses),
+                          table(trace->conflicts), table(trace->inexact_divisions),
+                          table(trace->hazards),   table(trace->register_work)};
+  return tables[which];
+}
+
+}  // namespace pypto

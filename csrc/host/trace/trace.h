@@ -1,0 +1,125 @@
+// What the simulator records: ops, the bytes that they touch, and which accesses share bytes.
+// Whether those are properly ordered is judged in Python. The rows mirror pypto_ops/ir/trace.py.
+#pragma once
+
+#include <string>
+#include <unordered_map>
+
+#include "host/base/view.h"
+#include "host/trace/shadow.h"
+
+namespace pypto {
+
+enum class Use { Read, Write, Atomic };
+
+struct Event {
+  int64_t site, core, mutexes, value;
+};
+
+struct Access {
+  int64_t event, use;
+  int64_t tile, owner;  // on the chip: the slot, and the core whose memory it is in
+  int64_t argument;     // in global memory
+  int64_t begin, end;   // from the start of the buffer or allocation
+  int64_t lines, length, element_bytes;
+  int64_t panels, panel_bytes;  // zero in ND and DN
+  int64_t unwritten, stale;     // counts of bytes
+  int64_t digest;               // of the values that a store left
+};
+
+// Two accesses to the same bytes, at least one of which writes, with no write between them.
+struct Conflict {
+  int64_t earlier, later, address;
+  int64_t keeps_value;  // `later` stored what an earlier store of this launch had put there
+};
+
+// The first time that an op, or an instruction of a vector function, did something that is probably
+// a mistake.
+struct Hazard {
+  enum Kind : int64_t {
+    UnorderedLoad,
+    StrayLoad,
+    StrayStore,
+    Overrun,
+    UnsignedScale,
+    StrayIndex,
+    AbnormalScale,
+    PartialBlock,
+    RepeatedIndex
+  };
+  int64_t event;
+  Kind kind;
+  int64_t site, other, tile, address;
+};
+
+struct RegisterWork {
+  int64_t event, loads, stores, plain, slow;
+};
+
+struct ByteRun {
+  int64_t begin, end;
+};
+
+class Trace {
+ public:
+  // `garbage` is repeated through memory that nothing has written. With `fills_stale`, it also
+  // replaces stale bytes.
+  Trace(std::string garbage, bool fills_stale, int64_t most_mebibytes)
+      : fills_stale(fills_stale), garbage_(std::move(garbage)), most_mebibytes_(most_mebibytes) {}
+
+  void fill(void* begin, int64_t bytes) const;
+  void count_iterations(int64_t count);
+  void begin_op(Event event, int64_t pipe);
+  // `refills` marks a load into a whole tile, and not a slice of one.
+  void on_chip(Use use, const Tile& tile, int64_t owner, const View& view, char* buffer,
+               bool refills);
+  // Records one access by a vector function. `overrun` counts the bytes that it read past the
+  // tile's end.
+  void in_runs(Use use, const Tile& tile, int64_t owner, const std::vector<ByteRun>& runs,
+               char* buffer, int64_t overrun);
+  // Fills with garbage, and marks as stale, bytes that the op has just written with unspecified
+  // values.
+  void poison(const View& view, char* buffer);
+  void add_hazard(Hazard hazard);
+  // For a store, this must be called before the bytes change.
+  void in_global(Use use, int argument, const View& view, char* allocation, bool is_stable);
+  void reset_chip();
+  void finish_store();
+
+  const bool fills_stale;
+  std::vector<Event> events;
+  std::vector<Access> accesses;
+  std::vector<Conflict> conflicts;
+  std::vector<int64_t> inexact_divisions;  // sites
+  std::vector<Hazard> hazards;
+  std::vector<RegisterWork> register_work;
+
+ private:
+  struct Overwritten {
+    std::size_t conflict;
+    const char* where;
+    std::string bytes;
+  };
+
+  int64_t record_bytes() const;
+  int64_t add(Use use, const View& view, char* base);
+  template <class Runs>
+  void record(Shadow& shadow, int64_t index, const Runs& runs, char* base);
+  bool are_both_remote(int64_t first, int64_t second) const;
+  void add_user(Shadow::History& history, int64_t index);
+  std::size_t add_conflict(int64_t earlier, int64_t later, int64_t address);
+  void mark_stale(Shadow& shadow, const View& older);
+
+  const std::string garbage_;
+  const int64_t most_mebibytes_;
+  int64_t iterations_ = 0;
+  std::vector<int64_t> agents_;  // per event: its core and pipe as one number
+  Shadow global_;
+  std::unordered_map<char*, Shadow> chip_;                  // by buffer
+  std::unordered_map<char*, View> loads_;                   // the last load into each address
+  std::unordered_map<int64_t, std::size_t> conflict_with_;  // for the access being recorded
+  std::vector<Overwritten> overwritten_;
+  std::vector<std::pair<int64_t, View>> unfinished_stores_;
+};
+
+}  // namespace pypto

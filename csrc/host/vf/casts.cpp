@@ -1,0 +1,134 @@
+// Register ops that convert between dtypes.
+#include <algorithm>
+#include <cmath>
+
+#include "host/base/convert.h"
+#include "host/vf/lanes.h"
+
+namespace pypto::vf {
+namespace {
+
+int bits_of(DataType dtype) { return is_4_bit(dtype) ? 4 : 8 * size_of(dtype); }
+
+bool is_16_bit_float(DataType dtype) { return dtype == DataType::FP16 || dtype == DataType::BF16; }
+
+template <class Half>
+void narrow(Register& out, const Register& src, const Mask& mask, int layout) {
+  for (int at = 0; at < kBytes; at += kVectorBytes) {
+    const Words words = extend(Lanes<Half>::pack(load_lanes<float>(src.bytes + at))) << 16 * layout;
+    store_bytes<Words>(out.bytes + at, load_bytes<Words>(mask.bytes + at) & 1 ? words : Words{});
+  }
+}
+
+template <class Half>
+void widen(Register& out, const Register& src, const Mask& mask, int layout) {
+  for (int at = 0; at < kBytes; at += kVectorBytes) {
+    const Floats values =
+        Lanes<Half>::unpack(shorten(load_bytes<Words>(src.bytes + at) >> 16 * layout));
+    const Words flags = load_bytes<Words>(mask.bytes + at) >> 16 * layout;
+    store_bytes<Floats>(out.bytes + at, flags & 1 ? values : Floats{});
+  }
+}
+
+Exact read_lane(const Register& src, DataType dtype, int lane) {
+  const char* bytes = lanes<char>(src);
+  if (dtype == DataType::INT4) return (read_nibble(bytes, lane) ^ 8) - 8;
+  if (is_4_bit(dtype)) return decode_minifloat(read_nibble(bytes, lane), dtype);
+  return read_element(bytes + lane * size_of(dtype), dtype).as<Exact>();
+}
+
+// The low bits of the result are the lane's.
+std::uint64_t to_integer(Exact value, DataType dtype, RoundMode mode, bool saturates) {
+  if (value != value) return 0;
+  const bool is_signed = dtype <= DataType::INT64 || dtype == DataType::INT4;
+  const Exact end = Exact(std::uint64_t{1} << (bits_of(dtype) - is_signed));
+  value = round_to_whole(value, mode);
+  if (saturates || std::isinf(value)) value = std::clamp(value, is_signed ? -end : 0, end - 1);
+  const std::uint64_t magnitude = std::uint64_t(std::fmod(std::fabs(value), 0x1p64L));
+  return value < 0 ? -magnitude : magnitude;
+}
+
+std::uint64_t to_float(Exact value, DataType dtype, RoundMode mode, bool saturates) {
+  if (saturates && value != value) return 0;
+  if (is_minifloat(dtype)) return encode_minifloat(float(value), dtype, mode, saturates);
+  if (saturates && dtype != DataType::FP32) {
+    const Exact largest = dtype == DataType::FP16 ? 65504 : 0x1.fep127L;
+    value = std::clamp(value, -largest, largest);
+  }
+  // Every source is exact as one of these two.
+  const float real = float(value);
+  const bool is_real = real == value || value != value;
+  const int64_t whole = is_real ? 0 : int64_t(value);
+  const char* from =
+      is_real ? reinterpret_cast<const char*>(&real) : reinterpret_cast<const char*>(&whole);
+  std::uint64_t bits = 0;
+  const Converter convert(dtype, is_real ? DataType::FP32 : DataType::INT64, mode);
+  convert({reinterpret_cast<char*>(&bits), 0, from, 0, 1, 1});
+  return bits;
+}
+
+void convert_by_lanes(DataType dtype, Register& out, const Register& src, const Mask& mask,
+                      DataType target, int layout, RoundMode mode, bool saturates) {
+  const int from = bits_of(dtype), to = bits_of(target), wide = std::max(from, to);
+  const int ratio = wide / std::min(from, to);
+  // 4-bit elements go in pairs, and a pair has one bit of the mask.
+  const int group = std::min(from, to) == 4 ? 2 : 1;
+  const auto is_unsigned = [](DataType x) { return x >= DataType::UINT8 && x <= DataType::UINT64; };
+  saturates |= to > from && is_unsigned(target);
+  Register result{};
+  for (int lane = 0; lane < 8 * kBytes / wide; ++lane) {
+    const int narrow_lane = (lane / group * ratio + layout) * group + lane % group;
+    const int source = from < to ? narrow_lane : lane, destination = from < to ? lane : narrow_lane;
+    if (!mask.bytes[(source - source % group) * from / 8]) continue;
+    const std::uint64_t bits = (is_float(target) ? to_float : to_integer)(
+        read_lane(src, dtype, source), target, mode, saturates);
+    if (to == 4) {
+      write_nibble(lanes<char>(result), destination, std::uint8_t(bits));
+    } else {
+      std::memcpy(result.bytes + destination * to / 8, &bits, to / 8);
+    }
+  }
+  out = result;
+}
+
+}  // namespace
+
+void astype(DataType dtype, Register& out, const Register& src, const Mask& mask, DataType target,
+            int layout, RoundMode mode, bool saturates) {
+  const bool is_plain = mode == RoundMode::CAST_RINT && !saturates;
+  if (dtype == DataType::FP32 && is_16_bit_float(target) && is_plain) {
+    return (target == DataType::FP16 ? narrow<Fp16> : narrow<Bf16>)(out, src, mask, layout);
+  }
+  if (is_16_bit_float(dtype) && target == DataType::FP32) {
+    return (dtype == DataType::FP16 ? widen<Fp16> : widen<Bf16>)(out, src, mask, layout);
+  }
+  convert_by_lanes(dtype, out, src, mask, target, layout, mode, saturates);
+}
+
+void truncate(DataType dtype, Register& out, const Register& src, const Mask& mask,
+              RoundMode mode) {
+  const int size = size_of(dtype);
+  for (int lane = 0; lane < kBytes / size; ++lane) {
+    const Exact value = mask.bytes[lane * size] ? read_lane(src, dtype, lane) : 0;
+    write_element(lanes<char>(out) + lane * size, dtype, real(float(round_to_whole(value, mode))));
+  }
+}
+
+void widening_exp_sub(DataType, Register& out, const Register& a, const Register& b,
+                      const Mask& mask, int layout) {
+  Register x, y;
+  Mask every;
+  update_mask(DataType::UINT8, every, kBytes);
+  widen<Fp16>(x, a, every, layout);
+  widen<Fp16>(y, b, every, layout);
+  lanewise(DataType::FP32, out, x, y, mask, Function::exp_sub, false);
+}
+
+void muls_cast(DataType dtype, Register& out, const Register& a, const Register& b,
+               const Mask& mask, int layout) {
+  Register product{};
+  lanewise(dtype, product, a, b, mask, Function::mul, false);
+  astype(dtype, out, product, mask, DataType::FP16, layout, RoundMode::CAST_ROUND, false);
+}
+
+}  // namespace pypto::vf

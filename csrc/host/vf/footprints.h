@@ -1,0 +1,61 @@
+// Tracks the bytes that one call of a vector function touches. The trace gets only one read and one
+// write for each tile, so hazards between accesses within the call are found here.
+#pragma once
+
+#include <deque>
+
+#include "host/chip/core.h"
+#include "host/vf/registers.h"
+
+namespace pypto::vf {
+
+constexpr int64_t kMemoryBlocks = kUnifiedBufferBytes / kBlock;
+
+// One bit for each byte of UB, and a word for each block.
+class ByteSet {
+ public:
+  std::uint32_t operator[](int64_t block) const { return words_[block]; }
+  void add(int64_t block, std::uint32_t bytes) {
+    words_[block] |= bytes;
+    first_ = std::min(first_, block);
+    last_ = std::max(last_, block);
+  }
+  void clear();
+  std::vector<ByteRun> runs() const;
+
+ private:
+  std::uint32_t words_[kMemoryBlocks] = {};
+  int64_t first_ = kMemoryBlocks, last_ = -1;
+};
+
+class Footprints {
+ public:
+  void start(Core& core, const TileRef* tiles, int count);
+  void read(Place place, int64_t bytes);
+  void write(Place place, int64_t bytes);
+  // Reports the part of a register that a load takes from beyond its tile.
+  void overrun(Place place, int64_t bytes);
+  void stray(Place place, Hazard::Kind kind);
+  void order_stores_before_loads() { unordered_.clear(); }
+  void finish(Work work);
+
+ private:
+  struct Operand {
+    ByteSet reads, writes;  // `reads` omits bytes that this call wrote first
+    int64_t overrun;
+  };
+  struct Store {
+    int site, name;
+  };
+
+  void report(Place place, Hazard::Kind kind, int64_t other_site);
+
+  Core* core_;
+  const TileRef* tiles_;
+  int count_ = 0;
+  std::deque<Operand> operands_;
+  ByteSet written_, unordered_;
+  Store last_stores_[kMemoryBlocks];
+};
+
+}  // namespace pypto::vf
