@@ -9,8 +9,7 @@ from pypto_ops.errors import (
     SanitizerError,
     ToolchainError,
 )
-from pypto_ops.inductor import fuse
-from pypto_ops.inductor.report import explain
+from pypto_ops.inductor import explain, fuse
 from pypto_ops.planning.tuning import autotune
 from pypto_ops.registry.custom import custom_op
 from pypto_ops.runtime import huawei_kernels as _huawei_kernels

@@ -14,9 +14,7 @@ from pypto_ops.errors import CompileError
 from pypto_ops.inductor import eager
 from pypto_ops.inductor.corrections import workarounds
 from pypto_ops.inductor.derivatives import with_all_derivatives
-from pypto_ops.inductor.freezing import find_weights, with_frozen_weights
-from pypto_ops.inductor.graph.nodes import copy_of, graph_modules, tensors_of, value_of
-from pypto_ops.inductor.patterns.claims import claim_before_autograd
+from pypto_ops.inductor.graph.nodes import copy_of, tensors_of, value_of
 from pypto_ops.inductor.report import Explanation
 from pypto_ops.inductor.with_inductor import HOOK, compile_with_inductor
 from pypto_ops.inductor.without_inductor import compile_without_inductor
@@ -37,7 +35,8 @@ def compile_graph(
     if unknown := settings.keys() - set(list_options()) - {HOOK}:
         raise CompileError(f"unknown torch.compile options: {', '.join(sorted(unknown))}")
 
-    if not _suits_inductor(module) and (chip := get_platform_info()).arch != "a5":
+    suits_inductor = _suits_inductor(module)
+    if not suits_inductor and (chip := get_platform_info()).arch != "a5":
         return _eagerly(
             module, "graph", f"this NPU is {chip.soc_version}, not an Ascend 950", report
         )
@@ -45,9 +44,10 @@ def compile_graph(
         return _eagerly(module, left.node.name, left.reason, report)
     original = copy_of(module)
     is_training = any(x.grad_fn for node in module.graph.nodes for x in tensors_of(node))
+    compile_module = compile_with_inductor if suits_inductor else compile_without_inductor
     try:
         with workarounds.for_autograd(module):
-            compiled = _compile(module, example_inputs, settings, report)
+            compiled = compile_module(module, example_inputs, settings, report)
     except RuntimeError as error:
         # Tracing meets this at once. Eager does so only if the backward pass is run.
         if "modified by an inplace operation" not in str(error):
@@ -60,26 +60,6 @@ def _eagerly(module: GraphModule, node: str, reason: str, report: Explanation | 
     if report is not None:
         report.skipped.append((node, f"{reason}, so the graph runs eagerly"))
     return module.forward
-
-
-def _compile(
-    module: GraphModule,
-    example_inputs: Sequence[Any],
-    settings: dict[str, Any],
-    report: Explanation | None,
-) -> Any:
-    beside_inductor = _suits_inductor(module)
-    for part in graph_modules(module):
-        claim_before_autograd(part.graph, beside_inductor, report)
-        part.recompile()
-    if not beside_inductor:
-        captures = settings.get("triton.cudagraphs", False)  # which "reduce-overhead" sets
-        return compile_without_inductor(module, example_inputs, captures, report)
-    # Inductor's own freezing would hand the products to oneDNN.
-    is_frozen = settings.pop("freezing", False)
-    weights = find_weights(module, example_inputs) if is_frozen else []
-    compiled = compile_with_inductor(module, example_inputs, settings, report)
-    return with_frozen_weights(compiled, weights) if weights else compiled
 
 
 def _suits_inductor(module: GraphModule) -> bool:

@@ -1,13 +1,9 @@
-"""`pypto_ops.explain`, and what it returns."""
+"""What `pypto_ops.explain` returns. The backend's passes fill it in."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
-
-import torch
 
 
 @dataclass(frozen=True)
@@ -41,21 +37,3 @@ class Explanation:
         lines += [f"Left: {node}, because {reason}" for node, reason in self.skipped]
         lines += [f"\n# Source {i}\n{source}" for i, source in enumerate(sources)]
         return "\n".join(lines)
-
-
-def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Compiles and runs `function` once, and reports what the backend did with it.
-
-    A backward pass is included if `function` runs it. Like `torch._dynamo.explain`, this resets
-    Dynamo, so other compiled functions are traced again.
-    """
-    from pypto_ops.inductor.backend import compile_graph
-
-    report = Explanation()
-    backend = functools.partial(compile_graph, report=report)
-    torch.compiler.reset()
-    try:
-        torch.compile(function, backend=backend, dynamic=False)(*args, **kwargs)
-    finally:
-        torch.compiler.reset()
-    return report

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +19,10 @@ from pypto_ops._torch.compiler import CustomGraphPass, compile_fx, inductor_conf
 from pypto_ops.inductor import direct_calls
 from pypto_ops.inductor.corrections import copies, indexing, workarounds
 from pypto_ops.inductor.corrections.decompositions import decompositions
-from pypto_ops.inductor.fusion.fuse import fuse_graph
-from pypto_ops.inductor.graph.nodes import value_of
-from pypto_ops.inductor.patterns.claims import claim_after_autograd
+from pypto_ops.inductor.freezing import find_weights, with_frozen_weights
+from pypto_ops.inductor.fusion.fuse import fuse_products
+from pypto_ops.inductor.graph.nodes import graph_modules, value_of
+from pypto_ops.inductor.patterns import claims
 from pypto_ops.inductor.report import Explanation
 from pypto_ops.registry.calls import make_plan
 from pypto_ops.registry.op import OPS
@@ -29,9 +31,33 @@ from pypto_ops.targets.cache import cache_key
 from pypto_ops.targets.host.toolchain import available_instruction_sets
 
 HOOK = "post_grad_custom_pre_pass"
+_PACKAGE = Path(__file__).parents[1]
 
 
 def compile_with_inductor(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    settings: dict[str, Any],
+    report: Explanation | None,
+) -> Any:
+    _claim(module, report)
+    weights = find_weights(module, example_inputs) if settings.get("freezing") else []
+    # Inductor's own freezing would hand the products to oneDNN.
+    settings = {name: value for name, value in settings.items() if name != "freezing"}
+    compiled = _compile(module, example_inputs, settings, report)
+    return with_frozen_weights(compiled, weights) if weights else compiled
+
+
+def _claim(root: GraphModule, report: Explanation | None) -> None:
+    for module in graph_modules(root):
+        claims.claim_attention(module.graph, report)
+        module.recompile()
+        if report is not None:
+            reason = "Inductor fuses norms and softmax with the pointwise ops around them"
+            report.skipped += [(node.name, reason) for node in claims.find_norms(module.graph)]
+
+
+def _compile(
     module: GraphModule,
     example_inputs: Sequence[Any],
     settings: dict[str, Any],
@@ -83,15 +109,15 @@ class _Pass(CustomGraphPass):
         others = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self._passes[:-1]]
         if not self._is_cached or None in others:
             return None
-        return cache_key(_package_sources(), others)
+        return cache_key(_hash_of_sources(_PACKAGE), others)
 
 
 direct_calls.register(lambda: isinstance(getattr(inductor_config, HOOK), _Pass))
 
 
 def _fuse(graph: Graph, report: Explanation | None) -> None:
-    claim_after_autograd(graph, report)
-    fuse_graph(graph, beside_inductor=True, report=report)
+    claims.claim_flash_attention(graph, report)
+    fuse_products(graph, report)
     indexing.make_safe(graph)
     workarounds.keep_eagers_kernels(graph)
     workarounds.keep_strides(graph)
@@ -119,7 +145,8 @@ def _is_fixed_on_cpu(value: Any) -> bool:
 
 
 @functools.cache
-def _package_sources() -> str:
-    """Torch's key leaves out our fake implementations and backward formulas, so ours has them."""
-    files = sorted(Path(__file__).parents[1].glob("*/**/*.py"))
-    return cache_key([file.read_bytes() for file in files])
+def _hash_of_sources(package: Path) -> str:
+    """Inductor's own cache key leaves out our fake implementations and backward formulas."""
+    # In a checkout `kernels` is a symbolic link, which `Path.rglob` would not follow.
+    files = sorted(glob.glob("**/*.py", root_dir=package, recursive=True))
+    return cache_key(files, [(package / file).read_bytes() for file in files])

@@ -22,17 +22,22 @@ from pypto_ops._torch.compiler import (
 )
 from pypto_ops.inductor.captures import Replayed, check_capturable, warn_not_captured
 from pypto_ops.inductor.corrections import copies
-from pypto_ops.inductor.fusion.fuse import fuse_graph
+from pypto_ops.inductor.fusion.fuse import fuse_products_and_pointwise
 from pypto_ops.inductor.fusion.lowering import COMPOSITES
 from pypto_ops.inductor.graph.nodes import Unfusable, graph_modules, tensors_of
-from pypto_ops.inductor.patterns import matmuls
-from pypto_ops.inductor.patterns.claims import claim_after_autograd, claim_before_autograd
+from pypto_ops.inductor.patterns import claims, matmuls
 from pypto_ops.inductor.report import Explanation
 
 
 def compile_without_inductor(
-    module: GraphModule, example_inputs: Sequence[Any], captures: bool, report: Explanation | None
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    settings: dict[str, Any],
+    report: Explanation | None,
 ) -> Any:
+    _claim(module, report)
+    captures = settings.get("triton.cudagraphs", False)  # which "reduce-overhead" sets
+
     def compile_part(part: GraphModule, inputs: Sequence[Any]) -> Any:
         _fuse(part, report)
         return make_boxed_func(part.forward)
@@ -66,8 +71,7 @@ def fuse_program(program: ExportedProgram) -> ExportedProgram:
     program = program.run_decompositions({})  # a functional copy, with every op still whole
     for module in graph_modules(program.graph_module):
         _drop_metadata_checks(module)
-        claim_before_autograd(module.graph, beside_inductor=False, report=None)
-        module.recompile()
+    _claim(program.graph_module, None)
     _rename_outputs(program)
 
     decompositions = torch.export.default_decompositions()
@@ -91,10 +95,17 @@ def _decompositions(root: GraphModule) -> dict[Any, Any]:
     return table
 
 
+def _claim(root: GraphModule, report: Explanation | None) -> None:
+    for module in graph_modules(root):
+        claims.claim_attention(module.graph, report)
+        claims.claim_norms(module.graph, report)
+        module.recompile()
+
+
 def _fuse(root: GraphModule, report: Explanation | None) -> None:
     for module in graph_modules(root):
-        claim_after_autograd(module.graph, report)
-        fuse_graph(module.graph, beside_inductor=False, report=report)
+        claims.claim_flash_attention(module.graph, report)
+        fuse_products_and_pointwise(module.graph, report)
         module.recompile()
 
 

@@ -1,5 +1,7 @@
 """The backend as `torch.compile` drives it: shapes, training, options and caches."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from inductor.harness import (
@@ -153,6 +155,25 @@ def test_a_second_process_needs_neither_the_pass_nor_a_compiler(tmp_path):
     cache = str(tmp_path / "inductor")
     hits = [run_script(tmp_path, script, TORCHINDUCTOR_CACHE_DIR=cache) for _ in range(2)]
     assert [int(count) for count in hits] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "edited", ["errors.py", "inductor/fusion/fuse.py", "kernels/gemm/linear.py"]
+)
+def test_inductors_cache_key_changes_with_any_source_file(edited, tmp_path, monkeypatch):
+    def key_of(name, edited=None):
+        """A small checkout, in which `kernels` is a link as it is in ours."""
+        package = tmp_path / name / "pypto_ops"
+        (package / "inductor/fusion").mkdir(parents=True)
+        (package.parent / "kernels/gemm").mkdir(parents=True)
+        (package / "kernels").symlink_to("../kernels")
+        for file in ("errors.py", "inductor/fusion/fuse.py", "kernels/gemm/linear.py"):
+            (package / file).write_text("new" if file == edited else "old")
+        monkeypatch.setattr(with_inductor, "_PACKAGE", package)
+        return with_inductor._Pass([], print, is_cached=True).uuid()
+
+    assert Path(pypto_ops.__file__).parent == with_inductor._PACKAGE
+    assert key_of("first") == key_of("copy") != key_of("changed", edited)
 
 
 def test_explain_shows_the_kernel():

@@ -8,7 +8,7 @@ from inductor.harness import assert_same_results, with_gradients
 from support import randn
 from torch.nn import functional as F
 
-from pypto_ops.inductor.patterns.claims import claim_before_autograd
+from pypto_ops.inductor.patterns.claims import claim_attention
 
 S, L = 9, 131  # with few keys, a causal mask is kept
 
@@ -64,7 +64,7 @@ def compiled_and_calls(function, **options):
     found = []
 
     def backend(module, _):
-        claim_before_autograd(module.graph, True, None)
+        claim_attention(module.graph, None)
         module.recompile()
         ops = torch.ops.pypto.attention.default, torch.ops.pypto._attention_forward.default
         nodes = [node for node in module.graph.nodes if node.target in ops]

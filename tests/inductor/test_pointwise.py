@@ -9,7 +9,7 @@ from support import check_op, randn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import pypto_ops
-from pypto_ops.inductor.fusion.fuse import fuse_graph
+from pypto_ops.inductor.fusion.fuse import fuse_products_and_pointwise
 from pypto_ops.inductor.report import Explanation
 
 pytestmark = pytest.mark.usefixtures("each_device")
@@ -21,7 +21,7 @@ def fused(function, *args):
     """Skips Dynamo and autograd, which take far longer than the pass."""
     module, report = make_fx(function, tracing_mode="fake")(*args), Explanation()
     module.graph.eliminate_dead_code()
-    fuse_graph(module.graph, beside_inductor=False, report=report)
+    fuse_products_and_pointwise(module.graph, report)
     module.graph.lint()
     module.recompile()
     return module, report

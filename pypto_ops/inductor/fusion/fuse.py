@@ -10,6 +10,7 @@ from torch.fx import Graph, Node, map_arg
 
 from pypto_ops.generate.writer import write_module
 from pypto_ops.inductor.fusion import lowering
+from pypto_ops.inductor.fusion.epilogues import EpilogueMatcher
 from pypto_ops.inductor.fusion.matcher import Match, Matcher
 from pypto_ops.inductor.fusion.region import PRODUCTS, VIEWS
 from pypto_ops.inductor.graph.nodes import Inserter, Unfusable, erase_unused, value_of
@@ -21,17 +22,30 @@ from pypto_ops.runtime.selection import target_for
 aten = torch.ops.aten
 
 
-def fuse_graph(graph: Graph, beside_inductor: bool, report: Explanation | None) -> None:
-    """Without Inductor, each chain of pointwise ops that is left becomes a kernel too."""
-    seeds = [node for node in graph.nodes if node.target in PRODUCTS]
-    if not beside_inductor:
-        seeds += [node for node in graph.nodes if lowering.is_pointwise(node)]
+def fuse_products(graph: Graph, report: Explanation | None) -> None:
+    """Makes a kernel of each product and its epilogue. Inductor will compile the other nodes."""
+    _fuse(graph, _products(graph), EpilogueMatcher, report)
+
+
+def fuse_products_and_pointwise(graph: Graph, report: Explanation | None) -> None:
+    """Also makes a kernel of each chain of pointwise ops that the products leave."""
+    pointwise = [node for node in graph.nodes if lowering.is_pointwise(node)]
+    _fuse(graph, _products(graph) + pointwise, Matcher, report)
+
+
+def _products(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.target in PRODUCTS]
+
+
+def _fuse(
+    graph: Graph, seeds: list[Node], matcher: type[Matcher], report: Explanation | None
+) -> None:
     reasons: dict[Node, str] = {}
     for seed in seeds:
         if not seed.users:  # dead, or part of an earlier kernel
             continue
         try:
-            match = Matcher(seed, beside_inductor, reasons).match()
+            match = matcher(seed, reasons).match()
         except Unfusable as reason:
             reasons[seed] = str(reason)
             continue

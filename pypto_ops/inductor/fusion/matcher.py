@@ -27,9 +27,6 @@ from pypto_ops.inductor.graph.nodes import (
     value_of,
 )
 
-aten = torch.ops.aten
-_REDUCTIONS = (aten.sum, aten.mean, aten.var_mean, aten.var, aten.amax, aten.amin)
-
 
 @dataclass(frozen=True)
 class Match:
@@ -42,10 +39,9 @@ class Match:
 class Matcher:
     """`reasons` gains an entry for each pointwise node that a region stops at."""
 
-    def __init__(self, seed: Node, beside_inductor: bool, reasons: dict[Node, str]):
+    def __init__(self, seed: Node, reasons: dict[Node, str]):
         self._region = Region(seed, {})
         self._builder = Builder(seed)
-        self._beside_inductor = beside_inductor
         self._reasons = reasons
         self._barrier: Node | None = None
 
@@ -141,7 +137,7 @@ class Matcher:
 
     def _finish(self) -> Match:
         grown = self._region
-        region = self._trimmed(grown) if self._beside_inductor else grown
+        region = self._part_to_fuse(grown)
         call = region.to_call()
         with contextlib.suppress(Unfusable):
             wider = self._with_producers(region)
@@ -152,21 +148,8 @@ class Matcher:
         passed_over = [x for x in grown.members if x.target in VIEWS or x not in region.members]
         return Match(region, call, place, [x for x in passed_over if x <= place])
 
-    def _trimmed(self, region: Region) -> Region:
-        """Without last nodes that would add to what is written, if Inductor has them for free."""
-        for node in reversed(list(region.members)[1:]):
-            if node.target in VIEWS or not all(
-                user not in region.members and _is_generated_by_inductor(user)
-                for user in node.users
-            ):
-                continue
-            inside = [source for source in node.all_input_nodes if source in region.members]
-            is_widening = node.target in lowering.CASTS and (
-                value_of(node).element_size() > value_of(inside[0]).element_size()
-            )
-            if is_widening or all(_is_written(region, source) for source in inside):
-                self._reasons[node] = "Inductor computes it inside the loop that uses it"
-                region = region.without(node)
+    def _part_to_fuse(self, region: Region) -> Region:
+        """A subclass may leave the region's last nodes in the graph."""
         return region
 
     def _with_producers(self, region: Region) -> Region:
@@ -209,14 +192,3 @@ def _has_mutation(start: Node, end: Node) -> bool:
             return True
         node = node.next
     return False
-
-
-def _is_generated_by_inductor(node: Node) -> bool:
-    packet = getattr(node.target, "overloadpacket", None)
-    return lowering.is_pointwise(node) or packet in _REDUCTIONS
-
-
-def _is_written(region: Region, node: Node) -> bool:
-    while node.target in VIEWS:
-        node = node.all_input_nodes[0]
-    return region.is_needed_outside(node)

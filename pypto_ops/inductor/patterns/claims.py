@@ -36,22 +36,29 @@ _FLASH: dict[str, Claim] = {
 }
 
 
-def claim_before_autograd(graph: Graph, beside_inductor: bool, report: Explanation | None) -> None:
-    obstacle = _higher_derivative(graph)
-    _claim(graph, _ATTENTION, report, obstacle)
-    if not beside_inductor:
-        _claim(graph, _NORMS, report, obstacle)
-    elif report is not None:
-        report.skipped += [
-            (node.name, "Inductor fuses norms and softmax with the pointwise ops around them")
-            for node in graph.nodes
-            if (name := name_of(node)) in _NORMS
-            and (name != "rsqrt" or norms.find_written_out_rms_norm(node))
-        ]
+def claim_attention(graph: Graph, report: Explanation | None) -> None:
+    """Runs before autograd, so that the op brings its own backward pass."""
+    _claim(graph, _ATTENTION, report, _higher_derivative(graph))
 
 
-def claim_after_autograd(graph: Graph, report: Explanation | None) -> None:
+def claim_norms(graph: Graph, report: Explanation | None) -> None:
+    """Takes softmax too. Runs before autograd, and after `claim_attention` has taken its own."""
+    _claim(graph, _NORMS, report, _higher_derivative(graph))
+
+
+def claim_flash_attention(graph: Graph, report: Explanation | None) -> None:
+    """Runs after autograd, which exposes the attention inside modules and tensor subclasses."""
     _claim(graph, _FLASH, report)
+
+
+def find_norms(graph: Graph) -> list[Node]:
+    """The nodes that `claim_norms` would try."""
+    return [
+        node
+        for node in graph.nodes
+        if (name := name_of(node)) in _NORMS
+        and (name != "rsqrt" or norms.find_written_out_rms_norm(node))
+    ]
 
 
 def _higher_derivative(graph: Graph) -> str | None:
