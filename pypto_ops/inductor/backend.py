@@ -29,7 +29,7 @@ def compile_graph(
     *,
     report: Explanation | None = None,
 ) -> Any:
-    """`mode` and `options` are Inductor's."""
+    """Compiles one of Dynamo's graphs. `mode` and `options` are those that Inductor takes."""
     settings = dict(list_mode_options(mode)) if mode else {}
     settings |= {key.replace("-", "_"): value for key, value in (options or {}).items()}
     if unknown := settings.keys() - set(list_options()) - {HOOK}:
@@ -40,8 +40,8 @@ def compile_graph(
         return _eagerly(
             module, "graph", f"this NPU is {chip.soc_version}, not an Ascend 950", report
         )
-    if left := eager.find_obstacle(module):
-        return _eagerly(module, left.node.name, left.reason, report)
+    if fallback := eager.find_fallback(module):
+        return _eagerly(module, fallback.node.name, fallback.reason, report)
     original = copy_of(module)
     is_training = any(x.grad_fn for node in module.graph.nodes for x in tensors_of(node))
     compile_module = compile_with_inductor if suits_inductor else compile_without_inductor
@@ -49,7 +49,7 @@ def compile_graph(
         with workarounds.for_autograd(module):
             compiled = compile_module(module, example_inputs, settings, report)
     except RuntimeError as error:
-        # Tracing meets this at once. Eager does so only if the backward pass is run.
+        # Tracing raises this error at once, but eager raises it only if the backward pass runs.
         if "modified by an inplace operation" not in str(error):
             raise
         return _eagerly(original, "graph", "it overwrites what its backward pass needs", report)

@@ -26,12 +26,12 @@ from pypto_ops.ir.enums import CoreKind
 from pypto_ops.runtime.selection import is_target_forced
 from pypto_ops.targets.ascend.device import core_limit, npu
 
-MAX_CAPTURES = 64  # of one graph. Each keeps a copy of its arguments and results
+MAX_CAPTURES = 64  # for each graph, since a capture keeps a copy of its arguments and results
 _UNSAFE_TAGS = {Tag.nondeterministic_seeded, Tag.data_dependent_output, Tag.cudagraph_unsafe}
 
 
 def check_capturable(module: GraphModule) -> None:
-    """`module` is functional, so running it once more changes nothing."""
+    """Raises `Unfusable` if a replay could differ from a run. `module` must be functional."""
     for node in module.graph.nodes:
         if node.op == "output":
             _check_results(node.all_input_nodes)
@@ -57,7 +57,7 @@ def _reads_layout(node: Node) -> bool:
 
 
 def _check_results(results: Sequence[Node]) -> None:
-    """The caller gets copies, which must not be told from the results themselves."""
+    """A replay returns copies of the results, which would lose any aliasing or gaps."""
     for node in filter(tensors_of, results):
         is_shared = any(x is not node and share_memory(x, node) for x in results)
         if is_shared or base_of(node).op != "call_function" or memory_order(value_of(node)) is None:
@@ -68,8 +68,11 @@ def warn_not_captured(reason: Exception) -> None:
     warnings.warn(f"this graph is not captured: {reason}", stacklevel=1)
 
 
-class Replayed:
-    """Captures a call the second time that it comes. `fixed` are the positions of parameters."""
+class GraphedFunction:
+    """Captures an NPU graph when it is called twice with the same layouts, and then replays it.
+
+    `fixed` holds the positions of the parameters, which are read in place and not copied.
+    """
 
     def __init__(self, run: Callable[..., Any], fixed: Collection[int]):
         self._run, self._fixed = run, frozenset(fixed)

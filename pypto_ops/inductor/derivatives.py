@@ -1,6 +1,6 @@
 """Gives a compiled graph the derivatives that AOTAutograd lacks, by running the original graph.
 
-It drops the tangents of forward mode without a word, and refuses a second backward pass.
+AOTAutograd silently drops the tangents of forward mode, and refuses double backward.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def with_all_derivatives(compiled: Function, original: Function, is_training: bo
         rerun = _Rerun(original, autocast, args)
         outputs = compiled(*args)
         if node := _backward_node(outputs, args):
-            # No saved tensor is donated, but AOTAutograd believes that only of an empty list.
+            # No saved tensor is donated, but AOTAutograd needs an empty list here to know that.
             node._forward_cls.metadata.bw_donated_idxs = []
             rerun.attach(node, outputs)
         return outputs
@@ -42,7 +42,7 @@ def with_all_derivatives(compiled: Function, original: Function, is_training: bo
 
 
 class _Save(torch.autograd.Function):
-    """Its result leads to these tensors, and keeps them as checkpoints and offloading ask."""
+    """Saves tensors through autograd, so that checkpointing and offloading apply to them."""
 
     @staticmethod
     def forward(ctx: Any, *tensors: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ class _Save(torch.autograd.Function):
 
 
 class _Refuse(torch.autograd.Function):
-    """Makes a gradient depend on `sources`, so that no derivative of it can pass for zero."""
+    """Makes a gradient depend on `sources`, so that its derivative raises and is not zero."""
 
     @staticmethod
     def forward(ctx: Any, grad: Tensor, *sources: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ class _Rerun:
         return result
 
     def _inputs(self) -> list[Any] | None:
-        """None if one has been changed in place."""
+        """The forward pass's arguments, or None if one has since been changed in place."""
         args = self._args.copy()
         if not args or _versions(args[: -1 if self._activations else None]) != self._versions:
             return None
@@ -136,7 +136,7 @@ class _Rerun:
         return tuple(by_position.get(i) for i in range(len(grads)))
 
     def _forward(self, args: list[Any]) -> Any:
-        """None if that draws random numbers, which would not be those of the first run."""
+        """Runs the original graph. None if it draws random numbers, which a rerun cannot repeat."""
         devices = {x.device for x in args if isinstance(x, Tensor)}
         before = _random_states(devices)
         with contextlib.ExitStack() as stack:
@@ -172,7 +172,7 @@ def _random_states(devices: set[torch.device]) -> list[Tensor]:
 
 
 def _versions(args: Sequence[Any]) -> list[int]:
-    """Of the leaves. `_Save` checks those of the rest."""
+    """The version counters of the leaf tensors. `_Save` checks those of the other tensors."""
     leaves = (x for x in args if isinstance(x, Tensor) and x.is_leaf)
     return [x._version for x in leaves if not x.is_inference()]
 

@@ -1,4 +1,4 @@
-"""`options={"freezing": True}`: weights are packed once, on the user's word that they stay."""
+"""`options={"freezing": True}`: weights are packed once, so the user must not change them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from pypto_ops.targets.host.toolchain import uses_amx
 
 # The position of the weight, and whether it is stored as [N, K].
 _PRODUCTS = {"matmul": (1, False), "addmm": (2, False), "linear": (1, True)}
-_FEW_ROWS = 8  # products of no more than this read a weight where it lies
+_FEW_ROWS = 8  # a product with no more rows reads its weight unpacked
 _AMX_FP32_SIZE = 32  # with M, K or N below this, `amx::suits` seldom holds
 
 
@@ -83,7 +83,7 @@ def _is_weight(node: Node, value: Any) -> bool:
 
 
 def _forms(weight: Node) -> set[_Form]:
-    """Of the products that would gain from this weight's being packed."""
+    """The packed forms of this weight that would speed up the products which use it."""
     found = set()
     for user in weight.users:
         if name_of(user) not in _PRODUCTS or not is_plain(user):
@@ -99,7 +99,7 @@ def _forms(weight: Node) -> set[_Form]:
 
 
 def _form(rows: float, weight: torch.Tensor, is_transposed: bool) -> _Form | None:
-    """None if a product of so many rows is as quick with the weight as it lies."""
+    """None if a product of so many rows is as quick with the weight unpacked."""
     if rows <= _FEW_ROWS:
         return None
     is_small = weight.dtype is torch.float32 and min(rows, *weight.shape) < _AMX_FP32_SIZE

@@ -64,13 +64,13 @@ def _compile(
     report: Explanation | None,
 ) -> Any:
     patches = {**workarounds.inductor_settings(module), **_known_vector_support(), **settings}
-    # Its C++ wrapper crashes on an op that returns a list of one tensor, as `pypto::fused` does.
+    # Inductor's C++ wrapper crashes on an op that returns a list of one tensor, as `fused` does.
     patches["cpp_wrapper"] = False
     ours: dict[str, Callable[[Graph], None]] = {
         "joint_custom_pre_pass": functools.partial(
-            copies.shield, overwritten=copies.overwritten_inputs(module)
+            copies.insert_barriers, overwritten=copies.overwritten_inputs(module)
         ),
-        "joint_custom_post_pass": copies.remove_shields,
+        "joint_custom_post_pass": copies.remove_barriers,
         HOOK: functools.partial(_fuse, report=report),
     }
     for hook, run in ours.items():
@@ -83,10 +83,10 @@ def _compile(
 
 
 def _known_vector_support() -> dict[str, Any]:
-    """Settings that spare Inductor its slowest trial builds, of seconds for each instruction set.
+    """Settings that skip Inductor's trial builds, which take seconds for each instruction set.
 
-    They ask whether torch and the compiler can use the CPU's vectors. Torch can say so itself, and
-    our engine needs a compiler that can.
+    The builds test whether torch and the C++ compiler support the CPU's SIMD instructions. Torch
+    reports its own support, and our engine already needs a compiler that has it.
     """
     best = "AVX512" if "avx512" in available_instruction_sets() else "AVX2"
     is_known = torch.backends.cpu.get_cpu_capability() == best
@@ -94,7 +94,7 @@ def _known_vector_support() -> dict[str, Any]:
 
 
 class _Pass(CustomGraphPass):
-    """`before` holds the user's own passes for the same hook."""
+    """One of our Inductor passes. `before` holds the user's own passes for the same hook."""
 
     def __init__(self, before: list[Any], run: Callable[[Graph], None], is_cached: bool):
         self._passes = [*before, run]
@@ -119,7 +119,7 @@ def _fuse(graph: Graph, report: Explanation | None) -> None:
     claims.claim_flash_attention(graph, report)
     fuse_products(graph, report)
     indexing.make_safe(graph)
-    workarounds.keep_eagers_kernels(graph)
+    workarounds.fall_back_to_aten(graph)
     workarounds.keep_strides(graph)
     _start_building(graph)
 

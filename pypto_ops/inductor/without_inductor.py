@@ -20,7 +20,7 @@ from pypto_ops._torch.compiler import (
     make_boxed_func,
     min_cut_rematerialization_partition,
 )
-from pypto_ops.inductor.captures import Replayed, check_capturable, warn_not_captured
+from pypto_ops.inductor.captures import GraphedFunction, check_capturable, warn_not_captured
 from pypto_ops.inductor.corrections import copies
 from pypto_ops.inductor.fusion.fuse import fuse_products_and_pointwise
 from pypto_ops.inductor.fusion.lowering import COMPOSITES
@@ -50,7 +50,9 @@ def compile_without_inductor(
             warn_not_captured(reason)
             return make_boxed_func(part.forward)
         metadata: Any = TracingContext.get().fw_metadata
-        return make_boxed_func(Replayed(part.forward, metadata.static_input_indices).__call__)
+        return make_boxed_func(
+            GraphedFunction(part.forward, metadata.static_input_indices).__call__
+        )
 
     overwritten = copies.overwritten_inputs(module)
 
@@ -79,7 +81,7 @@ def fuse_program(program: ExportedProgram) -> ExportedProgram:
     program = program.run_decompositions(decompositions)
     for module in graph_modules(program.graph_module):
         _drop_metadata_checks(module)
-        matmuls.spell_out(module.graph)
+        matmuls.decompose(module.graph)
     _fuse(program.graph_module, None)
     _rename_outputs(program)
     return program

@@ -1,1 +1,1 @@
-"""Steers Inductor and AOTAutograd away from results that differ from those of eager PyTorch."""
+"""Corrects Inductor and AOTAutograd where their results differ from those of eager PyTorch."""

@@ -1,4 +1,4 @@
-"""Keeps the copies in a joint graph that Inductor and the partitioner would wrongly do without.
+"""Keeps the copies in a joint graph that Inductor and the partitioner would wrongly remove.
 
 Both treat the graph as functional. But its inputs may be overwritten at its end, some of its ops
 are later made to work in place, and its results may be written to by the caller.
@@ -22,7 +22,7 @@ _WRITERS = ("copy_.", "scatter", "index_put")
 
 
 def overwritten_inputs(module: GraphModule) -> list[Tensor]:
-    """Of Dynamo's graph, with their bases, which AOTAutograd may take in their place."""
+    """The inputs that Dynamo's graph mutates, and their bases, which AOTAutograd may pass."""
     inputs = [x for node in module.graph.find_nodes(op="placeholder") for x in tensors_of(node)]
     changed = [x for x in inputs if not x.is_inference() and x._version]
     return changed + [x._base for x in changed if x._base is not None]
@@ -39,10 +39,11 @@ def forbid_recomputing(graph: Graph, overwritten: list[Tensor]) -> None:
                 user.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-def shield(graph: Graph, overwritten: list[Tensor]) -> None:
+def insert_barriers(graph: Graph, overwritten: list[Tensor]) -> None:
     """Inductor drops a copy that changes no strides, unless it knows nothing of the source.
 
-    So the source of a copy that is needed is put behind a shield, until `remove_shields`.
+    So each copy that is needed reads its source through an opaque identity function, which is an
+    optimization barrier until `remove_barriers` runs.
     """
     forbid_recomputing(graph, overwritten)
     sources = {node: x for node in graph.nodes if (x := _copied_by(node))}
@@ -59,17 +60,17 @@ def shield(graph: Graph, overwritten: list[Tensor]) -> None:
     needed = [node for node in sources if origin(node) in written or len(results[origin(node)]) > 1]
     for node in needed:
         with graph.inserting_before(node):
-            node.replace_input_with(sources[node], graph.call_function(_shield, (sources[node],)))
+            node.replace_input_with(sources[node], graph.call_function(_barrier, (sources[node],)))
 
 
-def remove_shields(graph: Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=_shield):
+def remove_barriers(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=_barrier):
         node.replace_all_uses_with(node.args[0])
         graph.erase_node(node)
 
 
 def _inputs_like(graph: Graph, tensors: list[Tensor]) -> list[Node]:
-    """In shape and dtype. A false match only costs a copy, or a saved tensor."""
+    """The inputs of the same shape and dtype. A false match only costs a copy or a saved tensor."""
     return [
         node
         for node in graph.find_nodes(op="placeholder")
@@ -78,7 +79,7 @@ def _inputs_like(graph: Graph, tensors: list[Tensor]) -> list[Node]:
     ]
 
 
-def _shield(tensor: Tensor) -> Tensor:
+def _barrier(tensor: Tensor) -> Tensor:
     return tensor
 
 
@@ -88,11 +89,11 @@ def _copied_by(node: Node) -> Node | None:
     place = noop_registry[node.target][1]
     source: Any = node.args[place] if isinstance(place, int) else place(node.args)
     is_copy = isinstance(source, Node) and not share_memory(node, source)
-    # Most casts and scatters are no copies, and most graphs have many.
-    return source if is_copy and _alike(node, source) else None
+    # Inductor's table also lists casts and scatters, most of which are not plain copies.
+    return source if is_copy and _has_same_type(node, source) else None
 
 
-def _alike(first: Node, second: Node) -> bool:
+def _has_same_type(first: Node, second: Node) -> bool:
     pairs = zip(tensors_of(first), tensors_of(second), strict=False)
     return all(x.dtype == y.dtype and known_equal(x.shape, y.shape) for x, y in pairs)
 

@@ -1,4 +1,4 @@
-"""Spells ops out for Inductor, where its own way gives other results than eager's."""
+"""Replaces those of Inductor's decompositions whose results differ from eager's."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class _Decompositions(dict[Any, Callable[..., Any]]):
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Inductor's under its present settings, with those that differ from eager replaced."""
+    """Inductor's table for its current settings, with our replacements."""
     table = _Decompositions(select_decomp_table())
     table[aten.var_mean.correction] = _var_mean
     # A factor of 0 in a small `addmm` ignores its term, NaNs and all.
@@ -34,7 +34,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     """Inductor's mean is off by its sum's rounding, which a norm magnifies if the spread is small.
 
-    So the mean of what is left is added to it, in the pass that finds the variance.
+    So this adds the mean of the centered values to it, in the pass that finds the variance.
     """
     if x.is_complex() or not x.dim() or correction != 0:
         return NotImplemented
@@ -55,6 +55,6 @@ def _unless_ignoring(decompose: Callable[..., Any], *args: Any, **factors: Any) 
 def _without_wrapping(
     decompose: Callable[..., Any], x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """Inductor counts a negative index from the end. One past the end fails its bounds check."""
+    """Eager refuses a negative index, which Inductor wraps. So this moves it out of bounds."""
     size = x.shape[dim] if x.dim() else 1
     return decompose(x, dim, index.masked_fill(index < 0, size), *args, **kwargs)

@@ -39,7 +39,7 @@ def make_safe(graph: Graph) -> None:
         elif op in (aten.index, aten.index_put):
             node.update_arg(1, list(_each_checked(node, node.args[1])))
         if op in _PUTS and _overlaps(node):
-            # Inductor writes into the first operand once nothing else is to read it.
+            # Inductor writes into the first operand in place if no later node reads it.
             copy = Inserter(node.prev, node)(aten.clone.default, node.args[0])
             node.update_arg(0, copy)
 
@@ -59,7 +59,7 @@ def _checked(node: Node, index: Any, axis: Any, wraps: bool) -> Node:
         return index
     size = source.size(axis)
     if index.target is aten.fmod.Scalar and known_equal([value_of(index.args[1])], [size]):
-        return index  # as `roll` makes it, which is far quicker with no index in memory
+        return index  # it is in range, and `roll` is far quicker with no index in memory
     if not isinstance(size, int):
         size = insert(aten.sym_size.int, node.args[0], axis % source.dim())
     return insert(torch.ops.pypto_inductor.checked_index.default, index, size, wraps)

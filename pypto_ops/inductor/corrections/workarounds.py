@@ -1,4 +1,4 @@
-"""Keeps Inductor and AOTAutograd from the places where their results differ from eager's."""
+"""Turns off the features of Inductor and AOTAutograd whose results differ from eager's."""
 
 from __future__ import annotations
 
@@ -24,7 +24,17 @@ aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
 # Inductor's formulas for these cancel or overflow, as `exp(x) - 1` does.
 _INEXACT_ON_CPU = (aten.expm1, aten.atanh, aten.acosh)
-_STEPS = ("floor", "ceil", "round", "trunc", "frac", "floordiv", "floor_divide", "mod", "remainder")
+_STEP_FUNCTIONS = (
+    "floor",
+    "ceil",
+    "round",
+    "trunc",
+    "frac",
+    "floordiv",
+    "floor_divide",
+    "mod",
+    "remainder",
+)
 
 
 @contextlib.contextmanager
@@ -32,35 +42,35 @@ def for_autograd(module: GraphModule) -> Iterator[None]:
     # A backward pass that overwrites what was saved for it refuses `retain_graph`.
     settings = {"donated_buffer": False}
     if any(isinstance(value_of(node), torch.SymFloat) for node in module.graph.nodes):
-        # A float may be built into the graph, but the cache neither keys on it nor guards it.
+        # The graph may specialize a float, but the cache neither keys on it nor guards it.
         settings["enable_autograd_cache"] = False
     with autograd_config.patch(settings):
         yield
-    # Or else a float that was built into this graph would be built into every later one.
+    # Otherwise a float that this graph specialized would be specialized in every later one.
     TensorifyState.clear()
 
 
 def inductor_settings(module: GraphModule) -> dict[str, Any]:
     settings = {
-        # Its attention rewrite is wrong when K is permuted straight to [B, H, D, S].
+        # Inductor's attention rewrite is wrong when K is permuted straight to [B, H, D, S].
         "pattern_matcher": False,
-        # It takes `x * 0` for 0, and `x * ones` for x itself.
+        # Constant folding replaces `x * 0` by 0, and `x * ones` by x itself.
         "joint_graph_constant_folding": False,
-        # Its own generator draws other numbers from the same seed.
+        # Inductor's own generator draws other numbers from the same seed.
         "fallback_random": True,
     }
     nodes = (node for part in graph_modules(module) for node in part.graph.nodes)
     if any(_rounds_and_widens(node) or _magnifies_rounding(node) for node in nodes):
-        settings["emulate_precision_casts"] = True  # or else the rounding is left out
+        settings["emulate_precision_casts"] = True  # otherwise Inductor skips the rounding
     return settings
 
 
 def _magnifies_rounding(node: Node) -> bool:
-    """Whether it is a step function of a 16-bit value that the graph computes."""
+    """Whether the node is a step function of a 16-bit value that the graph computes."""
     computed = (
         x for arg in node.all_input_nodes if arg.op != "placeholder" for x in tensors_of(arg)
     )
-    is_step = calls.name_of(node) in _STEPS or any(
+    is_step = calls.name_of(node) in _STEP_FUNCTIONS or any(
         not x.is_floating_point() for x in tensors_of(node)
     )
     return is_step and any(x.dtype in _HALVES for x in computed)
@@ -88,7 +98,7 @@ def _is_widened(node: Node) -> bool:
     )
 
 
-def keep_eagers_kernels(graph: Graph) -> None:
+def fall_back_to_aten(graph: Graph) -> None:
     for node in graph.nodes:
         if any(_is_lowered_wrongly(node, result) for result in tensors_of(node)):
             node.meta["should_fallback"] = True
@@ -102,7 +112,10 @@ def _is_lowered_wrongly(node: Node, result: torch.Tensor) -> bool:
 
 
 def keep_strides(graph: Graph) -> None:
-    """Inductor lays out what a result is a view of as it likes, and that shows if it has gaps."""
+    """Fixes the strides of the base of each result that is a non-dense view.
+
+    Inductor is otherwise free to choose the base's layout, which would change the view's strides.
+    """
     for result in graph.output_node().all_input_nodes:
         if calls.is_plain(result) and memory_order(value_of(result)) is None:
             base = base_of(result)

@@ -74,7 +74,7 @@ def _replace(match: Match) -> Node:
     members = list(match.region.members)
     sources = [x for node in members for x in node.all_input_nodes]
     erase_unused([*members, *(x for x in sources if lowering.constant_of(x) is not None)])
-    for node in reversed([x for x in match.passed_over if x.users]):
+    for node in reversed([x for x in match.displaced if x.users]):
         insert.last.append(node)
     return call
 

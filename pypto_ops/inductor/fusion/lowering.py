@@ -20,7 +20,7 @@ CASTS = (torch.ops.prims.convert_element_type.default, aten._to_copy.default)
 _LITERAL_POSITIONS: dict[Any, int] = {aten.full.default: 1, aten.scalar_tensor.default: 0}
 _MAX_EXPONENT = 8
 
-# Composite ops that a tracer must spell out for a kernel to take them. Inductor's does already.
+# Composite ops that must be decomposed before they can be fused. Inductor does so itself.
 _WITH_BACKWARD = "gelu silu threshold leaky_relu elu hardtanh hardswish hardsigmoid softplus mish"
 COMPOSITES = [
     *(getattr(aten, name + part) for name in _WITH_BACKWARD.split() for part in ("", "_backward")),
@@ -58,7 +58,7 @@ def _compare(name: str, x: Term, y: Term) -> Term:
 
 
 _SAME_NAME = "neg abs relu exp log sqrt rsqrt sigmoid tanh erf log1p"
-# Each takes its op's arguments, under the same names.
+# Each function takes its op's arguments, under the same names.
 _ARITHMETIC: dict[Any, Callable[..., Term]] = {
     **{getattr(aten, name): functools.partial(call, name) for name in _SAME_NAME.split()},
     aten.add: lambda x, y, alpha=1.0: terms.add(x, terms.mul(y, alpha)),
@@ -116,7 +116,7 @@ def constant_of(node: Node) -> float | None:
 
 
 def as_term(arg: Any, term_of: Callable[[Node], Term]) -> Any:
-    """An op's argument. What is neither a number nor a tensor stays as it is."""
+    """An op's argument as a term. One that is neither a number nor a tensor is returned as is."""
     if isinstance(value_of(arg), torch.Tensor):
         constant = constant_of(arg)
         return term_of(arg) if constant is None else constant
@@ -137,7 +137,7 @@ def lower(node: Node, term_of: Callable[[Node], Term]) -> Term:
         raise Unfusable(f"kernels have no {packet} that gives {dtype}")
     args = [as_term(arg, term_of) for arg in node.args]
     if packet in _COMPARISONS:
-        # Eager compares in the operands' dtype, and here a last bit decides the whole answer.
+        # Eager compares in the operands' dtype, and one bit of rounding can flip the result.
         common = DTYPE_NAMES.get(torch.result_type(*map(value_of, node.args)), "fp32")
         args = [terms.rounded(arg, "fp32" if common == "bool" else common) for arg in args]
     return function(*args, **{name: as_term(x, term_of) for name, x in node.kwargs.items()})

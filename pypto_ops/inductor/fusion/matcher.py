@@ -32,12 +32,12 @@ from pypto_ops.inductor.graph.nodes import (
 class Match:
     region: Region
     call: Call
-    place: Node  # the call goes behind this node
-    passed_over: list[Node]  # users of the region that must then move behind the call
+    place: Node  # the call is inserted after this node
+    displaced: list[Node]  # users of the region that must then move after the call
 
 
 class Matcher:
-    """`reasons` gains an entry for each pointwise node that a region stops at."""
+    """Grows a region from `seed`. `reasons` records why it stopped at each pointwise node."""
 
     def __init__(self, seed: Node, reasons: dict[Node, str]):
         self._region = Region(seed, {})
@@ -68,7 +68,7 @@ class Matcher:
             raise Unfusable("its result has gaps in memory")
         if not _tensor_inputs(seed):
             raise Unfusable("it reads no tensor")
-        self._check_streams(seed)
+        self._check_unit_stride(seed)
 
     def _grow(self) -> None:
         seed, members = self._region.seed, self._region.members
@@ -110,24 +110,24 @@ class Matcher:
                 if not known_equal((*added, *shape), result.shape):
                     raise Unfusable("it broadcasts the kernel's result to a larger shape")
         if region.has_product or is_contiguous(seed):
-            is_laid_out_alike = is_contiguous(result)
+            has_same_layout = is_contiguous(result)
         else:
-            is_laid_out_alike = frame is None and memory_order(result) == memory_order(seed)
-        if not is_laid_out_alike:
-            raise Unfusable("its result lies otherwise in memory than the kernel's")
+            has_same_layout = frame is None and memory_order(result) == memory_order(seed)
+        if not has_same_layout:
+            raise Unfusable("its result has another memory layout than the kernel's")
         if not region.has_product:
-            self._check_streams(node)
+            self._check_unit_stride(node)
         self._builder.add(node, frame)
         return frame
 
-    def _check_streams(self, node: Node) -> None:
-        """Transfers need stride 1. A copy first is only worth it to keep a product's epilogue."""
+    def _check_unit_stride(self, node: Node) -> None:
+        """Loads need a stride of 1. Copying an operand pays only in a product's epilogue."""
         result = value_of(node)
         order = memory_order(value_of(self._region.seed)) or ()
         axes = order if len(order) == result.dim() else range(result.dim())
-        spread = [axis - result.dim() for axis in axes if not is_one(result.size(axis))]
-        for source in _tensor_inputs(node) if spread and node.target not in VIEWS else []:
-            x, axis = value_of(source), spread[-1]
+        long_axes = [axis - result.dim() for axis in axes if not is_one(result.size(axis))]
+        for source in _tensor_inputs(node) if long_axes and node.target not in VIEWS else []:
+            x, axis = value_of(source), long_axes[-1]
             if all(
                 is_one(n) or known_equal([s], [0]) for n, s in zip(x.shape, x.stride(), strict=True)
             ):
@@ -145,15 +145,15 @@ class Matcher:
         sources = [x for node in grown.members for x in node.all_input_nodes]
         outside = (x for x in sources if x not in grown.members and lowering.constant_of(x) is None)
         place = max([grown.seed, *outside])
-        passed_over = [x for x in grown.members if x.target in VIEWS or x not in region.members]
-        return Match(region, call, place, [x for x in passed_over if x <= place])
+        displaced = [x for x in grown.members if x.target in VIEWS or x not in region.members]
+        return Match(region, call, place, [x for x in displaced if x <= place])
 
     def _part_to_fuse(self, region: Region) -> Region:
         """A subclass may leave the region's last nodes in the graph."""
         return region
 
     def _with_producers(self, region: Region) -> Region:
-        """With the pointwise nodes of the same shape whose results only the region reads."""
+        """Adds the pointwise nodes of the same shape whose results only the region reads."""
         members = dict(region.members)
         waiting = [node for node in members if node is not region.seed or not region.has_product]
         while waiting:
@@ -172,7 +172,7 @@ class Matcher:
                     and not _has_mutation(source, region.seed)
                 ):
                     with contextlib.suppress(Unfusable):
-                        self._check_streams(source)
+                        self._check_unit_stride(source)
                         Builder(region.seed).add(source, None)
                         members[source] = members[user]
                         waiting.append(source)

@@ -29,7 +29,7 @@ PRODUCTS = (aten.mm.default, aten.bmm.default, *_WITH_ADDEND)
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 VIEWS = (*RESHAPES, aten.alias.default, aten.detach.default)
 
-# The reshape that gave a node its shape, or None if it has the seed's.
+# The reshape node that gave a member its shape, or None if the member has the seed's shape.
 Frame = Node | None
 
 
@@ -44,7 +44,10 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Region:
-    """A product or a pointwise node, with pointwise nodes and views that have as many elements."""
+    """The nodes of one kernel, grown from a `seed` that is a product or a pointwise node.
+
+    The other members are pointwise nodes and views with as many elements as the seed.
+    """
 
     seed: Node
     members: dict[Node, Frame]
@@ -69,7 +72,8 @@ class Region:
         for node in sorted(self.members):
             builder.add(node, self.members[node])
             if node.target not in VIEWS and self.is_needed_outside(node):
-                # All users see one value. A backward pass computes again from the stored one.
+                # Users inside the kernel must see the rounded value that is stored, because a
+                # backward pass recomputes them from it.
                 dtype = DTYPE_NAMES[value_of(node).dtype]
                 if dtype != "bool":
                     builder.terms[node] = terms.rounded(builder.terms[node], dtype)
@@ -108,7 +112,7 @@ def _check_fit(spec: Spec) -> None:
 
 
 def _check_addend(node: Node) -> None:
-    """Tracing lets through some that eager refuses. ATen's op, if it is left, will refuse them."""
+    """Tracing accepts some addends that eager refuses. Leaving ATen's op keeps that error."""
     addend, result = value_of(node.args[0]), value_of(node)
     pairs = zip(reversed(addend.shape), reversed(result.shape), strict=False)
     fits = addend.dim() <= result.dim() and all(

@@ -40,7 +40,7 @@ _UPDATE_STATISTICS = ("batch_norm", "instance_norm", "fake_quant", "rrelu")
 
 
 def name_of(node: Any) -> str:
-    """Empty for anything but a call of PyTorch's own."""
+    """The name of the PyTorch op that the node calls, or "" for any other node."""
     if not isinstance(node, Node) or "out" in node.kwargs:
         return ""
     target: Any = node.target
@@ -59,7 +59,7 @@ def function_of(node: Node) -> Any:
 
 
 def only_user(node: Node) -> Node | None:
-    """`x.type_as(node)` reads only a dtype, so it is not counted."""
+    """The node's one user, if it has one. `x.type_as(node)` reads no data, so is not counted."""
     users = [x for x in node.users if name_of(x) != "to" or x.args[0] is node]
     return users[0] if len(users) == 1 else None
 
@@ -69,7 +69,7 @@ def is_forward_mode(node: Node) -> bool:
 
 
 def is_cast(node: Any) -> bool:
-    """Between floats on one device."""
+    """Whether the node casts between float dtypes, and stays on one device."""
     if name_of(node) != "to" or not is_plain(node) or not is_plain(node.args[0]):
         return False
     before, after = value_of(node.args[0]), value_of(node)
@@ -100,7 +100,7 @@ def check_sizes(*nodes: Node) -> None:
 
 
 def check_result(node: Node) -> None:
-    """Whatever takes its place must be given the same strides."""
+    """The node's replacement must get the same strides, so those must be known and dense."""
     if memory_order(value_of(node)) is None:
         raise Unfusable(f"the layout of {node} is not known")
 
@@ -129,7 +129,7 @@ def is_inactive_dropout(node: Node) -> bool:
 
 
 def check_nothing_changes(nodes: Collection[Node]) -> None:
-    """One op in the last node's place must read what the first node read."""
+    """One op will replace these nodes at the last one, so nothing between them may mutate."""
     node, last = min(nodes), max(nodes)
     while (node := node.next) < last:
         if node not in nodes and may_have_effects(node):
@@ -148,5 +148,5 @@ def may_have_effects(node: Node) -> bool:
         return False
     if name in ("to", "contiguous") or is_inactive_dropout(node):
         return False
-    # PyTorch's other functions return what they change. Nothing is known about the rest.
+    # PyTorch's in-place functions return the tensor that they change. Others' may do anything.
     return not name or any(result is x for result in tree_leaves(value) for x in tensors)

@@ -31,7 +31,7 @@ _MAX_SPECIALIZED = 4  # compiles of one function, which is half of Dynamo's limi
 
 
 class Unfusable(Exception):
-    """Carries the reason why a node is left as it is."""
+    """Raised to leave a node in the graph. Its message is the reason that `explain` gives."""
 
 
 def value_of(node: Any) -> Any:
@@ -67,14 +67,14 @@ def share_memory(first: Node, second: Node) -> bool:
 
 
 def base_of(node: Node) -> Node:
-    """The node that made the memory which this one is a view of, or else itself."""
+    """The node that allocated the memory which `node` views. That may be `node` itself."""
     while sources := [x for x in node.all_input_nodes if share_memory(x, node)]:
         node = sources[0]
     return node
 
 
 def may_be_written(tensor: Tensor) -> bool:
-    """Anywhere in Dynamo's graph. An inference tensor does not count its writes."""
+    """Whether Dynamo's graph may mutate the tensor. An inference tensor has no version to tell."""
     return tensor.is_inference() or tensor._version > 0
 
 
@@ -98,16 +98,16 @@ def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
     axes = list(range(tensor.dim()))
     if any(statically_known_true(size == 0) for size in tensor.shape):
         return tuple(axes)
-    spread = [axis for axis in axes if not is_one(tensor.size(axis))]
+    long_axes = [axis for axis in axes if not is_one(tensor.size(axis))]
     found: list[int] = []
     step: Any = 1
-    for _ in spread:
-        fits = (a for a in spread if statically_known_true(tensor.stride(a) == step))
+    for _ in long_axes:
+        fits = (a for a in long_axes if statically_known_true(tensor.stride(a) == step))
         if (axis := next((a for a in fits if a not in found), None)) is None:
             return None
         found.append(axis)
         step = step * tensor.size(axis)
-    return tuple(found.pop() if axis in spread else axis for axis in axes)
+    return tuple(found.pop() if axis in long_axes else axis for axis in axes)
 
 
 def is_contiguous(tensor: Tensor) -> bool:
@@ -115,7 +115,7 @@ def is_contiguous(tensor: Tensor) -> bool:
 
 
 class Inserter:
-    """Adds calls to a graph, one after another, just behind `place`."""
+    """Adds calls to a graph, in order, just after `place`."""
 
     def __init__(self, place: Node, origin: Node | None = None):
         self.last = place
@@ -136,11 +136,11 @@ class Inserter:
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         return node if value_of(node).dtype == dtype else self(aten.to.dtype, node, dtype)
 
-    def laid_out_like(self, node: Node, old: Node) -> Node:
-        """`node`, copied if it lies otherwise than `old`, whose users may take views of it."""
-        return self.laid_out(node, memory_order(value_of(old)))
+    def with_layout_of(self, node: Node, old: Node) -> Node:
+        """`node`, copied if its layout differs from that of `old`, whose users may rely on it."""
+        return self.with_order(node, memory_order(value_of(old)))
 
-    def laid_out(self, node: Node, order: Sequence[int] | None) -> Node:
+    def with_order(self, node: Node, order: Sequence[int] | None) -> Node:
         if order is None or order == memory_order(value_of(node)):
             return node
         node = self(aten.permute.default, node, list(order))
@@ -155,12 +155,12 @@ def erase_unused(nodes: Iterable[Node]) -> None:
 
 
 def graph_modules(root: GraphModule) -> list[GraphModule]:
-    """With the bodies of `torch.cond`, checkpoints and the like."""
+    """`root` and its subgraphs, such as the bodies of `torch.cond` and of checkpoints."""
     return [module for module in root.modules() if isinstance(module, GraphModule)]
 
 
 def copy_of(module: GraphModule) -> GraphModule:
-    """One that can be run, whatever is later done to the graphs of `module`."""
+    """A runnable copy that later edits to the graphs of `module` do not affect."""
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:

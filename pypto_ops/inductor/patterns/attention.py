@@ -1,7 +1,7 @@
 """Gives SDPA, and attention that is written out by hand, to `torch.ops.pypto.attention`.
 
-That happens before autograd, so the op's own backward pass comes with it. What is hidden then on a
-CPU, inside `nn.MultiheadAttention` or a DTensor, is taken later, as ATen's flash ops.
+That happens before autograd, so the op brings its own backward pass. On a CPU, the attention inside
+`nn.MultiheadAttention` or a DTensor is not visible then. It is claimed later, as ATen's flash ops.
 """
 
 from __future__ import annotations
@@ -32,14 +32,14 @@ aten, pypto = torch.ops.aten, torch.ops.pypto
 FLASH_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
 FLASH_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
-_FEW_KEYS = 128  # up to here, `is_causal` saves no more than putting its NaNs back costs
+_FEW_KEYS = 128  # with no more keys, restoring masked NaNs costs all that `is_causal` saves
 
 
 class _Options(NamedTuple):
     mask: Any
     is_causal: bool
     scale: Any
-    is_sdpa: bool  # or else it is written out
+    is_sdpa: bool  # False for attention that is written out by hand
 
 
 def claim_sdpa(node: Node) -> list[Node]:
@@ -62,7 +62,7 @@ def claim_sdpa(node: Node) -> list[Node]:
 
 
 def claim_written_out(softmax: Node) -> list[Node] | None:
-    """matmul, scales and masks, softmax, matmul. None if the softmax is not between products."""
+    """Claims a matmul, its scales and masks, a softmax and a matmul. None if that is not there."""
     before, after = scores.trace(argument(softmax, 0, "input")), _trace_weights(softmax)
     if not before or not after:
         return None
@@ -98,7 +98,7 @@ def claim_written_out(softmax: Node) -> list[Node] | None:
 
 
 def claim_flash(node: Node) -> list[Node]:
-    """ATen's forward or backward op. Either pair's logsumexp suits the other's backward."""
+    """Claims ATen's forward or backward op. Our logsumexp and ATen's are interchangeable."""
     count = 3 if node.target is FLASH_FORWARD else 6
     tensors, first = node.args[:count], int(node.target is FLASH_BACKWARD)
     qkv: Any = tensors[first : first + 3]
@@ -116,7 +116,7 @@ def claim_flash(node: Node) -> list[Node]:
     items = list(node.users)
     for item in items:
         new = insert(operator.getitem, call, item.args[1])
-        item.replace_all_uses_with(insert.laid_out_like(new, item))
+        item.replace_all_uses_with(insert.with_layout_of(new, item))
     erase_unused([node, *items])
     return [node]
 
@@ -147,7 +147,7 @@ def _attend(insert: Inserter, old: Node, qkv: list[Any], options: _Options) -> N
         q, k, v = (insert(aten.unsqueeze.default, x, -3) for x in (q, k, v))
     is_added = mask is not None and (is_sdpa or value_of(mask).dtype is not torch.bool)
     skips_blocks = _may_skip_blocks(old, q, k, options)
-    if mask is None or skips_blocks or masks.is_open(mask):
+    if mask is None or skips_blocks or masks.hides_nothing(mask):
         mask, is_causal = None, is_causal or skips_blocks
     else:
         if is_added and value_of(mask).dtype is torch.bool:
@@ -164,14 +164,14 @@ def _attend(insert: Inserter, old: Node, qkv: list[Any], options: _Options) -> N
         pair = insert(pypto._attention_forward.default, q, k, v, mask, is_causal, scale, True)
         result = insert(operator.getitem, pair, 0)
     if skips_blocks:
-        result = masks.with_hidden_nans(insert, result, q, k, v, is_added)
+        result = masks.restore_masked_nans(insert, result, q, k, v, is_added)
     for _ in range(missing):
         result = insert(aten.squeeze.dim, result, -3)
     return result
 
 
 def _may_skip_blocks(old: Node, q: Node, k: Node, options: _Options) -> bool:
-    """Whether `is_causal` can stand for the mask. Hidden NaNs are put back only in the result."""
+    """Whether `is_causal` can stand for the mask. NaNs are restored only in the forward pass."""
     queries, keys = value_of(q).size(2), value_of(k).size(2)
     return (
         options.mask is not None
@@ -186,17 +186,17 @@ def _may_skip_blocks(old: Node, q: Node, k: Node, options: _Options) -> bool:
 
 
 def _replace(old: Node, new: Node, insert: Inserter) -> None:
-    if value_of(old).dim() == 4 and all(map(_copies_heads_together, old.users)):
-        result = insert.laid_out(new, (0, 2, 1, 3))  # as our op does, which makes that copy free
+    if value_of(old).dim() == 4 and all(map(_merges_heads, old.users)):
+        result = insert.with_order(new, (0, 2, 1, 3))  # our op's own layout, so no copy is made
     else:
-        result = insert.laid_out_like(new, old)
+        result = insert.with_layout_of(new, old)
     if result is new and value_of(old).requires_grad:
-        result = insert(aten.clone.default, new)  # our op saves what the model may overwrite
+        result = insert(aten.clone.default, new)  # the model may overwrite what our op saves
     old.replace_all_uses_with(result)
 
 
-def _copies_heads_together(node: Node) -> bool:
-    """Whether all that is seen of `node` is one contiguous [B, S, H, D] tensor."""
+def _merges_heads(node: Node) -> bool:
+    """Whether `node` is only transposed and then made a contiguous [B, S, H, D] tensor."""
     if not (_swaps_heads_back(node) and len(node.users) == len(node.args[0].users) == 1):  # type: ignore[union-attr]
         return False
     (user,) = node.users

@@ -12,8 +12,8 @@ from pypto_ops.inductor.graph.nodes import Unfusable, argument
 from pypto_ops.inductor.patterns import attention, multi_head, norms
 from pypto_ops.inductor.report import Explanation
 
-# The library's op, and a function that puts it in a node's place. That returns the nodes that it
-# replaced, or None if the node is not part of such an op after all.
+# The name of a library op, and a function that replaces a node by it. The function returns the
+# nodes that it replaced, or None if the node is not part of that op's pattern.
 Claim = tuple[str, Callable[[Node], list[Node] | None]]
 
 _ATTENTION: dict[str, Claim] = {

@@ -1,6 +1,7 @@
-"""Works out, while compiling, an attention mask that a graph makes from constants alone.
+"""Constant-folds an attention mask that a graph makes from constants alone.
 
-Models often spell a causal mask out. As `is_causal`, it lets the kernel skip the hidden blocks.
+Models often build a causal mask by hand. Passing `is_causal` instead lets the kernel skip the
+masked blocks.
 """
 
 from __future__ import annotations
@@ -18,31 +19,35 @@ from pypto_ops.inductor.graph import calls
 from pypto_ops.inductor.graph.nodes import Inserter, is_one, known_equal, share_memory, value_of
 
 aten = torch.ops.aten
-_MAX_BYTES = 128 << 20  # of each tensor on the way to the mask
-# Their results are exact, and depend on their arguments alone.
-_PLAIN_CALLS = {
+_MAX_BYTES = 128 << 20  # for each tensor from which the mask is computed
+# These ops' results are exact, and depend on their arguments alone.
+_PURE_CALLS = {
     *("arange", "ones", "zeros", "full", "new_ones", "new_zeros", "tril", "triu"),
     *("getitem", "unsqueeze", "expand", "view", "reshape", "to", "bool"),
     *("add", "sub", "diff", "cumsum", "eq", "ne", "lt", "le", "gt", "ge"),
     *("and", "or", "invert", "logical_not", "where", "masked_fill"),
 }
-_VERDICT = "pypto_mask"
+_META_KEY = "pypto_mask"
 
 
-def is_open(mask: Node) -> bool:
-    """Whether it hides nothing."""
-    return _verdict(mask) == "open"
+def hides_nothing(mask: Node) -> bool:
+    return _cached_pattern_of(mask) == "open"
 
 
 def is_causal(mask: Node, queries: Any, keys: Any) -> bool:
-    return _verdict(mask) == "causal" and known_equal(value_of(mask).shape[-2:], (queries, keys))
+    return _cached_pattern_of(mask) == "causal" and known_equal(
+        value_of(mask).shape[-2:], (queries, keys)
+    )
 
 
-def with_hidden_nans(insert: Inserter, out: Node, q: Node, k: Node, v: Node, added: bool) -> Node:
-    """`out` came from `is_causal`, which reads nothing that it hides. A mask does read it.
+def restore_masked_nans(
+    insert: Inserter, out: Node, q: Node, k: Node, v: Node, added: bool
+) -> Node:
+    """Adds to `out`, which was computed with `is_causal`, the NaNs that the mask would give.
 
-    So NaN is put in where a weight of 0 meets a value that is not finite, and, if the mask was
-    `added`, where its minus infinity meets a score of NaN or infinity.
+    `is_causal` never reads masked keys and values, but attention with a mask does. It gives NaN
+    where a weight of 0 multiplies a value that is not finite. If the mask was `added`, it also
+    gives NaN where minus infinity is added to a score of NaN or infinity.
     """
 
     def per_query_head(x: Node) -> Node:
@@ -55,8 +60,8 @@ def with_hidden_nans(insert: Inserter, out: Node, q: Node, k: Node, v: Node, add
         return insert(aten.unsqueeze.default, line, 1)
 
     is_finite = insert(aten.lt.Scalar, insert(aten.abs.default, v), math.inf)
-    spoilers = insert(aten.where.ScalarSelf, is_finite, 0.0, positions(v))
-    last = per_query_head(insert(aten.amax.default, spoilers, [2], True))
+    bad_positions = insert(aten.where.ScalarSelf, is_finite, 0.0, positions(v))
+    last = per_query_head(insert(aten.amax.default, bad_positions, [2], True))
     is_clean = insert(aten.ge.Tensor, positions(q), last)
     if added:
         # Each term of a score is largest with the largest key, or with the smallest.
@@ -68,15 +73,15 @@ def with_hidden_nans(insert: Inserter, out: Node, q: Node, k: Node, v: Node, add
     return insert(aten.where.ScalarOther, is_clean, out, math.nan)
 
 
-def _verdict(mask: Node) -> str:
-    if _VERDICT not in mask.meta:
-        mask.meta[_VERDICT] = _pattern_of(mask)
-    return mask.meta[_VERDICT]
+def _cached_pattern_of(mask: Node) -> str:
+    if _META_KEY not in mask.meta:
+        mask.meta[_META_KEY] = _pattern_of(mask)
+    return mask.meta[_META_KEY]
 
 
 def _pattern_of(mask: Node) -> str:
     sources = _constant_sources(mask)
-    if not sources or not _stay_as_made(sources):
+    if not sources or not _are_never_mutated(sources):
         return "unknown"
     with unset_fake_temporarily(), torch.device("cpu"):
         value = _evaluate(sources)
@@ -90,13 +95,13 @@ def _pattern_of(mask: Node) -> str:
 
 
 def _constant_sources(mask: Node) -> list[Node]:
-    """The nodes that make the mask, in order. Empty unless they are all plain calls."""
+    """The nodes that make the mask, in order. Empty unless they are all pure calls."""
     found, pending = set(), [mask]
     while pending:
         node = pending.pop()
         if node in found:
             continue
-        if calls.name_of(node) not in _PLAIN_CALLS or not _is_small_constant(node):
+        if calls.name_of(node) not in _PURE_CALLS or not _is_small_constant(node):
             return []
         found.add(node)
         pending += node.all_input_nodes
@@ -112,7 +117,7 @@ def _is_small_constant(node: Node) -> bool:
     return type(size) is int and size <= _MAX_BYTES
 
 
-def _stay_as_made(sources: list[Node]) -> bool:
+def _are_never_mutated(sources: list[Node]) -> bool:
     """Whether nothing in the graph can change these tensors, through a view or otherwise."""
     seen, pending = set(sources), list(sources)
     while pending:

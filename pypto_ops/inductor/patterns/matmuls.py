@@ -1,4 +1,4 @@
-"""Spells out the `matmul` and `matmul_backward` that torch_npu keeps whole, as `mm` and `bmm`.
+"""Decomposes `matmul` and `matmul_backward`, which torch_npu keeps whole, into `mm` and `bmm`.
 
 This happens while AOTAutograd traces, so it also reaches those inside `linear`, `einsum` and the
 like. Results are contiguous, as torch_npu's are.
@@ -21,8 +21,8 @@ from pypto_ops.inductor.graph.nodes import is_one, known_equal, value_of
 aten = torch.ops.aten
 
 
-def spell_out(graph: Graph) -> None:
-    """For an exported program, where a decomposition never reaches an op with a device's kernel."""
+def decompose(graph: Graph) -> None:
+    """Edits an exported graph. Export skips the decomposition of an op that has a device kernel."""
     for node in graph.find_nodes(op="call_function", target=aten.matmul.default):
         operands = [value_of(x) for x in node.args]
         if not _suits_kernels(*operands):
@@ -88,7 +88,7 @@ def _as_rows(x: Tensor) -> Tensor:
 
 
 def _reshaped(x: Tensor, shape: Any) -> Tensor:
-    """Autograd must not take a product's result for a view."""
+    """Reshapes a product's result without making it a view in autograd's eyes."""
     return x if known_equal(x.shape, shape) else aten._unsafe_view(x, shape)
 
 

@@ -61,15 +61,15 @@ def _attention(
     return torch.ops.pypto.attention(q, k, v, mask, is_causal)
 
 
-def _rebound(function: Any, **names: Any) -> Callable[..., Any]:
+def _with_globals(function: Any, **names: Any) -> Callable[..., Any]:
     """A copy of a function that sees other values for these globals."""
     scope = function.__globals__ | names
     return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 
-_with_our_attention = _rebound(
+_with_our_attention = _with_globals(
     F.multi_head_attention_forward,
     scaled_dot_product_attention=_attention,
-    # Or else a mode, such as a default device, would send the call back to the original.
+    # Otherwise a mode, such as a default device, would send the call back to the original.
     has_torch_function=lambda tensors: False,
 )

@@ -38,7 +38,7 @@ def claim_rms_norm(node: Node) -> list[Node]:
     _check_one_axis(node)
     tensors = [argument(node, *x) for x in [(0, "input"), (2, "weight")]]
     if (eps := argument(node, 3, "eps")) is None:
-        eps = torch.finfo(torch.float32).eps  # eager takes that of the dtype that it computes in
+        eps = torch.finfo(torch.float32).eps  # eager's default, since it computes in fp32
     return _replace([node], pypto.rms_norm.default, tensors, eps)
 
 
@@ -112,7 +112,7 @@ def _check_one_axis(node: Node) -> None:
 
 
 def _replace(nodes: list[Node], op: Any, tensors: list[Any], option: Any) -> list[Node]:
-    """The last node's dtype stands, whatever autocast does to it or to our op."""
+    """The result keeps the last node's dtype, whatever autocast does to that node or our op."""
     last = nodes[-1]
     calls.check_operands(last, *(x for x in tensors if x is not None))
     calls.check_result(last)
@@ -124,6 +124,6 @@ def _replace(nodes: list[Node], op: Any, tensors: list[Any], option: Any) -> lis
     insert = Inserter(last)
     operands = [None if x is None else insert.cast(x, common) for x in tensors]
     result = insert(aten.to.dtype, insert(op, *operands, option), dtype)
-    last.replace_all_uses_with(insert.laid_out_like(result, last))
+    last.replace_all_uses_with(insert.with_layout_of(result, last))
     erase_unused(nodes)
     return nodes

@@ -25,7 +25,7 @@ class Steps(NamedTuple):
     fills: list[tuple[Node, bool]]  # each with whether True keeps a score
 
     def mask(self, insert: Inserter) -> Node | None:
-        """To be added to the scaled scores, or bool for those that are kept."""
+        """One mask: floats to add to the scaled scores, or bools that are True for those kept."""
         if self.fills:
             masks = [x if keeps else insert(aten.logical_not.default, x) for x, keeps in self.fills]
             return functools.reduce(functools.partial(insert, aten.logical_and.default), masks)
@@ -52,7 +52,7 @@ def trace(node: Any, budget: int = 8) -> list[Node]:
 
 
 def read(chain: list[Node], head_size: Any) -> Steps:
-    """`chain` is what `trace` found."""
+    """Folds the nodes that `trace` found into one scale and a list of masks."""
     steps = [_read_step(node, x) for x, node in itertools.pairwise(chain) if name_of(node) != "to"]
     is_scaled_once = sum(kind in ("mul", "div") for kind, _ in steps) == 1
     has_default_scale = is_scaled_once and _is_default_scale(*steps[0], head_size)
@@ -63,7 +63,7 @@ def read(chain: list[Node], head_size: Any) -> Steps:
         elif kind in ("keep", "drop"):
             fills.append((operand, kind == "keep"))
         else:
-            # Scaling q in its place would round it, and could overflow.
+            # The factor must be a constant. Scaling q instead would round it, or overflow.
             factor = _checked(specialized(operand))
             if factor < 0 and (addends or fills):
                 raise Unfusable(f"its masked scores are scaled by {factor}")
@@ -82,7 +82,7 @@ def _checked(factor: float) -> float:
 
 
 def _is_default_scale(kind: str, operand: Any, head_size: Any) -> bool:
-    """For a symbolic size. The op then works the scale out, and no size needs a new graph."""
+    """Whether the scale is 1 / sqrt of a symbolic head size, which the op computes by itself."""
     factor = value_of(operand)
     if not (isinstance(factor, torch.SymFloat) and isinstance(head_size, torch.SymInt)):
         return False

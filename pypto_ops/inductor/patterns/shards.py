@@ -44,7 +44,7 @@ def _check_even_by_batch_or_head(node: Node) -> None:
         if placement.is_shard() and placement.dim < 2:
             parts[placement.dim] *= size
         elif not placement.is_replicate():
-            raise Unfusable(f"{node} is sharded otherwise than by batch or by head")
+            raise Unfusable(f"{node} is sharded along another axis than the batch or the heads")
     if not all(guard_or_false(value.size(axis) % parts[axis] == 0) for axis in range(2)):
         raise Unfusable(f"the shards of {node} differ in size")
 
