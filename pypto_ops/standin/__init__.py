@@ -7,8 +7,11 @@ import sys
 from pathlib import Path
 
 import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from pypto_ops._torch.device import (
+    _setup_privateuseone_for_python_backend,
+    privateuse1_backend_name,
+)
 from pypto_ops.errors import LaunchError
 from pypto_ops.runtime.kernel import Kernel
 from pypto_ops.runtime.selection import adopt_host_device
@@ -34,7 +37,7 @@ def install() -> None:
 
     This lasts until the process ends. A second call does nothing.
     """
-    holder = torch._C._get_privateuse1_backend_name()
+    holder = privateuse1_backend_name()
     if holder != "privateuseone":
         raise LaunchError(
             f"the stand-in needs PyTorch's one slot for an outside device, but {holder!r} holds "

@@ -9,6 +9,11 @@ from typing import Any
 import torch
 
 from pypto_ops._torch import DisableAutocast, OpOverload
+from pypto_ops._torch.device import (
+    all_op_names,
+    allows_numbers_as_tensors,
+    has_kernel_for_dispatch_key,
+)
 from pypto_ops.errors import LaunchError
 from pypto_ops.runtime.tracing import skipped_by_dynamo
 from pypto_ops.standin import capture, memory, streams
@@ -39,9 +44,9 @@ _library = torch.library.Library("aten", "IMPL")
 def register(replacements: dict[str, Callable[..., Any]]) -> None:
     """One kernel per op, because a catch-all Python fallback trips an assertion in Inductor."""
     kernels: dict[str, Callable[..., Any]] = {}
-    for qualified in torch._C._dispatch_get_all_op_names():
+    for qualified in all_op_names():
         namespace, name = qualified.split("::")
-        if namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "CPU"):
+        if namespace == "aten" and has_kernel_for_dispatch_key(qualified, "CPU"):
             kernels[name] = functools.partial(_redispatch if name in _VIEWS else forward, name)
     kernels |= {
         "convolution": functools.partial(forward, "convolution"),
@@ -120,7 +125,7 @@ class _HostCall:
             return HOST
         if isinstance(value, int | float | complex) and isinstance(formal.type, torch.TensorType):
             # `x & 1` arrives at the Tensor overload with a bare number, which few of them accept.
-            if not torch._C._should_allow_numbers_as_tensors(self.op._opname):
+            if not allows_numbers_as_tensors(self.op._opname):
                 self.op = self.op.overloadpacket
         return value
 

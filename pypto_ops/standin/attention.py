@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor
 
 from pypto_ops._torch import DisableAutocast
+from pypto_ops._torch.device import (
+    is_flash_sdp_enabled,
+    is_functorch_wrapped_tensor,
+    is_math_sdp_enabled,
+)
 from pypto_ops.errors import LaunchError, LaunchTypeError
 from pypto_ops.runtime.tracing import skipped_by_dynamo
 from pypto_ops.standin import overrides
@@ -118,7 +122,7 @@ def _is_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: f
     if q.dtype is torch.float32 and any(size % 4 != 0 for size in head_sizes):
         return False
     if overrides.is_compatible():
-        only_math = torch._C._get_math_sdp_enabled() and not torch._C._get_flash_sdp_enabled()
+        only_math = is_math_sdp_enabled() and not is_flash_sdp_enabled()
         if only_math or any(size > _MAX_COMPATIBLE_HEAD_SIZE for size in head_sizes):
             return False
     return (

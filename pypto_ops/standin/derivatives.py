@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from pypto_ops._torch import DisableAutocast
+from pypto_ops._torch.device import AutoDispatchBelowAutograd, peek_interpreter_stack
 from pypto_ops.runtime.tracing import skipped_by_dynamo
 from pypto_ops.standin.aten import forward
 
@@ -44,7 +45,7 @@ def register_matmul() -> None:
             return None, None
         if torch.is_grad_enabled() or has_tangent(grad, *args[:2]):
             return _matmul_backward(grad, *args)
-        with torch._C._AutoDispatchBelowAutograd():
+        with AutoDispatchBelowAutograd():
             return aten.matmul_backward(grad, *args)
 
     _aten.impl("matmul", matmul, "AutogradPrivateUse1", with_keyset=True)
@@ -91,11 +92,11 @@ def _derive(op: Any, function: type[torch.autograd.Function]) -> None:
 
     @skipped_by_dynamo
     def kernel(keys: torch.DispatchKeySet, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if torch._C._functorch.peek_interpreter_stack() or has_tangent(x):
+        if peek_interpreter_stack() or has_tangent(x):
             return original.call_boxed(keys, x, *args, **kwargs)
 
         def run() -> Tensor:
-            with torch._C._AutoDispatchBelowAutograd():
+            with AutoDispatchBelowAutograd():
                 return op(x, *args, **kwargs)
 
         return function.apply(run, x, *args) if x.requires_grad else run()

@@ -6,6 +6,12 @@ from typing import Any
 
 import torch
 
+from pypto_ops._torch.device import (
+    create_empty_tensor,
+    set_conj,
+    set_neg,
+    storage_from_data_pointer,
+)
 from pypto_ops.errors import LaunchError
 from pypto_ops.standin.nz import NzLayout
 
@@ -45,7 +51,7 @@ def check_device(device: Device) -> None:
 
 def on_device(tensor: torch.Tensor) -> torch.Tensor:
     """The `npu` tensor that shares a CPU tensor's memory."""
-    blank = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
+    blank = create_empty_tensor((0,), tensor.dtype)
     return _view_like(tensor, blank, _device_storage(tensor.untyped_storage()))
 
 
@@ -91,7 +97,7 @@ def alias(tensor: torch.Tensor) -> torch.Tensor:
     """The same elements, whatever later becomes of this tensor's shape or storage."""
     if tensor.is_cpu:
         return tensor.detach()
-    return rebind(torch._C._acc.create_empty_tensor((0,), tensor.dtype), tensor)
+    return rebind(create_empty_tensor((0,), tensor.dtype), tensor)
 
 
 def intercept_storage_allocation() -> None:
@@ -117,13 +123,13 @@ def _device_storage(owner: torch.UntypedStorage) -> torch.UntypedStorage:
 
 
 def _borrow(owner: torch.UntypedStorage, device: torch.device) -> Any:
-    return torch._C._construct_storage_from_data_pointer(owner.data_ptr(), device, owner.nbytes())
+    return storage_from_data_pointer(owner.data_ptr(), device, owner.nbytes())
 
 
 def _view_like(model: torch.Tensor, tensor: torch.Tensor, storage: Any) -> torch.Tensor:
     torch.ops.aten.set_.source_Storage_storage_offset.redispatch(
         CPU_KERNEL, tensor, storage, model.storage_offset(), model.shape, model.stride()
     )
-    torch._C._set_conj(tensor, model.is_conj())
-    torch._C._set_neg(tensor, model.is_neg())
+    set_conj(tensor, model.is_conj())
+    set_neg(tensor, model.is_neg())
     return tensor

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import DispatchKey
-from torch._prims import rng_prims
 
 from pypto_ops._torch import FakeTensorMode
+from pypto_ops._torch.device import rng_prims
 
 
 def register() -> None:
