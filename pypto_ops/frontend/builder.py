@@ -25,7 +25,7 @@ from pypto_ops.ir.nodes import (
     Type,
     Var,
 )
-from pypto_ops.ir.ops.table import OpDef
+from pypto_ops.ir.ops.table import OpDef, bind
 from pypto_ops.ir.passes.strides import StrideOverride
 
 _current: ContextVar[Builder] = ContextVar("builder")
@@ -99,7 +99,7 @@ class Builder:
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Var | None:
         """Checks and emits a call of a function from the op table."""
         definition: OpDef = function.definition
-        bound = definition.bind(args, kwargs)
+        bound = bind(definition, args, kwargs)
         result = self.temporary(definition.result(bound)) if definition.result else None
         self.emit(Op(self.location, definition, bound, definition.pipe_for(bound), result))
         return result

@@ -9,15 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pypto_ops.errors import CompileTypeError, Location
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import CoreKind, PipeType, TensorLayout
+from pypto_ops.ir.op_def import OpDef
 from pypto_ops.ir.tile_type import TileType
-
-if TYPE_CHECKING:
-    from pypto_ops.ir.ops.table import OpDef
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,8 @@ from __future__ import annotations
 
 import enum
 import functools
-import inspect
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 from pypto_ops.errors import CompileError, CompileTypeError
@@ -20,22 +18,8 @@ from pypto_ops.ir import scalars
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import MemorySpace, PipeType
 from pypto_ops.ir.nodes import Expr, Op, Tensor
+from pypto_ops.ir.op_def import Args, OpDef, Role
 from pypto_ops.ir.tile_type import TileType
-
-
-class Role(enum.Flag):
-    """What an operand may be, and what the op does to it. No role means a compile-time option."""
-
-    NONE = 0
-    TILE = enum.auto()
-    TENSOR = enum.auto()
-    SCALAR = enum.auto()
-    INDEX = enum.auto()
-    INDICES = enum.auto()
-    REAL = enum.auto()  # a Python integer stands for a float
-    READ = enum.auto()
-    WRITE = enum.auto()
-
 
 Src = Annotated[Any, Role.TILE | Role.READ]
 Dst = Annotated[Any, Role.TILE | Role.WRITE]
@@ -54,67 +38,42 @@ Index = Annotated[Any, Role.INDEX]
 Indices = Annotated[Any, Role.INDICES]
 Position = Annotated[Any, Role.INDEX | Role.INDICES]
 
-Args = dict[str, Any]
+
+def bind(definition: OpDef, args: Sequence[Any], kwargs: Args) -> Args:
+    """Checks a call and returns its arguments by name, as IR values."""
+    try:
+        bound = definition.signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise CompileTypeError(f"{definition.name}: {error}") from None
+    bound.apply_defaults()
+    for name, value in bound.arguments.items():
+        bound.arguments[name] = _operand(definition, name, value)
+    definition.check(*bound.args, **bound.kwargs)
+    return dict(bound.arguments)
 
 
-@dataclass(frozen=True, eq=False)
-class OpDef:
-    """One record of the table. `pipe` and `result` may depend on the arguments."""
-
-    name: str
-    family: str
-    check: Callable[..., Any]
-    pipe: PipeType | Callable[[Args], PipeType]
-    result: Callable[[Args], DataType] | None
-
-    @functools.cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.check, eval_str=True)
-
-    @functools.cached_property
-    def roles(self) -> dict[str, Role]:
-        return {
-            name: getattr(parameter.annotation, "__metadata__", [Role.NONE])[0]
-            for name, parameter in self.signature.parameters.items()
-        }
-
-    def bind(self, args: Sequence[Any], kwargs: Args) -> Args:
-        """Checks a call and returns its arguments by name, as IR values."""
-        try:
-            bound = self.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise CompileTypeError(f"{self.name}: {error}") from None
-        bound.apply_defaults()
-        for name, value in bound.arguments.items():
-            bound.arguments[name] = self._operand(name, value)
-        self.check(*bound.args, **bound.kwargs)
-        return dict(bound.arguments)
-
-    def pipe_for(self, args: Args) -> PipeType:
-        return self.pipe if isinstance(self.pipe, PipeType) else self.pipe(args)
-
-    def _operand(self, name: str, value: Any) -> Any:
-        parameter, role = self.signature.parameters[name], self.roles[name]
-        what = f"{self.name}: {name}"
-        if value is None and parameter.default is None:
-            return None
-        if role is Role.NONE:
-            return _option(value, parameter.annotation, what)
-        if Role.TILE in role and is_tile(value):
-            return value
-        if Role.TENSOR in role and isinstance(value, Tensor):
-            return value
-        if Role.SCALAR in role and scalars.is_scalar(value):
-            is_real = Role.REAL in role and isinstance(value, int)
-            return scalars.scalar(float(value) if is_real else value, what)
-        if Role.INDICES in role and isinstance(value, list | tuple):
-            return tuple(scalars.index(item, f"{what}[{i}]") for i, item in enumerate(value))
-        if Role.INDEX in role:
-            return scalars.index(value, what)
-        if isinstance(value, dict):
-            raise CompileTypeError(f"{what}: Unsupported closure variable type: dict")
-        wanted = " or ".join(text for flag, text in _KINDS.items() if flag & role)
-        raise CompileTypeError(f"{what} must be {wanted}, got {value!r}")
+def _operand(definition: OpDef, name: str, value: Any) -> Any:
+    parameter, role = definition.signature.parameters[name], definition.roles[name]
+    what = f"{definition.name}: {name}"
+    if value is None and parameter.default is None:
+        return None
+    if role is Role.NONE:
+        return _option(value, parameter.annotation, what)
+    if Role.TILE in role and is_tile(value):
+        return value
+    if Role.TENSOR in role and isinstance(value, Tensor):
+        return value
+    if Role.SCALAR in role and scalars.is_scalar(value):
+        is_real = Role.REAL in role and isinstance(value, int)
+        return scalars.scalar(float(value) if is_real else value, what)
+    if Role.INDICES in role and isinstance(value, list | tuple):
+        return tuple(scalars.index(item, f"{what}[{i}]") for i, item in enumerate(value))
+    if Role.INDEX in role:
+        return scalars.index(value, what)
+    if isinstance(value, dict):
+        raise CompileTypeError(f"{what}: Unsupported closure variable type: dict")
+    wanted = " or ".join(text for flag, text in _KINDS.items() if flag & role)
+    raise CompileTypeError(f"{what} must be {wanted}, got {value!r}")
 
 
 _KINDS: dict[Role, str] = {
