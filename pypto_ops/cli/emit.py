@@ -12,13 +12,13 @@ from pathlib import Path
 import torch
 
 from pypto_ops import standin
-from pypto_ops.errors import LaunchError
+from pypto_ops.errors import CompileError, LaunchError
 from pypto_ops.ir.names import identifier
 from pypto_ops.registry.op import public_ops
 from pypto_ops.registry.samples import library_variants
 from pypto_ops.runtime import huawei_kernels
 from pypto_ops.runtime.emit import Variant, captured_variants
-from pypto_ops.runtime.portable import is_portable, portable_package
+from pypto_ops.runtime.portable import is_ours, portable_package
 from pypto_ops.runtime.selection import target_named
 
 _FORMATS = ("ir", "pypto")
@@ -106,11 +106,17 @@ def _chosen(variants: list[Variant], kernel: str | None, conditions: list[str]) 
 
 
 def _package(variants: list[Variant]) -> dict[str, str]:
-    """A script's own kernels are left where they are."""
-    kernels = [x.launcher.kernel for x in variants if is_portable(x.launcher.kernel)]
-    if not kernels:
-        raise LaunchError("none of these kernels is the library's or the backend's")
-    return portable_package(kernels)
+    """Leaves out each of a script's own kernels that cannot be copied, and says why."""
+    for kernel in dict.fromkeys(x.launcher.kernel for x in variants):
+        try:
+            if not is_ours(kernel):
+                portable_package([x for x in variants if x.launcher.kernel is kernel])
+        except CompileError as error:
+            print(f"{kernel._options.name} is left out: {error}", file=sys.stderr)
+            variants = [x for x in variants if x.launcher.kernel is not kernel]
+    if not variants:
+        raise LaunchError("none of these kernels can be copied")
+    return portable_package(variants)
 
 
 def _files(variants: list[Variant], args: argparse.Namespace) -> dict[str, str]:

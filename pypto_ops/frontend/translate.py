@@ -53,6 +53,7 @@ def translate(
             raise errors[core].with_traceback(None)  # the compiler's frames tell the user nothing
 
     kernel = Kernel(name, params, [builders[core].program for core in cores])
+    kernel.declarations = [group for core in cores for group in builders[core].declarations]
     for program in kernel.programs:
         for group in program.groups:
             group.name = group.name or "tile"

@@ -393,6 +393,8 @@ class Kernel:
     name: str
     params: list[Param]
     programs: list[Program]
+    # What `make_tile` and `make_tile_group` made for each core kind, whether it is used or not.
+    declarations: list[TileGroup] = field(default_factory=list)
 
     @property
     def is_mixed(self) -> bool:

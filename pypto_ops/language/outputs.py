@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+from pypto_ops.frontend import tile_groups
+from pypto_ops.frontend.builder import intrinsic
+from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.ops import memory, sync, vector
 from pypto_ops.ir.tile_type import TileType
-from pypto_ops.language import control, pointers, tiles
+from pypto_ops.language import control, pointers
 
 _WIDTH = 2048
+
+
+@intrinsic
+def _start_of_ub(dtype: DataType) -> Any:
+    """Unlike a tile from `make_tile`, this is not listed among the kernel's own declarations."""
+    group = tile_groups.declare(TileType([1, _WIDTH], dtype), 0, mutex_ids=(), depth=1)
+    return tile_groups.GroupHandle(group)[0]
 
 
 def init_output(tensor: Any, *, offset: Any = 0, size: Any, value: Any = 0) -> None:
@@ -17,7 +27,7 @@ def init_output(tensor: Any, *, offset: Any = 0, size: Any, value: Any = 0) -> N
     It drains this vector core's pipes, and overwrites the UB's first 2048 elements.
     """
     flat = pointers.make_tensor(tensor, [1, offset + size])
-    tile = tiles.make_tile(TileType([1, _WIDTH], tensor.dtype), addr=0)
+    tile = _start_of_ub(tensor.dtype)
     sync.bar_all()
     memory.set_validshape(tile, [1, _WIDTH])
     vector.expands(tile, value)

@@ -22,11 +22,12 @@ def make_tile(tile_type: TileType, *, addr: Any = None, size: int | None = None)
     """One tile. It has no mutex id, so `auto_mutex` does not guard it.
 
     `addr` is a byte address, or another tile whose bytes this one shares. Without it, the compiler
-    assigns the address.
+    assigns the address. Huawei's compiler takes only a number, which `emit --target pypto` writes.
     """
     group = tile_groups.declare(tile_type, addr, mutex_ids=(), depth=1)
     if size is not None and not (is_int(size) and size > 0):
         raise CompileError(f"size must be a positive constant, such as {reserved_bytes(tile_type)}")
+    builder().declarations.append(group)
     return Slot(tile_type, group, scalars.scalar(0))
 
 
@@ -42,6 +43,8 @@ def make_tile_group(
 ) -> tile_groups.GroupHandle:
     """A ring of tiles, reached by `.next()`, `.current()`, `.previous()` and `[i]`.
 
+    Huawei's compiler takes addresses and ids only as numbers, which `emit --target pypto` writes.
+
     Args:
         type: The type of every slot.
         addrs: A byte address for each slot, or for the first of consecutive slots. A tile or
@@ -55,6 +58,7 @@ def make_tile_group(
     """
     group = tile_groups.declare(type, addrs, mutex_ids, depth)
     group.fwd_ids, group.bwd_ids = _flag_ids(fwd_ids), _flag_ids(bwd_ids)
+    builder().declarations.append(group)
     return tile_groups.GroupHandle(group)
 
 

@@ -24,8 +24,15 @@ from pypto_ops.ir import nodes
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.locks import new_lock
 from pypto_ops.runtime.huawei_kernels import unguarded
-from pypto_ops.runtime.parameters import Parameter, TilingParameter
-from pypto_ops.runtime.portable import is_portable, name_of_copy, portable_package
+from pypto_ops.runtime.parameters import Binding, Parameter, TilingParameter
+from pypto_ops.runtime.portable import (
+    AS_COPIED,
+    is_ours,
+    name_in_table,
+    name_of_copy,
+    portable_modules,
+)
+from pypto_ops.runtime.portable.tiles import TABLE_MODULE, Sites
 from pypto_ops.targets.ascend import device
 from pypto_ops.targets.ascend.executable import launch_device
 from pypto_ops.targets.base import Executable, Target
@@ -78,15 +85,15 @@ def build(
     key: dict[str, int],
     dtypes: dict[str, DataType],
 ) -> Executable:
-    """For the `ascend` target. A user's kernel has no copy, and stays with our compiler."""
-    if is_chosen() and is_portable(kernel):
+    """For the `ascend` target. A user's kernel stays with the compiler that it imports."""
+    if is_chosen() and is_ours(kernel):
         if device.has_real_npu():
             device.require_ascend_950()
         return HuaweiExecutable(kernel, translated, key, dtypes)
     try:
         return target.build(translated, kernel._options.compile_timeout)
     except CompilerFailed as error:
-        if is_portable(kernel):
+        if is_ours(kernel):
             error.args = (f"{str(error).rstrip()}\n{ADVICE}",)
         raise
 
@@ -105,6 +112,7 @@ class HuaweiExecutable:
         self._key = key
         self._dtypes = dtypes
         self._language = language()
+        self._their_dtypes = {x: getattr(self._language, f"DT_{t.name}") for x, t in dtypes.items()}
         self._is_built = False
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
@@ -123,6 +131,7 @@ class HuaweiExecutable:
             if self._is_built:
                 return self._call(values, block_dim)
             with _first_launch:
+                self._add_to_table()
                 try:
                     self._call(values, block_dim)
                 except Exception as error:  # Huawei's errors have no base class in common
@@ -131,12 +140,19 @@ class HuaweiExecutable:
                     ) from error
                 self._is_built = True
 
+    def _add_to_table(self) -> None:
+        """Gives the copy the addresses and mutex ids of this variant's tiles."""
+        _kernel_copy(self._kernel)
+        table = importlib.import_module(f"{_PACKAGE}.{TABLE_MODULE}")
+        variant = (name_in_table(self._kernel), *self._key.values(), *self._their_dtypes.values())
+        translated = self._kernel._translate(self._key | AS_COPIED, Binding(self._dtypes))
+        table.define([variant], Sites().layout(self._kernel, translated))
+
     def _call(self, values: Sequence[Any], block_dim: int) -> None:
         copy = _kernel_copy(self._kernel)
         by_name = dict(zip(self._value_names, values, strict=True))
         args = [_argument(parameter, by_name) for parameter in self._kernel._signature.parameters]
-        dtypes = {x: getattr(self._language, f"DT_{t.name}") for x, t in self._dtypes.items()}
-        choices = [choice for choice in (self._key, dtypes) if choice]
+        choices = [choice for choice in (self._key, self._their_dtypes) if choice]
         unguarded(copy[(None, block_dim, *choices)])(*args)
 
 
@@ -150,7 +166,7 @@ def _argument(parameter: Parameter, values: dict[str, Any]) -> Any:
 @functools.cache
 def _kernel_copy(kernel: Kernel) -> Any:
     """The copy is in files, since Huawei's front end reads its source from them."""
-    for name, text in portable_package([kernel]).items():
+    for name, text in portable_modules([kernel]).items():
         Path(_package_folder().name, name).write_text(text, encoding="utf-8")
     importlib.invalidate_caches()
     return _copy_of(kernel)

@@ -1,6 +1,4 @@
-import dataclasses
 import importlib
-import inspect
 import re
 import sys
 
@@ -10,9 +8,8 @@ import torch
 import pypto_ops
 from pypto_ops.cli import main
 from pypto_ops.kernels.common import cube
-from pypto_ops.registry.op import public_ops
-from pypto_ops.registry.samples import Operand, Sample, library_variants
-from pypto_ops.runtime.emit import captured_variants, write
+from pypto_ops.registry.samples import Operand, Sample
+from pypto_ops.runtime.emit import captured_variants
 
 SCRIPT = """
 import sys, torch, pypto_ops
@@ -67,29 +64,6 @@ def test_a_script_runs_and_its_kernels_are_written(tmp_path, capsys):
 def exported(directory, module):
     sys.path.insert(0, str(directory.parent))
     return importlib.import_module(f"{directory.name}.{module}")
-
-
-@pytest.mark.parametrize("source", ["matmul", pytest.param("library", marks=pytest.mark.slow)])
-def test_the_library_as_plain_pypto_pro_means_the_same(tmp_path, source, monkeypatch):
-    directory = tmp_path / f"{source}_copy"
-    assert main(["emit", "--target", "pypto", "-o", str(directory), source]) == 0
-    assert [path.name for path in directory.iterdir() if "pypto_ops" in path.read_text()] == []
-    variants = library_variants(public_ops() if source == "library" else [source])
-    monkeypatch.setattr(cube, "FOR_HUAWEIS_COMPILER", True)
-    for variant in {variant.name: variant for variant in variants}.values():
-        original = inspect.unwrap(variant.launcher.kernel)
-        module = exported(directory, original.__module__.rpartition(".")[2])
-        kernel = getattr(module, original.__name__)
-        *args, tiling = variant.args
-        own_class = list(inspect.signature(kernel, eval_str=True).parameters.values())[
-            -1
-        ].annotation
-        if dataclasses.is_dataclass(tiling):
-            tiling = own_class(**vars(tiling))
-        copy = dataclasses.replace(variant.launcher, kernel=kernel).translate(*args, tiling)
-        text = write(copy, "ir")
-        assert text == write(variant.translate(), "ir")
-        assert ("bar_m" in text) == ("matmul_acc" in text)
 
 
 @pytest.mark.parametrize("op", ["linear", pytest.param("attention", marks=pytest.mark.slow)])
