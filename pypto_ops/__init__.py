@@ -12,6 +12,7 @@ from pypto_ops.errors import (
 from pypto_ops.inductor import explain, fuse
 from pypto_ops.planning.tuning import autotune
 from pypto_ops.registry.custom import custom_op
+from pypto_ops.runtime import huawei_compiler as _huawei_compiler
 from pypto_ops.runtime import huawei_kernels as _huawei_kernels
 from pypto_ops.runtime.emit import emit
 from pypto_ops.runtime.platform import get_platform_info
@@ -19,6 +20,7 @@ from pypto_ops.runtime.profiler import profile
 from pypto_ops.runtime.selection import target
 from pypto_ops.runtime.simulation import findings
 
+_huawei_compiler.register()
 _huawei_kernels.guard()
 
 __version__ = "0.1.0"

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -24,6 +24,7 @@ from pypto_ops.ir import nodes
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.locks import new_lock
 from pypto_ops.runtime.huawei_kernels import unguarded
+from pypto_ops.runtime.kernel import BUILDERS, Kernel
 from pypto_ops.runtime.parameters import Binding, Parameter, TilingParameter
 from pypto_ops.runtime.portable import (
     AS_COPIED,
@@ -37,9 +38,6 @@ from pypto_ops.targets.ascend import device
 from pypto_ops.targets.ascend.executable import launch_device
 from pypto_ops.targets.base import Executable, Target
 from pypto_ops.targets.compiler import CompilerFailed
-
-if TYPE_CHECKING:
-    from pypto_ops.runtime.kernel import Kernel
 
 VARIABLE = "PYPTO_ASCEND_COMPILER"
 ADVICE = f"{VARIABLE}=huawei builds our kernels with Huawei's own pypto_pro instead."
@@ -76,6 +74,10 @@ def describe() -> str:
     if not is_chosen():
         return f"pypto-ops. {ADVICE}"
     return f"Huawei's pypto_pro, in {Path(str(language().__file__)).parents[1]}"
+
+
+def register() -> None:
+    BUILDERS["ascend"] = build
 
 
 def build(

@@ -24,7 +24,7 @@ from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.passes.origins import accessed_dtypes, written_params
 from pypto_ops.ir.tile_type import is_int
 from pypto_ops.locks import new_lock
-from pypto_ops.runtime import huawei_compiler, tracing
+from pypto_ops.runtime import tracing
 from pypto_ops.runtime.call_site import MISS, CallSite
 from pypto_ops.runtime.executor import CompiledPlan, LaunchStep, Layout, VersionStep, View
 from pypto_ops.runtime.npu_terms import NpuTerms
@@ -45,6 +45,8 @@ from pypto_ops.runtime.torch_dtypes import FROM_TORCH, TO_TORCH
 from pypto_ops.targets.base import MAX_BLOCK_DIM, Executable, Target
 
 _Result = TypeVar("_Result")
+# By a target's name, a function that builds in its place from the `Kernel`, and not just its IR.
+BUILDERS: dict[str, Callable[..., Executable]] = {}
 
 
 @dataclass(frozen=True)
@@ -195,10 +197,8 @@ class Kernel:
                     kernel = translated or self._translate(key, binding, target)
                     if translated is None:  # what its helpers changed must not make it stale
                         self._dependencies = self._source.dependencies()
-                    if target.name == "ascend":
-                        executable = huawei_compiler.build(
-                            target, self, kernel, key, binding.dtypes
-                        )
+                    if build := BUILDERS.get(target.name):
+                        executable = build(target, self, kernel, key, binding.dtypes)
                     else:
                         executable = target.build(kernel, self._options.compile_timeout)
                     outputs = tuple(param.name for param in written_params(kernel))
