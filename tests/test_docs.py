@@ -48,6 +48,7 @@ def test_the_table_of_settings_names_those_that_the_source_reads():
     assert {*ours, *others} == set(re.findall(r"`([A-Z][A-Z_]+)`", table))
 
 
-def test_the_api_reference_is_current():
-    script = runpy.run_path(str(ROOT / "docs" / "write_api.py"))
-    assert script["PAGE"].read_text() == script["page"](), "run python docs/write_api.py"
+@pytest.mark.parametrize("name", ["write_api.py", "write_ops.py"])
+def test_a_generated_page_is_current(name):
+    script = runpy.run_path(str(ROOT / "docs" / name))
+    assert script["PAGE"].read_text() == script["page"](), f"run python docs/{name}"

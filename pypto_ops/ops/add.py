@@ -80,5 +80,9 @@ define(
         reference=_reference,
         samples=_samples,
         trained=(2,),
+        layer_calls=lambda layer: {"add": (layer.rows, layer.rows)},
+        summary="`x + alpha * y`",
+        operands="Broadcasts and promotes. One operand may be an integer or bool tensor",
+        sharded_along="any axis",
     )
 )

@@ -71,6 +71,11 @@ def _reference(
     return rms_reference(total, weight, eps), total
 
 
+def _npu_peers(npu: Any, *args: Any) -> dict[str, Any]:
+    # Its second result is each row's reciprocal RMS.
+    return {"npu_add_rms_norm": lambda: npu.npu_add_rms_norm(*args)[::2]}
+
+
 define(
     Op(
         "add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=1e-6) "
@@ -85,5 +90,13 @@ define(
         reference=_reference,
         samples=functools.partial(norm_samples, inputs=2, parameters=1),
         trained=(3, 2),
+        layer_calls=lambda layer: {"add_rms_norm": (layer.rows, layer.rows, layer.vector)},
+        npu_peers=_npu_peers,
+        summary="`(rms_norm(x + residual), x + residual)`",
+        operands=(
+            "`x` and `residual` broadcast and promote, and `weight` is as for `rms_norm`. The sum "
+            "is rounded before it is normalized, so the results equal those of the two steps"
+        ),
+        sharded_along="any axis but the last",
     )
 )

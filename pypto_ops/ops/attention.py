@@ -23,7 +23,7 @@ from pypto_ops.planning.attention import (
 from pypto_ops.registry import autocast, batching, checks
 from pypto_ops.registry.define import define
 from pypto_ops.registry.op import Op
-from pypto_ops.registry.samples import FLOATS, Operand
+from pypto_ops.registry.samples import FLOATS, Layer, Operand
 from pypto_ops.registry.sharding import Labels, Sharding, broadcast_labels, without
 from pypto_ops.runtime.plan import Plan
 
@@ -171,6 +171,25 @@ def _samples() -> Iterator[tuple[Any, ...]]:
             yield q, kv, kv, Operand((45, 150), mask), False
 
 
+def _layer_calls(layer: Layer) -> dict[str, tuple[Any, ...]]:
+    qkv = (layer.by_head,) * 3
+    return {"causal attention": (*qkv, None, True), "attention": qkv}
+
+
+def _npu_peers(
+    npu: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: Any
+) -> dict[str, Any]:
+    if mask is not None or is_causal:
+        return {}
+    heads, layout = q.size(1), {"input_layout": "BNSD", "scale": scale or q.size(3) ** -0.5}
+    train, infer = npu.npu_fusion_attention, npu.npu_fused_infer_attention_score
+    return {
+        "SDPA": lambda: F.scaled_dot_product_attention(q, k, v, scale=scale),
+        "npu_fusion_attention": lambda: train(q, k, v, head_num=heads, **layout)[0],
+        "npu_fused_infer_attention_score": lambda: infer(q, k, v, num_heads=heads, **layout)[0],
+    }
+
+
 define(
     Op(
         "_attention_forward(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, "
@@ -194,5 +213,13 @@ define(
         reference=_reference,
         samples=_samples,
         trained=(4,),
+        layer_calls=_layer_calls,
+        npu_peers=_npu_peers,
+        summary="`F.scaled_dot_product_attention`",
+        operands="See [attention.md](attention.md)",
+        sharded_along=(
+            "the batch, or the heads. With fewer K/V heads, these must divide evenly between the "
+            "ranks"
+        ),
     )
 )

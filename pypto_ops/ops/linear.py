@@ -21,7 +21,7 @@ from pypto_ops.registry import autocast, batching, checks
 from pypto_ops.registry.define import define
 from pypto_ops.registry.gradients import as_matrix, needed, sum_to_shape
 from pypto_ops.registry.op import Op
-from pypto_ops.registry.samples import BOTH, FLOATS, WIDTHS, Operand
+from pypto_ops.registry.samples import BOTH, FLOATS, WIDTHS, Layer, Operand
 from pypto_ops.registry.sharding import Sharding, axis_labels, broadcast_labels
 from pypto_ops.runtime.plan import Plan
 
@@ -161,6 +161,27 @@ def _samples() -> Iterator[tuple[Any, ...]]:
             yield Operand((5, 20), dtype), Operand((width, 20), dtype), None, activation
 
 
+def _layer_calls(layer: Layer) -> dict[str, tuple[Any, ...]]:
+    x, weight, bias = layer.rows, layer.weight, layer.vector
+    return {
+        "linear, GELU and residual": (x, weight, bias, "gelu", x),
+        "linear, SiLU and residual": (x, weight, bias, "silu", x),
+        "linear with a bias": (x, weight, bias),
+        "linear": (x, weight),
+    }
+
+
+def _npu_peers(
+    npu: Any, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, residual: Any
+) -> dict[str, Any]:
+    if bias is None or activation != "none" or residual is not None:
+        return {}
+    return {
+        "F.linear": lambda: F.linear(x, weight, bias),
+        "addmm": lambda: torch.addmm(bias, x, weight.T),
+    }
+
+
 define(
     Op(
         'linear(Tensor x, Tensor weight, Tensor? bias=None, str activation="none", '
@@ -175,5 +196,17 @@ define(
         reference=_reference,
         samples=_samples,
         trained=(5, 0),
+        layer_calls=_layer_calls,
+        npu_peers=_npu_peers,
+        summary="`activation(x @ weight.T + bias) + residual`",
+        operands=(
+            "`x` is `[..., K]` and `weight` is `[N, K]`, in one dtype with `bias`, which "
+            "broadcasts to the product. `activation` is `relu`, `gelu`, `gelu_tanh` or `silu`. A "
+            "`residual` that changes the shape or dtype costs a second kernel"
+        ),
+        sharded_along=(
+            "batch axes, rows or columns. Also `K`, without an activation, which gives a "
+            "`Partial` result"
+        ),
     )
 )

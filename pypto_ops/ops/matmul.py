@@ -103,5 +103,9 @@ define(
         reference=torch.matmul,
         samples=_samples,
         trained=(2,),
+        layer_calls=lambda layer: {"matmul": (layer.rows, layer.weight)},
+        summary="`a @ b`, with batches and 1-D operands as in `torch.matmul`",
+        operands="One dtype",
+        sharded_along="batch axes, rows or columns. Also `K`, which gives a `Partial` result",
     )
 )

@@ -188,6 +188,14 @@ define(
         reference=_layer_reference,
         samples=functools.partial(norm_samples, inputs=1, parameters=2),
         trained=(3, 1),
+        layer_calls=lambda layer: {"layer_norm": (layer.rows, layer.vector, layer.vector)},
+        summary="`F.layer_norm` over the last axis",
+        operands=(
+            "`weight` and `bias` are `[x.size(-1)]`, in any of the three dtypes. The result has "
+            "the dtype of `x`. A mean far from zero costs no accuracy, as long as a row's sum "
+            "fits in fp32"
+        ),
+        sharded_along="any axis but the last",
     )
 )
 define(
@@ -203,6 +211,14 @@ define(
         reference=rms_reference,
         samples=functools.partial(norm_samples, inputs=1, parameters=1),
         trained=(2, 1),
+        layer_calls=lambda layer: {"rms_norm": (layer.rows, layer.vector)},
+        npu_peers=lambda npu, *args: {"npu_rms_norm": lambda: npu.npu_rms_norm(*args)[0]},
+        summary="`F.rms_norm` over the last axis",
+        operands=(
+            "`weight` is `[x.size(-1)]`, in any of the three dtypes. The result has the dtype of "
+            "`x`"
+        ),
+        sharded_along="any axis but the last",
     )
 )
 define(

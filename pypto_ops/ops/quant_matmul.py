@@ -16,7 +16,7 @@ from pypto_ops.planning.gemm import gemm_parts
 from pypto_ops.registry import checks
 from pypto_ops.registry.define import define
 from pypto_ops.registry.op import Op
-from pypto_ops.registry.samples import BOTH, WITH_PARAMETERS, Operand
+from pypto_ops.registry.samples import BOTH, WITH_PARAMETERS, Layer, Operand
 from pypto_ops.registry.sharding import Labels, Sharding, axis_labels, broadcast_labels, without
 from pypto_ops.runtime.plan import Plan
 
@@ -118,6 +118,19 @@ def _samples() -> Iterator[tuple[Any, ...]]:
         yield *operands, *scales, Operand((70,), bias), out
 
 
+def _layer_calls(layer: Layer) -> dict[str, tuple[Any, ...]]:
+    a, b = (Operand(x.shape, torch.int8) for x in (layer.rows, layer.weight))
+    scales = (Operand(shape, torch.float32, scale=1 / 128) for shape in (a.shape[:-1], b.shape[1:]))
+    return {"quant_matmul": (a, b, *scales, None, layer.dtype)}
+
+
+def _npu_peers(
+    npu: Any, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: None, out_dtype: Any
+) -> dict[str, Any]:
+    options = {"pertoken_scale": scale_a, "output_dtype": out_dtype}
+    return {"npu_quant_matmul": lambda: npu.npu_quant_matmul(a, b, scale_b, **options)}
+
+
 define(
     Op(
         "quant_matmul(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, "
@@ -127,5 +140,16 @@ define(
         sharding=_sharding,
         reference=_reference,
         samples=_samples,
+        layer_calls=_layer_calls,
+        npu_peers=_npu_peers,
+        summary="`(a @ b) * scale_a * scale_b + bias`, in int8 or fp8",
+        operands=(
+            "`a` is `[..., M, K]` and `b` is `[K, N]`, both int8, both `float8_e4m3fn` or both "
+            "`float8_e5m2`. fp8 is summed in fp32. With int8, `K` is at most 131,071, so that the "
+            "int32 sum is exact. A scale has one element, or else `scale_a` is `[..., M]` or "
+            "`[..., M, 1]`, and `scale_b` is `[N]` or `[1, N]` like `bias`. The result is fp32 by "
+            "default"
+        ),
+        sharded_along="batch axes, rows or columns",
     )
 )

@@ -18,7 +18,7 @@ from pypto_ops.registry import batching, checks, sharding
 from pypto_ops.registry.define import define
 from pypto_ops.registry.gradients import sum_to_shape
 from pypto_ops.registry.op import Op
-from pypto_ops.registry.samples import WIDTHS, WITH_PARAMETERS, Operand
+from pypto_ops.registry.samples import WIDTHS, WITH_PARAMETERS, Layer, Operand
 from pypto_ops.runtime.plan import Plan
 
 
@@ -70,6 +70,16 @@ def _samples() -> Iterator[tuple[Any, ...]]:
         yield Operand((2, 3, 7, width), x), Operand((7, width), tables), Operand((7, width), tables)
 
 
+def _layer_calls(layer: Layer) -> dict[str, tuple[Any, ...]]:
+    table = layer.operand(layer.tokens, layer.head_size)
+    return {"rope": (layer.by_head, table, table)}
+
+
+def _npu_peers(npu: Any, x: Tensor, cos: Tensor, sin: Tensor) -> dict[str, Any]:
+    tables = cos[None, None], sin[None, None]
+    return {"npu_rotary_mul": lambda: npu.npu_rotary_mul(x, *tables)}
+
+
 define(
     Op(
         "rope(Tensor x, Tensor cos, Tensor sin) -> Tensor",
@@ -82,6 +92,14 @@ define(
         reference=_reference,
         samples=_samples,
         trained=(3,),
+        layer_calls=_layer_calls,
+        npu_peers=_npu_peers,
+        summary="`x * cos + cat(-x[..., D/2:], x[..., :D/2]) * sin`",
+        operands=(
+            "`D`, the last axis, is even. `cos` and `sin` cover all of it, and broadcast and "
+            "promote against `x`. For `x` as `[B, H, S, D]` they are `[S, D]` or `[B, 1, S, D]`"
+        ),
+        sharded_along="any axis but the last",
     )
 )
 define(

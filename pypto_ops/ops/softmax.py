@@ -97,6 +97,12 @@ define(
         reference=torch.softmax,
         samples=_samples,
         trained=(1,),
+        layer_calls=lambda layer: {"softmax": (layer.rows,)},
+        summary="`torch.softmax`",
+        operands=(
+            "Any `dim` but the last costs a copy each way. A row of `-inf` gives NaN, as in PyTorch"
+        ),
+        sharded_along="any axis but `dim`",
     )
 )
 define(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from itertools import product
 from typing import Any
@@ -16,7 +17,7 @@ from pypto_ops.planning.strides import with_dense_rows
 from pypto_ops.registry import checks
 from pypto_ops.registry.define import define
 from pypto_ops.registry.op import Op
-from pypto_ops.registry.samples import FLOATS, Operand
+from pypto_ops.registry.samples import FLOATS, Layer, Operand
 from pypto_ops.runtime.plan import Plan
 
 _SLOT_DTYPES = (torch.int32, torch.int64)
@@ -75,6 +76,21 @@ def _samples() -> Iterator[tuple[Any, ...]]:
         yield tokens, tokens, cache, cache, Operand((11,), slot_dtype, indexes=15)
 
 
+def _layer_calls(layer: Layer) -> dict[str, tuple[Any, ...]]:
+    count, page_size = math.prod(layer.batch) * layer.tokens, 16
+    pages = count // page_size + 3  # some slots stay as they were
+    tokens = layer.operand(count, layer.heads, layer.head_size)
+    cache = layer.operand(pages, page_size, layer.heads, layer.head_size)
+    slots = Operand((count,), torch.int64, indexes=pages * page_size)
+    return {"store_kv": (tokens, tokens, cache, cache, slots)}
+
+
+def _npu_peers(npu: Any, *args: Tensor) -> dict[str, Any]:
+    # Its default mode takes caches in the NZ layout.
+    scatter = npu.npu_scatter_pa_kv_cache
+    return {"npu_scatter_pa_kv_cache": lambda: scatter(*args, cache_mode="Norm")}
+
+
 define(
     Op(
         "store_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots) -> ()",
@@ -82,5 +98,15 @@ define(
         _plan,
         reference=_reference,
         samples=_samples,
+        layer_calls=_layer_calls,
+        npu_peers=_npu_peers,
+        summary="writes `k[t]` and `v[t]` to slot `slots[t]` of paged caches, in place",
+        operands=(
+            "`k` is `[T, H, D]` and its cache is `[pages, page_size, H, D]`, in one dtype. `v` "
+            "may have another `D`. `slots` is `[T]`, int32 or int64, and counts rows across the "
+            "pages. A negative slot is skipped, and the others must be distinct. A slot past the "
+            "end stops the launch, which is a `LaunchError` on `cpu` and `sim`. On a GPU it is "
+            "skipped. A cache whose last axis does not have stride 1 costs a copy each way"
+        ),
     )
 )

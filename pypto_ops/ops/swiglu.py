@@ -17,7 +17,7 @@ from pypto_ops.registry import batching, checks, sharding
 from pypto_ops.registry.define import define
 from pypto_ops.registry.gradients import sum_to_shape
 from pypto_ops.registry.op import Op
-from pypto_ops.registry.samples import FLOATS, WIDTHS, Operand
+from pypto_ops.registry.samples import FLOATS, WIDTHS, Layer, Operand
 from pypto_ops.runtime.plan import Plan
 
 
@@ -68,6 +68,16 @@ def _samples() -> Iterator[tuple[Any, ...]]:
         yield Operand((5, width), dtype), Operand((rows, width), dtype)
 
 
+def _layer_calls(layer: Layer) -> dict[str, tuple[Any, ...]]:
+    hidden = layer.operand(*layer.batch, layer.tokens, layer.expansion * layer.width)
+    return {"swiglu": (hidden, hidden)}
+
+
+def _npu_peers(npu: Any, gate: Tensor, up: Tensor) -> dict[str, Any]:
+    both = torch.cat([gate, up], -1)  # joined outside the timing
+    return {"npu_swiglu": lambda: npu.npu_swiglu(both, -1)}
+
+
 define(
     Op(
         "swiglu(Tensor gate, Tensor up) -> Tensor",
@@ -80,6 +90,11 @@ define(
         reference=_reference,
         samples=_samples,
         trained=(2,),
+        layer_calls=_layer_calls,
+        npu_peers=_npu_peers,
+        summary="`silu(gate) * up`",
+        operands="Broadcasts and promotes",
+        sharded_along="any axis",
     )
 )
 define(

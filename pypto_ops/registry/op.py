@@ -43,6 +43,17 @@ class Op:
     samples: Callable[[], Iterable[tuple[Any, ...]]] | None = None
     # Each sample is run once for each of these numbers of leading arguments that need gradients.
     trained: tuple[int, ...] = (0,)
+    # `layer_calls(layer)` gives, by name, the calls that a transformer `Layer` of any size would
+    # make. The benchmarks time them all. Most tests take the first, so it should be the fullest.
+    layer_calls: Callable[..., dict[str, tuple[Any, ...]]] | None = None
+    # `npu_peers(torch_npu, *args)` gives, by name, functions of no arguments that do the same
+    # with torch_npu's ops. If there are none, the benchmark's peer is the reference.
+    npu_peers: Callable[..., dict[str, Callable[[], Any]]] | None = None
+
+    # The op's cells in the tables of docs/ops.md, in Markdown.
+    summary: str = ""
+    operands: str = ""
+    sharded_along: str = ""
 
     @functools.cached_property
     def name(self) -> str:
@@ -69,6 +80,11 @@ class Op:
     def with_defaults(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """The dispatcher drops trailing arguments that have their defaults."""
         return (*args, *self.defaults[len(args) :])
+
+    def results(self, returned: Any, args: Sequence[Any]) -> list[torch.Tensor]:
+        """All that a call gave: the tensors that it returned, and the arguments that it wrote."""
+        outputs = [returned] if isinstance(returned, torch.Tensor) else list(returned or ())
+        return outputs + [args[at] for at in self.written]
 
     def eager(self, *args: Any) -> Any:
         """Calls the reference as the op is called."""

@@ -1,4 +1,4 @@
-"""The sample calls in the ops' records, which prebuild, selftest and the tests run.
+"""The sample calls in the ops' records, which prebuild, selftest, benchmarks and tests run.
 
 An op's samples cover the three float dtypes, every option, and fp32 parameters beside 16-bit
 activations.
@@ -7,6 +7,7 @@ activations.
 from __future__ import annotations
 
 import math
+import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_ops.registry.op import OPS
+from pypto_ops.ir.enums import CoreKind
+from pypto_ops.registry.op import OPS, public_ops
 from pypto_ops.runtime.emit import Variant, rehearsal
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -23,6 +25,7 @@ WITH_PARAMETERS = [(x, p) for x in FLOATS for p in dict.fromkeys((x, torch.float
 BOTH = (False, True)
 # Just under each power of two, so that each width of chunk is chosen and has a tail.
 WIDTHS = (*(2**n - 6 for n in range(5, 13)), 9000)
+SELFTEST_CALLS_PER_OP = 8
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Operand:
     dtype: torch.dtype
     transposed: bool = False
     indexes: int = 0  # if set, it holds distinct integers from -1 up to this
+    scale: float = 1  # the standard deviation of floats
 
     def __repr__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -42,11 +46,46 @@ class Operand:
         if self.indexes:
             chosen = torch.randperm(self.indexes + 1, generator=generator)[: math.prod(self.shape)]
             return (chosen - 1).view(self.shape).to(self.dtype)
-        values = torch.randn(self.shape, generator=generator)
+        values = self.scale * torch.randn(self.shape, generator=generator)
         if not self.dtype.is_floating_point:
             values = values > -1 if self.dtype is torch.bool else (32 * values).clamp(-128, 127)
         values = values.to(self.dtype)
         return values.mT.contiguous().mT if self.transposed else values
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The sizes of a transformer layer, and the operands that most of its ops take."""
+
+    dtype: torch.dtype
+    tokens: int
+    width: int
+    head_size: int = 64
+    batch: tuple[int, ...] = ()  # axes in front of the tokens
+    expansion: int = 1  # how many times wider the feed-forward block is
+
+    @property
+    def heads(self) -> int:
+        return max(1, self.width // self.head_size)
+
+    @property
+    def rows(self) -> Operand:
+        return self.operand(*self.batch, self.tokens, self.width)
+
+    @property
+    def vector(self) -> Operand:
+        return self.operand(self.width)
+
+    @property
+    def weight(self) -> Operand:
+        return Operand((self.width, self.width), self.dtype, scale=self.width**-0.5)
+
+    @property
+    def by_head(self) -> Operand:
+        return self.operand(math.prod(self.batch), self.heads, self.tokens, self.head_size)
+
+    def operand(self, *shape: int) -> Operand:
+        return Operand(shape, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -58,20 +97,26 @@ class Sample:
     def __str__(self) -> str:
         return f"{self.op}({', '.join(map(repr, self.args))}), {self.trained} trained"
 
-    def run(self, move: Callable[[Tensor], Tensor] = Tensor.cpu, op: Any = None) -> list[Tensor]:
-        """The results, the written arguments and the gradients, from the same values every time."""
-        generator = torch.Generator().manual_seed(0)
-        args = [move(x.make(generator)) if isinstance(x, Operand) else x for x in self.args]
+    def arguments(self, move: Callable[[Tensor], Tensor] = Tensor.cpu, seed: int = 0) -> list[Any]:
+        generator = torch.Generator().manual_seed(seed)
+        with torch.device("cpu"):  # so that the values are the same on every device
+            args = [x.make(generator) if isinstance(x, Operand) else x for x in self.args]
+        return [move(x) if isinstance(x, Tensor) else x for x in args]
+
+    def run(
+        self, move: Callable[[Tensor], Tensor] = Tensor.cpu, op: Any = None, seed: int = 0
+    ) -> list[Tensor]:
+        """The results, the written arguments and the gradients. The seed decides the values."""
+        args = self.arguments(move, seed)
         tensors = [x for x in args[: self.trained] if isinstance(x, Tensor)]
         leaves = [x.requires_grad_() for x in tensors if x.is_floating_point()]
-        result = (op or getattr(torch.ops.pypto, self.op))(*args)
-        outputs = [result] if isinstance(result, Tensor) else list(result or ())
-        outputs += [args[at] for at in OPS[self.op].written]
+        outputs = OPS[self.op].results((op or getattr(torch.ops.pypto, self.op))(*args), args)
         if not leaves:
             return outputs
         # These are exact in any dtype, so that a run in higher precision sees the same ones.
-        steps = [torch.randint(-16, 17, y.shape, generator=generator) / 8 for y in outputs]
-        grads = [step.to(y) for step, y in zip(steps, outputs, strict=True)]
+        rng = torch.Generator().manual_seed(seed + 1)
+        steps = [torch.randint(-16, 17, y.shape, generator=rng, device="cpu") for y in outputs]
+        grads = [(step / 8).to(y) for step, y in zip(steps, outputs, strict=True)]
         return [*(y.detach() for y in outputs), *torch.autograd.grad(outputs, leaves, grads)]
 
 
@@ -79,6 +124,34 @@ def samples_of(op: str) -> list[Sample]:
     calls, trained = OPS[op].samples, OPS[op].trained
     assert calls
     return list(dict.fromkeys(Sample(op, args, count) for args in calls() for count in trained))
+
+
+def few_samples(op: str, count: int = SELFTEST_CALLS_PER_OP) -> list[Sample]:
+    """At most `count` of the op's samples, and the same ones every time."""
+    samples = samples_of(op)
+    return random.Random(0).sample(samples, min(count, len(samples)))
+
+
+def layer_samples(op: str, layer: Layer) -> dict[str, Sample]:
+    calls, trained = OPS[op].layer_calls, max(OPS[op].trained)
+    assert calls, f"the record of {op} has no layer_calls"
+    return {name: Sample(op, args, trained) for name, args in calls(layer).items()}
+
+
+def layer_sample(op: str, layer: Layer) -> Sample:
+    """The op's first and fullest call in that layer."""
+    return next(iter(layer_samples(op, layer).values()))
+
+
+def vector_ops() -> list[str]:
+    """The public ops that leave the cube idle, so that memory bandwidth is their limit."""
+
+    def uses_cube(op: str) -> bool:
+        with rehearsal("ascend") as variants:
+            getattr(torch.ops.pypto, op)(*layer_sample(op, Layer(FLOATS[0], 16, 64)).arguments())
+        return any(p.core is CoreKind.CUBE for x in variants for p in x.translate().programs)
+
+    return [op for op in public_ops() if not uses_cube(op)]
 
 
 def library_variants(ops: Iterable[str], target: str = "ascend") -> list[Variant]:

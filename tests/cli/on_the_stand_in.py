@@ -11,7 +11,7 @@ from pypto_ops.targets.ascend import device
 pypto_ops.standin.install()
 sys.modules["torch_npu"].__version__ = "a stand-in"
 device.require_ascend_950 = lambda: None  # it refuses the stand-in
-selftest._CALLS_PER_OP = 2
+selftest.SELFTEST_CALLS_PER_OP = 2
 if os.environ.get("FAKE_GOOD_BOARD"):
     target_named("ascend").build = target_named("cpu").build
 

@@ -55,7 +55,7 @@ def test_kernels_that_compute_nothing_fail_and_the_report_says_how(tmp_path):
     [(signal.SIGSEGV, "the process ended with SIGSEGV"), (signal.SIGSTOP, "no answer within")],
 )
 def test_it_carries_on_past_a_crash_or_a_hang(tmp_path, monkeypatch, number, problem):
-    args = ("selftest", "--ops", "add", "swiglu", "--report", tmp_path / "report")
+    args = ("selftest", "--ops", "add", "softmax", "--report", tmp_path / "report")
     on_the_stand_in(*args)  # so that the time limit need not allow for builds
     monkeypatch.setenv("FAKE_SIGNAL", str(number.value))
     result = on_the_stand_in(*args, "--timeout", 30)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import random
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,11 +14,9 @@ from pypto_ops.cli.selftest.isolation import Stopped, isolated
 from pypto_ops.cli.selftest.versions import describe_machine
 from pypto_ops.errors import LaunchError
 from pypto_ops.registry.op import public_ops
-from pypto_ops.registry.samples import Sample, samples_of
+from pypto_ops.registry.samples import SELFTEST_CALLS_PER_OP, Sample, few_samples, samples_of
 from pypto_ops.runtime import huawei_compiler
 from pypto_ops.targets.ascend import device
-
-_CALLS_PER_OP = 8
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--all",
         action="store_true",
-        help=f"cover every kernel variant, and not just {_CALLS_PER_OP} calls of each op",
+        help=f"cover every kernel variant, and not just {SELFTEST_CALLS_PER_OP} calls of each op",
     )
     parser.add_argument(
         "--timeout",
@@ -58,9 +55,7 @@ def run(args: argparse.Namespace) -> int:
         print("==== pypto-ops selftest", *describe_machine(), sep="\n", file=report)
         passed: list[bool] = []
         for op in args.ops:
-            samples = samples_of(op)
-            if not args.all:
-                samples = random.Random(0).sample(samples, _CALLS_PER_OP)
+            samples = samples_of(op) if args.all else few_samples(op, SELFTEST_CALLS_PER_OP)
             print(f"\n==== {op}", file=report)
             passed += _test(samples, args.timeout, report)
         name = device.npu().get_device_name()

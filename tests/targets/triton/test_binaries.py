@@ -1,6 +1,5 @@
 """What the library's kernels become for sm_90a, at the sizes of real models."""
 
-import random
 import re
 
 import pytest
@@ -9,7 +8,7 @@ from catalog import graphs
 from targets.triton.mock_gpu import H100_SHARED_BYTES, disassembled
 
 from pypto_ops.registry.op import public_ops
-from pypto_ops.registry.samples import samples_of
+from pypto_ops.registry.samples import few_samples
 
 ops = torch.ops.pypto
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -133,7 +132,7 @@ def test_the_gradient_of_a_mask_compiles(gpu):
 @pytest.mark.slow
 @pytest.mark.parametrize("op", [op for op in public_ops() if op != "attention"])
 def test_every_other_op_and_its_gradient_compile(gpu, op):
-    for sample in random.Random(0).sample(samples_of(op), 2):
+    for sample in few_samples(op, 2):
         gpu.launches.clear()
         sample.run()
         assert gpu.launches, sample

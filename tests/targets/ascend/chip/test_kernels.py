@@ -1,7 +1,5 @@
 """Our kernels through PTO-ISA's a5 headers. The `chip` fixture compares each launch with sim."""
 
-import random
-
 import catalog
 import pytest
 from catalog import edge_examples, graphs
@@ -10,11 +8,11 @@ from targets.ascend.chip.target import assert_matches_sim, tolerance
 
 import pypto_ops
 from pypto_ops.registry.op import public_ops
-from pypto_ops.registry.samples import Operand, samples_of
+from pypto_ops.registry.samples import Operand, few_samples
 
 pytestmark = pytest.mark.slow
 
-SELFTEST_CALLS = [x for op in public_ops() for x in random.Random(0).sample(samples_of(op), 8)]
+SELFTEST_CALLS = [x for op in public_ops() for x in few_samples(op)]
 
 
 @pytest.mark.parametrize("sample", SELFTEST_CALLS, ids=str)

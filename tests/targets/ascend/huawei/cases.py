@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import random
 import re
 import struct
 import sys
@@ -27,14 +26,14 @@ from pypto_ops.kernels.pointwise.add import add
 from pypto_ops.kernels.tiling.elementwise import ElementwiseTiling
 from pypto_ops.language import DT_FP32
 from pypto_ops.registry.op import public_ops
-from pypto_ops.registry.samples import Operand, Sample, library_variants, samples_of
+from pypto_ops.registry.samples import Operand, Sample, few_samples, library_variants
 
 huaweis_pypto = sys.modules["pypto"]
 standin.install()
 sys.modules["pypto"] = huaweis_pypto
 torch.npu.Stream._as_parameter_ = property(lambda stream: ctypes.c_void_p(stream.npu_stream))
 
-SELFTEST_CALLS = [x for op in public_ops() for x in random.Random(0).sample(samples_of(op), 8)]
+SELFTEST_CALLS = [x for op in public_ops() for x in few_samples(op)]
 
 
 @pytest.fixture(scope="session", autouse=True)
