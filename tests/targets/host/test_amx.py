@@ -124,26 +124,17 @@ def test_sums_that_are_stored_as_bf16(dtype, addend):
 
     @pl.jit()
     def kernel(a: Operand, b: Operand, bias: Row, out: pl.Tensor[[96, 96], pl.DT_BF16]):
-        left, right = (
-            tile(S.Left, 0, [96, 96], kind, 0, compact=1),
-            tile(S.Right, 1, [96, 96], kind, 0, compact=1),
-        )
+        left = tile(S.Left, 0, [96, 96], kind, 0, compact=1)
+        right = tile(S.Right, 1, [96, 96], kind, 0, compact=1)
         sums = tile(S.Acc, 2, [96, 96], pl.DT_FP32, 0, compact=1)
         row = tile(S.Bias, 3, [1, 96], pl.DT_FP32, 0, compact=1)
+        a_l1 = tile(S.Mat, 4, [96, 96], kind, 0, compact=1)
+        b_l1 = tile(S.Mat, 5, [96, 96], kind, 0x10000, compact=1)
+        bias_l1 = tile(S.Mat, 6, [1, 96], pl.DT_FP32, 0x20000, compact=1)
         with pl.section_cube():
-            fetch(left, tile(S.Mat, 4, [96, 96], kind, 0, compact=1), a, False, 0, 0, [96, 96])
-            fetch(
-                right, tile(S.Mat, 5, [96, 96], kind, 0x10000, compact=1), b, False, 0, 0, [96, 96]
-            )
-            fetch(
-                row,
-                tile(S.Mat, 6, [1, 96], pl.DT_FP32, 0x20000, compact=1),
-                bias,
-                False,
-                0,
-                0,
-                [1, 96],
-            )
+            fetch(left, a_l1, a, False, 0, 0, [96, 96])
+            fetch(right, b_l1, b, False, 0, 0, [96, 96])
+            fetch(row, bias_l1, bias, False, 0, 0, [1, 96])
             if addend == "bias":
                 pl.matmul(sums, left, right, row)
             else:

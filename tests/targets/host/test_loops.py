@@ -27,19 +27,13 @@ def make_kernel(dtype):
     @pl.jit()
     def kernel(x: Matrix, y: Matrix, out: Matrix, narrowed: pl.DT_INT64):
         rows, cols = x.shape
-        a, b, result = (
-            loop_tile(0, dtype, x.shape),
-            loop_tile(1, dtype, x.shape),
-            loop_tile(2, dtype, x.shape),
-        )
-        wide, other = (
-            loop_tile(3, pl.DT_FP32, x.shape),
-            loop_tile(4, pl.DT_FP32, [rows, cols - narrowed]),
-        )
-        column, line = (
-            loop_tile(5, dtype, [rows, 1], [16, 1]),
-            loop_tile(6, dtype, [1, cols], [1, 160]),
-        )
+        a = loop_tile(0, dtype, x.shape)
+        b = loop_tile(1, dtype, x.shape)
+        result = loop_tile(2, dtype, x.shape)
+        wide = loop_tile(3, pl.DT_FP32, x.shape)
+        other = loop_tile(4, pl.DT_FP32, [rows, cols - narrowed])
+        column = loop_tile(5, dtype, [rows, 1], [16, 1])
+        line = loop_tile(6, dtype, [1, cols], [1, 160])
         with pl.section_vector():
             pl.load(a, x, [0, 0])
             pl.load(column, y, [0, 0])
@@ -150,10 +144,8 @@ def make_row_reduction(function, dtype):
     @pl.jit()
     def kernel(x: Matrix, out: Matrix):
         rows = x.shape[0]
-        values, scratch = (
-            loop_tile(0, dtype, x.shape, [40, 160]),
-            loop_tile(4, dtype, x.shape, [40, 160]),
-        )
+        values = loop_tile(0, dtype, x.shape, [40, 160])
+        scratch = loop_tile(4, dtype, x.shape, [40, 160])
         kind = pl.TileType([48, 1], dtype, layout=pl.DN)
         column = pl.make_tile_group(type=kind, addrs=0x10000, mutex_ids=[8]).current()
         pl.set_validshape(column, [rows, 1])
@@ -197,11 +189,9 @@ def test_a_run_can_end_in_several_reductions():
 
     @pl.jit()
     def kernel(x: Matrix, out: Matrix):
-        a, b, scratch = (
-            loop_tile(0, x.dtype, x.shape),
-            loop_tile(1, x.dtype, x.shape),
-            loop_tile(2, x.dtype, [1, 8]),
-        )
+        a = loop_tile(0, x.dtype, x.shape)
+        b = loop_tile(1, x.dtype, x.shape)
+        scratch = loop_tile(2, x.dtype, [1, 8])
         kind = pl.TileType([8, 1], pl.DT_FP32, layout=pl.DN)
         columns = pl.make_tile_group(type=kind, addrs=0x8000, mutex_ids=[4, 5])
         with pl.section_vector():

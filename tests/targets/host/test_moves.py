@@ -142,11 +142,9 @@ def test_blocks_that_store_the_same_deep_product():
 def wide_operands(x, w, y, rows):
     """`x` and `y` in L1, `w` there as a transposed weight, and the tiles that multiply them."""
     tall, square = (32, 64), (64, 64)
-    a, b, weight = (
-        tile(S.Mat, 4, tall),
-        tile(S.Mat, 8, square),
-        tile(S.Mat, 12, square, layout=pl.ZN),
-    )
+    a = tile(S.Mat, 4, tall)
+    b = tile(S.Mat, 8, square)
+    weight = tile(S.Mat, 12, square, layout=pl.ZN)
     left, right = tile(S.Left, 0, tall, compact=1), tile(S.Right, 1, square)
     first, second = tile(S.Acc, 16, tall, compact=1), tile(S.Acc, 20, tall, compact=1)
     pl.set_validshape(a, [rows, 64])

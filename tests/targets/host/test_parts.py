@@ -38,11 +38,9 @@ def reduces(x):
 
 def selects(x):
     with pl.section_vector():
-        bits, a, b = (
-            tile(S.Vec, 0, dtype=pl.DT_UINT8),
-            tile(S.Vec, 1),
-            tile(S.Vec, 2, dtype=pl.DT_FP16),
-        )
+        bits = tile(S.Vec, 0, dtype=pl.DT_UINT8)
+        a = tile(S.Vec, 1)
+        b = tile(S.Vec, 2, dtype=pl.DT_FP16)
         pl.gt(bits, a, 0.0)
         pl.select(b, bits, b, b, tile(S.Vec, 3, dtype=pl.DT_UINT8))
 

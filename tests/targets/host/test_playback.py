@@ -154,11 +154,9 @@ def make_product(has_bias):
     @pl.jit()
     def kernel(a: Matrix, b: Matrix, c: Matrix, out: Matrix):
         """out = a @ b + a @ c, and with a bias, the first row of c too."""
-        first, second, third = (
-            tile(S.Mat, 0),
-            tile(S.Mat, 1),
-            tile(S.Mat, 2, (1, 32)),
-        )
+        first = tile(S.Mat, 0)
+        second = tile(S.Mat, 1)
+        third = tile(S.Mat, 2, (1, 32))
         left, right, sums = tile(S.Left, 3), tile(S.Right, 4), tile(S.Acc, 5)
         bias = pl.make_tile(pl.TileType([1, 32], pl.DT_FP32, S.Bias), addr=0)
         with pl.section_cube():

@@ -49,14 +49,10 @@ def make_kernel(dtype, wide, trans_a, trans_b):
         b_l1 = tile(
             S.Mat, 1, [64, 96], dtype, 0x8000, compact=1, layout=pl.ZN if trans_b else pl.NZ
         )
-        left, right = (
-            tile(S.Left, 2, [96, 64], dtype, 0, compact=1),
-            tile(S.Right, 3, [64, 96], dtype, 0, compact=1),
-        )
-        sums, row = (
-            tile(S.Acc, 4, [96, 96], wide, 0, compact=1),
-            tile(S.Bias, 5, [1, 96], wide, 0, compact=1),
-        )
+        left = tile(S.Left, 2, [96, 64], dtype, 0, compact=1)
+        right = tile(S.Right, 3, [64, 96], dtype, 0, compact=1)
+        sums = tile(S.Acc, 4, [96, 96], wide, 0, compact=1)
+        row = tile(S.Bias, 5, [1, 96], wide, 0, compact=1)
         with pl.section_cube():
             fetch(row, tile(S.Mat, 6, [1, 96], wide, 0x10000, compact=1), bias, False, 0, 0, [1, n])
             for k in pl.range(0, depth, 64):

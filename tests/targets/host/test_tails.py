@@ -52,14 +52,10 @@ def test_the_bytes_of_a_mask():
 
     @pl.jit()
     def masked(keep: Bytes, x: Floats, out: Floats):
-        flags, bits = (
-            tile(S.Vec, 0, [1, WIDTH], pl.DT_UINT8, valid=x.shape),
-            tile(S.Vec, 1, [1, WIDTH], pl.DT_UINT8, valid=[1, WIDTH // 8]),
-        )
-        values, scratch = (
-            tile(S.Vec, 2, [1, WIDTH], pl.DT_FP32, valid=x.shape),
-            tile(S.Vec, 3, [1, WIDTH], pl.DT_FP32, valid=x.shape),
-        )
+        flags = tile(S.Vec, 0, [1, WIDTH], pl.DT_UINT8, valid=x.shape)
+        bits = tile(S.Vec, 1, [1, WIDTH], pl.DT_UINT8, valid=[1, WIDTH // 8])
+        values = tile(S.Vec, 2, [1, WIDTH], pl.DT_FP32, valid=x.shape)
+        scratch = tile(S.Vec, 3, [1, WIDTH], pl.DT_FP32, valid=x.shape)
         with pl.section_vector():
             pl.load(flags, keep, [0, 0])
             pl.load(values, x, [0, 0])
