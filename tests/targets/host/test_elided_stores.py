@@ -1,5 +1,7 @@
 """Loops leave out stores that nothing reads. A kernel must not be able to tell."""
 
+import ctypes
+
 import pytest
 import torch
 from support import poisoned, randn
@@ -7,7 +9,7 @@ from targets.host.tiles import S, tile
 
 import pypto_ops
 import pypto_ops.language as pl
-from pypto_ops.targets.host.executable import HostExecutable
+from pypto_ops.targets.host.toolchain import build_engine, host_compiler
 
 Matrix = pl.Tensor[[8, 64], pl.DT_FP32]
 SHAPE = (8, 64)
@@ -98,16 +100,19 @@ def test_a_kernel_whose_output_is_its_input_runs_once():
     assert torch.equal(x, expected)
 
 
-def test_a_block_restarts_only_until_it_has_learned(monkeypatch):
-    executables, launch = [], HostExecutable.launch
-    monkeypatch.setattr(
-        HostExecutable,
-        "launch",
-        lambda self, *args: (executables.append(self), launch(self, *args)),
-    )
-    kernel, counts = make_kernel(read_later), []
-    with pypto_ops.target("cpu"):
-        for _ in range(3):
-            kernel(randn(8, 64), poisoned(8, 64))
-            counts.append(executables[0]._library.pypto_restarts())
-    assert 0 < counts[0] == counts[1] == counts[2]
+def test_a_block_restarts_only_until_it_has_learned():
+    # The engine learns for the whole process, so no other test may build this kernel.
+    def read_and_negate(a, b, out):
+        pl.system.bar_all()
+        pl.neg(a, b)
+        pl.store(out, a, [0, 0])
+
+    restarts = ctypes.CDLL(str(build_engine(host_compiler()))).pypto_restarts
+    kernel, counts = make_kernel(read_and_negate), []
+    for _ in range(3):
+        x, out, before = randn(8, 64), poisoned(8, 64), restarts()
+        with pypto_ops.target("cpu"):
+            kernel(x, out)
+        assert torch.equal(out, -x * x)
+        counts.append(restarts() - before)
+    assert counts == [1, 0, 0]
