@@ -58,7 +58,7 @@ class Builder:
         self.call_syntax: ast.Call  # of the intrinsic that is running
         self.pipeline: Any = None
         self.requests: dict[TileGroup, Request] = {}
-        self.declarations: list[TileGroup] = []
+        self.declared_by_kernel: set[TileGroup] = set()  # and not by the language for itself
         self.struct_types: dict[Any, Any] = {}
         self.stride_overrides: list[StrideOverride] = []
         self._unnamed: set[Var] = set()

@@ -53,10 +53,11 @@ def translate(
             raise errors[core].with_traceback(None)  # the compiler's frames tell the user nothing
 
     kernel = Kernel(name, params, [builders[core].program for core in cores])
-    kernel.declarations = [group for core in cores for group in builders[core].declarations]
     for program in kernel.programs:
         for group in program.groups:
             group.name = group.name or "tile"
+            if group in builders[program.core].declared_by_kernel:
+                kernel.declarations.append(group)
     requests = {g: request for core in cores for g, request in builders[core].requests.items()}
     allocator = Allocator(kernel.programs, requests)
     allocator.assign_addresses(checks_capacity)

@@ -27,7 +27,7 @@ def make_tile(tile_type: TileType, *, addr: Any = None, size: int | None = None)
     group = tile_groups.declare(tile_type, addr, mutex_ids=(), depth=1)
     if size is not None and not (is_int(size) and size > 0):
         raise CompileError(f"size must be a positive constant, such as {reserved_bytes(tile_type)}")
-    builder().declarations.append(group)
+    builder().declared_by_kernel.add(group)
     return Slot(tile_type, group, scalars.scalar(0))
 
 
@@ -58,7 +58,7 @@ def make_tile_group(
     """
     group = tile_groups.declare(type, addrs, mutex_ids, depth)
     group.fwd_ids, group.bwd_ids = _flag_ids(fwd_ids), _flag_ids(bwd_ids)
-    builder().declarations.append(group)
+    builder().declared_by_kernel.add(group)
     return tile_groups.GroupHandle(group)
 
 

@@ -66,7 +66,10 @@ def triple(x: pl.Ptr[pl.DT_UINT8], out: pl.Ptr[pl.DT_UINT8]):
     result = pl.make_tensor(out, [4, Width], dtype=T)
     with pl.section_vector():
         pl.expands(by_hand.next(), 0)
+        total = 0
         for row in pl.range(ceil_div(7, 2)):
+            total = total + 0.5  # its type widens, so the body is translated twice
+            pl.expands(ring(8, pl.DT_FP32).next(), total)
             a, b, c = first.next(), second.next(), third.next()
             pl.load(a, rows, [row, 0])
             pl.add(b, a, a)

@@ -19,9 +19,9 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from pypto_ops.errors import CompileError, Location
+from pypto_ops.frontend.dependencies import is_users
 from pypto_ops.frontend.source import parse
 from pypto_ops.ir import nodes
-from pypto_ops.runtime.portable.user_code import is_users
 
 if TYPE_CHECKING:
     from pypto_ops.runtime.kernel import Kernel

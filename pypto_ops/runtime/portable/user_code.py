@@ -18,6 +18,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from pypto_ops.errors import CompileError
+from pypto_ops.frontend.dependencies import is_users
 from pypto_ops.frontend.source import assigned_names, parse
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.tile_type import TileType
@@ -34,11 +35,6 @@ _IMPORTABLE = re.compile(
 def name_of_copy(module: str) -> str:
     """The prefix keeps it apart from the library's modules."""
     return "user_" + re.sub(r"\W", "_", module.strip("_"))
-
-
-def is_users(module: str) -> bool:
-    package = module.partition(".")[0]
-    return package not in (*sys.stdlib_module_names, "pypto_ops", "pypto_pro")
 
 
 def excerpts(kernels: Iterable[Kernel]) -> dict[str, tuple[str, dict[str, Any]]]:
@@ -139,7 +135,7 @@ def _literal(value: Any) -> str | None:
     """Source text for a constant, or None if the value is not one."""
     if isinstance(value, DataType):
         return f"_pl.DT_{value.name}"
-    if isinstance(value, enum.Enum) and not is_users(type(value).__module__):
+    if isinstance(value, enum.Enum) and type(value).__module__.startswith("pypto_ops."):
         return f"_pl.{type(value).__name__}.{value.name}"
     if type(value) is float and not math.isfinite(value):
         return f'float("{value}")'
