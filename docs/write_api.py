@@ -41,10 +41,11 @@ SECTIONS = {
     "Elementwise ops": "vector fills",
     "Along an axis, and rearranging": "axes reduce",
     "Fused, partial and indexed ops": "composites fused indexed",
-    "Synchronization and settings": "sync meeting settings",
+    "Synchronization and settings": "sync barrier settings",
     "Structs and debugging": "structs debugging debug",
     "SIMT": "launches threads atomics warps numbers c_math",
     "Vector functions": "language.registers arithmetic casts lanes masks vf.memory",
+    "Older spellings": "compat",
     "Enumerations": "dtypes enums",
 }
 

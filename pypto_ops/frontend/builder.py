@@ -26,7 +26,6 @@ from pypto_ops.ir.nodes import (
     Var,
 )
 from pypto_ops.ir.ops.table import OpDef, bind
-from pypto_ops.ir.passes.strides import StrideOverride
 
 _current: ContextVar[Builder] = ContextVar("builder")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -60,7 +59,7 @@ class Builder:
         self.requests: dict[TileGroup, Request] = {}
         self.declared_by_kernel: set[TileGroup] = set()  # and not by the language for itself
         self.struct_types: dict[Any, Any] = {}
-        self.stride_overrides: list[StrideOverride] = []
+        self.final_passes: list[Callable[[Program], None]] = []  # run after the translation
         self._unnamed: set[Var] = set()
 
     @contextlib.contextmanager

@@ -21,7 +21,6 @@ from pypto_ops.ir.ops import memory
 from pypto_ops.ir.tile_type import TileType
 from pypto_ops.ir.vf.table import VfOp
 
-_LANGUAGE = ("pypto_ops.ir.", "pypto_ops.language.")
 Inliner = Callable[[FunctionType, list[Any], dict[str, Any]], Any]
 
 
@@ -124,8 +123,8 @@ class Expressions:
             return vector_functions.call_op(self.frame, function, args, kwargs, target)
         if isinstance(function, FunctionType) and hasattr(function, "is_vector_function"):
             return vector_functions.call_function(self.builder, self.inline, function, args, kwargs)
-        if "tile_dims" in kwargs and function.__module__.startswith(_LANGUAGE):
-            kwargs["order"] = kwargs.pop("tile_dims")  # its name before August 2026
+        if isinstance(function, FunctionType) and hasattr(function, "keyword_aliases"):
+            kwargs = {function.keyword_aliases.get(name, name): x for name, x in kwargs.items()}
         if isinstance(function, FunctionType) and hasattr(function, "definition"):
             return self.call_op(function, args, kwargs)
         if function is TileType or getattr(function, "is_intrinsic", False):

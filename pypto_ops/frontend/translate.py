@@ -38,8 +38,8 @@ def translate(
                 Function(source, builder, caller=None).translate(arguments)
                 if preloads and not builder.pipeline.loops_done:
                     raise CompileError("pipeline= needs a loop that calls a @pl.pipeline.stage")
-                for override in builder.stride_overrides:
-                    override.rewrite(builder.program)
+                for final_pass in builder.final_passes:
+                    final_pass(builder.program)
         except CompileError as error:
             errors[core] = error
         except RecursionError:

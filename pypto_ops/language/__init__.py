@@ -19,14 +19,13 @@ from pypto_ops.ir.enums import (
     RoundMode,
     SaturationFlagMode,
     STPhase,
-    SyncAllMode,
     SyncCoreType,
     TensorLayout,
     TilePad,
 )
 from pypto_ops.ir.ops.cube import matmul, matmul_acc, matmul_mx, matmul_mx_acc
 from pypto_ops.ir.ops.debug import trap
-from pypto_ops.ir.ops.fused import addc, axpy, dequant, partadd, partmax, partmin, partmul, quant
+from pypto_ops.ir.ops.fused import axpy, dequant, partadd, partmax, partmin, partmul, quant
 from pypto_ops.ir.ops.indexed import gatherb, gathermask, histogram, mrgsort, scatter, sort32
 from pypto_ops.ir.ops.memory import getval, insert, set_validshape, setval, store
 from pypto_ops.ir.ops.reduce import (
@@ -98,6 +97,7 @@ from pypto_ops.language.axes import (
     minimum,
     sum,
 )
+from pypto_ops.language.compat import *  # noqa: F403
 from pypto_ops.language.composites import (
     add_relu,
     add_relu_cast,
@@ -130,7 +130,7 @@ from pypto_ops.language.debugging import dump_data, printf, pto_assert
 from pypto_ops.language.decorator import inline, jit
 from pypto_ops.language.fills import expands, fillpad
 from pypto_ops.language.outputs import init_output
-from pypto_ops.language.pointers import addptr, make_ptr, make_tensor, set_stride
+from pypto_ops.language.pointers import addptr, make_ptr, make_tensor
 from pypto_ops.language.registers import *  # noqa: F403
 from pypto_ops.language.settings import (
     get_ctrl_spr,
@@ -143,7 +143,7 @@ from pypto_ops.language.structs import ssbuf_load, ssbuf_store, struct, struct_a
 from pypto_ops.language.tiles import make_tile, make_tile_group, reinterpret
 from pypto_ops.language.transfers import load, load_tile, move, store_tile
 from pypto_ops.runtime.annotations import Direction as _Direction
-from pypto_ops.runtime.annotations import MemRef, Ptr, Scalar, Tensor, Tile
+from pypto_ops.runtime.annotations import MemRef, Ptr, Scalar, Tensor
 from pypto_ops.runtime.annotations import ShapePolicy as _ShapePolicy
 
 DYNAMIC = _ShapePolicy.DYNAMIC
@@ -180,11 +180,6 @@ DT_HF8 = DataType.HF8
 DT_UINT4 = DataType.UINT4
 DT_FP4 = DataType.FP4
 DT_HF4 = DataType.HF4
-
-# Huawei's compiler also answers to the names of its scalar forms.
-adds, subs, muls, divs, maxs, mins = add, sub, mul, div, maximum, minimum
-ands, ors, xors, shls, shrs = and_, or_, xor, shl, shr
-mutex = system
 
 
 class _UnknownName(_CompileError, AttributeError):

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from pypto_ops.errors import CompileError, CompileTypeError, warn_at
+from pypto_ops.errors import CompileError, CompileTypeError
 from pypto_ops.frontend import operators, values
 from pypto_ops.frontend.builder import builder, intrinsic
 from pypto_ops.ir import scalars
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import CoreKind
-from pypto_ops.ir.nodes import Const, CoreQuery, Expr
-
-_FARTHEST = (1 << 63) - (1 << 39)  # the largest fp32 number that an INT64 can hold
+from pypto_ops.ir.nodes import Const, CoreQuery
+from pypto_ops.language.compat import loop_end
 
 
 @intrinsic
@@ -42,29 +40,8 @@ def range(*bounds: Any) -> Any:
     step = scalars.index(step, "a loop's step")
     if isinstance(step, Const) and step.value == 0:
         raise CompileError("a loop's step cannot be zero")
-    parts = (scalars.index(start, "a loop's start"), _loop_end(stop, step), step)
+    parts = (scalars.index(start, "a loop's start"), loop_end(stop, step), step)
     return values.Range(*map(builder().snapshot, parts))
-
-
-def _loop_end(stop: Any, step: Expr) -> Expr:
-    """`/` gives a float, and a loop then runs while its counter is short of that."""
-    descends = isinstance(step, Const) and step.value < 0
-    if isinstance(stop, float) and math.isfinite(stop):
-        whole = math.floor(stop) if descends else math.ceil(stop)
-        if whole != stop:
-            warn_at(builder().location, f"the loop bound {stop} is not whole, and acts as {whole}")
-        stop = sorted((-_FARTHEST, whole, _FARTHEST))[1]
-    bound = scalars.scalar(stop, "a loop's bound")
-    if bound.type is not DataType.FP32:
-        return scalars.index(bound, "a loop's bound")
-    # A float past the integers' range has no defined conversion. In this order, NaN ends the loop.
-    clamps = [("max", -_FARTHEST), ("min", _FARTHEST)]
-    for symbol, limit in reversed(clamps) if descends else clamps:
-        bound = scalars.binary(symbol, limit, bound)
-    bound = builder().snapshot(bound)
-    truncated = scalars.convert(bound, DataType.INT64)
-    falls_short = scalars.binary(">" if descends else "<", truncated, bound)
-    return scalars.binary("-" if descends else "+", truncated, falls_short)
 
 
 @intrinsic

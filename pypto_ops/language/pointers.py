@@ -7,12 +7,10 @@ from typing import Any
 
 from pypto_ops.errors import CompileError, CompileTypeError
 from pypto_ops.frontend import operators
-from pypto_ops.frontend.builder import builder, intrinsic, is_fixed
+from pypto_ops.frontend.builder import intrinsic
 from pypto_ops.ir import scalars
 from pypto_ops.ir.dtypes import DataType, require_supported
-from pypto_ops.ir.enums import TensorLayout
-from pypto_ops.ir.nodes import Const, Convert, Expr, PointerType, Tensor, Var
-from pypto_ops.ir.passes.strides import StrideOverride
+from pypto_ops.ir.nodes import Const, Convert, Expr, PointerType, Tensor
 
 
 @intrinsic
@@ -26,8 +24,8 @@ def make_tensor(
 
     Without `stride` it is contiguous, and without `dtype` it has the pointer's.
     """
-    sizes = _extents(shape, "shape")
-    strides = scalars.contiguous_strides(sizes) if stride is None else _extents(stride, "stride")
+    sizes = extents(shape, "shape")
+    strides = scalars.contiguous_strides(sizes) if stride is None else extents(stride, "stride")
     if len(strides) != len(sizes):
         raise CompileError(f"shape has {len(sizes)} axes, but stride has {len(strides)}")
     return Tensor(make_ptr(ptr, dtype), sizes, strides)
@@ -53,32 +51,7 @@ def addptr(ptr: Any, offset: Any) -> Any:
     return operators.advance(make_ptr(ptr), offset)
 
 
-@intrinsic
-def set_stride(tensor: Any, stride: Sequence[Any]) -> None:
-    """Sets the distances in a tensor parameter between a tile's rows, and between its columns.
-
-    They count elements, and hold for later loads and stores. Offsets keep their meaning.
-    """
-    if not isinstance(tensor, Tensor) or not all(map(is_fixed, (tensor.pointer, *tensor.sizes))):
-        raise CompileTypeError(
-            f"set_stride takes a tensor parameter, got {tensor!r}", "give make_tensor the strides"
-        )
-    strides = _extents(stride, "stride")
-    if len(strides) != 2 or tensor.layout is not TensorLayout.ND:
-        raise CompileError("set_stride takes an ND tensor, and a stride for rows and for columns")
-    overrides = builder().stride_overrides
-    if not any(override.applies_to(tensor) for override in overrides):
-        rows, cols = Var(scalars.INT64, "row_stride"), Var(scalars.INT64, "col_stride")
-        overrides.append(StrideOverride(tensor, Var(scalars.BOOL, "has_strides"), (rows, cols)))
-    override = next(override for override in overrides if override.applies_to(tensor))
-    builder().assign(override.is_set, scalars.scalar(True))
-    for variable, value in zip(override.strides, strides, strict=True):
-        if tensor.dtype.get_bit() == 4:  # the IR counts pairs of these
-            value = scalars.binary("max", scalars.binary("//", value, 2), 1)
-        builder().assign(variable, value)
-
-
-def _extents(values: Any, name: str) -> tuple[Expr, ...]:
+def extents(values: Any, name: str) -> tuple[Expr, ...]:
     if not isinstance(values, list | tuple) or not values:
         raise CompileTypeError(f"{name} must be a list of integers, got {values!r}")
     extents = tuple(scalars.index(value, f"{name}[{i}]") for i, value in enumerate(values))

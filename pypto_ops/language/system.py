@@ -16,4 +16,4 @@ from pypto_ops.ir.ops.sync import (
     sync_src,
     wait_cross_core,
 )
-from pypto_ops.language.meeting import sync_all
+from pypto_ops.language.barrier import sync_all

@@ -31,13 +31,6 @@ class Direction(enum.Enum):
     Output = "Output"
 
 
-class Tile:
-    """`Tile` or `Tile[shape, dtype]`: annotates a helper's parameter. It is not checked."""
-
-    def __class_getitem__(cls, items: Any) -> type[Tile]:
-        return cls
-
-
 class Scalar:
     """`Scalar[dtype]` means `dtype`."""
 

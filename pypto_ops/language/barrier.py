@@ -1,4 +1,4 @@
-"""`pl.system.sync_all`, with the parameters of its software form."""
+"""`pl.system.sync_all`: a barrier across the cores of all blocks."""
 
 from __future__ import annotations
 

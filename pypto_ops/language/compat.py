@@ -1,0 +1,134 @@
+"""Huawei's older and alternative spellings, which kernels written for its releases use.
+
+A few more are parameters, and so stand with their functions: `make_tile(size=)`, `jit(timeout=)`,
+`PipelineConfig(sync_only=)`, `sync_all(workspaces, mode=)`, and the mutex ops' `max_mutex_id` and
+`mutex_ids`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pypto_ops.errors import CompileError, CompileTypeError, warn_at
+from pypto_ops.frontend.builder import builder, intrinsic, is_fixed
+from pypto_ops.ir import scalars
+from pypto_ops.ir.dtypes import DataType
+from pypto_ops.ir.enums import SyncAllMode, TensorLayout
+from pypto_ops.ir.nodes import Advance, Assign, Const, Expr, Op, Program, Select, Tensor, Var, walk
+from pypto_ops.ir.ops import vector
+from pypto_ops.ir.ops.fused import addc
+from pypto_ops.ir.ops.memory import store, tile_axes
+from pypto_ops.language import axes, composites, system, transfers
+from pypto_ops.language.pointers import extents
+
+__all__ = [
+    "SyncAllMode", "Tile", "addc", "adds", "ands", "divs", "maxs", "mins", "muls", "mutex", "ors",
+    "set_stride", "shls", "shrs", "subs", "xors",
+]  # fmt: skip
+
+_FARTHEST = (1 << 63) - (1 << 39)  # the largest fp32 number that an INT64 can hold
+
+# Huawei's compiler also takes these names for the forms that have a scalar operand.
+adds, subs, muls, divs = vector.add, vector.sub, vector.mul, vector.div
+maxs, mins = axes.maximum, axes.minimum
+ands, ors, xors, shls, shrs = vector.and_, vector.or_, composites.xor, vector.shl, vector.shr
+mutex = system
+
+for _transfer in (transfers.load, transfers.load_tile, store, transfers.store_tile):
+    _transfer.__dict__["keyword_aliases"] = {"tile_dims": "order"}
+
+
+class Tile:
+    """`Tile` or `Tile[shape, dtype]`: annotates a helper's parameter. It is not checked."""
+
+    def __class_getitem__(cls, items: Any) -> type[Tile]:
+        return cls
+
+
+def loop_end(stop: Any, step: Expr) -> Expr:
+    """A loop's bound as an integer. A float bound, such as `n / 2`, is rounded outwards."""
+    descends = isinstance(step, Const) and step.value < 0
+    if isinstance(stop, float) and math.isfinite(stop):
+        whole = math.floor(stop) if descends else math.ceil(stop)
+        if whole != stop:
+            warn_at(builder().location, f"the loop bound {stop} is not whole, and acts as {whole}")
+        stop = sorted((-_FARTHEST, whole, _FARTHEST))[1]
+    bound = scalars.scalar(stop, "a loop's bound")
+    if bound.type is not DataType.FP32:
+        return scalars.index(bound, "a loop's bound")
+    # A float past the integers' range has no defined conversion. In this order, NaN ends the loop.
+    clamps = [("max", -_FARTHEST), ("min", _FARTHEST)]
+    for symbol, limit in reversed(clamps) if descends else clamps:
+        bound = scalars.binary(symbol, limit, bound)
+    bound = builder().snapshot(bound)
+    truncated = scalars.convert(bound, DataType.INT64)
+    falls_short = scalars.binary(">" if descends else "<", truncated, bound)
+    return scalars.binary("-" if descends else "+", truncated, falls_short)
+
+
+@intrinsic
+def set_stride(tensor: Any, stride: Sequence[Any]) -> None:
+    """Sets the distances in a tensor parameter between a tile's rows, and between its columns.
+
+    They count elements, and hold for later loads and stores. Offsets keep their meaning.
+    """
+    if not isinstance(tensor, Tensor) or not all(map(is_fixed, (tensor.pointer, *tensor.sizes))):
+        raise CompileTypeError(
+            f"set_stride takes a tensor parameter, got {tensor!r}", "give make_tensor the strides"
+        )
+    strides = extents(stride, "stride")
+    if len(strides) != 2 or tensor.layout is not TensorLayout.ND:
+        raise CompileError("set_stride takes an ND tensor, and a stride for rows and for columns")
+    passes = builder().final_passes
+    overrides = (x for x in passes if isinstance(x, _StrideOverride) and x.applies_to(tensor))
+    if (override := next(overrides, None)) is None:
+        rows, cols = Var(scalars.INT64, "row_stride"), Var(scalars.INT64, "col_stride")
+        override = _StrideOverride(tensor, Var(scalars.BOOL, "has_strides"), (rows, cols))
+        passes.append(override)
+    builder().assign(override.is_set, scalars.scalar(True))
+    for variable, value in zip(override.strides, strides, strict=True):
+        if tensor.dtype.get_bit() == 4:  # the IR counts pairs of these
+            value = scalars.binary("max", scalars.binary("//", value, 2), 1)
+        builder().assign(variable, value)
+
+
+@dataclass
+class _StrideOverride:
+    """A pass that makes a tensor's loads and stores use the strides that `set_stride` gave."""
+
+    tensor: Tensor
+    is_set: Var
+    strides: tuple[Var, Var]
+
+    def applies_to(self, value: object) -> bool:
+        own = (self.tensor.pointer, *self.tensor.sizes)
+        return isinstance(value, Tensor) and (value.pointer, *value.sizes) == own
+
+    def __call__(self, program: Program) -> None:
+        """Rewrites every transfer, since in a loop one may stand before the `set_stride`."""
+        for call in walk(program.body):
+            if isinstance(call, Op) and call.definition.name in ("load", "store"):
+                is_load = call.definition.name == "load"
+                names = ("src_tensor", "dst_tile") if is_load else ("dst_tensor", "src_tile")
+                if self.applies_to(call.args[names[0]]):
+                    self._rewrite_transfer(call, *names)
+        program.body.insert(0, Assign(program.body[0].location, self.is_set, scalars.scalar(False)))
+
+    def _rewrite_transfer(self, call: Op, tensor_name: str, tile_name: str) -> None:
+        tensor, zero = call.args[tensor_name], scalars.scalar(0)
+        start = zero
+        for offset, stride in zip(call.args["offsets"], tensor.strides, strict=True):
+            start = scalars.binary("+", start, scalars.binary("*", offset, stride))
+        tile_order = tile_axes(tensor, call.args["order"])
+        sizes = tuple(map(scalars.scalar, call.args[tile_name].type.shape))
+        strides = tuple(
+            Select(scalars.INT64, self.is_set, override, tensor.strides[axis])
+            for override, axis in zip(self.strides, tile_order, strict=True)
+        )
+        step = 1 if tile_order[0] < tile_order[1] else -1
+        pointer = Advance(tensor.pointer.type, tensor.pointer, start)
+        call.args[tensor_name] = Tensor(pointer, sizes[::step], strides[::step])
+        call.args.update(offsets=(zero, zero), order=(0, 1)[::step])
