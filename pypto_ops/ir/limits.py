@@ -53,6 +53,8 @@ def _dtypes(op: n.Op) -> Broken:
         yield f"no instruction multiplies {dtypes[0]}", "cast to a wider dtype first"
     elif name.endswith("div") and dtypes[0] in (*_BYTES, DataType.BF16):
         yield f"no instruction divides {dtypes[0]}", "cast to a wider dtype first"
+    elif name == "select" and dtypes[0] is DataType.BF16 and not is_tile(op.args["rhs"]):
+        yield "select takes no DT_BF16 scalar", "put it in a tile with pl.expands"
 
 
 def _sizes(op: n.Op) -> Broken:

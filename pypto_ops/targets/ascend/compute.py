@@ -124,8 +124,6 @@ def select(p: OperandPrinter, op: Op) -> Iterator[str]:
     out, mask, lhs, rhs, scratch = op.args.values()
     if is_tile(rhs) and len({tile.type.shape[1] for tile in (out, lhs, rhs)}) > 1:
         raise refusal(op, "the tiles of a select must be declared with equally many columns")
-    if not is_tile(rhs) and out.type.dtype is _D.BF16:
-        raise refusal(op, "select takes no DT_BF16 scalar", "put it in a tile with pl.expands")
     suffix, second = _second(p, rhs, out, out.type.dtype)
     last = (p.tile(scratch), second) if suffix else (second, p.tile(scratch))
     yield call(f"TSEL{suffix}", p.vec(out, out), _mask(p, mask, out), p.vec(lhs, out), *last) + ";"

@@ -84,6 +84,12 @@ def floor_in_fp8(x):
         pl.cast(narrow, wide, mode=pl.RoundMode.CAST_FLOOR)
 
 
+def select_of_a_bf16_scalar(x):
+    with pl.section_vector():
+        tile, mask = one([16, 16], BF16, 0, 0), one([16, 32], pl.DT_UINT8, 0x400, 1)
+        pl.select(tile, mask, tile, 0, one([16, 16], BF16, 0x800, 2))
+
+
 def scalar_signal(x):
     with pl.section_vector():
         mode = pl.CrossCoreSyncMode.INTER_BLOCK
@@ -115,6 +121,7 @@ BROKEN = {
     deep_product: "the K of a product is at most 4095",
     product_of_bytes: "no instruction multiplies DT_INT8",
     floor_in_fp8: "rounds only to the nearest value",
+    select_of_a_bf16_scalar: "select takes no DT_BF16 scalar",
     negative_shift: "a shift by a negative count",
     scalar_signal: "pipe S cannot signal in mode INTER_BLOCK",
 }
@@ -138,16 +145,6 @@ def test_a_merge_cannot_work_in_place():
 
     with pytest.raises(pypto_ops.SanitizerError, match="overlaps the source"):
         kernel_with(body)(torch.zeros(4096, 8))
-
-
-def test_select_takes_no_bf16_scalar():
-    def body(x):
-        with pl.section_vector():
-            tile, mask = one([16, 16], BF16, 0, 0), one([16, 32], pl.DT_UINT8, 0x400, 1)
-            pl.select(tile, mask, tile, 0, one([16, 16], BF16, 0x800, 2))
-
-    with pytest.raises(pypto_ops.CompileError, match="no DT_BF16 scalar"):
-        pypto_ops.emit(kernel_with(body), torch.zeros(4096, 8), target="ascend")
 
 
 @pl.vector_function
