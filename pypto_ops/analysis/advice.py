@@ -30,7 +30,7 @@ _UNDEFINED = {
 
 
 def find_advice(order: Order, tensor_bytes: list[int]) -> Iterator[tuple[Location, str]]:
-    """`tensor_bytes` has the size of each pointer argument."""
+    """Finds the warnings for one launch. `tensor_bytes` has the size of each pointer argument."""
     trace = order.trace
     for event in order.pairing.spare_signals:
         yield (
@@ -86,7 +86,7 @@ def _idle_slots(trace: Trace) -> Iterator[tuple[Location, str]]:
 
 
 def _repeated_work(trace: Trace, tensor_bytes: list[int]) -> Iterator[tuple[Location, str]]:
-    """Cores that store the same values are harmless, unless other work is left undone."""
+    """Finds cores that store the same values. That is harmless unless other work is left undone."""
     repeats = {}
     for earlier, later, _, keeps_value in trace.conflicts:
         first, second = trace.accesses[earlier], trace.accesses[later]

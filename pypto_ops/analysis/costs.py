@@ -57,7 +57,7 @@ class Costs:
         self._cycles_per_byte = self._global_memory_rates()
 
     def _global_memory_rates(self) -> dict[int, float]:
-        """By argument. A byte comes from HBM once, and then from L2 as far as the data fits."""
+        """Each argument's bandwidth. A byte comes from HBM once, and then from L2 if it fits."""
         by_argument: dict[int, list[Access]] = defaultdict(list)
         for access in self._trace.accesses:
             if access.argument >= 0:
@@ -93,7 +93,7 @@ class Costs:
 
 def _vector_cycles(call: Op, operands: list[Access]) -> float:
     if call.definition.name in ("gather", "gatherb"):
-        operands = operands[-1:]  # of the source, only what is picked is read
+        operands = operands[-1:]  # of the source, only the selected elements are read
     registers = max(x.lines * -(-x.length * x.element_bytes // REGISTER_BYTES) for x in operands)
     if call.definition.family == "indexed":
         return registers * INDEXED_FACTOR

@@ -13,7 +13,7 @@ _VERBS = ("reads", "writes", "atomically updates")
 
 @dataclass(frozen=True)
 class Finding:
-    """One mistake. `sites` is the same for its repeats in other iterations and on other cores."""
+    """One mistake. Its repeats in other iterations and on other cores have the same `sites`."""
 
     kind: str
     sites: tuple[int, ...]
@@ -26,7 +26,7 @@ class Finding:
 def finding(
     trace: Trace, kind: str, headline: str, parts: Sequence[int | Access], fix: str
 ) -> Finding:
-    """`parts` are the events and accesses involved, the one to look at first in front."""
+    """Makes a finding. `parts` are the events and accesses involved, the most relevant first."""
     events = [part.event if isinstance(part, Access) else part for part in parts]
     name, location = trace.legend.kernel.name, trace.ops[events[0]].location
     lines = [f"{location}: {kind} in {name}: {headline}"]

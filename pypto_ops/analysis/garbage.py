@@ -16,7 +16,7 @@ from pypto_ops.ir.trace import READ, WRITE, Access, Garbage, Trace
 
 _PERIOD = 4099  # a prime, so that tiles at round addresses get different noise
 
-# NaN in every float format shows in the output of arithmetic.
+# These bytes are NaN in every float format, so they show in the result of any arithmetic.
 FIRST = Garbage(b"\xff" * _PERIOD, fills_stale=False, is_rerun=False)
 ZEROS = Garbage(bytes(_PERIOD), fills_stale=False, is_rerun=True)
 # A comparison, a maximum or a clamped index can give one answer for NaN and for any one number. So
@@ -35,14 +35,14 @@ def is_garbage(access: Access) -> bool:
 
 
 def reruns_for(trace: Trace) -> list[Garbage]:
-    """The other garbage that could change what this launch does."""
+    """The other fill patterns that could change this launch's result."""
     reads = list(filter(is_garbage, trace.accesses))
     reads_unwritten = any(read.unwritten for read in reads)
     return [other for other in _RERUNS if reads_unwritten or (reads and other.fills_stale)]
 
 
 def explain_fault(trace: Trace) -> Finding:
-    """For a launch that stopped early, and that runs to its end on other garbage."""
+    """Explains a launch that stopped early, but that finishes with another fill pattern."""
     assert trace.fault is not None
     read = next(filter(is_garbage, reversed(trace.accesses)))
     name = tile_name(trace, read)
@@ -53,7 +53,7 @@ def explain_fault(trace: Trace) -> Finding:
 
 
 def explain_garbage(trace: Trace, rerun: Trace) -> Finding:
-    """For two runs whose outputs differ."""
+    """Explains why two runs with different fill patterns gave different outputs."""
     stores, other_stores = ([x for x in t.accesses if x.digest] for t in (trace, rerun))
     store = next((a for a, b in zip(stores, other_stores, strict=False) if a != b), None)
     read = store and _trace_back(trace, store)

@@ -1,6 +1,7 @@
-"""On-chip bytes that hold something other than what their reader takes them for.
+"""Finds reads of on-chip bytes that were written with another layout, or through another tile.
 
-Tiles overlap on purpose all the time, so each rule here picks out a pattern that has no good use.
+Kernels often overlap tiles on purpose, so each rule here matches only a pattern that has no good
+use.
 """
 
 from __future__ import annotations
@@ -17,8 +18,8 @@ from pypto_ops.ir.trace import READ, WRITE, Access, Trace
 def find_layout_mistakes(trace: Trace) -> Iterator[Finding]:
     accesses = trace.accesses
     was_read: set[int] = set()
-    # For a write through one tile, the writes through other tiles that it spoiled, by their tile.
-    spoiled: dict[int, dict[int, Access]] = {}
+    # Maps each write to the writes that it clobbered, which are keyed by their tile.
+    clobbered: dict[int, dict[int, Access]] = {}
     latest_write: dict[tuple[int, int], Access] = {}
     position = 0
     for earlier, later, address, _ in trace.conflicts:
@@ -34,12 +35,12 @@ def find_layout_mistakes(trace: Trace) -> Iterator[Finding]:
             was_read.add(earlier)
             if address == second.begin and (mistake := _mismatch(trace, first, second)):
                 yield mistake
-            own = spoiled.get(earlier, {}).get(second.tile)
+            own = clobbered.get(earlier, {}).get(second.tile)
             if own is not None and latest_write[own.owner, own.tile] is own:
                 yield _overlap(trace, own, first, second)
         elif first.tile != second.tile:
-            if _spoils(trace, second, first, earlier in was_read):
-                spoiled.setdefault(later, {})[first.tile] = first
+            if _clobbers(trace, second, first, earlier in was_read):
+                clobbered.setdefault(later, {})[first.tile] = first
         elif earlier not in was_read and _discards_sums(trace, second, first):
             yield finding(
                 trace,
@@ -91,10 +92,10 @@ def _wrong_pitch(trace: Trace, write: Access, read: Access) -> Finding:
     return finding(trace, "layout", headline, [read, write], fix)
 
 
-def _spoils(trace: Trace, write: Access, victim: Access, victim_was_read: bool) -> bool:
+def _clobbers(trace: Trace, write: Access, victim: Access, victim_was_read: bool) -> bool:
     """Whether a write through another tile would be a mistake, if `victim`'s tile is read next."""
     if not any(x.use == READ for x in trace.operands[victim.event]):
-        return False  # a fill is there to be overwritten
+        return False  # a fill is meant to be overwritten
     if any(
         x.use == READ and x.tile in (write.tile, victim.tile) for x in trace.operands[write.event]
     ):
@@ -104,14 +105,15 @@ def _spoils(trace: Trace, write: Access, victim: Access, victim_was_read: bool) 
     (begin, end), (victim_begin, victim_end) = _extent(trace, write), _extent(trace, victim)
     cores = {trace.events[access.event].core for access in (write, victim)}
     if len(cores) == 2 and (begin, end) == (victim_begin, victim_end):
-        return False  # two cores' names for one tile
+        return False  # the cube and a vector core each declare the same tile
     if begin <= victim_begin and victim_end <= end:
         return not victim_was_read
-    return begin < victim_begin or victim_end < end  # a tile inside another patches it
+    # A write to a tile that lies wholly inside another is a deliberate partial update.
+    return begin < victim_begin or victim_end < end
 
 
 def _are_one_tile(trace: Trace, first: Access, second: Access) -> bool:
-    """Tiles that meet by accident have mutex ids of their own."""
+    """Whether both name one tile. Tiles that overlap by accident have different mutex ids."""
     (a, i), (b, j) = (trace.legend.slots[access.tile] for access in (first, second))
     if a.type != b.type or a.addresses[i] != b.addresses[j]:
         return False

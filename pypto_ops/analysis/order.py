@@ -29,11 +29,11 @@ class Order:
             event.core * len(_PIPE_NUMBERS) + _PIPE_NUMBERS[call.pipe]
             for event, call in zip(trace.events, trace.ops, strict=True)
         ]
-        # Per event: the one in front of it on its pipe, or -1, and those that it waits to finish.
+        # For each event: the previous event on its pipe, or -1, and the events that it waits for.
         self.previous: list[int] = []
         self.awaited: list[list[int]] = []
         self._link()
-        # The events that can run at all, each after all that it depends on.
+        # The events that are not deadlocked, in topological order.
         self.sequence = self._sort()
 
     def _link(self) -> None:
@@ -54,27 +54,27 @@ class Order:
             self.awaited[index] = [x for events in (drained[index], *arrivals) for x in events]
 
     def _sort(self) -> list[int]:
-        """Follows the recorded order, and sets an event aside until what it needs has run."""
+        """Sorts the events topologically, keeping to the recorded order where it can."""
         sequence: list[int] = []
         has_run = [False] * len(self.previous) + [True]  # index -1 stands for no event
-        set_aside: dict[int, list[int]] = defaultdict(list)
+        blocked_on: dict[int, list[int]] = defaultdict(list)
         pending = deque(range(len(self.previous)))
         while pending:
             index = pending.popleft()
             for needed in (self.previous[index], *self.awaited[index]):
                 if not has_run[needed]:
-                    set_aside[needed].append(index)
+                    blocked_on[needed].append(index)
                     break
             else:
                 if index not in self.pairing.unanswered:
                     has_run[index] = True
                     sequence.append(index)
-                    pending.extendleft(set_aside.pop(index, ()))
+                    pending.extendleft(blocked_on.pop(index, ()))
         return sequence
 
     @functools.cached_property
     def _clocks(self) -> list[Clock]:
-        """Per event, what has finished when it starts. Events share a clock until it changes."""
+        """Each event's vector clock at its start. Events share a clock object until it changes."""
         agents, ops = self.agents, self.trace.ops
         clocks: list[Clock] = [{}] * (len(agents) + 1)
         for index in self.sequence:

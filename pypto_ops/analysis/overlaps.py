@@ -46,7 +46,10 @@ def _overlaps_partly(trace: Trace, write: Access, read: Access) -> bool:
 
 
 def _reorders(trace: Trace, write: Access) -> bool:
-    """Such a write cannot be in place. `mrgsort2` merges into its scratch, and then copies that."""
+    """Whether the op moves elements, and so cannot work in place.
+
+    `mrgsort2` merges into its scratch tile, and then copies that to its destination.
+    """
     is_first = write is next(x for x in trace.operands[write.event] if x.use == WRITE)
     return is_first and trace.ops[write.event].definition.name in _REORDERING
 
@@ -58,7 +61,7 @@ def _origin(trace: Trace, access: Access) -> tuple[int, int]:
 
 
 def _runs(access: Access) -> list[tuple[int, int]]:
-    """The ranges of its lines, or of its fractal columns. Slices of one tile can interleave."""
+    """The byte ranges of an access's rows, or fractal columns. Slices of a tile can interleave."""
     if access.panels:
         count, pitch = access.panels, access.panel_bytes
         length = access.end - access.begin - (count - 1) * pitch

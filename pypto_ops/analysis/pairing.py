@@ -1,4 +1,4 @@
-"""Pairs each wait in a trace with the signals that let it go: mutexes, flags and unit flags."""
+"""Pairs each wait in a trace with the signals that release it: mutexes, flags and unit flags."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Accesses to the same bytes that nothing puts in order."""
+"""Data races: accesses to the same bytes that no synchronization orders."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _CACHE_LINE = 64
 def find_races(order: Order) -> Iterator[Finding]:
     trace = order.trace
     accesses, events = trace.accesses, trace.events
-    # For a store that changed nothing, the stores that had already put those values there.
+    # Maps a store that changed nothing to the earlier stores that wrote the same values.
     twins: dict[int, list[int]] = defaultdict(list)
     reported = set()
     for earlier, later, address, keeps_value in trace.conflicts:
@@ -142,7 +142,7 @@ def _phased(call: Op) -> bool:
 
 
 def _shared_cache_lines(order: Order) -> Iterator[Finding]:
-    """Scalar stores go through a cache that writes whole lines back. Tile stores do not."""
+    """Finds false sharing. Scalar stores use a cache that writes whole lines back; tiles do not."""
     trace = order.trace
     last_store: dict[tuple[int, int], Access] = {}
     for access in trace.accesses:

@@ -37,7 +37,7 @@ def find_register_mistakes(trace: Trace) -> Iterator[Finding]:
     for hazard in trace.hazards:
         if hazard.kind == UNORDERED_LOAD:
             yield _unordered_load(trace, hazard)
-        elif hazard.kind in (STRAY_LOAD, STRAY_STORE) and not _reads_a_delivery(trace, hazard):
+        elif hazard.kind in (STRAY_LOAD, STRAY_STORE) and not _reads_the_cubes_tile(trace, hazard):
             verb = "load" if hazard.kind == STRAY_LOAD else "store"
             yield _outside(trace, hazard, f"a register {verb} at byte {hazard.address:#x} leaves")
     sites = trace.legend.sites
@@ -48,7 +48,7 @@ def find_register_mistakes(trace: Trace) -> Iterator[Finding]:
 
 
 def explain_overrun(trace: Trace, event: int, tile: int) -> Finding | None:
-    """For a call whose garbage reached an output, if it took some from past the end of a tile."""
+    """Explains garbage in an output, if a vector function read it from past a tile's end."""
     site = trace.events[event].site
     for hazard in trace.hazards:
         if (hazard.kind, hazard.tile, trace.events[hazard.event].site) == (OVERRUN, tile, site):
@@ -101,8 +101,8 @@ def _outside(trace: Trace, hazard: Hazard, what: str) -> Finding:
     )
 
 
-def _reads_a_delivery(trace: Trace, hazard: Hazard) -> bool:
-    """A vector core has no name for a tile that only the cube declares, so it may reach over."""
+def _reads_the_cubes_tile(trace: Trace, hazard: Hazard) -> bool:
+    """Whether a load hits a UB tile that only the cube declares, and a vector core cannot name."""
     return hazard.kind == STRAY_LOAD and any(
         0 <= hazard.address - address < reserved_bytes(group.type)
         for program in trace.legend.kernel.programs
@@ -119,7 +119,11 @@ def _widens(op: n.Instruction) -> bool:
 
 
 def _idle_masks(trace: Trace, call: n.VectorCall) -> Iterator[Finding]:
-    """Widening reads its mask at the source's width, where a wider mask has no odd lanes."""
+    """Finds widening casts whose mask selects nothing.
+
+    Such a cast reads its mask at the source's width. A mask that was made for a wider dtype has no
+    odd lanes at that width.
+    """
     writers: dict[n.Expr, list[n.Stmt]] = defaultdict(list)
     for statement in n.walk(call.body):
         outputs = statement.outputs if isinstance(statement, n.Instruction) else ()

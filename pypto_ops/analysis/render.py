@@ -44,7 +44,7 @@ def _title(timeline: Timeline) -> str:
 
 
 def table(timelines: Sequence[Timeline]) -> str:
-    """Launches that come out alike are listed once."""
+    """The profile as text. Launches with the same figures are listed once."""
     counts: dict[str, int] = defaultdict(int)
     for timeline in timelines:
         counts["\n".join(_table_lines(timeline))] += 1

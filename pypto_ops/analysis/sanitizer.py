@@ -1,4 +1,4 @@
-"""Judges one simulated launch."""
+"""Runs every check on the trace of one simulated launch."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from pypto_ops.ir.trace import Trace
 
 
 def fatal_finding(trace: Trace) -> Finding:
-    """For a launch that stopped early, because it left its bounds or could not go on."""
+    """The finding for a launch that stopped early, such as at an access out of bounds."""
     fault = trace.fault
     assert fault is not None
     if fault.kind == "deadlock" and (deadlock := Order(trace).deadlock()):

@@ -56,7 +56,7 @@ class Timeline:
 def estimate(order: Order) -> Timeline:
     trace, costs = order.trace, Costs(order.trace)
     starts, ends = [0.0] * len(trace.events), [0.0] * (len(trace.events) + 1)
-    # For each event, the op with a duration whose end it last had to wait for.
+    # For each event, the last op that it had to wait for, leaving out ops that take no time.
     causes = list(range(len(trace.events)))
     stalled: dict[tuple[int, int], float] = defaultdict(float)
     examples: dict[tuple[int, int], tuple[int, int]] = {}

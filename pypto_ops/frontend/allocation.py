@@ -182,7 +182,7 @@ def _locked_by_hand(program: n.Program) -> Iterator[int]:
 
 
 def _describe(group: n.TileGroup, amount: str) -> str:
-    """A line of a list. It names the kernel's own line, since helpers reuse their names."""
+    """One line of an error's list. It cites the kernel's line, since helpers reuse names."""
     location = group.location
     while location.caller is not None:
         location = location.caller

@@ -54,7 +54,7 @@ class Builder:
         self.in_section = False
         self.in_vector_function = False
         self.inlined_calls = 0
-        self.call_syntax: ast.Call  # of the intrinsic that is running
+        self.call_syntax: ast.Call  # the call of the intrinsic that is running
         self.pipeline: Any = None
         self.requests: dict[TileGroup, Request] = {}
         self.declared_by_kernel: set[TileGroup] = set()  # and not by the language for itself
@@ -111,7 +111,7 @@ class Builder:
         return variable
 
     def snapshot(self, value: Expr) -> Expr:
-        """`value` as it is now, whatever happens later to the variables in it."""
+        """Copies `value`, so that later assignments to its variables do not change it."""
         if is_fixed(value) or value in self._unnamed:
             return value
         variable = self.temporary(value.type)
@@ -119,7 +119,7 @@ class Builder:
         return variable
 
     def name(self, value: Expr, name: str) -> Expr:
-        """A snapshot that belongs to the Python name `name` alone."""
+        """Copies `value` into a variable that only the Python name `name` uses."""
         value = self.snapshot(value)
         if isinstance(value, Var):
             self._unnamed.remove(value)

@@ -1,7 +1,8 @@
-"""What a kernel's translation can read from the Python around it, and whether that has changed.
+"""Detects when a global, closure or attribute that a kernel reads has changed.
 
-Helpers may run as plain Python, unobserved. So this follows what the code mentions, and not what a
-translation did read. Watching too much costs only a second translation.
+A helper may run as plain Python, where the compiler cannot see what it reads. So this module
+watches everything that the code mentions by name. Watching too much only costs a second
+translation.
 """
 
 from __future__ import annotations
@@ -59,7 +60,7 @@ def is_users(module: str | None) -> bool:
 
 
 def is_same(a: Any, b: Any) -> bool:
-    """Whether code cannot tell them apart. `==` alone would take 1 for 1.0, and 0.0 for -0.0."""
+    """Whether two values are interchangeable. `==` would take 1 for 1.0, and 0.0 for -0.0."""
     if a is b or type(a) is not type(b):
         return a is b
     if isinstance(a, float | complex | np.generic):
@@ -81,10 +82,11 @@ class Dependencies:
 
     def __init__(self, roots: Iterable[Any]):
         self._watched: list[tuple[Callable[[], Any], Any]] = []
-        self.attributes: list[tuple[str, Any]] = []  # those of instances, with their values
+        self.attributes: list[tuple[str, Any]] = []  # the instances' attributes, with their values
         self._pending = list(roots)
-        self._names = {"__wrapped__"}  # of the attributes that the code seen so far mentions
-        self._holders: list[tuple[Any, set[str]]] = []  # each with the names already looked up
+        self._names = {"__wrapped__"}  # the attribute names that the visited code mentions
+        # Each object that has attributes, with the names that have been looked up on it.
+        self._holders: list[tuple[Any, set[str]]] = []
         self._seen: dict[Any, Any] = {}
         while self._pending:
             while self._pending:
@@ -114,9 +116,9 @@ class Dependencies:
             self._pending += value
         elif isinstance(value, (*_MAPPINGS, list, UserList, set, deque)):
             self._pending += _items(value)
-            self._watch(_holds, value, _items(value))
+            self._watch(_has_same_items, value, _items(value))
         elif isinstance(value, np.ndarray | torch.Tensor | bytearray | array.array):
-            self._watch(_numbers, value)
+            self._watch(_array_state, value)
         elif isinstance(value, _MODULE_LISTS):
             self._pending.append(value._modules)
         elif type(value) in _WRAPPED:
@@ -168,7 +170,7 @@ class Dependencies:
             self._watch(len, _namespace(holder))  # a new attribute can hide a default
 
     def _visit_classes(self, cls: type, skipped: tuple[str, ...]) -> list[Any]:
-        """Special methods run without being named, but an instance is already constructed."""
+        """Also visits special methods, which run unnamed. `skipped` lists those that cannot run."""
         classes = [base for base in cls.__mro__ if is_users(base.__module__)]
         for base in classes:
             for name, member in vars(base).items():
@@ -181,7 +183,7 @@ class Dependencies:
         places = [namespace]
         if isinstance(holder, torch.nn.Module):
             places += (namespace.get(name, {}) for name in _MODULE_MEMBERS)
-        if "getattr" in names:  # its name may be worked out
+        if "getattr" in names:  # the code can compute any attribute's name
             names = names | {x for place in places for x in place if not x.startswith("_")}
         for name in sorted(names):
             if place := next((place for place in places if name in place), None):
@@ -231,13 +233,13 @@ def _items(container: Any) -> tuple[Any, ...]:
     return (*container, *container.values()) if isinstance(container, _MAPPINGS) else (*container,)
 
 
-def _holds(container: Any, items: tuple[Any, ...]) -> bool:
+def _has_same_items(container: Any, items: tuple[Any, ...]) -> bool:
     now = _items(container)
     return len(now) == len(items) and (all(map(operator.is_, now, items)) or is_same(now, items))
 
 
-def _numbers(value: Any) -> tuple[Any, ...]:
-    """A large tensor is as a rule there for its shape, so it counts by PyTorch's version of it."""
+def _array_state(value: Any) -> tuple[Any, ...]:
+    """A value that changes when an array does. For a large tensor, it uses the version counter."""
     if not isinstance(value, torch.Tensor):
         value = np.asarray(value)
         return value.shape, value.dtype.str, value.tobytes()

@@ -31,7 +31,7 @@ class Expressions:
         self.inline = inline
 
     def evaluate(self, node: ast.expr, target: ast.expr | None = None) -> Any:
-        """`target` is what the value is about to be assigned to."""
+        """Translates an expression. `target` is the assignment's left side, if there is one."""
         with self.builder.at(self.frame.source.locate(node, self.frame.caller)):
             match node:
                 case ast.Constant():
@@ -165,7 +165,7 @@ class Expressions:
         groups = len(self.builder.program.groups)
 
         def fold() -> list[Any]:
-            """The result in a list, or no result."""
+            """Runs the helper as Python. Returns `[result]`, or `[]` if it cannot be folded."""
             if not is_static or len(self.builder.program.groups) != groups:
                 return []
             with contextlib.suppress(Exception), self.builder.inside([]) as emitted:
@@ -187,7 +187,7 @@ class Expressions:
         return result
 
     def as_python(self, node: ast.expr) -> Any:
-        """Syntax outside the language, such as a comprehension, works on compile-time values."""
+        """Evaluates other syntax, such as a comprehension, as Python on compile-time values."""
         names = dict(self.frame.outer_names)
         for name in ast.walk(node):
             if isinstance(name, ast.NamedExpr | ast.Await | ast.Yield | ast.YieldFrom):

@@ -1,7 +1,8 @@
-"""The names of one function while it is translated, and their fate where paths join.
+"""The local names of a function under translation, and how they merge where control flow joins.
 
-Assigning to a name always makes new variables, so no two names share one. Where paths join, a name
-whose values differ is copied into its *home* variables, which are the same at every join.
+Assigning to a name always makes new IR variables, so no two names share one. At a join, a name that
+has different values on the incoming paths is copied into its *home* variables. These do the job of
+a phi node, and a name has the same ones at every join.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ RESULT = "<result>"
 
 @dataclass
 class Edge:
-    """One way into a join: the names so far, and the place where copies can be added."""
+    """One path into a join: its names' values, and the place where copies can be inserted."""
 
     env: Env
     block: Block
@@ -83,7 +84,7 @@ class Frame:
         return len(set(paths)) < len(paths)
 
     def join(self, edges: list[Edge]) -> None:
-        """Continues from a point that each of `edges` leads to."""
+        """Merges the names of `edges`, and continues the translation after the join."""
         self.reachable = bool(edges)
         names = dict.fromkeys(name for edge in edges for name in edge.env)
         env = {}
@@ -92,7 +93,7 @@ class Frame:
             if len(options) == len(edges) and all(option is options[0] for option in options):
                 env[name] = options[0]
             else:
-                # A name that some path leaves alone may still hold an earlier iteration's value.
+                # A name that some path does not assign may still hold an earlier iteration's value.
                 env[name] = self.unify(name, options, always=len(options) < len(edges))
         self.connect(edges, env)
         self.env = env

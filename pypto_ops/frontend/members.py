@@ -18,7 +18,8 @@ from pypto_ops.ir.nodes import LIST, ArrayItem, Bounded, Const, Expr, Param, Ten
 from pypto_ops.ir.ops import memory
 from pypto_ops.ir.ops.table import is_tile
 
-# Other methods change their object, and would do so once, however often their line runs.
+# The methods that a kernel may call. The others mutate their object, which would happen once at
+# compile time, and not each time that their line runs.
 _READ_ONLY_METHODS = ("count", "index", "get", "items", "keys", "values", "copy")
 
 
@@ -103,7 +104,7 @@ def _array_item(array: Param, index: Expr) -> Expr:
 
 
 def _table_item(table: Any, key: Any) -> Any:
-    """A list under a run-time index. One out of range gives the nearest item."""
+    """Indexes a Python list at run time. An index out of range gives the nearest item."""
     if not isinstance(table, list | tuple) or not table:
         raise CompileTypeError(f"a run-time index needs a list or a tuple of items, got {table!r}")
     count = scalars.scalar(len(table))

@@ -61,7 +61,7 @@ _MAX_FOLDED_BITS = 4096
 
 
 def run_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls ordinary Python at compile time. What it raises is the kernel's error."""
+    """Calls ordinary Python at compile time, and turns an exception into a `CompileError`."""
     try:
         return function(*args, **kwargs)
     except PyptoError:
@@ -160,7 +160,7 @@ def _is_in_range(items: Range, item: Expr) -> Expr:
     distance = scalars.binary("-", *((items.start, item) if descends else (item, items.start)))
     has_begun = scalars.binary("<=" if descends else ">=", item, items.start)
     has_not_ended = scalars.binary(">" if descends else "<", item, items.stop)
-    # A distance can need all 64 bits.
+    # The distance between two INT64 values can need all 64 bits, so it is taken as unsigned.
     unsigned = (scalars.convert(x, DataType.UINT64) for x in (distance, _absolute(items.step)))
     remainder = scalars.binary("%", *unsigned)
     is_on_step = scalars.binary("==", remainder, 0)

@@ -1,7 +1,7 @@
-"""The pipeline transform: runs a loop's later stages some iterations late, and adds their flags.
+"""Software pipelining: runs a loop's later stages some iterations late, and adds their flags.
 
-Each stage has a queue as long as its delay. An iteration pushes the stage's run-time arguments in
-at one end and calls it with those at the other, and more rounds after the loop empty the queues.
+Each stage has a queue as long as its delay. An iteration pushes the stage's run-time arguments into
+the queue, and calls the stage with the oldest ones. An epilogue after the loop drains the queues.
 """
 
 from __future__ import annotations
@@ -29,10 +29,11 @@ class _Stage:
     core: CoreKind
     delay: int
     block: n.Block
-    # The rest is known only on the stage's own kind of core.
+    # The fields below are set only while the stage's own kind of core is translated.
     location: Location | None = None
     run: Callable[[Any], Any] | None = None
-    queue: list[tuple[n.Var, Any]] = field(default_factory=list)  # whether filled, and arguments
+    # Each entry has a variable that says whether it is filled, and the arguments.
+    queue: list[tuple[n.Var, Any]] = field(default_factory=list)
     tasks: n.Var = field(default_factory=lambda: n.Var(scalars.INT64, "task"))
     shared: dict[n.TileGroup, PipeType] = field(default_factory=dict)
 
@@ -51,7 +52,7 @@ class Pipeline:
     def enter_section(
         self, node: ast.With, core: CoreKind, names: Mapping[str, Any], loop: n.Block | None
     ) -> None:
-        """Notes a section of either kind. `loop` is the body of the innermost loop round it."""
+        """Records a cube or vector section. `loop` is the body of the innermost enclosing loop."""
         self._current = None
         called = (x.func for x in ast.walk(node) if isinstance(x, ast.Call))
         if not any(isinstance(x, ast.Name) and is_stage(names.get(x.id)) for x in called):
@@ -86,7 +87,7 @@ class Pipeline:
         self._advance(stage, arguments)
 
     def emit_outermost(self, loop: n.Stmt) -> None:
-        """Emits a loop, with what its stages need before and after it."""
+        """Emits a loop, with the prologue and the epilogue that its stages need."""
         builder = self._builder
         own = [stage for stage in self._stages.values() if stage.run is not None]
         if own and _returns([loop]):
@@ -165,7 +166,7 @@ class Pipeline:
             _check_shared(groups)
 
     def _produces(self, group: n.TileGroup) -> bool:
-        """A core can write to another's memory, but cannot read it."""
+        """Whether this core fills the group. A core can only write to another core's memory."""
         return owner_of(group.type.target_memory) is not self._builder.program.core
 
     def _flag(
@@ -194,7 +195,7 @@ def _storage_for(value: Any) -> Any:
 
 
 def _shared_groups(stage: n.Program) -> dict[n.TileGroup, PipeType]:
-    """The groups with flag ids that a stage uses, each with its pipe, or S if it has several."""
+    """Maps each group with flag ids that a stage uses to its pipe, or to S if it has several."""
     origins, pipes = Origins(stage), dict[n.TileGroup, PipeType]()
     for call in n.walk(stage.body):
         if isinstance(call, n.Op) and call.definition.family != "describe":

@@ -1,4 +1,4 @@
-"""A Python function's syntax tree, with the way back to its file."""
+"""A Python function's syntax tree, with the file positions of its nodes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pypto_ops.frontend import texts
 from pypto_ops.frontend.dependencies import Dependencies, is_same
 from pypto_ops.ir.vf import vf
 
-# The last function that each `def` has made, for each set of variables around it.
+# The newest function that each `def` has made, keyed by its code and its closure's cells.
 _latest: weakref.WeakValueDictionary[Any, Source] = weakref.WeakValueDictionary()
 
 
@@ -26,7 +26,7 @@ def parse(text: str) -> ast.Module:
 
 
 class Source:
-    """Reads the text and the closure's values now, as Huawei's compiler does. Globals stay live."""
+    """Captures the text and the closure now, as Huawei's compiler does. Globals are read later."""
 
     def __init__(self, function: FunctionType):
         self._code = code = function.__code__
@@ -35,7 +35,8 @@ class Source:
         self.tree = self._parse()
         self.local_names = frozenset(code.co_varnames + code.co_cellvars)
         self._closure = _closure_values(function)
-        # A loop that defines a kernel again has moved its variables on for the sake of the new one.
+        # When a loop defines a kernel again, it has changed the captured variables for the new
+        # kernel. The earlier kernel keeps its own values, and that is not an error.
         self._is_from_earlier_iteration = False
         if function.__closure__:
             place = (code, *map(id, function.__closure__))
@@ -74,7 +75,8 @@ class Source:
     def outer_names(self, specialization: dict[str, Any]) -> ChainMap[str, Any]:
         closure = _closure_values(self.function)
         self._check_unchanged(closure)
-        # The second look at the closure finds what was defined after the function.
+        # The closure is read again, to find the names that were assigned after the function was
+        # defined.
         return ChainMap(
             specialization,
             self._closure,
@@ -85,7 +87,7 @@ class Source:
         )
 
     def _check_unchanged(self, closure: dict[str, Any]) -> None:
-        """Python would use the new value and Huawei's compiler the old, so neither is safe."""
+        """Refuses a changed capture: Python uses its new value, and Huawei's compiler the old."""
         name = self.function.__name__
         if self.function.__code__ is not self._code:
             raise CompileError(f"the code of {name} has been replaced", fix=f"define {name} again")

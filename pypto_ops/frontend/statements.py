@@ -33,7 +33,7 @@ class Function:
     def translate(self, arguments: dict[str, Any]) -> Any:
         """Emits the body, and returns the function's result."""
         for name, value in arguments.items():
-            # The caller's variables cannot change while this function runs, so need no copy.
+            # The caller's variables cannot change while this function runs, so they need no copy.
             shared = all(not isinstance(x, nodes.Expr) or _is_atom(x) for x in values.leaves(value))
             if shared:
                 self.frame.env[name] = value
@@ -125,7 +125,7 @@ class Function:
                 items = unpack(value)
                 if len(items) != len(target.elts):
                     raise CompileError(f"{len(items)} values cannot fill {len(target.elts)} names")
-                items = vector_functions.set_aside(self.frame, target.elts, items)
+                items = vector_functions.copy_swapped_registers(self.frame, target.elts, items)
                 for part, item in zip(target.elts, items, strict=True):
                     self.assign(part, item)
             case ast.Subscript():
@@ -246,7 +246,10 @@ class Function:
         self.frame.reachable = False
 
     def loop_body(self, node: ast.stmt, iteration: Callable[[], None]) -> nodes.Block:
-        """Every name that the loop assigns lives in its home variables between iterations."""
+        """Translates the body until its names' types reach a fixed point.
+
+        Between iterations, each name that the loop assigns is held in its home variables.
+        """
         frame, entry, names = self.frame, self.frame.edge(), assigned_names(node)
         groups, returns = len(self.builder.program.groups), len(self.returns)
         carried = {n: frame.unify(n, [entry.env[n]], always=True) for n in names if n in entry.env}
@@ -279,7 +282,7 @@ def _is_atom(value: nodes.Expr) -> bool:
 
 
 def _can_break(block: nodes.Block) -> bool:
-    """Whether it has a `break` for the loop that it is the body of."""
+    """Whether a loop's body has a `break` that leaves that loop."""
     return any(
         isinstance(statement, nodes.Break)
         or (isinstance(statement, nodes.If) and any(map(_can_break, nodes.blocks_of(statement))))

@@ -21,12 +21,12 @@ compiling = new_lock()
 
 _IMPORTED_AT = time.time()
 _INHERITED_FLAGS = __future__.annotations.compiler_flag
-# For each file, the code in every text of it that has been read, with that text's lines.
+# For each file, maps each code object that has been seen to the lines that it was compiled from.
 _known: dict[str, dict[CodeType, list[str]]] = {}
 
 
 def lines_of(function: FunctionType) -> list[str]:
-    """The lines of its definition, from `co_firstlineno` on."""
+    """The source lines of a function's definition."""
     code = function.__code__
     file = code.co_filename
     known = _known.setdefault(file, {})
@@ -50,7 +50,7 @@ def lines_of(function: FunctionType) -> list[str]:
 
 
 def _is_editable(file: str) -> bool:
-    """A notebook's cell or a generated module lies only in `linecache`, with no time of change."""
+    """Whether it is a real file. A notebook cell or a generated module is only in `linecache`."""
     entry = linecache.cache.get(file, ())
     return len(entry) == 4 and entry[1] is not None
 

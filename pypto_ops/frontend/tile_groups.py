@@ -98,7 +98,7 @@ def declare_view(type: TileType) -> Slot:
 def _add_group(
     type: TileType, addresses: tuple[int, ...], ids: tuple[tuple[int, ...], ...]
 ) -> TileGroup:
-    # It is named by the first Python name that it is assigned to.
+    # The group later takes the first Python name that it is assigned to.
     group = TileGroup("", type, addresses, ids, builder().location)
     builder().program.groups.append(group)
     return group

@@ -45,7 +45,7 @@ def translate(
         except RecursionError:
             raise CompileError("this kernel is nested too deeply", location=location) from None
 
-    # Only the sections tell which cores run, so an error counts only once they are known.
+    # The sections say which kinds of core run. An error on a kind that does not run is ignored.
     seen = set().union(*(builder.sections_seen for builder in builders.values()))
     cores = [core for core in CoreKind if core in seen or not seen]
     for core in cores:

@@ -1,8 +1,8 @@
-"""What a Python name can stand for during translation, and how values meet where paths join.
+"""The values that a Python name can have during translation, and how they merge at a join.
 
 A value is an ordinary Python object known at compile time, an IR expression, or a container of
-these: a tuple, list, dict, `Record`, `Handle` or `Tensor`.
-Only a container's leaves can vary at run time.
+these: a tuple, list, dict, `Record`, `Handle` or `Tensor`. Only a container's leaves can vary at
+run time.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ class Section(Symbolic):
 
 @dataclass(frozen=True)
 class Conflict(Symbolic):
-    """What a name holds after paths gave it values that no one variable can hold."""
+    """The value of a name after a join whose paths gave it incompatible types."""
 
     description: str
 

@@ -31,7 +31,7 @@ def call_function(
     args: list[Any],
     kwargs: dict[str, Any],
 ) -> None:
-    """Inside the function, each tile argument stands for its address."""
+    """Translates a call of a vector function, in which each tile argument is an address."""
 
     def run(args: list[Any], kwargs: dict[str, Any]) -> None:
         if inline(function, args, kwargs) is not None:
@@ -58,7 +58,7 @@ def call_function(
 def call_op(
     frame: Frame, op: VfOp, args: list[Any], kwargs: dict[str, Any], target: ast.expr | None
 ) -> Any:
-    """`target` is what the call is assigned to, if anything."""
+    """Translates a `vf` op. `target` is the assignment's left side, if there is one."""
     if not frame.builder.in_vector_function:
         return op()
     parts = target.elts if isinstance(target, ast.Tuple | ast.List) else [target]
@@ -87,7 +87,7 @@ def require_used(value: object) -> None:
         raise CompileError("this result is not assigned", fix="write `dst = vf.op(sources)`")
 
 
-def set_aside(frame: Frame, targets: list[ast.expr], items: list[Any]) -> list[Any]:
+def copy_swapped_registers(frame: Frame, targets: list[ast.expr], items: list[Any]) -> list[Any]:
     """Copies the registers that are about to move, so that `a, b = b, a` works."""
     held = [frame.env.get(getattr(target, "id", "")) for target in targets]
     return [
@@ -107,7 +107,7 @@ def assign(frame: Frame, name: str, value: n.Var) -> None:
 
 def _register(frame: Frame, name: str, type: n.RegisterType) -> n.Var:
     held: Any = frame.env.get(name)
-    if type.kind == "offset":  # the device cannot assign to one again
+    if type.kind == "offset":  # the device cannot reassign an address register
         held = n.Var(type, name)
     elif not (is_register(held) and (held.type == type or held.type.kind == type.kind == "mask")):
         key = "mask" if type.kind == "mask" else type

@@ -143,7 +143,7 @@ class SyncCoreType(_Named):
 
 
 class SyncAllMode(_Named):
-    """Whether cores meet through the hardware's flags, or by polling a workspace."""
+    """Whether the barrier uses the hardware's flags, or polls a workspace."""
 
     HARD = auto()
     SOFT = auto()

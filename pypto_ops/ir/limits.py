@@ -14,7 +14,7 @@ from pypto_ops.ir.vf.calls import instructions_of
 from pypto_ops.ir.vf.limits import ScalarPlan
 
 _BYTES = (DataType.INT8, DataType.UINT8)
-# For 64-bit tiles, these write 64 elements to each row, however long it is.
+# On 64-bit tiles, the ops of these families write 64 elements to each row, whatever its length.
 _WRONG_IN_64_BITS = {"binary", "partial", "fill", "compare", "select", "reduce", "indexed"}
 _DIRECTED = (RoundMode.CAST_FLOOR, RoundMode.CAST_CEIL, RoundMode.CAST_TRUNC)
 _SCHEDULED = (CrossCoreSyncMode.INTER_BLOCK, CrossCoreSyncMode.INTER_SUBBLOCK)

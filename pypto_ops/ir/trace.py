@@ -19,7 +19,7 @@ ABNORMAL_SCALE, PARTIAL_BLOCK, REPEATED_INDEX = range(6, 9)
 
 
 class Garbage(NamedTuple):
-    """What a run finds in on-chip bytes that it has not written."""
+    """The fill pattern for on-chip bytes that a run has not written."""
 
     pattern: bytes  # repeated through each buffer
     fills_stale: bool  # it also replaces what a smaller load leaves of an earlier one
@@ -69,7 +69,7 @@ class Conflict(NamedTuple):
 
 
 class Hazard(NamedTuple):
-    """The first time that an op, or an instruction of a vector function, did something doubtful."""
+    """The first suspect access or operand of an op, or of an instruction of a vector function."""
 
     event: int
     kind: int
@@ -102,7 +102,7 @@ class Fault(NamedTuple):
 
 @dataclass(frozen=True)
 class Legend:
-    """What the numbers in a compiled kernel stand for."""
+    """Maps the site and tile numbers in a compiled kernel back to the IR."""
 
     kernel: Kernel
     sites: list[Stmt]
@@ -140,7 +140,7 @@ def _rows(row: Any, table: bytes) -> list[Any]:
 
 @dataclass(frozen=True)
 class Trace:
-    """Making objects of the rows can take longer than the launch, so it waits for a reader."""
+    """One launch's record. Rows become objects lazily, as that can take longer than the launch."""
 
     legend: Legend
     block_dim: int

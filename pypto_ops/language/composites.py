@@ -1,4 +1,4 @@
-"""The vector ops that stand for other ops, or that choose between them.
+"""Vector ops that expand to other ops, or that choose between them.
 
 The fused ones keep their partial results in the first source, as they do on the device.
 """

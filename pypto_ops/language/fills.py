@@ -1,4 +1,4 @@
-"""The two fills, which are other ops in L1 than in the UB."""
+"""`expands` and `fillpad`. Each lowers to one op for L1, and to another for the UB."""
 
 from __future__ import annotations
 

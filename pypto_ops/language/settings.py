@@ -24,7 +24,7 @@ _FLAGS = {
 
 
 def _field(start_bit: Any, end_bit: Any) -> Expr:
-    """A mask as wide as the bits from one to the other."""
+    """A mask of low bits, as wide as the field from `start_bit` to `end_bit`."""
     if not (is_int(start_bit) and is_int(end_bit) and 0 <= start_bit <= end_bit < 64):
         raise CompileError(
             f"the bits must be constants that ascend from 0 to 63, got {start_bit!r}, {end_bit!r}"

@@ -39,7 +39,7 @@ def _live_values(body: Block) -> set[Expr]:
 
 
 def _prune(block: Block, live: set[Expr]) -> bool:
-    """Returns whether a branch went, which can leave its condition dead."""
+    """Returns whether a branch was removed, which can leave its condition unused."""
     lost_branch = False
     kept = []
     for statement in block:

@@ -24,7 +24,7 @@ from pypto_ops.ir.ops.table import Role, operands
 
 
 class Origins:
-    """Answers for a whole program at once, whatever the path taken through it."""
+    """A flow-insensitive alias analysis: its answers hold on every path through the program."""
 
     def __init__(self, program: Program):
         self._sources: dict[Expr | TileGroup, list[Expr]] = defaultdict(list)
@@ -71,7 +71,7 @@ def read_params(kernel: Kernel) -> set[Param]:
 def accessed_dtypes(
     kernel: Kernel, use: Role = Role.READ | Role.WRITE
 ) -> dict[Param, set[DataType]]:
-    """For each pointer parameter that the kernel uses so, what it takes the elements for."""
+    """For each pointer parameter that is accessed, the dtypes with which it is accessed."""
     found: dict[Param, set[DataType]] = {}
     for program in kernel.programs:
         origins = Origins(program)

@@ -102,7 +102,7 @@ def _check_partner(call: Op, core: CoreKind, is_mixed: bool) -> None:
 
 
 def _check_slices(program: Program) -> None:
-    """A slice expression has one view, which each iteration points somewhere new."""
+    """Checks uses of slices. A slice expression has one view, which each iteration repoints."""
     origins = Origins(program)
     assigned = set()
     for statement in walk(program.body):

@@ -56,7 +56,7 @@ def own_variables(body: n.Block) -> list[n.Var]:
 
 
 def _definition(roles: list[Role]) -> OpDef:
-    """A record like those of the op table, so that the passes need no case for these calls."""
+    """An op-table record for the call, so that the passes need no special case for it."""
 
     def vector_function() -> None: ...
 
@@ -152,7 +152,7 @@ def _add_cursors(body: n.Block, location: Location) -> None:
         if place.step is not None:
             cursor = n.Var(place.address.type, "cursor")
             cursors.setdefault(_structure(start), n.Assign(location, cursor, start))
-        # A run of stores ends where its cursor has got to.
+        # A run of unaligned stores ends at its cursor's current position.
         if place.step is not None or instruction.name == "flush":
             if shared := cursors.get(_structure(start)):
                 instruction.place = replace(place, address=shared.target)

@@ -39,7 +39,7 @@ class ScalarPlan:
                 if self._writes[x.target] == 1 and varying.isdisjoint(n.inputs_of(x)):
                     self.setup.append(x)
                     varying.remove(x.target)
-        # The core works these out after the setup.
+        # The core computes these after the setup.
         self.hoisted = [x for x in hard if varying.isdisjoint(n.subexpressions(x))]
         # These divisions fit 32 bits.
         self.narrowed = {

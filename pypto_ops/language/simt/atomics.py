@@ -13,7 +13,7 @@ from pypto_ops.ir.ops.threads import Update
 
 
 def _update(update: Update, target: Any, value: Any, expected: Any = 0) -> Any:
-    """Takes the place of the read that the subscript has just been translated to."""
+    """Emits the atomic op in place of the read that `target`'s subscript has just emitted."""
     block, written = builder().block, builder().call_syntax.args[:1]
     reads = [x for x in block if isinstance(x, Op) and x.result is target and "container" in x.args]
     if not (reads and written and isinstance(written[0], ast.Subscript)):

@@ -1,4 +1,4 @@
-"""Launching threads, and where each one stands in its launch."""
+"""Launching SIMT threads, and the indices of a thread in its launch."""
 
 from __future__ import annotations
 

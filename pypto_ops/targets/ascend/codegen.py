@@ -75,7 +75,7 @@ def _file(kernel: n.Kernel) -> Iterator[str]:
 
 
 def _cells(param: n.Param, name: str) -> list[str]:
-    """The entry's parameters for one of the kernel's. A short array comes item by item."""
+    """The entry's parameters for one kernel parameter. A short array is passed item by item."""
     if param.length is None or is_address(param):
         return [name]
     return [f"{name}_at{i}" for i in range(param.length)]
@@ -114,7 +114,7 @@ def _type(value: n.Param | n.Var) -> str:
 
 
 def _comment(location: Location) -> str:
-    """Only the file's name, so that the source is the same wherever the package is installed."""
+    """Cites the Python line. The file has no folder, so the C++ is the same in every install."""
     text = f"{PurePath(location.file).name}:{location.line}: {location.text.strip()}"
     # A backslash, or the trigraph for one, would carry the comment over to the next line.
     return "// " + re.sub(r"[^ -~]|\\|\?\?/", " ", text)[:160].rstrip()

@@ -97,7 +97,7 @@ def cast(p: OperandPrinter, op: Op) -> Iterator[str]:
     out, src, mode = op.args.values()
     to, source = out.type.dtype, src.type.dtype
     operands = p.vec(out, out), p.vec(src, out)
-    if to is source and to is not _D.FP32:  # which rounds to whole numbers
+    if to is source and to is not _D.FP32:  # a cast from FP32 to FP32 rounds to whole numbers
         yield call("TMOV", *operands) + ";"
         return
     if to not in _CASTS.get(source, ()):
@@ -145,7 +145,8 @@ def reduce(p: OperandPrinter, op: Op) -> Iterator[str]:
 
 def expand(p: OperandPrinter, op: Op) -> Iterator[str]:
     out, src, line = op.args.values()
-    # The instruction tells the matrix from the line by which has the destination's valid shape.
+    # The instruction takes the operand that has the destination's valid shape as the matrix, and
+    # the other as the row or column to broadcast.
     yield call(_instruction(op), p.vec(out, out), p.vec(src, out), _line(p, op, line, out)) + ";"
 
 
@@ -189,13 +190,13 @@ def product(p: OperandPrinter, op: Op) -> Iterator[str]:
         yield from _require_in_place(p, op, dst, acc)
     phase = op.args["phase"]
     yield p.unless_empty(call(template(name, phase) if phase else name, *operands), lhs, rhs)
-    # A mutex does not order the instructions of one pipe, and small products overtake each other.
+    # A mutex does not order the instructions of one pipe, and a small matmul can be overtaken.
     fractals = f"({p.valid_shape(lhs)[0]} / 16) * ({p.valid_shape(rhs)[1]} / 16)"
     yield f"if ({fractals} < {MIN_ORDERED_FRACTALS}) pipe_barrier(PIPE_M);"
 
 
 def _require_in_place(p: OperandPrinter, op: Op, dst: Expr, src: Expr) -> Iterator[str]:
-    """For instructions that take a source tile, but read their destination in its place."""
+    """Refuses distinct tiles for an instruction that reads its destination as its source."""
     if p.expression(dst) == p.expression(src):
         return
     first, second = ({a for g in p.groups_of(tile) for a in g.addresses} for tile in (dst, src))

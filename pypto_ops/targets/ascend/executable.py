@@ -58,7 +58,8 @@ class AscendExecutable:
         device = launch_device(self._name, tensors, stream)
         with npu().device(device.index):
             if stream is not None:
-                # Or the allocator would reuse a temporary once its own stream had finished with it.
+                # Without this, the allocator would reuse a temporary once the stream that made it
+                # had finished.
                 for tensor in tensors:
                     tensor.record_stream(stream)
             for i, dtype in self._uploads.items():
@@ -85,7 +86,7 @@ class AscendExecutable:
     def _upload(
         self, items: list[Any], dtype: torch.dtype, device: torch.device, stream: Any
     ) -> Any:
-        """A copy from memory that is not pinned would wait for the stream."""
+        """Copies through pinned memory, since any other copy would wait for the stream."""
         staged = torch.tensor(items, dtype=dtype, device="cpu").pin_memory()
         with npu().stream(stream):
             if npu().is_current_stream_capturing():

@@ -36,9 +36,10 @@ class OperandPrinter(CPrinter):
         self.names = names
         self.program = program
         self.is_mixed = kernel.is_mixed
-        self.short_counters: set[n.Expr] = set()  # of the loops in vector functions
-        self.respelled: dict[n.Expr, str] = {}  # what is worked out before a vector function
-        self.narrowed: set[n.Binary] = set()  # its divisions that fit 32 bits
+        self.short_counters: set[n.Expr] = set()  # the 16-bit counters of vector loops
+        # The expressions that are computed before a vector function, each with its variable.
+        self.hoisted: dict[n.Expr, str] = {}
+        self.narrowed: set[n.Binary] = set()  # that function's divisions that fit 32 bits
         # The compiler leaves the control register to a kernel that sets it.
         self.sets_control = any(
             isinstance(op, n.Op) and op.definition.name == "set_ctrl" for op in n.walk(program.body)
@@ -99,8 +100,8 @@ class OperandPrinter(CPrinter):
         return f"convert<{element_type(dtype)}>({self.bare(value)})"
 
     def expression(self, value: n.Expr) -> str:
-        if value in self.respelled:
-            return self.respelled[value]
+        if value in self.hoisted:
+            return self.hoisted[value]
         if isinstance(value, n.Binary) and value in self.narrowed:
             function = "quotient" if value.operator == "//" else "modulo"
             operands = f"{self.bare(value.left)}, {self.bare(value.right)}"

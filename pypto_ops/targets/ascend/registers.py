@@ -25,7 +25,7 @@ from pypto_ops.targets.ascend.spelling import call
 from pypto_ops.targets.c_family import indent, scalar_type
 
 _SPECIAL_TYPES = {"mask": "MaskReg", "unaligned": "UnalignReg"}
-# Where the intrinsic is not the function's name after a v.
+# The functions whose intrinsic is not simply `v` followed by their name.
 _LANEWISE = {
     "abs_sub": "absdif",
     "mul_add_dst": "mula",
@@ -44,7 +44,7 @@ _PARITIES = ("PART_EVEN", "PART_ODD")
 
 
 def vector_call(p: OperandPrinter, op: n.VectorCall) -> Iterator[str]:
-    """Addresses and other scalars are worked out in front of the scope, as far as possible."""
+    """Writes a vector function. Invariant scalars and addresses are hoisted out of its scope."""
     plan = ScalarPlan(op)
     counters = [loop.counter for loop in n.walk(op.body) if isinstance(loop, n.For)]
     outside, inside = [], []
@@ -61,10 +61,10 @@ def vector_call(p: OperandPrinter, op: n.VectorCall) -> Iterator[str]:
     for value in plan.hoisted:
         name = p.names.fresh("known")
         outside.append(f"const auto {name} = {p.bare(value)};")
-        p.respelled[value] = name
+        p.hoisted[value] = name
     p.narrowed = plan.narrowed
     scope = ["__VEC_SCOPE__ {", *indent([*inside, *p.block(plan.body)]), "}"]
-    p.respelled, p.narrowed = {}, set()
+    p.hoisted, p.narrowed = {}, set()
     if any(map(_chooses_saturation, instructions_of(op.body))):
         scope = list(p.with_cleared_bit(GLOBAL_SATURATION_BIT, scope))
     yield from ("{", *indent([*outside, *scope]), "}")
@@ -75,7 +75,7 @@ def _chooses_saturation(op: n.Instruction) -> bool:
 
 
 def loop(p: OperandPrinter, statement: n.For) -> Iterator[str]:
-    """The device wants a 16-bit counter, and a bound that is worked out once."""
+    """Writes a loop. The device needs a 16-bit counter, and a bound that is computed once."""
     counter, stop = p.names[statement.counter], p.names.fresh("stop")
     bound = p.bare(statement.stop)
     if not isinstance(statement.stop, n.Const) or statement.stop.value < 0:
@@ -224,7 +224,7 @@ def _convert(op: n.Instruction, operands: list[str]) -> str:
     widens = target.get_bit() > source.get_bit()
     to_integer = source.is_float() and target.is_int()
     rounding = [_rounding(options)] if to_integer or (target.is_float() and not widens) else []
-    # This holds only while the control register's global choice is off.
+    # The instruction's choice holds only while the control register's global override is off.
     saturation = ["RS_ENABLE" if options["saturates"] else "RS_DISABLE"] * _chooses_saturation(op)
     pair = source.name, target.name
     settings = saturation + rounding if pair == ("BF16", "FP16") else rounding + saturation

@@ -23,7 +23,8 @@ _SYNCHRONIZATIONS = {
     "threadfence": "__threadfence",
     "threadfence_block": "__threadfence_block",
 }
-_ATOMICS = {"Xor": "atomicXOr"}  # where the intrinsic is not the update's name after "atomic"
+# The updates whose intrinsic is not simply `atomic` followed by their name.
+_ATOMICS = {"Xor": "atomicXOr"}
 _FUNCTIONS = {
     "popcount": "__builtin_popcountll({})",
     "round_to_fp16": "convert<float>(convert<half>({}))",
@@ -32,7 +33,10 @@ _FUNCTIONS = {
 
 
 class ThreadFunction(OperandPrinter):
-    """Takes all that the body reads from outside. A tile comes as its address and valid shape."""
+    """A SIMT body as a C++ function, whose parameters are the outer values that it reads.
+
+    A tile is passed as its address and its valid shape.
+    """
 
     def __init__(self, kernel: n.Kernel, caller: OperandPrinter, launch: n.Threads):
         super().__init__(kernel, caller.program, caller.names)

@@ -30,7 +30,7 @@ _LLVM_OPTIONS = (
     "-tile-fusion-skip-reduceop-fusion=true",
     "-tile-fusion-skip-legality-check=false",
 )
-# Those of CANN 9.2. Another version may not know them all, so PYPTO_BISHENG_FLAGS replaces them.
+# These are CANN 9.2's flags. Another version may refuse some, so PYPTO_BISHENG_FLAGS replaces them.
 _TUNING_FLAGS = (
     "-O3",
     "--cce-auto-sync=off",
@@ -105,7 +105,8 @@ class Toolchain:
 def build_kernel(kernel: Kernel, timeout: float) -> Path:
     """With no toolchain, a binary that any toolchain built from the same source will do."""
     source = generate(kernel)
-    code = re.sub(r"(?m)^ *//.*\n", "", source)  # a kernel that moves keeps its entry
+    # Comments cite line numbers, and moving a kernel within its file must not rebuild it.
+    code = re.sub(r"(?m)^ *//.*\n", "", source)
     name = f"{identifier(kernel.name)[:64]}-a5-{cache_key(code, _prelude())}"
     try:
         toolchain = Toolchain.find()

@@ -22,7 +22,7 @@ class TritonTarget:
     has_ascend_buffers = False
 
     def workers(self, core: CoreKind) -> int:
-        """A GPU deals blocks out by itself, so each piece of work gets its own."""
+        """A GPU schedules blocks by itself, so each piece of work gets a block of its own."""
         return MAX_BLOCK_DIM
 
     def emit(self, kernel: Kernel) -> str:

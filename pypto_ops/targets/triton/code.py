@@ -30,9 +30,9 @@ class Value:
     dtype: DataType
     shape: Shape
     is_undefined: bool = False
-    zero_outside: tuple[Scalar, Scalar] | None = None  # rows and columns
-    # Makes a part of it again, from a row, a column and a shape. That is cheaper than a gather.
-    remake: Callable[[Scalar, Scalar, Shape], Value] | None = None
+    zero_outside: tuple[Scalar, Scalar] | None = None  # it is zero past these rows and columns
+    # Recomputes a slice, from its first row, first column and shape. That is cheaper than a gather.
+    recompute: Callable[[Scalar, Scalar, Shape], Value] | None = None
     same_as: Value | None = None  # a line and its transpose are one tensor
 
     @property
@@ -46,7 +46,7 @@ Choice = tuple[Any, Any, Any]  # a name, and its two sources
 
 @dataclass(eq=False)
 class Line:
-    """One that has no target is there for its effect."""
+    """An assignment, or with no target a statement that has a side effect."""
 
     target: Name | None
     text: Text
@@ -64,7 +64,7 @@ class If:
 class Loop:
     extent: Range | Scalar
     carried: list[Choice]
-    birth: int  # symbols from this number on are made inside it, or later
+    first_symbol: int  # symbols from this number on are made in the loop or after it
     may_prefetch: bool
     is_entered: bool  # whether it is sure to run at least once
     prologue: Block = field(default_factory=list)
@@ -99,7 +99,7 @@ def live_parts(block: Block) -> set[Any]:
     needs: dict[Any, list[Any]] = defaultdict(list)
     pending: list[Any] = []
 
-    def note(block: Block, parent: Statement | None) -> None:
+    def add_edges(block: Block, parent: Statement | None) -> None:
         for statement in block:
             needs[statement].append(parent)
             if isinstance(statement, Line):
@@ -107,15 +107,15 @@ def live_parts(block: Block) -> set[Any]:
                 continue
             if isinstance(statement, If):
                 choices = statement.results
-                note(statement.then + statement.otherwise, statement)
+                add_edges(statement.then + statement.otherwise, statement)
             else:
                 choices = statement.carried
-                note(statement.prologue, parent)
-                note(statement.body, statement)
+                add_edges(statement.prologue, parent)
+                add_edges(statement.body, statement)
             for target, *sources in choices:
                 needs[target] += [statement, *sources]
 
-    note(block, None)
+    add_edges(block, None)
     live = set()
     while pending:
         if (part := pending.pop()) not in live:
@@ -149,7 +149,7 @@ def branches_on_product(body: Block) -> bool:
 
 
 def parts_of(part: Any) -> Sequence[Any]:
-    """What is written inside a statement or an expression."""
+    """The direct operands of a statement or an expression."""
     match part:
         case Scalar():
             return part.args

@@ -19,7 +19,7 @@ from pypto_ops.targets.triton.facts import Guards
 from pypto_ops.targets.triton.memory import Memory, Span, spans_of
 from pypto_ops.targets.triton.operands import HALVES, Site, Traits
 from pypto_ops.targets.triton.printer import TYPES, Printer
-from pypto_ops.targets.triton.schedule import is_scheduled, located, schedule
+from pypto_ops.targets.triton.schedule import is_handled_by_scheduler, located, schedule
 from pypto_ops.targets.triton.steps import Body, Call, Tensor, Tile, calls_in, refusal
 from pypto_ops.targets.triton.symbolic import Scalar, apply, constant, equal
 
@@ -99,12 +99,12 @@ def accessed(kernel: n.Kernel, role: Role) -> frozenset[int]:
 
 
 def check_expressible(kernel: n.Kernel) -> None:
-    """Whatever this target does not know of is refused, down to an option of an op."""
+    """Refuses each statement, op and option of an op that this target has no lowering for."""
     for statement in (x for program in kernel.programs for x in n.walk(program.body)):
         with located(statement.location):
             if type(statement) not in _STATEMENTS:
                 raise refusal(_CONSTRUCTS.get(kind := type(statement).__name__, kind))
-            if isinstance(statement, n.Op) and not is_scheduled(statement):
+            if isinstance(statement, n.Op) and not is_handled_by_scheduler(statement):
                 _check_call(statement)
 
 
@@ -126,19 +126,19 @@ def _check_call(call: n.Op) -> None:
 
 
 def generate(
-    kernel: n.Kernel, values: Sequence[Any] | None, unstable: frozenset[int] = frozenset()
+    kernel: n.Kernel, values: Sequence[Any] | None, aliased: frozenset[int] = frozenset()
 ) -> Generated:
-    """Code for launches like that of `values`, which has the parameters and then `block_dim`.
+    """Generates code that is specialized to `values`: the parameters, and then `block_dim`.
 
-    `unstable` pointers share memory with others.
+    `aliased` lists the pointers that share memory with others.
     """
     check_expressible(kernel)
     guards = Guards(values)
     body, hints = schedule(kernel, guards)
     calls = list(calls_in(body))
     printer = Printer(hints, _odd_multiples_of_8(calls, guards))
-    unstable |= accessed(kernel, Role.READ) & accessed(kernel, Role.WRITE)
-    traits = _traits(kernel, calls, unstable, printer.names)
+    aliased |= accessed(kernel, Role.READ) & accessed(kernel, Role.WRITE)
+    traits = _traits(kernel, calls, aliased, printer.names)
     lowering = _Lowering(traits)
     lowering.body(body)
     lines = "\n".join(printer.function_body(lowering.code.block))
@@ -159,9 +159,9 @@ def generate(
         list(printer.inputs),
         list(guards.conditions),
         largest_value=printer.largest_value,
-        has_product=traits.least_side > 1,
+        has_product=traits.min_dot_size > 1,
         has_fp32_product="fp32_dot(" in lines,
-        is_repeatable=not (unstable or is_atomic),
+        is_repeatable=not (aliased or is_atomic),
     )
 
 
@@ -178,7 +178,7 @@ def _tensors(calls: Any, role: Role) -> list[Tensor]:
 
 
 def _odd_multiples_of_8(calls: list[Call], guards: Guards) -> set[Scalar]:
-    """Such pitches allow wide and asynchronous loads too, but Triton notices only those of 16."""
+    """Pitches of 16n + 8. They allow wide loads, but Triton detects only multiples of 16."""
     tensors = _tensors(calls, Role.READ | Role.WRITE)
     pitches = dict.fromkeys(x for tensor in tensors for x in (*tensor.strides, tensor.sizes[-1]))
     return {
@@ -188,13 +188,13 @@ def _odd_multiples_of_8(calls: list[Call], guards: Guards) -> set[Scalar]:
     }
 
 
-def _traits(kernel: n.Kernel, calls: list[Call], unstable: frozenset[int], names: Names) -> Traits:
+def _traits(kernel: n.Kernel, calls: list[Call], aliased: frozenset[int], names: Names) -> Traits:
     positions = sorted({x.position for x in _tensors(calls, Role.READ | Role.WRITE)})
     factors = [x.args["lhs_tile"].type.dtype for x in calls if "lhs_tile" in x.args]
     return Traits(
         pointers={position: names[kernel.params[position]] for position in positions},
-        unstable=unstable,
-        least_side=32 if DataType.INT8 in factors else 16 if factors else 1,
+        aliased=aliased,
+        min_dot_size=32 if DataType.INT8 in factors else 16 if factors else 1,
         approximates=any(x.dtype in HALVES for x in _tensors(calls, Role.WRITE)),
     )
 
@@ -246,14 +246,14 @@ class _Lowering:
             sides.append((self.memory.history, block, body.facts))
         self.code.block.append(statement)
         spans = _written(branch.then, branch.otherwise)
-        self.memory.join(before, spans, branch.birth, statement, sides)
+        self.memory.join(before, spans, branch.first_symbol, statement, sides)
 
     def repeat(self, loop: steps.Repeat) -> None:
         # Triton moves loads ahead of earlier iterations' stores, whatever they may overlap.
         accesses = (_tensors(calls_in(loop.body), role) for role in (Role.READ, Role.WRITE))
-        may_overlap = all(any(x.position in self.traits.unstable for x in xs) for xs in accesses)
+        may_overlap = all(any(x.position in self.traits.aliased for x in xs) for xs in accesses)
         statement = code.Loop(
-            loop.extent, list(loop.carried), loop.birth, not may_overlap, loop.is_entered
+            loop.extent, list(loop.carried), loop.first_symbol, not may_overlap, loop.is_entered
         )
         head = self.memory.open_loop(_written(loop.body), statement, loop)
         with self.code.inside(statement.body):

@@ -10,7 +10,7 @@ from pypto_ops.ir.dtypes import FLOATS, FP8, INTEGERS, DataType, integer_range
 from pypto_ops.ir.enums import MemorySpace, RoundMode, TilePad
 from pypto_ops.targets.triton import symbolic, values
 from pypto_ops.targets.triton.code import Shape, Text, Value
-from pypto_ops.targets.triton.memory import Place, Want
+from pypto_ops.targets.triton.memory import Place, ReadRequest
 from pypto_ops.targets.triton.operands import FP32, HALVES, Extent, Site, retyped, widened
 from pypto_ops.targets.triton.steps import Tile, refusal
 from pypto_ops.targets.triton.symbolic import ONE, ZERO, Scalar, constant
@@ -207,7 +207,7 @@ def fill_index(site: Site, out: Tile, start: Scalar) -> None:
         text = Text("{} + {}", values.indices(shape, 1), values.narrow_index(start + col))
         if shape[0] > 1:
             text = Text("tl.broadcast_to({}, {})", text, values.axes(shape))
-        return site.code.value(out.name, DataType.INT32, shape, text, remake=counting)
+        return site.code.value(out.name, DataType.INT32, shape, text, recompute=counting)
 
     if out.type.dtype is not DataType.INT32:
         raise refusal(f"a fill_index of {out.type.dtype}")
@@ -221,7 +221,7 @@ def transpose(site: Site, out: Tile, src: Tile) -> None:
 
 
 def _as_compact(tile: Tile, rows: Scalar, cols: Scalar) -> Tile:
-    """The cube takes every pitch from the product's own extents."""
+    """The tile as a matmul sees it: the cube takes each pitch from the matmul's own M, K and N."""
     return replace(retyped(tile, compact=1), rows=rows, cols=cols)
 
 
@@ -249,21 +249,23 @@ def _product(site: Site, dst: Tile, lhs: Tile, rhs: Tile, addend: Tile | None) -
         bias = site.read(addend, (ONE, n), (1, width))
         start = Text("tl.broadcast_to({}, {})", values.as_matrix(bias), shape)
     elif addend is not None and site.call.restarts is not None:
-        want = Want(Place.of(_as_compact(addend, m, n)), m, n, shape, site.call.op.location)
-        start = site.memory.read_or_restart(want, site.call.restarts, facts)
+        request = ReadRequest(
+            Place.of(_as_compact(addend, m, n)), m, n, shape, site.call.op.location
+        )
+        start = site.memory.read_or_restart(request, site.call.restarts, facts)
     elif addend is not None:
         start = site.read(_as_compact(addend, m, n), (m, n), shape)
     # Hopper would sum products of 8-bit floats in fewer bits than fp32 has.
     if a.dtype in FP8:
         a, b = (Text("{}.to(tl.float16)", x) for x in (a, b))  # type: ignore[assignment]
     text = Text(_PRODUCTS.get(lhs.type.dtype, "tl.dot({}, {}, {})"), a, b, start)
-    # A product of no depth writes nothing.
+    # A matmul with K = 0 writes nothing.
     rows = facts.resolve(symbolic.select(k > 0, m, ZERO))
     site.write(_as_compact(dst, m, n), (rows, n), code.value(dst.name, dtype, shape, text))
 
 
 def _zero_past(site: Site, value: Value, axis: int, depth: Scalar) -> Value:
-    """Both operands need it, since zero times a stale NaN is NaN."""
+    """Zeroes an operand past K. Both operands need it, since zero times a stale NaN is NaN."""
     if value.zero_outside and site.facts.proves(value.zero_outside[axis] <= depth):
         return value
     stops = [depth if i == axis else constant(value.shape[i]) for i in (0, 1)]

@@ -1,4 +1,4 @@
-"""The cores of one block, run on formulas: their variables, valid shapes and cross-core flags."""
+"""Symbolic execution of a block's cores: their variables, valid shapes and cross-core flags."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _INDEX_OPERATORS = {
 
 
 class Core:
-    """A tile's value is the number of a slot, and a pointer's is its offset in bytes."""
+    """One core. A tile variable holds a slot's number, and a pointer variable a byte offset."""
 
     def __init__(self, number: int, program: n.Program, origins: Origins):
         self.number, self.program, self.origins = number, program, origins
@@ -55,8 +55,8 @@ class Field(NamedTuple):
     name: str
 
 
-class Recent(NamedTuple):
-    """A `Field` that was just set through a run-time slot number. It can be forgotten."""
+class IndexedField(NamedTuple):
+    """A `Field` that was just set through a run-time slot number. It is only a cache."""
 
     core: Core
     slot: Scalar
@@ -65,7 +65,7 @@ class Recent(NamedTuple):
 
 
 class Signals(NamedTuple):
-    """How many have been sent on one flag, and not yet received."""
+    """The key for the number of signals on one flag that are sent and not yet received."""
 
     sender: int
     receiver: int
@@ -73,16 +73,16 @@ class Signals(NamedTuple):
     is_between_vectors: bool
 
 
-Key = Variable | Field | Recent | Signals
+Key = Variable | Field | IndexedField | Signals
 State = dict[Key, Scalar]
 
 
 class UnassignedError(Exception):
-    """A variable was read that some path to here leaves alone."""
+    """A variable was read that is unassigned on some path."""
 
 
-def look_up(state: State, key: Key) -> Scalar | None:
-    if key in state or isinstance(key, Variable | Recent):
+def lookup(state: State, key: Key) -> Scalar | None:
+    if key in state or isinstance(key, Variable | IndexedField):
         return state.get(key)
     if isinstance(key, Signals):
         return ZERO
@@ -222,7 +222,7 @@ class Cores:
     # Tiles
 
     def _slot(self, core: Core, tile: n.Expr) -> tuple[Scalar, tuple[int, ...]]:
-        """The slot's number, and those that it can be."""
+        """The slot's number as a formula, and the values that it can take."""
         slot, groups = self.scalar(core, tile), core.origins.of(tile, through_views=False)
         candidates = tuple(i for i, (group, _) in enumerate(core.slots) if group in groups)
         is_fixed = slot.op == "const" and slot.data in candidates
@@ -232,8 +232,8 @@ class Cores:
         slot, candidates = self._slot(core, tile)
 
         def field(name: str) -> Scalar:
-            options: Any = {i: look_up(self.state, Field(core, i, name)) for i in candidates}
-            recent = self.state.get(Recent(core, slot, name, candidates))
+            options: Any = {i: lookup(self.state, Field(core, i, name)) for i in candidates}
+            recent = self.state.get(IndexedField(core, slot, name, candidates))
             return self.facts.resolve(recent or _choose(slot, options))
 
         address = field("address")
@@ -250,15 +250,19 @@ class Cores:
     def _describe(self, core: Core, tile: n.Expr, **fields: Scalar) -> None:
         slot, candidates = self._slot(core, tile)
         for key in list(self.state):
-            if isinstance(key, Recent) and key.core is core and set(key.candidates) & {*candidates}:
+            if (
+                isinstance(key, IndexedField)
+                and key.core is core
+                and set(key.candidates) & {*candidates}
+            ):
                 del self.state[key]
         for name, value in fields.items():
             if len(candidates) == 1:
                 self.state[Field(core, candidates[0], name)] = value
                 continue
-            self.state[Recent(core, slot, name, candidates)] = value
+            self.state[IndexedField(core, slot, name, candidates)] = value
             for i in candidates:
-                old: Any = look_up(self.state, Field(core, i, name))
+                old: Any = lookup(self.state, Field(core, i, name))
                 self.state[Field(core, i, name)] = select(equal(slot, i), value, old)
 
     def set_validshape(self, core: Core, tile: Any, shape: tuple[n.Expr, ...]) -> None:
@@ -285,8 +289,8 @@ class Cores:
 
     # Flags
 
-    def pass_flag(self, core: Core, call: n.Op) -> bool:
-        """Sets a cross-core flag or takes one. It takes none that is not sure to have come."""
+    def set_or_wait_flag(self, core: Core, call: n.Op) -> bool:
+        """Sets or waits on a cross-core flag. Returns False if the wait may have to block."""
         mode, flag = call.args["sync_mode"], self.scalar(core, call.args["event_id"])
         if mode is CrossCoreSyncMode.INTER_BLOCK:
             raise refusal("a flag between blocks, which a GPU does not run at once")

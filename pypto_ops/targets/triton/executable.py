@@ -23,7 +23,7 @@ _MAX_REMEMBERED = 4096
 
 @dataclass
 class _Prepared:
-    """What serves every launch that has the same integers and the same aliasing."""
+    """What is cached for all launches that have the same integers and the same aliasing."""
 
     code: Generated
     function: Any
@@ -38,7 +38,7 @@ class TritonExecutable:
         self._kernel = kernel
         self._reads, self._writes = accessed(kernel, Role.READ), accessed(kernel, Role.WRITE)
         self._pointers = [i for i, x in enumerate(kernel.params) if type(x.type) is PointerType]
-        # Floats have no say in the choice of code, and often differ from launch to launch.
+        # Floats do not affect the generated code, and often differ from launch to launch.
         self._integers = [
             i
             for i, param in enumerate(kernel.params)
@@ -49,11 +49,11 @@ class TritonExecutable:
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
         tensors = [values[i] for i in self._pointers]
-        device, unstable = device_of(tensors), self._unstable(values)
+        device, aliased = device_of(tensors), self._aliased(values)
         integers = [tuple(x) if type(x := values[i]) is list else x for i in self._integers]
-        key = (unstable, block_dim, *integers, *(x is None for x in tensors))
+        key = (aliased, block_dim, *integers, *(x is None for x in tensors))
         values = [*values, block_dim]
-        prepared = self._prepared.get(key) or self._prepare(key, values, unstable)
+        prepared = self._prepared.get(key) or self._prepare(key, values, aliased)
         code, function = prepared.code, prepared.function
         numbers = prepared.numbers.copy()
         for at in prepared.floats:
@@ -72,7 +72,7 @@ class TritonExecutable:
 
             interpret(function, block_dim, args)
 
-    def _unstable(self, values: Sequence[Any]) -> frozenset[int]:
+    def _aliased(self, values: Sequence[Any]) -> frozenset[int]:
         """The pointers whose allocation is read through one and written through another."""
         spans = {}
         for i in self._reads | self._writes:
@@ -88,14 +88,14 @@ class TritonExecutable:
         )
 
     def _prepare(
-        self, key: tuple[Any, ...], values: Sequence[Any], unstable: frozenset[int]
+        self, key: tuple[Any, ...], values: Sequence[Any], aliased: frozenset[int]
     ) -> _Prepared:
         for shared, code in self._versions:
-            if shared == unstable and all(evaluate(guard, values) for guard in code.guards):
+            if shared == aliased and all(evaluate(guard, values) for guard in code.guards):
                 break
         else:
-            code = generate(self._kernel, values, unstable)
-            self._versions.append((unstable, code))
+            code = generate(self._kernel, values, aliased)
+            self._versions.append((aliased, code))
         if len(self._prepared) >= _MAX_REMEMBERED:
             self._prepared.clear()
         numbers = [_number(scalar, values) for scalar in code.scalars]
@@ -114,7 +114,7 @@ def _tensor(tensor: torch.Tensor | None, device: torch.device) -> torch.Tensor:
 
 
 def _number(scalar: Scalar, values: Sequence[Any]) -> int | float:
-    """Triton goes by an argument's Python type."""
+    """Converts a scalar, since Triton takes an argument's dtype from its Python type."""
     return (float if scalar.dtype.is_float() else int)(evaluate(scalar, values))
 
 

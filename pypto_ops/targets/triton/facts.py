@@ -67,7 +67,7 @@ class Facts:
             return True
         match condition.op, condition.args:
             case ">=0", (value,):
-                return self._is_natural(value)
+                return self._is_nonnegative(value)
             case "==0", (value,):
                 return self.proves(value >= 0) and self.proves(value <= 0)
             case "not", (inner,) if inner.op == "==0":
@@ -88,7 +88,7 @@ class Facts:
         return a is b or (a.dtype is not BOOL and self.proves(symbolic.equal(a, b)))
 
     def resolve(self, value: Scalar) -> Scalar:
-        """Drops the choices in `value` that are settled here."""
+        """Simplifies the selects in `value` whose conditions are known here."""
         while value.op == "select" and (taken := self.decide(value.args[0])) is not None:
             value = value.args[1 if taken else 2]
         return value
@@ -129,16 +129,16 @@ class Facts:
                 return quotient if op == "//" else symbolic.constant(rest)
         return symbolic.apply(op, a, b)
 
-    def _is_natural(self, value: Scalar) -> bool:
+    def _is_nonnegative(self, value: Scalar) -> bool:
         claim = (value, len(self.guards.bounds))
         if claim not in self._proved:
-            self._proved[claim] = False  # a proof must not lean on itself
+            self._proved[claim] = False  # this stops a circular proof
             steps = iter(range(_MAX_STEPS))
             self._proved[claim] = self._refutes(linear(ZERO - value - 1), _MAX_DEPTH, steps)
         return self._proved[claim]
 
     def _refutes(self, claim: Linear, depth: int, steps: Iterator[int]) -> bool:
-        """Shows that `claim >= 0` cannot hold, by replacing one atom after another with a bound."""
+        """Shows that `claim >= 0` cannot hold, by Fourier-Motzkin elimination of its atoms."""
         terms, offset = claim
         if not terms:
             return offset < 0
@@ -147,11 +147,11 @@ class Facts:
         atom = max(terms, key=lambda x: x.rank)
         return any(
             all(self._refutes(_eliminate(atom, claim, linear(x)), depth - 1, steps) for x in cases)
-            for cases in self._limits(atom, is_upper=terms[atom] > 0)
+            for cases in self._bounds_on(atom, is_upper=terms[atom] > 0)
         )
 
-    def _limits(self, atom: Scalar, is_upper: bool) -> Iterator[list[Scalar]]:
-        """Lists of formulas that limit `atom`. In each list, at least one is not negative."""
+    def _bounds_on(self, atom: Scalar, is_upper: bool) -> Iterator[list[Scalar]]:
+        """Lists of formulas that bound `atom`. In each list, at least one formula is >= 0."""
         sign = 1 if is_upper else -1
         match atom.op, atom.args:
             case "min" | "max", options if (atom.op == "min") == is_upper:
@@ -159,9 +159,9 @@ class Facts:
             case ("min" | "max", (*options,)) | ("select", (_, *options)):
                 yield [(x - atom) * sign for x in options]
             case "//", (a, b) if b.op == "const" and b.data > 0:
-                is_natural = self.proves(a >= 0)
-                yield [(a - atom * b) * sign + (0 if is_upper and is_natural else b.data - 1)]
-                yield from [[atom]] if is_natural and not is_upper else ()
+                is_nonnegative = self.proves(a >= 0)
+                yield [(a - atom * b) * sign + (0 if is_upper and is_nonnegative else b.data - 1)]
+                yield from [[atom]] if is_nonnegative and not is_upper else ()
             case "//", (a, b) if self.proves(a >= 0) and self.proves(b > 0):
                 yield [a - atom if is_upper else atom]
             case "%", (a, b) if self.proves(b > 0) and (is_upper or self.proves(a >= 0)):
@@ -178,13 +178,13 @@ class Facts:
                     yield [bound]
 
 
-def ceiling(value: Scalar) -> Scalar | None:
+def upper_bound(value: Scalar) -> Scalar | None:
     """A formula, known at launch, that `value` cannot exceed. It depends on no facts."""
     if value.is_known_at_launch:
         return value
     if value.op not in ("min", "max", "select"):
         return None
-    a, b = map(ceiling, value.args[-2:])
+    a, b = map(upper_bound, value.args[-2:])
     if a is None or b is None:
         return (a or b) if value.op == "min" else None
     return symbolic.apply("min" if value.op == "min" else "max", a, b)

@@ -40,27 +40,27 @@ _one_at_a_time = threading.Lock()
 
 
 def _convert_float(data: Any, source: Any, to: Any, rounding: Any) -> Any:
-    """The interpreter's own does not round to nearest."""
+    """Replaces the interpreter's conversion, which does not round to nearest."""
     raw = torch.from_numpy(np.array(data).reshape(-1).view(np.uint8))
     converted = raw.view(_FLOATS[source]).float().to(_FLOATS[to]).view(torch.uint8).numpy()
     return converted.view(f"uint{to.primitive_bitwidth}").reshape(data.shape)
 
 
 def _widening_dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
-    """The interpreter's own multiplies the bits of a bf16 as an integer."""
+    """Replaces the interpreter's `dot`, which multiplies the bits of a bf16 as an integer."""
     if a.dtype.is_bf16():
         a, b = (builder.cast_impl(x, tl.float32) for x in (a, b))
     return _dot(builder, a, b, *rest)
 
 
 def _patch_index(tensor: Any, *rest: Any) -> None:
-    """From numpy 2.4 on, an array of one item is no index."""
+    """Lets a one-item array serve as an index, which numpy 2.4 and later refuse."""
     _patch_tensor(tensor, *rest)
     tensor.__index__ = lambda self: self.handle.data.item()
 
 
 def _reduce(reduction: Any, inputs: Any) -> Any:
-    """The interpreter's own calls our function once for each element."""
+    """Replaces the interpreter's reduction, which calls our function once for each element."""
     return reduction.min_max(inputs[0], _REDUCTIONS[reduction.combine_fn])
 
 

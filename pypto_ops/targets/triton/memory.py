@@ -1,9 +1,9 @@
-"""On-chip memory as values.
+"""Turns on-chip memory into SSA values, as mem2reg does.
 
-Writes are only noted, in a history. A read goes back through it to the write that holds the
-rectangle that it wants. Where that cannot be proved, because a valid shape or a slot is known only
-at run time, the candidates are merged under masks, which is slower but still right. Branches and
-loops hand on just the values that some read has asked for.
+A write emits nothing, and is only recorded in a history. A read searches back through the history
+for the write that covers its rectangle. If a valid shape or a slot is known only at run time, no
+one write can be proved to cover it. The candidates are then merged under masks, which is slower but
+still right. Branches and loops carry only the values that some read has asked for.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def _overlaps(a: frozenset[Span], b: frozenset[Span]) -> list[tuple[Span, Span]]
 
 @dataclass(frozen=True)
 class Place:
-    """A tile's bytes, and how its elements lie in them. Two of one `format` agree on that."""
+    """A tile's bytes and their layout. Two places with one `format` lay elements out alike."""
 
     name: str = field(compare=False)
     address: Scalar
@@ -62,8 +62,8 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Want:
-    """A value of `shape` that equals the first `rows` and `cols` of a tile."""
+class ReadRequest:
+    """A request for a value of `shape` that holds the first `rows` and `cols` of a tile."""
 
     place: Place
     rows: Scalar
@@ -85,36 +85,36 @@ class _Write:
 class _Join:
     before: History
     spans: frozenset[Span]
-    birth: int
+    first_symbol: int
     statement: code.If
     sides: list[tuple[History, code.Block, Facts]]
-    found: dict[Want, Value] = field(default_factory=dict)
+    found: dict[ReadRequest, Value] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class _Head:
+class _LoopHead:
     """The start of any iteration. Until the body has been lowered, its `end` is not known."""
 
     before: History
     spans: frozenset[Span]
-    birth: int
+    first_symbol: int
     statement: code.Loop
     loop: steps.Repeat
     end: list[History] = field(default_factory=list)
-    found: dict[tuple[Want, bool], Value] = field(default_factory=dict)
-    unfinished: list[tuple[Want, Value, Value]] = field(default_factory=list)
+    found: dict[tuple[ReadRequest, bool], Value] = field(default_factory=dict)
+    unfinished: list[tuple[ReadRequest, Value, Value]] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class _Exit:
+class _LoopExit:
     before: History
     spans: frozenset[Span]
-    birth: int
-    head: _Head
-    found: dict[Want, Value] = field(default_factory=dict)
+    first_symbol: int
+    head: _LoopHead
+    found: dict[ReadRequest, Value] = field(default_factory=dict)
 
 
-History = _Write | _Join | _Head | _Exit | None
+History = _Write | _Join | _LoopHead | _LoopExit | None
 
 
 class Memory:
@@ -126,181 +126,200 @@ class Memory:
         """Puts the start of `value` in the rectangle from `starts` to `stops`."""
         self.history = _Write(self.history, place, starts, stops, value)
 
-    def read(self, want: Want, facts: Facts) -> Value:
+    def read(self, request: ReadRequest, facts: Facts) -> Value:
         """The result may be of another shape than the one wanted."""
-        return self._find(self.history, want, facts)
+        return self._find(self.history, request, facts)
 
-    def read_or_restart(self, want: Want, restarts: Scalar, facts: Facts) -> Value:
-        """Zeros where `restarts` holds. For a loop's first iteration, they are made before it."""
-        event = self._latest(self.history, want)
-        if isinstance(event, _Head) and isinstance(extent := event.loop.extent, steps.Range):
-            if extent.is_first(restarts, facts) and _outliving(want, event.birth) == want:
-                return self._carried(event, want, from_zero=True)
-        held = self._fitted(self.history, want, facts)
+    def read_or_restart(self, request: ReadRequest, restarts: Scalar, facts: Facts) -> Value:
+        """Reads an accumulator, or gives zeros if `restarts` holds.
+
+        If `restarts` means "this is the loop's first iteration", the zeros are made before the
+        loop.
+        """
+        event = self._latest(self.history, request)
+        if isinstance(event, _LoopHead) and isinstance(extent := event.loop.extent, steps.Range):
+            if (
+                extent.is_first(restarts, facts)
+                and _widened_before(request, event.first_symbol) == request
+            ):
+                return self._carried(event, request, from_zero=True)
+        held = self._find_with_shape(self.history, request, facts)
         return values.where(self.code, [negate(restarts)], held, 0)
 
-    def join(self, before: History, spans: frozenset[Span], birth: int, *parts: Any) -> None:
-        self.history = _Join(before, spans, birth, *parts)
+    def join(self, before: History, spans: frozenset[Span], first_symbol: int, *parts: Any) -> None:
+        self.history = _Join(before, spans, first_symbol, *parts)
 
-    def open_loop(self, spans: frozenset[Span], statement: code.Loop, loop: steps.Repeat) -> _Head:
-        self.history = _Head(self.history, spans, loop.birth, statement, loop)
+    def open_loop(
+        self, spans: frozenset[Span], statement: code.Loop, loop: steps.Repeat
+    ) -> _LoopHead:
+        self.history = _LoopHead(self.history, spans, loop.first_symbol, statement, loop)
         return self.history
 
-    def close_loop(self, head: _Head) -> None:
+    def close_loop(self, head: _LoopHead) -> None:
         head.end.append(self.history)
         self._finish(head)
-        self.history = _Exit(head.before, head.spans, head.birth, head)
+        self.history = _LoopExit(head.before, head.spans, head.first_symbol, head)
 
-    def _latest(self, event: History, want: Want) -> History:
-        """The last event that may have changed what is wanted."""
+    def _latest(self, event: History, request: ReadRequest) -> History:
+        """The last event that may have changed the requested bytes."""
         while event is not None:
             spans = event.place.spans if isinstance(event, _Write) else event.spans
-            if _overlaps(spans, want.place.spans):
+            if _overlaps(spans, request.place.spans):
                 break
             event = event.before
         return event
 
-    def _fitted(self, event: History, want: Want, facts: Facts) -> Value:
-        return values.part_of(self.code, self._find(event, want, facts), want.shape)
+    def _find_with_shape(self, event: History, request: ReadRequest, facts: Facts) -> Value:
+        return values.part_of(self.code, self._find(event, request, facts), request.shape)
 
-    def _find(self, event: History, want: Want, facts: Facts) -> Value:
-        if facts.proves(want.rows <= 0) or facts.proves(want.cols <= 0):
+    def _find(self, event: History, request: ReadRequest, facts: Facts) -> Value:
+        if facts.proves(request.rows <= 0) or facts.proves(request.cols <= 0):
             event = None
         partial: list[tuple[_Write, list[Scalar]]] = []
-        while isinstance(event := self._latest(event, want), _Write):
-            is_here = equal(event.place.address, want.place.address)
-            _check_agreement(event.place, want)
+        while isinstance(event := self._latest(event, request), _Write):
+            is_here = equal(event.place.address, request.place.address)
+            _check_agreement(event.place, request)
             if (is_sure := facts.decide(is_here)) is not False:
-                _check_pitch(event.place, want, facts)
-                write = self._turned(event, want.place)
-                stops = zip(write.stops, (want.rows, want.cols), strict=True)
+                _check_pitch(event.place, request, facts)
+                write = self._transposed_for(event, request.place)
+                stops = zip(write.stops, (request.rows, request.cols), strict=True)
                 if is_sure and write.starts == (ZERO, ZERO):
                     if all(facts.proves(stop >= wanted) for stop, wanted in stops):
-                        return self._merged(write.value, partial, want, facts)
+                        return self._merged(write.value, partial, request, facts)
                 partial.append((write, [] if is_sure else [is_here]))
             event = event.before
         if event is None:
-            older = values.undefined(self.code, want.place.dtype, want.shape)
+            older = values.undefined(self.code, request.place.dtype, request.shape)
         else:
-            older = self._handed_on(event, _outliving(want, event.birth))
-        return self._merged(older, partial, want, facts)
+            older = self._value_after(event, _widened_before(request, event.first_symbol))
+        return self._merged(older, partial, request, facts)
 
-    def _turned(self, write: _Write, reader: Place) -> _Write:
+    def _transposed_for(self, write: _Write, reader: Place) -> _Write:
         if write.place.is_by_columns == reader.is_by_columns:
             return write
         value = values.transposed(self.code, write.value)
         return replace(write, starts=write.starts[::-1], stops=write.stops[::-1], value=value)
 
     def _merged(
-        self, value: Value, writes: list[tuple[_Write, list[Scalar]]], want: Want, facts: Facts
+        self,
+        value: Value,
+        writes: list[tuple[_Write, list[Scalar]]],
+        request: ReadRequest,
+        facts: Facts,
     ) -> Value:
         for write, conditions in reversed(writes):
             new = values.part_of(
-                self.code, write.value, want.shape, *(ZERO - x for x in write.starts)
+                self.code, write.value, request.shape, *(ZERO - x for x in write.starts)
             )
             if not value.is_undefined:
-                tests = [*conditions, *values.within(want.shape, facts, write.stops, write.starts)]
+                tests = [
+                    *conditions,
+                    *values.within(request.shape, facts, write.stops, write.starts),
+                ]
                 new = values.where(
-                    self.code, tests, new, values.part_of(self.code, value, want.shape)
+                    self.code, tests, new, values.part_of(self.code, value, request.shape)
                 )
             value = new
         return value
 
-    def _handed_on(self, event: _Join | _Head | _Exit, want: Want) -> Value:
-        place = want.place
-        if place.address.newest >= event.birth:
-            # The slot is chosen later, so every slot is handed on.
+    def _value_after(self, event: _Join | _LoopHead | _LoopExit, request: ReadRequest) -> Value:
+        place = request.place
+        if place.address.newest >= event.first_symbol:
+            # The slot is chosen after the branch or loop starts, so every slot is carried through
+            # it.
             slots = []
             for span in sorted(place.spans, key=lambda span: span[2]):
                 slot = replace(place, address=constant(span[2]), spans=frozenset([span]))
-                slots.append((slot.address, self._handed_on(event, replace(want, place=slot))))
+                slots.append((slot.address, self._value_after(event, replace(request, place=slot))))
             (_, value), *others = slots
             for address, other in others:
                 value = values.where(self.code, [equal(place.address, address)], other, value)
             return value
-        if isinstance(event, _Head):
-            return self._carried(event, want)
-        if want not in event.found:
-            is_join = isinstance(event, _Join)
-            event.found[want] = (self._joined if is_join else self._left)(event, want)  # type: ignore[arg-type]
-        return event.found[want]
+        if isinstance(event, _LoopHead):
+            return self._carried(event, request)
+        if request not in event.found:
+            if isinstance(event, _Join):
+                event.found[request] = self._after_branch(event, request)
+            else:
+                event.found[request] = self._after_loop(event, request)
+        return event.found[request]
 
-    def _joined(self, join: _Join, want: Want) -> Value:
+    def _after_branch(self, join: _Join, request: ReadRequest) -> Value:
         sources = []
         for history, block, facts in join.sides:
             with self.code.inside(block):
-                sources.append(self._fitted(history, want, facts))
-        value = Value(want.place.name, want.place.dtype, want.shape)
+                sources.append(self._find_with_shape(history, request, facts))
+        value = Value(request.place.name, request.place.dtype, request.shape)
         value.is_undefined = all(source.is_undefined for source in sources)
         join.statement.results.append((value, sources[0], sources[1]))
         return value
 
-    def _carried(self, head: _Head, want: Want, from_zero: bool = False) -> Value:
-        if (want, from_zero) not in head.found:
-            place = want.place
+    def _carried(self, head: _LoopHead, request: ReadRequest, from_zero: bool = False) -> Value:
+        if (request, from_zero) not in head.found:
+            place = request.place
             with self.code.inside(head.statement.prologue):
                 if from_zero:
-                    first = values.filled(self.code, "zeros", place.dtype, want.shape, 0)
+                    first = values.filled(self.code, "zeros", place.dtype, request.shape, 0)
                 else:
-                    first = self._fitted(head.before, want, head.loop.before)
-            value = head.found[want, from_zero] = Value(place.name, place.dtype, want.shape)
-            head.unfinished.append((want, value, first))
+                    first = self._find_with_shape(head.before, request, head.loop.before)
+            value = head.found[request, from_zero] = Value(place.name, place.dtype, request.shape)
+            head.unfinished.append((request, value, first))
             if head.end:
                 self._finish(head)
-        return head.found[want, from_zero]
+        return head.found[request, from_zero]
 
-    def _finish(self, head: _Head) -> None:
+    def _finish(self, head: _LoopHead) -> None:
         while head.unfinished:
-            want, value, first = head.unfinished.pop()
-            head.statement.carried.append((value, first, self._at_end(head, want)))
+            request, value, first = head.unfinished.pop()
+            head.statement.carried.append((value, first, self._at_end(head, request)))
 
-    def _at_end(self, head: _Head, want: Want) -> Value:
+    def _at_end(self, head: _LoopHead, request: ReadRequest) -> Value:
         with self.code.inside(head.statement.body):
-            return self._fitted(head.end[0], want, head.loop.body.facts)
+            return self._find_with_shape(head.end[0], request, head.loop.body.facts)
 
-    def _left(self, exit: _Exit, want: Want) -> Value:
+    def _after_loop(self, exit: _LoopExit, request: ReadRequest) -> Value:
         head = exit.head
         if not head.loop.is_entered:
-            return self._carried(head, want)
-        last = self._at_end(head, want)
+            return self._carried(head, request)
+        last = self._at_end(head, request)
         for value, _, following in head.statement.carried:
             if following is last:
                 return value
         with self.code.inside(head.statement.prologue):
             first = values.undefined(self.code, last.dtype, last.shape)
-        value = Value(want.place.name, last.dtype, last.shape)
+        value = Value(request.place.name, last.dtype, last.shape)
         head.statement.carried.append((value, first, last))
         return value
 
 
-def _outliving(want: Want, birth: int) -> Want:
-    """At least as much as `want`, in terms that are known before a loop or branch."""
-    extents = zip((want.rows, want.cols), want.shape, strict=True)
-    rows, cols = (x if x.newest < birth else constant(full) for x, full in extents)
-    place = want.place
-    if place.pitch is not None and place.pitch.newest >= birth:
+def _widened_before(request: ReadRequest, first_symbol: int) -> ReadRequest:
+    """Widens a request until it uses only symbols that are made before a loop or branch."""
+    extents = zip((request.rows, request.cols), request.shape, strict=True)
+    rows, cols = (x if x.newest < first_symbol else constant(full) for x, full in extents)
+    place = request.place
+    if place.pitch is not None and place.pitch.newest >= first_symbol:
         place = replace(place, pitch=None)
-    return replace(want, place=place, rows=rows, cols=cols)
+    return replace(request, place=place, rows=rows, cols=cols)
 
 
-def _check_agreement(written: Place, want: Want) -> None:
-    read = want.place
+def _check_agreement(written: Place, request: ReadRequest) -> None:
+    read = request.place
     for a, b in _overlaps(written.spans, read.spans):
         if a[2] != b[2] or written.format != read.format:
             raise refusal(
                 f"reinterpreted bytes: {read.name} may be read here as {written.name} wrote it, "
                 "with another dtype, layout or start",
                 fix="give the two tiles separate addresses, or write all that is read first",
-                location=want.location,
+                location=request.location,
             )
 
 
-def _check_pitch(written: Place, want: Want, facts: Facts) -> None:
-    read = want.place
+def _check_pitch(written: Place, request: ReadRequest, facts: Facts) -> None:
+    read = request.place
     if not (written.pitch and read.pitch and facts.ask(equal(written.pitch, read.pitch))):
         raise refusal(
             f"reinterpreted bytes: {read.name} may be read here with another pitch than it was "
             "written with",
             fix="give a product's tiles compact=1, and keep a tile's valid shape until it is read",
-            location=want.location,
+            location=request.location,
         )

@@ -1,4 +1,4 @@
-"""What the lowering of one op works with: its tiles as values."""
+"""The context in which one op is lowered. It reads and writes tiles as Triton values."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pypto_ops.ir.enums import MemorySpace
 from pypto_ops.targets.triton import symbolic, values
 from pypto_ops.targets.triton.code import Builder, Shape, Text, Value
 from pypto_ops.targets.triton.facts import Facts
-from pypto_ops.targets.triton.memory import Memory, Place, Want
+from pypto_ops.targets.triton.memory import Memory, Place, ReadRequest
 from pypto_ops.targets.triton.printer import typed
 from pypto_ops.targets.triton.steps import Call, Tile, refusal
 from pypto_ops.targets.triton.symbolic import ONE, ZERO, Scalar
@@ -23,11 +23,11 @@ Extent = tuple[Scalar, Scalar]
 
 @dataclass(frozen=True)
 class Traits:
-    """What is settled for a whole kernel."""
+    """Choices that hold for a whole kernel."""
 
     pointers: dict[int, str]  # by their position among the parameters
-    unstable: frozenset[int]  # the pointers whose memory is both read and written
-    least_side: int  # that `tl.dot` takes, or 1 in a kernel that has no product
+    aliased: frozenset[int]  # the pointers whose memory is both read and written
+    min_dot_size: int  # the smallest side for `tl.dot`, or 1 in a kernel with no matmul
     approximates: bool  # whether exp, division and roots may be off by a few units of fp32
 
 
@@ -43,13 +43,13 @@ class Site:
         return self.call.facts
 
     def side(self, tile: Tile, axis: int, extent: Scalar) -> int:
-        limit, least = tile.type.shape[axis], self.traits.least_side
+        limit, least = tile.type.shape[axis], self.traits.min_dot_size
         if tile.type.target_memory in (MemorySpace.Vec, MemorySpace.Bias):
             least = 1 if extent is ONE else min(least, values.power_of_two(limit))
         return values.capacity(extent, limit, least, self.facts)
 
     def shape(self, tile: Tile, extent: Extent | None = None) -> Shape:
-        """Of a value that holds `extent`, by default the valid shape."""
+        """The shape of a value that can hold `extent`, which by default is the valid shape."""
         rows, cols = extent or (tile.rows, tile.cols)
         return self.side(tile, 0, rows), self.side(tile, 1, cols)
 
@@ -66,8 +66,8 @@ class Site:
             shape[0] if row is ZERO else self.side(tile, 0, rows),
             shape[1] if col is ZERO else self.side(tile, 1, cols),
         )
-        want = Want(Place.of(tile, as_bits), rows, cols, whole, self.call.op.location)
-        found = self.memory.read(want, self.facts)
+        request = ReadRequest(Place.of(tile, as_bits), rows, cols, whole, self.call.op.location)
+        found = self.memory.read(request, self.facts)
         return values.part_of(self.code, found, shape, row, col)
 
     def write(self, tile: Tile, extent: Extent, value: Value, at: Extent = (ZERO, ZERO)) -> None:

@@ -90,7 +90,7 @@ def round_to_even(x):
 
 @triton.jit
 def off_tie(x, bits: tl.constexpr):
-    """Sets the lowest bit, so that a narrowing breaks a tie outwards and is otherwise the same."""
+    """Sets the lowest bit, so that a narrowing cast then rounds ties away from zero."""
     return tl.where(x - x == 0, (x.to(bits, bitcast=True) | 1).to(x.dtype, bitcast=True), x)
 
 
@@ -101,7 +101,7 @@ def clamped(x, low: tl.constexpr, high: tl.constexpr):
 
 @triton.jit
 def saturated(x, dtype: tl.constexpr, low: tl.constexpr, high: tl.constexpr):
-    """A whole fp32 as an integer. NaN gives zero."""
+    """Converts a whole fp32 number to an integer, with saturation. NaN gives zero."""
     is_high, is_low = x >= high * 1.0, x <= low * 1.0
     inside = tl.where(is_high | is_low | (x != x), 0.0, x).to(dtype)
     inside = tl.where(is_low, tl.full((), low, dtype), inside)

@@ -46,7 +46,7 @@ _CAREFUL_FORMS = {"//": "quotient({}, {})", "%": "remainder({}, {})"}
 
 
 def typed(value: Scalar) -> Text | Scalar:
-    """A literal takes the type of what it meets, and this keeps its own."""
+    """Gives a scalar an explicit dtype. A bare literal would take that of the other operand."""
     return Text("tl.full((), {}, {})", value, value.dtype) if value.op == "const" else value
 
 
@@ -126,12 +126,13 @@ class Printer:
         for target, _, _ in carried:
             self._declare(target)
         self._assign(carried, 1)
-        self._hoist_divisions(loop.body, loop.birth, set())
+        self._hoist_divisions(loop.body, loop.first_symbol, set())
         if isinstance(extent, Range):
             bounds = [self._text(x) for x in (extent.start, extent.stop, extent.step)]
             ascends = extent.step.op != "const" or extent.step.data > 0
             if loop.is_entered and ascends and has_product(loop.body):
-                # With a way round the loop, ptxas waits for each `wgmma` before it starts the next.
+                # If the loop can be skipped, ptxas waits for each `wgmma` before it starts the
+                # next.
                 self._line(f"tl.assume({self._text(typed(extent.start))} < {bounds[1]})")
             bounds += [] if loop.may_prefetch else ["num_stages=1"]
             counter = self.names.fresh("i")
@@ -144,22 +145,26 @@ class Printer:
             self._block(loop.body)
             self._assign(carried, 2)
 
-    def _hoist_divisions(self, parts: Sequence[Any], birth: int, seen: set[Any]) -> None:
-        """Triton moves any other arithmetic out of a loop by itself."""
+    def _hoist_divisions(self, parts: Sequence[Any], first_symbol: int, seen: set[Any]) -> None:
+        """Hoists loop-invariant divisions. Triton hoists all other arithmetic by itself."""
         for part in parts:
             if part not in self._live or part in seen:
                 continue
             seen.add(part)
-            if isinstance(part, Scalar) and part.op in _CAREFUL_FORMS and part.newest < birth:
+            if (
+                isinstance(part, Scalar)
+                and part.op in _CAREFUL_FORMS
+                and part.newest < first_symbol
+            ):
                 self._scalar(part)
             elif isinstance(part, If):
-                self._hoist_divisions(part.then + part.otherwise, birth, seen)
+                self._hoist_divisions(part.then + part.otherwise, first_symbol, seen)
             elif isinstance(part, Loop):
-                self._hoist_divisions(part.body, birth, seen)
-            self._hoist_divisions(parts_of(part), birth, seen)
+                self._hoist_divisions(part.body, first_symbol, seen)
+            self._hoist_divisions(parts_of(part), first_symbol, seen)
 
     def _assign(self, choices: list[Choice], side: int) -> None:
-        """As if all at once, since one's source may be another's target."""
+        """A parallel assignment, since one pair's source may be another's target."""
         targets = [self._visible[choice[0]] for choice in choices]
         sources = []
         for choice in choices:

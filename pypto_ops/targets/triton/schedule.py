@@ -23,14 +23,14 @@ from pypto_ops.targets.triton.cores import (
     BLOCK_IDX,
     Core,
     Cores,
+    IndexedField,
     Key,
-    Recent,
     State,
     UnassignedError,
     Variable,
-    look_up,
+    lookup,
 )
-from pypto_ops.targets.triton.facts import Facts, Guards, ceiling
+from pypto_ops.targets.triton.facts import Facts, Guards, upper_bound
 from pypto_ops.targets.triton.jumps import Until, without_jumps
 from pypto_ops.targets.triton.steps import (
     Body,
@@ -51,8 +51,8 @@ _FREE_RUNNING = "cores that do not run in lock step"
 _LOCK_STEP = "put each signal and its wait in one iteration of a loop that all cores run"
 
 
-def is_scheduled(call: n.Op) -> bool:
-    """Whether an op ends here, and becomes no `Call`."""
+def is_handled_by_scheduler(call: n.Op) -> bool:
+    """Whether the scheduler consumes the op, so that it needs no lowering."""
     return call.definition.family in _IDLE_FAMILIES or call.definition.name in (
         *("set_validshape", "subview", "valid_size"),
         *("set_cross_core", "wait_cross_core"),
@@ -90,7 +90,8 @@ class _Scheduler:
         self.cores = cores
         self.steps: list[Step] = []
         self.symbols = BLOCK_IDX.newest
-        # For each loop, what its iterations change. Keys with one label change alike.
+        # For each loop, the state that its iterations change. Keys that have one label change in
+        # the same way, and so can share a loop-carried symbol.
         self.labels: dict[Any, dict[Key, int]] = {}
         self.peeled: set[Any] = set()
         self.has_flags = functools.cache(self._has_flags)
@@ -139,14 +140,14 @@ class _Scheduler:
     def call(self, core: Core, call: n.Op) -> bool:
         cores, name = self.cores, call.definition.name
         if call.definition.family == "cross_core":
-            return cores.pass_flag(core, call)
+            return cores.set_or_wait_flag(core, call)
         if name in ("set_validshape", "subview"):
             getattr(cores, name)(core, *call.args.values())
         elif name == "valid_size":
             tile, axis = cores.operand(core, tuple(call.args.values()))
             assert call.result is not None
             cores.assign(core, call.result, symbolic.select(axis > 0, tile.cols, tile.rows))
-        elif not is_scheduled(call):
+        elif not is_handled_by_scheduler(call):
             args = {name: cores.operand(core, value) for name, value in call.args.items()}
             step = Call(call, args, cores.facts)
             if call.result is not None:
@@ -156,7 +157,7 @@ class _Scheduler:
         return True
 
     def flattened(self, core: Core, statement: n.Stmt) -> n.Block | None:
-        """What stands for a branch that is decided, or for a short loop of nothing but flags."""
+        """The taken side of a decided branch, or a short loop of only flags, unrolled."""
         header = self.header(core, statement)
         if isinstance(statement, n.If):
             taken = self.cores.facts.ask(*header)
@@ -218,7 +219,7 @@ class _Scheduler:
     def branch(
         self, condition: Scalar, then: Callable[[], None], otherwise: Callable[[], None]
     ) -> None:
-        cores, birth = self.cores, self.symbols + 1
+        cores, first_symbol = self.cores, self.symbols + 1
         if (taken := cores.facts.ask(condition)) is not None:
             return then() if taken else otherwise()
         entry, bodies, ends = cores.state, [], []
@@ -226,13 +227,13 @@ class _Scheduler:
             cores.state = dict(entry)
             bodies.append(self.body(fill, holds))
             ends.append(cores.state)
-        step = Branch(condition, bodies[0], bodies[1], [], birth)
+        step = Branch(condition, bodies[0], bodies[1], [], first_symbol)
         cores.state = {}
         for key in ends[0] | ends[1]:
-            a, b = (look_up(end, key) for end in ends)
+            a, b = (lookup(end, key) for end in ends)
             if a is None or b is None:
                 continue
-            if max(a.newest, b.newest) < birth:
+            if max(a.newest, b.newest) < first_symbol:
                 cores.state[key] = symbolic.select(condition, a, b)
             else:
                 cores.state[key] = self.fresh(_name_of(key), a.dtype)
@@ -253,7 +254,7 @@ class _Scheduler:
         if step.op == "const" and step.data < 0:
             self.repeat(members, (start, stop, step), facts.proves(start > stop), tag)
             return
-        span = ceiling(stop - start) or stop - start
+        span = upper_bound(stop - start) or stop - start
         if not span.is_known_at_launch and facts.proves(start >= 0):
             span = stop
         is_short = facts.ask(span <= step) or facts.proves(stop - start <= step)
@@ -283,13 +284,14 @@ class _Scheduler:
         tag: Any,
         may_peel: bool = False,
     ) -> bool:
-        """Supposes that an iteration changes nothing, and runs it again until that is put right.
+        """Schedules a loop, finding its loop-carried state as a fixed point.
 
-        With `may_peel`, it gives up if the first iteration had better be split off.
+        It first assumes that an iteration changes nothing, and runs the body again with each change
+        that it finds. With `may_peel`, it returns False if the first iteration should be peeled.
         """
         cores, entry, labels = self.cores, self.cores.state, self.labels.setdefault(tag, {})
         while True:
-            birth = self.symbols + 1
+            first_symbol = self.symbols + 1
             head, symbols = self.loop_head(entry, labels)
             cores.state = dict(head)
             extent, conditions = self.loop_extent(members, bounds)
@@ -304,11 +306,11 @@ class _Scheduler:
             flags = {head[Variable(core, loop.flag)] for core, loop in members.items()}
             if len(flags) > 1 or extent.op == "const":
                 raise refusal(_FREE_RUNNING if len(flags) > 1 else "a loop that never ends")
-        loop = Repeat(extent, body, cores.facts, is_entered, birth)
-        following = {head[key]: look_up(cores.state, key) for key in labels if key in head}
+        loop = Repeat(extent, body, cores.facts, is_entered, first_symbol)
+        following = {head[key]: lookup(cores.state, key) for key in labels if key in head}
         ends: dict[Scalar, Any] = {symbol: following[symbol] for symbol in symbols}
         loop.carried = [(symbol, first, ends[symbol]) for symbol, first in symbols.items()]
-        settled = {x: end for x, end in ends.items() if is_entered and end.newest < birth}
+        settled = {x: end for x, end in ends.items() if is_entered and end.newest < first_symbol}
         cores.state = {key: settled.get(value, value) for key, value in head.items()}
         self.steps.append(loop)
         return True
@@ -317,9 +319,9 @@ class _Scheduler:
         """The state at the start of any iteration, and the first value of each new symbol in it."""
         head, symbols = dict(entry), {}
         for key, label in labels.items():
-            if isinstance(key, Recent):
+            if isinstance(key, IndexedField):
                 head.pop(key, None)
-            elif (first := look_up(entry, key)) is not None:
+            elif (first := lookup(entry, key)) is not None:
                 if (label, first) not in symbols:
                     symbols[label, first] = self.fresh(_name_of(key), first.dtype)
                 head[key] = symbols[label, first]
@@ -347,12 +349,12 @@ def _name_of(key: Key) -> str:
 
 
 def _relabel(labels: dict[Key, int], head: State, end: State) -> bool:
-    """Checks what was supposed at a loop's head. If that was wrong, it supposes less."""
+    """Weakens the assumptions at a loop's head that the body broke. Returns whether it did."""
     ends: dict[Key, Scalar | None] = {}
     outcomes: dict[Scalar, Scalar | None] = {}
     is_wrong = False
     for key in head | end:
-        before, after = look_up(head, key), look_up(end, key)
+        before, after = lookup(head, key), lookup(end, key)
         if before is not None and (key in labels or after is not before):
             is_wrong |= key not in labels or outcomes.setdefault(before, after) is not after
             ends[key] = after

@@ -48,7 +48,7 @@ class Tensor:
 
 @dataclass
 class Call:
-    """A `matmul_acc` starts from zero, in place of its accumulator, whenever `restarts` holds."""
+    """One op. While `restarts` holds, a `matmul_acc` starts from zero and not its accumulator."""
 
     op: Op
     args: dict[str, Any]
@@ -72,7 +72,7 @@ class Branch:
     then: Body
     otherwise: Body
     results: list[Choice]
-    birth: int  # symbols from this number on are made inside it, or later
+    first_symbol: int  # symbols from this number on are made in the branch or after it
 
 
 @dataclass
@@ -99,8 +99,9 @@ class Repeat:
     body: Body
     before: Facts
     is_entered: bool  # whether it is sure to run at least once
-    birth: int
-    carried: list[Choice] = field(default_factory=list)  # at first, and after each iteration
+    first_symbol: int
+    # Each loop-carried symbol, with its initial value and its value after an iteration.
+    carried: list[Choice] = field(default_factory=list)
 
 
 Step = Call | Branch | Repeat

@@ -96,7 +96,7 @@ _made: weakref.WeakValueDictionary[tuple[Any, ...], Scalar] = weakref.WeakValueD
 
 
 def make(op: str, dtype: DataType, *args: Scalar, data: Any = None) -> Scalar:
-    # By its text, a float is told from an integer, and -0.0 from 0.0.
+    # The key uses the value's text, which tells 1.0 from 1 and -0.0 from 0.0.
     key = (op, dtype, args, repr(data) if op == "const" else data)
     return _made.get(key) or _made.setdefault(key, Scalar(op, dtype, args, data))
 
@@ -122,7 +122,7 @@ def launch_value(
 
 
 def evaluate(formula: Scalar, values: Sequence[Any]) -> Any:
-    """For a launch value, or a formula that `is_known_at_launch`."""
+    """Computes a launch value, or a formula that `is_known_at_launch`."""
     if formula.op == "const":
         return formula.data
     if formula.op == "symbol":

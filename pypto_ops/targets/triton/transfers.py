@@ -26,7 +26,7 @@ _PATHS = {
     (_S.Vec, _S.Mat),
 }
 _FRACTAL = (_L.NZ, _L.ZN)
-_MIRROR_IMAGES = {_L.ND: _L.DN, _L.DN: _L.ND, _L.NZ: _L.ZN, _L.ZN: _L.NZ}
+_TRANSPOSED_LAYOUTS = {_L.ND: _L.DN, _L.DN: _L.ND, _L.NZ: _L.ZN, _L.ZN: _L.NZ}
 # Different threads may touch one address, so they must be kept in program order.
 _BARRIER = Text("tl.debug_barrier()")
 
@@ -63,11 +63,11 @@ class _Window:
         """The tile's start is found in 64 bits, and the steps within it in 32 if they fit."""
         used = [axis for axis in (0, 1) if shape[axis] > 1] or [1]
         reach = sum((self.strides[axis] * shape[axis] for axis in used), ZERO)
-        is_near = self.site.facts.ask(reach < 2**31)
+        fits_32_bits = self.site.facts.ask(reach < 2**31)
         terms = []
         for axis in used:
             index, stride = values.indices(shape, axis), self.strides[axis]
-            if is_near:
+            if fits_32_bits:
                 terms.append(
                     index if stride is ONE else Text("{} * {}", index, values.narrow_index(stride))
                 )
@@ -88,7 +88,7 @@ class _Window:
 def load(site: Site, dst_tile: Tile, src_tensor: Tensor, offsets: Any, order: Any) -> None:
     dtype, extent = dst_tile.type.dtype, (dst_tile.rows, dst_tile.cols)
     window = _Window(site, src_tensor, offsets, order, dtype)
-    is_stable = src_tensor.position not in site.traits.unstable
+    is_read_only = src_tensor.position not in site.traits.aliased
     zero = "0.0" if dtype.is_float() else "0"
 
     def loaded(row: Scalar, col: Scalar, shape: Shape) -> Value:
@@ -96,21 +96,23 @@ def load(site: Site, dst_tile: Tile, src_tensor: Tensor, offsets: Any, order: An
         text = Text("tl.load({})", window.pointers(shape, row, col))
         if tests := values.within(shape, site.facts, stops, starts):
             text = Text("tl.load({}, {}, {})", text.operands[0], values.all_of(tests), zero)
-        remake = loaded if is_stable else None
-        return site.code.value(dst_tile.name, dtype, shape, text, zero_outside=stops, remake=remake)
+        recompute = loaded if is_read_only else None
+        return site.code.value(
+            dst_tile.name, dtype, shape, text, zero_outside=stops, recompute=recompute
+        )
 
     shape = site.shape(dst_tile)
     is_plain = dst_tile.type.target_memory is _S.Vec and src_tensor.layout is _L.ND
     if is_plain and min(shape) > 1 and site.facts.ask(symbolic.equal(window.strides[0], 0)):
-        # A row that is repeated, such as a bias, takes the registers of one.
+        # A row that is broadcast, such as a bias, is loaded once, which saves registers.
         text = Text("tl.broadcast_to({}[None, :], {})", loaded(ZERO, ZERO, (1, shape[1])), shape)
         site.write(dst_tile, extent, site.code.value(dst_tile.name, dtype, shape, text))
     else:
         site.write(dst_tile, extent, loaded(ZERO, ZERO, shape))
 
 
-def _delivered(site: Site, value: Value, dtype: DataType, relu: ReluPreMode | None) -> Value:
-    """What becomes of an accumulator on its way out."""
+def _apply_fixpipe(site: Site, value: Value, dtype: DataType, relu: ReluPreMode | None) -> Value:
+    """Applies the ReLU and the conversion that an accumulator gets as it leaves L0C."""
     text: Any = value
     if relu is ReluPreMode.NormalRelu:
         text = Text("tl.where({0} < 0, 0, {0})", text)
@@ -122,7 +124,7 @@ def _delivered(site: Site, value: Value, dtype: DataType, relu: ReluPreMode | No
 
 
 def _write_out(site: Site, tensor: Tensor, text: Text) -> None:
-    if tensor.position in site.traits.unstable:
+    if tensor.position in site.traits.aliased:
         site.code.effect(_BARRIER)
     site.code.effect(text)
     site.code.effect(_BARRIER)
@@ -141,7 +143,7 @@ def store(
     dtype, extent, shape = dst_tensor.dtype, (src_tile.rows, src_tile.cols), site.shape(src_tile)
     value: Any = site.read(src_tile, extent, shape)
     if src_tile.type.target_memory is _S.Acc:
-        value = _delivered(site, value, dtype, relu_pre_mode)
+        value = _apply_fixpipe(site, value, dtype, relu_pre_mode)
     elif atomic is AtomicType.AtomicNone:
         dtype = value.dtype  # a store copies bits
     elif dtype is not value.dtype:
@@ -158,10 +160,12 @@ def store(
     )
 
 
-def _turned(tile: Tile) -> Tile:
+def _transposed(tile: Tile) -> Tile:
     """The tile that has the same bytes, and holds the transpose."""
-    turned = retyped(tile, layout=_MIRROR_IMAGES[tile.type.layout], shape=tile.type.shape[::-1])
-    return replace(turned, row=tile.col, col=tile.row, rows=tile.cols, cols=tile.rows)
+    transposed = retyped(
+        tile, layout=_TRANSPOSED_LAYOUTS[tile.type.layout], shape=tile.type.shape[::-1]
+    )
+    return replace(transposed, row=tile.col, col=tile.row, rows=tile.cols, cols=tile.rows)
 
 
 def move(
@@ -174,10 +178,10 @@ def move(
     phase: Any,
 ) -> None:
     if offset is None and mirrors(dst_tile.type, src_tile.type):
-        src_tile = _turned(src_tile)
+        src_tile = _transposed(src_tile)
     to, source = dst_tile.type.target_memory, src_tile.type.target_memory
     places_inside = offset is not None and inserts(dst_tile.type, src_tile.type)
-    # What leaves L0C or the UB is measured by its source, and what enters L0 by its destination.
+    # A move out of L0C or the UB has its source's extent, and one into L0 its destination's.
     is_whole = acc_to_vec_mode in DUAL_MODES or (offset is None and source is not _S.Mat)
     measure = src_tile if places_inside or is_whole else dst_tile
     extent, at = (measure.rows, measure.cols), offset or (ZERO, ZERO)
@@ -185,7 +189,7 @@ def move(
         for owner, start, part in _shares(site, extent, acc_to_vec_mode):
             corner = (at[0] + start[0], at[1] + start[1])
             value = site.read(src_tile, part, site.shape(dst_tile, part), corner)
-            value = _delivered(site, value, dst_tile.type.dtype, relu_pre_mode)
+            value = _apply_fixpipe(site, value, dst_tile.type.dtype, relu_pre_mode)
             site.write(replace(dst_tile, owners=(owner,)), part, value)
     elif (source, to) not in _PATHS:
         raise refusal(f"a move from {source.name} to {to.name}")
@@ -198,7 +202,7 @@ def move(
                 site.facts.minimum(extent[1], dst_tile.cols),
             )
         value = site.read(src_tile, extent, site.shape(dst_tile, extent), at)
-        site.write(dst_tile, extent, _delivered(site, value, dst_tile.type.dtype, None))
+        site.write(dst_tile, extent, _apply_fixpipe(site, value, dst_tile.type.dtype, None))
 
 
 def _shares(
@@ -228,10 +232,10 @@ def insert(site: Site, dst_tile: Tile, src_tile: Tile, offset: Any) -> None:
         raise refusal(f"an insert from {src_tile.type} into {kind}")
     if layout in _FRACTAL and kind.target_memory is _S.Mat and kind.layout is not layout:
         # Fractals are not converted, so the destination is addressed as its own transpose.
-        dst_tile = _turned(dst_tile)
+        dst_tile = _transposed(dst_tile)
     extent = (src_tile.rows, src_tile.cols)
     value = site.read(src_tile, extent, site.shape(src_tile))
-    site.write(dst_tile, extent, _delivered(site, value, kind.dtype, None), offset)
+    site.write(dst_tile, extent, _apply_fixpipe(site, value, kind.dtype, None), offset)
 
 
 def _element_of(site: Site, tile: Tile, offset: Scalar) -> Extent:

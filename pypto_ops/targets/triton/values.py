@@ -8,7 +8,7 @@ from typing import Any
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.targets.triton import symbolic
 from pypto_ops.targets.triton.code import Builder, Shape, Text, Value
-from pypto_ops.targets.triton.facts import Facts, ceiling
+from pypto_ops.targets.triton.facts import Facts, upper_bound
 from pypto_ops.targets.triton.symbolic import ZERO, Scalar
 
 
@@ -21,7 +21,7 @@ def capacity(extent: Scalar, limit: int, least: int, facts: Facts) -> int:
 
     If launch values keep the extent well short of the limit, the value is only as large as that.
     """
-    most, size = ceiling(extent), least
+    most, size = upper_bound(extent), least
     while size < limit and (most is None or not facts.ask(most <= size)):
         size *= 2
     return size
@@ -65,10 +65,10 @@ def all_of(tests: list[Any]) -> Text:
 def filled(code: Builder, name: str, dtype: DataType, shape: Shape, item: Any) -> Value:
     text = Text("tl.full({}, {}, {})", axes(shape), item, dtype)
 
-    def remake(row: Scalar, col: Scalar, part: Shape) -> Value:
+    def recompute(row: Scalar, col: Scalar, part: Shape) -> Value:
         return filled(code, name, dtype, part, item)
 
-    return code.value(name, dtype, shape, text, remake=remake)
+    return code.value(name, dtype, shape, text, recompute=recompute)
 
 
 def undefined(code: Builder, dtype: DataType, shape: Shape) -> Value:
@@ -87,7 +87,7 @@ def where(code: Builder, tests: list[Any], inside: Value, outside: Any) -> Value
 def transposed(code: Builder, value: Value) -> Value:
     shape, zeros = value.shape[::-1], value.zero_outside and value.zero_outside[::-1]
     if min(shape) == 1:
-        return replace(value, shape=shape, zero_outside=zeros, remake=None, same_as=value.root)
+        return replace(value, shape=shape, zero_outside=zeros, recompute=None, same_as=value.root)
     text = Text("tl.trans({})", value)
     known = {"zero_outside": zeros, "is_undefined": value.is_undefined}
     return code.value(value.name, value.dtype, shape, text, **known)
@@ -101,9 +101,9 @@ def part_of(
         return value
     if value.is_undefined:
         return undefined(code, value.dtype, shape)
-    if value.remake:
-        remake, part = value.remake, value.remake(row, col, shape)
-        part.remake = lambda down, across, shape: remake(row + down, col + across, shape)
+    if value.recompute:
+        recompute, part = value.recompute, value.recompute(row, col, shape)
+        part.recompute = lambda down, across, shape: recompute(row + down, col + across, shape)
         return part
     is_bits = value.dtype is DataType.BOOL
     text: Any = Text("{}.to(tl.int8)", as_matrix(value)) if is_bits else as_matrix(value)
