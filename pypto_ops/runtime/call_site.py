@@ -50,6 +50,7 @@ class _Entry(NamedTuple):
     steps: tuple[tuple[bytes | None, Callable[..., None]], ...]
     result_type: type | None
     plan: CompiledPlan
+    shape: torch.Size  # of the first tensor
 
 
 class CallSite:
@@ -61,32 +62,44 @@ class CallSite:
 
     def __init__(self) -> None:
         self._entries: dict[torch.Size, tuple[_Entry, ...]] = {}  # by the first tensor's shape
-        self._shapes: dict[CompiledPlan, torch.Size] = {}
+        self._newest: dict[CompiledPlan, _Entry] = {}  # even if it has lost its place above
         self.run: Callable[..., Any] = _miss
 
     def add(self, args: Sequence[Any], tensors: Sequence[Tensor], plan: CompiledPlan) -> bool:
         """Returns whether the engine can run this call."""
-        if not tensors or not tensors[0].is_cpu:
-            return False
-        executables = [step.executable for step in plan.steps if type(step) is LaunchStep]
-        hosts = [x for x in executables if isinstance(x, HostExecutable)]
-        # Torch's guards turn down a tensor that is given twice.
-        is_distinct = len(set(map(id, tensors))) == len(tensors)
-        is_plain = all(type(x) in _PLAIN_TYPES for x in tensors)
-        if not (hosts and len(hosts) == len(executables) and is_distinct and is_plain):
-            return False
-        if self.run is _miss:  # until now there may have been no engine
-            self.run = hosts[0].plan_runner((self._entries, *_TABLE))
-        shape = self._shapes[plan] = tensors[0].shape
-        entries = (_entry(args, tensors, plan), *self._entries.get(shape, ()))
-        self._entries[shape] = entries[:_MAX_PER_SHAPE]
+        entry = self._newest.get(plan)
+        if not (entry and entry.settings == _settings() and entry.guard(*tensors)):
+            if not (host := _host_that_runs(tensors, plan)):
+                return False
+            if self.run is _miss:  # until now there may have been no engine
+                self.run = host.plan_runner((self._entries, *_TABLE))
+            entry = self._newest[plan] = _entry(args, tensors, plan)
+        others = [x for x in self._entries.get(entry.shape, ()) if x is not entry]
+        self._entries[entry.shape] = (entry, *others[: _MAX_PER_SHAPE - 1])
         return True
 
     def remove(self, plan: CompiledPlan) -> None:
-        if (shape := self._shapes.pop(plan, None)) is None:
+        if (entry := self._newest.pop(plan, None)) is None:
             return
-        if others := tuple(x for x in self._entries.pop(shape, ()) if x.plan is not plan):
-            self._entries[shape] = others
+        if others := tuple(x for x in self._entries.pop(entry.shape, ()) if x.plan is not plan):
+            self._entries[entry.shape] = others
+
+
+def _host_that_runs(tensors: Sequence[Tensor], plan: CompiledPlan) -> HostExecutable | None:
+    """One of the plan's kernels, if the engine can run them all on these tensors."""
+    if not tensors or not tensors[0].is_cpu:
+        return None
+    executables = [step.executable for step in plan.steps if type(step) is LaunchStep]
+    hosts = [x for x in executables if isinstance(x, HostExecutable)]
+    # Torch's guards turn down a tensor that is given twice.
+    is_distinct = len(set(map(id, tensors))) == len(tensors)
+    is_plain = all(type(x) in _PLAIN_TYPES for x in tensors)
+    is_native = hosts and len(hosts) == len(executables) and is_distinct and is_plain
+    return hosts[0] if is_native else None
+
+
+def _settings() -> tuple[Any, ...]:
+    return tuple(get() for get in _SETTING_GETTERS)
 
 
 def _entry(args: Sequence[Any], tensors: Sequence[Tensor], plan: CompiledPlan) -> _Entry:
@@ -97,12 +110,13 @@ def _entry(args: Sequence[Any], tensors: Sequence[Tensor], plan: CompiledPlan) -
     return _Entry(
         tuple(_pattern(args)),
         TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
-        tuple(get() for get in _SETTING_GETTERS),
+        _settings(),
         struct.pack(f"{len(header)}q", *header),
         allocators,
         tuple(map(_native_step, plan.steps)),
         plan.result_type,
         plan,
+        tensors[0].shape,
     )
 
 

@@ -37,6 +37,16 @@ def test_a_call_is_planned_then_found_and_then_left_to_the_engine():
             assert torch.equal(ops.add(x, y), x + y)
 
 
+def test_more_calls_of_one_shape_than_a_call_site_holds():
+    x, y = whole(4, 9), whole(4, 9)
+    with counts(plans=20):
+        for alpha in [*range(2, 22)] * 4:
+            assert torch.equal(ops.add(x, y, alpha), x + alpha * y)
+    warm(ops.add, x, y, 2)
+    with counts(native_calls=1):
+        assert torch.equal(ops.add(x, y, 2), x + 2 * y)
+
+
 def test_a_full_cache_evicts_the_plan_that_was_used_longest_ago(monkeypatch):
     monkeypatch.setattr(plans, "capacity", 3)
     first, second, third, fourth = (randn(size) for size in (3, 4, 5, 6))
