@@ -1,4 +1,5 @@
 import contextlib
+import faulthandler
 import os
 import shlex
 import sys
@@ -15,6 +16,29 @@ from pypto_ops.targets.host.toolchain import available_instruction_sets
 FAKE_BISHENG = shlex.join(
     [sys.executable, str(Path(__file__).parent / "targets/ascend/fake_bisheng.py")]
 )
+
+
+# In seconds. A test may be the one that builds the engine, on a machine that is slow and busy.
+TIME_LIMIT, SLOW_TIME_LIMIT = 300, 1800
+UNCAPTURED_STDERR = pytest.StashKey[int]()
+
+
+def pytest_configure(config):
+    config.stash[UNCAPTURED_STDERR] = os.dup(2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A test that hangs, even in native code, ends its process with a traceback."""
+    if marker := item.get_closest_marker("time_limit"):
+        (seconds,) = marker.args
+    else:
+        seconds = SLOW_TIME_LIMIT if item.get_closest_marker("slow") else TIME_LIMIT
+    faulthandler.dump_traceback_later(seconds, exit=True, file=item.config.stash[UNCAPTURED_STDERR])
+    try:
+        return (yield)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 @pytest.fixture(autouse=True)

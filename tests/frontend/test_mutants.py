@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import random
 import signal
 from unittest import mock
@@ -91,16 +92,18 @@ def translate(seed):
     return False
 
 
-def run(seed):
+def runs_to_its_end(seed, target):
     def zeros(x):
         return torch.zeros(x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x
 
-    with mutant(seed) as variant, pypto_ops.target(("cpu", "sim")[seed % 2]):
+    with mutant(seed) as variant, pypto_ops.target(target):
         try:
             with stopped_if_endless():
                 variant.launcher(*map(zeros, variant.args))
+                return True
         except (pypto_ops.LaunchError, pypto_ops.SanitizerError) as error:
             assert ".py:" in str(error)
+    return False
 
 
 def batches(count, size):
@@ -116,7 +119,9 @@ def test_a_mutant_is_translated_or_refused(seeds):
     assert set(map(translate, seeds)) == {False, True}
 
 
-@batches(count=20, size=20)
-def test_a_mutant_runs_or_is_refused(seeds):
-    for seed in seeds:
-        run(seed)
+@batches(count=10, size=400)
+@pytest.mark.parametrize("target", ["cpu", "sim"])
+def test_a_mutant_runs_or_is_refused(seeds, target):
+    """Nine mutants in ten do not compile, so this goes on until some have run."""
+    finished = (seed for seed in seeds if runs_to_its_end(seed, target))
+    assert len(list(itertools.islice(finished, 3))) == 3

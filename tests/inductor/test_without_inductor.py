@@ -24,6 +24,7 @@ def run_on_npu(*args, **environment):
     run_python("-m", "pypto_ops", "run", "-m", "pytest", *pytest_args, **environment)
 
 
+@pytest.mark.time_limit(900)
 def test_npu_tensors():
     """The stand-in device cannot be removed again, so it gets a process of its own."""
     run_on_npu("-m", "not slow", "on_npu.py", "on_torch_npu.py")

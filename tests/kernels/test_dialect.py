@@ -1,10 +1,13 @@
 """The kernels must mean the same to Huawei's compiler, whose rules differ from ours in places."""
 
 import pytest
+from support import tile
 
+import pypto_ops.language as pl
 from pypto_ops.ir.nodes import Op, walk
 from pypto_ops.registry.op import public_ops
 from pypto_ops.registry.samples import library_variants
+from pypto_ops.runtime.emit import Variant
 
 
 def half_locked_moves(kernel):
@@ -14,6 +17,19 @@ def half_locked_moves(kernel):
         for op in walk(program.body)
         if isinstance(op, Op) and op.definition.name == "move" and len(op.locks) == 1
     ]
+
+
+@pytest.mark.parametrize(("ids", "count"), [([1], 0), (None, 1)])
+def test_the_check_finds_a_half_locked_move(ids, count):
+    @pl.jit()
+    def kernel():
+        kind = pl.TileType([32, 32], pl.DT_FP32)
+        copy = pl.make_tile_group(type=kind, addrs=0x1000, mutex_ids=ids, depth=1).current()
+        source = tile(0)
+        with pl.section_vector():
+            pl.move(copy, source)
+
+    assert len(half_locked_moves(Variant(kernel[None, 1], ()).translate())) == count
 
 
 @pytest.mark.parametrize(
@@ -31,14 +47,15 @@ def test_a_move_has_mutexes_on_both_tiles_or_neither(op):
         assert half_locked_moves(variant.translate()) == [], variant
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("op", ["matmul", "attention"])
+@pytest.mark.parametrize("op", ["matmul", pytest.param("attention", marks=pytest.mark.slow)])
 def test_a_tensor_is_loaded_in_one_order(op):
     """That compiler would use the transposing order for all of them."""
+    orders = {}
     for variant in {v.name: v for v in library_variants([op])}.values():
         for program in variant.translate().programs:
-            orders = {}
             for load in walk(program.body):
                 if isinstance(load, Op) and load.definition.name == "load":
+                    key = variant.name, program.core, load.args["src_tensor"]
                     order = load.args["order"]
-                    assert orders.setdefault(load.args["src_tensor"], order) == order, load.location
+                    assert orders.setdefault(key, order) == order, load.location
+    assert orders

@@ -17,6 +17,7 @@ def python(*args):
     return result.stdout
 
 
+@pytest.mark.time_limit(900)
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 def test_the_checks_that_need_it_installed(marks):
     pytest_args = ["-q", "-m", marks, "-o", "python_files=check_*.py", INSTALLED]

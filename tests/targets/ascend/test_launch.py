@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.time_limit(900)
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 def test_launches_on_the_stand_in_device(marks):
     """The stand-in cannot be removed from a process, so the cases have one of their own."""
