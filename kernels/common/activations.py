@@ -1,55 +1,25 @@
-"""Activation functions and their derivatives, on fp32 tiles that share a valid shape.
+"""The activations that a tiling key can choose, and their derivatives.
 
-The language has no erf, tanh or sigmoid, so these are built from exp. No constant has more than six
-decimals, because Huawei's compiler keeps only that many.
+All tiles but `mask` are fp32, and all share a valid shape.
 """
 
 import pypto_ops.language as pl
+from pypto_ops.kernels.common.functions import (
+    TANH_CUBIC,
+    TANH_SCALE,
+    gelu,
+    gelu_tanh,
+    gelu_tanh_denominator,
+    horner_step,
+    normal_tails,
+    sigmoid_denominator,
+    silu,
+)
 
 NONE, RELU, GELU, GELU_TANH, SILU = 0, 1, 2, 3, 4
 ACTIVATIONS = [NONE, RELU, GELU, GELU_TANH, SILU]
 
-# gelu_tanh(x) = x * sigmoid(TANH_SCALE * (x + TANH_CUBIC * x^3))
-TANH_SCALE = 1.595769
-TANH_CUBIC = 0.044715
 SQRT_TWO_PI = 2.506628
-
-
-def horner_step(total, coefficient, u):
-    pl.add(total, total, coefficient)
-    pl.mul(total, total, u)
-
-
-def normal_tails(tails, u, x):
-    """tails = P(|Z| > |x|) for a standard normal Z, and u = min(|x|, 8) / 8.
-
-    The logarithm of that probability is a minimax polynomial in u, which puts GELU within 4e-8.
-    """
-    pl.abs(u, x)
-    pl.minimum(u, u, 8.0)
-    pl.mul(u, u, 0.125)
-    pl.mul(tails, u, -16.145906)
-    horner_step(tails, 33.339948, u)
-    horner_step(tails, -20.51236, u)
-    horner_step(tails, -6.82283, u)
-    horner_step(tails, 20.600977, u)
-    horner_step(tails, -18.671684, u)
-    horner_step(tails, -20.369725, u)
-    horner_step(tails, -6.383098, u)
-    pl.exp(tails, tails)
-
-
-def gate_denominator(out, x, kind):
-    """out = 1 + exp(-z), where the activation is x * sigmoid(z)."""
-    if kind == SILU:
-        pl.neg(out, x)
-    else:
-        pl.mul(out, x, x)
-        pl.mul(out, out, TANH_CUBIC)
-        horner_step(out, 1.0, x)
-        pl.mul(out, out, -TANH_SCALE)
-    pl.exp(out, out)
-    pl.add(out, out, 1.0)
 
 
 def activate(x, kind, t0, t1):
@@ -57,15 +27,11 @@ def activate(x, kind, t0, t1):
     if kind == RELU:
         pl.relu(x, x)
     elif kind == GELU:
-        # gelu(x) = relu(x) - |x| * P(Z > |x|)
-        normal_tails(t0, t1, x)
-        pl.mul(t0, t0, t1)
-        pl.mul(t0, t0, 4.0)
-        pl.relu(x, x)
-        pl.sub(x, x, t0)
-    elif kind != NONE:
-        gate_denominator(t0, x, kind)
-        pl.div(x, x, t0)
+        gelu(x, x, t0, t1)
+    elif kind == GELU_TANH:
+        gelu_tanh(x, x, t0)
+    elif kind == SILU:
+        silu(x, x, t0)
 
 
 def differentiate(out, grad, x, kind, t0, t1, mask):
@@ -90,14 +56,17 @@ def differentiate(out, grad, x, kind, t0, t1, mask):
         pl.add(out, out, t0)
         pl.mul(out, out, grad)
     else:
-        # s * (1 + x * z' * (1 - s)), with s = sigmoid(z)
-        gate_denominator(t0, x, kind)
+        # With f(x) = x * s and s = sigmoid(z), the derivative is s * (1 + x * z' * (1 - s)).
+        if kind == SILU:
+            sigmoid_denominator(t0, x)
+        else:
+            gelu_tanh_denominator(t0, x)
         pl.recip(t0, t0)
         pl.neg(out, t0)
         horner_step(out, 1.0, x)
         if kind == GELU_TANH:
             pl.mul(t1, x, x)
-            pl.minimum(t1, t1, 10000.0)  # s is long since 0 or 1, and must not meet an overflow
+            pl.minimum(t1, t1, 10000.0)  # avoids 0 * inf; s is already 0 or 1 by then
             pl.mul(t1, t1, 3 * TANH_CUBIC)
             horner_step(t1, 1.0, out)
             pl.mul(out, t1, TANH_SCALE)

@@ -1,32 +1,99 @@
-"""Functions that the language lacks, for generated kernels. Tiles are fp32 and share a valid shape.
+"""Functions that the language lacks, built from `exp` and `log`.
 
-`out` and the scratch tiles `t0` and `t1` differ from each other and from `x`, which is only read.
-Huawei's compiler keeps six decimals of a constant, so polynomials have their minimax coefficients
-multiplied by 64.
+All tiles are fp32 and share a valid shape. Unless a function says otherwise, `out` and the scratch
+tiles `t0` and `t1` differ from each other and from `x`, which is only read.
+
+Huawei's compiler keeps six decimals of a constant. So polynomials with small minimax coefficients
+have them multiplied by 64.
 """
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.common.activations import horner_step, normal_tails
 
 UNSCALE = 1 / 64
+# gelu_tanh(x) = x * sigmoid(TANH_SCALE * (x + TANH_CUBIC * x^3))
+TANH_SCALE = 1.595769
+TANH_CUBIC = 0.044715
+
+# How many vector ops each function takes. The planner weighs an epilogue's length by this.
+VECTOR_OPS = {
+    "sigmoid": 4,
+    "silu": 4,
+    "gelu_tanh": 8,
+    "log1p": 9,
+    "gelu": 24,
+    "tanh": 26,
+    "erf": 39,
+}
 
 
-def sigmoid(out, x):
+def horner_step(total, coefficient, x):
+    """total = (total + coefficient) * x"""
+    pl.add(total, total, coefficient)
+    pl.mul(total, total, x)
+
+
+def sigmoid_denominator(out, x):
+    """out = 1 + exp(-x)"""
     pl.neg(out, x)
     pl.exp(out, out)
     pl.add(out, out, 1.0)
+
+
+def sigmoid(out, x):
+    sigmoid_denominator(out, x)
     pl.recip(out, out)
 
 
-def gelu(out, x, t0):
-    """relu(x) - |x| * P(Z > |x|)"""
-    normal_tails(out, t0, x)
-    pl.mul(out, out, t0)
-    pl.mul(out, out, 4.0)
-    # This is relu(x), but NaN at minus infinity, where eager multiplies that by 0.
-    pl.minimum(t0, x, 0.0)
-    pl.sub(t0, x, t0)
-    pl.sub(out, t0, out)
+def silu(out, x, t0):
+    """`out` may be `x`."""
+    sigmoid_denominator(t0, x)
+    pl.div(out, x, t0)
+
+
+def gelu_tanh_denominator(out, x):
+    """out = 1 + exp(-z), where gelu_tanh(x) = x * sigmoid(z)"""
+    pl.mul(out, x, x)
+    pl.mul(out, out, TANH_CUBIC)
+    horner_step(out, 1.0, x)
+    pl.mul(out, out, -TANH_SCALE)
+    pl.exp(out, out)
+    pl.add(out, out, 1.0)
+
+
+def gelu_tanh(out, x, t0):
+    """`out` may be `x`."""
+    gelu_tanh_denominator(t0, x)
+    pl.div(out, x, t0)
+
+
+def normal_tails(tails, u, x):
+    """tails = P(|Z| > |x|) for a standard normal Z, and u = min(|x|, 8) / 8.
+
+    The logarithm of that probability is a minimax polynomial in u, which puts GELU within 4e-8.
+    """
+    pl.abs(u, x)
+    pl.minimum(u, u, 8.0)
+    pl.mul(u, u, 0.125)
+    pl.mul(tails, u, -16.145906)
+    horner_step(tails, 33.339948, u)
+    horner_step(tails, -20.51236, u)
+    horner_step(tails, -6.82283, u)
+    horner_step(tails, 20.600977, u)
+    horner_step(tails, -18.671684, u)
+    horner_step(tails, -20.369725, u)
+    horner_step(tails, -6.383098, u)
+    pl.exp(tails, tails)
+
+
+def gelu(out, x, t0, t1):
+    """out = relu(x) - |x| * P(Z > |x|). `out` may be `x` or `t0`."""
+    normal_tails(t0, t1, x)
+    pl.mul(t0, t0, t1)
+    pl.mul(t0, t0, 4.0)
+    # This is relu(x), except that minus infinity gives NaN, as PyTorch's GELU does.
+    pl.minimum(t1, x, 0.0)
+    pl.sub(t1, x, t1)
+    pl.sub(out, t1, t0)
 
 
 def tanh(out, x, t0, t1, mask):

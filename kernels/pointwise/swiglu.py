@@ -1,8 +1,8 @@
 """out = silu(gate) * up, and its gradients."""
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.common.activations import SILU, gate_denominator, horner_step
 from pypto_ops.kernels.common.chunks import fetch, make_ring, make_scratch, read, write
+from pypto_ops.kernels.common.functions import horner_step, sigmoid, silu
 from pypto_ops.kernels.tiling.elementwise import (
     CHUNK_BYTES,
     ElementwiseKey,
@@ -42,8 +42,7 @@ def swiglu(
             pl.set_validshape(value, place.shape)
             pl.set_validshape(t0, place.shape)
             x = read(gate_ring, gates, gate_dtype, place, value)
-            gate_denominator(t0, x, SILU)
-            pl.div(value, x, t0)
+            silu(value, x, t0)
             pl.mul(value, value, read(up_ring, ups, up_dtype, place, t0))
             write(out_ring, result, dtype, place, value)
 
@@ -71,27 +70,26 @@ def swiglu_backward(
     grad_ring = make_ring(shape, dtype, 4 * CHUNK_BYTES, 4)
     out_ring = make_ring(shape, dtype, 6 * CHUNK_BYTES, 6)
     x = make_scratch(shape, 8 * CHUNK_BYTES)
-    sigmoid = make_scratch(shape, 9 * CHUNK_BYTES)
-    passed = make_scratch(shape, 10 * CHUNK_BYTES)
+    s = make_scratch(shape, 9 * CHUNK_BYTES)
+    grad_s = make_scratch(shape, 10 * CHUNK_BYTES)
     value = make_scratch(shape, 11 * CHUNK_BYTES)
 
     with pl.section_vector():
         first, end = my_chunks(tiling, Width)
         for index in pl.range(first, end):
             place = locate(tiling, Width, index)
-            pl.set_validshape(sigmoid, place.shape)
-            pl.set_validshape(passed, place.shape)
+            pl.set_validshape(s, place.shape)
+            pl.set_validshape(grad_s, place.shape)
             pl.set_validshape(value, place.shape)
             fetch(x, gate_ring, gates, gate_dtype, place)
-            gate_denominator(sigmoid, x, SILU)
-            pl.recip(sigmoid, sigmoid)
-            pl.mul(passed, sigmoid, read(grad_ring, grads, dtype, place, passed))
-            pl.mul(value, passed, x)
+            sigmoid(s, x)
+            pl.mul(grad_s, s, read(grad_ring, grads, dtype, place, grad_s))
+            pl.mul(value, grad_s, x)
             write(out_ring, up_result, dtype, place, value)
 
-            # grad * sigmoid * (1 + gate * (1 - sigmoid)) * up
-            pl.neg(value, sigmoid)
+            # grad * s * (1 + gate * (1 - s)) * up
+            pl.neg(value, s)
             horner_step(value, 1.0, x)
-            horner_step(value, 1.0, passed)
+            horner_step(value, 1.0, grad_s)
             pl.mul(value, value, read(up_ring, ups, up_dtype, place, x))
             write(out_ring, gate_result, dtype, place, value)

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from pypto_ops.kernels.common.functions import VECTOR_OPS
+
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -27,10 +29,10 @@ class Primitive:
         return [name for name in ("t0", "t1") if f"{{{name}}}" in self.code]
 
 
-def _helper(name: str, vector_ops: int, scratch: str = "") -> Primitive:
-    """A function of `kernels/functions.py`."""
+def _helper(name: str, scratch: str = "") -> Primitive:
+    """A function of `kernels/common/functions.py`."""
     code = f"{name}({{out}}, {{0}}{scratch})"
-    return Primitive("t", code, in_place=False, vector_ops=vector_ops)
+    return Primitive("t", code, in_place=False, vector_ops=VECTOR_OPS[name])
 
 
 PRIMITIVES = {
@@ -58,9 +60,9 @@ PRIMITIVES = {
         )
         for dtype in ("bf16", "fp16")
     },
-    "sigmoid": _helper("sigmoid", 4),
-    "gelu": _helper("gelu", 24, ", {t0}"),
-    "log1p": _helper("log1p", 9, ", {t0}, {t1}"),
-    "tanh": _helper("tanh", 26, ", {t0}, {t1}, mask"),
-    "erf": _helper("erf", 39, ", {t0}, {t1}, mask"),
+    "sigmoid": _helper("sigmoid"),
+    "gelu": _helper("gelu", ", {out}, {t0}"),
+    "log1p": _helper("log1p", ", {t0}, {t1}"),
+    "tanh": _helper("tanh", ", {t0}, {t1}, mask"),
+    "erf": _helper("erf", ", {t0}, {t1}, mask"),
 }

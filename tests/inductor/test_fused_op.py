@@ -191,7 +191,7 @@ def fused_matmul(
                 pl.cast(t0, x0_chunk, mode=pl.RoundMode.CAST_NONE)
                 pl.add(value, value, t0)
                 pl.cast(y0_chunk, value, mode=pl.RoundMode.CAST_RINT)
-                gelu(t1, value, t0)
+                gelu(t1, value, t1, t0)
                 pl.mul(t1, t1, tiling.c0)
                 pl.add(y1_chunk, t1, x1_chunk)
                 pl.store(y0s, y0_chunk, place.offsets)
