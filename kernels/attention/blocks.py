@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import pypto_ops.language as pl
 from pypto_ops.kernels.attention.block_matmul import make_buffer, open_inbox
-from pypto_ops.kernels.common.chunks import make_scratch
 from pypto_ops.kernels.common.handoff import (
     FIRST_UB_CHANNEL,
 )
@@ -172,7 +171,9 @@ def set_up_vector(mask, dtype, t, tile, mask_kind, split, holds_inbox=False):
     scores = make_buffer(shape, pl.DT_FP32, pl.ND, size, 20)
     if holds_inbox:
         scores = inbox.tile
-    scratch = make_scratch(shape, 2 * size)
+    scratch = pl.make_tile(
+        pl.TileType(shape=shape, dtype=pl.DT_FP32, valid_shape=[-1, -1]), addr=2 * size
+    )
     mask_tile = make_buffer(shape, mask_dtype, pl.ND, 3 * size, 0)
     fractals = make_buffer(shape, dtype, pl.NZ, 4 * size, 1)
     if dtype == pl.DT_FP32:
@@ -184,7 +185,10 @@ def set_up_vector(mask, dtype, t, tile, mask_kind, split, holds_inbox=False):
     counting = make_per_row(tile, lines, [2])
     integers_type = pl.TileType(shape=[1, tile], dtype=pl.DT_INT32)
     integers = pl.make_tile(integers_type, addr=lines + LINE_BYTES)
-    positions = make_scratch([1, tile], lines + 2 * LINE_BYTES)
+    positions = pl.make_tile(
+        pl.TileType(shape=[1, tile], dtype=pl.DT_FP32, valid_shape=[-1, -1]),
+        addr=lines + 2 * LINE_BYTES,
+    )
     with pl.section_vector():
         if t.causal == 1:
             pl.fill_index(integers, 0)

@@ -191,10 +191,10 @@ def attention_deltas(
     with pl.section_vector():
         shape = [DELTA_ROWS, Width]
         size = DELTA_ROWS * Width * 4
-        output_ring = make_ring(shape, dtype, 0, 0)
-        grad_ring = make_ring(shape, dtype, 2 * size, 2)
-        t0 = make_scratch(shape, 4 * size)
-        t1 = make_scratch(shape, 5 * size)
+        output_ring = make_ring(shape, dtype)
+        grad_ring = make_ring(shape, dtype)
+        t0 = make_scratch(shape)
+        t1 = make_scratch(shape)
         sums = make_per_row(DELTA_ROWS, 6 * size, [4])
 
         count = t.batches * t.heads * ceil_div(t.queries, DELTA_ROWS)

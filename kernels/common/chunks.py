@@ -1,33 +1,27 @@
 """Streams chunks of tensors through a vector core, which computes on them in fp32.
 
-A *place* is a tuple of `offsets` into the tensors and the `shape` to touch there. A *ring* is two
-tiles of a tensor's dtype, so that one is transferred while the other is in use.
+A *chunk* is the part of a tensor that one tile holds. A *place* says which part: it is a tuple of
+`offsets` into the tensors and the valid `shape` there. A *ring* is a double buffer in a tensor's
+dtype, so that one tile is transferred while the other is in use.
 """
 
 import pypto_ops.language as pl
 
 
-def make_ring(shape, dtype, address, first_mutex):
+def make_ring(shape, dtype):
     chunk = pl.TileType(shape=shape, dtype=dtype, valid_shape=[-1, -1])
-    return pl.make_tile_group(type=chunk, addrs=address, mutex_ids=[first_mutex, first_mutex + 1])
+    return pl.make_tile_group(type=chunk, depth=2)
 
 
-def make_scratch(shape, address):
+def make_scratch(shape):
     """An fp32 tile. Only the vector pipe touches it, so it needs no mutex."""
-    chunk = pl.TileType(shape=shape, dtype=pl.DT_FP32, valid_shape=[-1, -1])
-    return pl.make_tile(chunk, addr=address)
+    return pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32, valid_shape=[-1, -1]))
 
 
-def make_column(rows, address):
+def make_column(rows):
     """An fp32 tile with one value per row, as reductions write it and broadcasts read it."""
     column = pl.TileType(shape=[rows, 1], dtype=pl.DT_FP32, layout=pl.DN, valid_shape=[-1, -1])
-    return pl.make_tile(column, addr=address)
-
-
-def my_share(count):
-    """This core's first item out of `count`, and the one after its last."""
-    core = pl.get_block_idx()
-    return count * core // pl.get_block_num(), count * (core + 1) // pl.get_block_num()
+    return pl.make_tile(column)
 
 
 def clear(scratch, shape):
@@ -36,6 +30,7 @@ def clear(scratch, shape):
 
 
 def take(ring, place):
+    """The ring's next tile, with the place's shape."""
     tile = ring.next()
     pl.set_validshape(tile, place.shape)
     return tile
@@ -58,7 +53,7 @@ def read(ring, tensor, dtype, place, scratch):
 
 
 def widen(tile, dtype, scratch):
-    """Huawei's compiler forgets the mutex of a tile from a helper that has an early `return`."""
+    """The tile in fp32: itself, or else `scratch`."""
     if dtype != pl.DT_FP32:
         pl.cast(scratch, tile, mode=pl.RoundMode.CAST_NONE)
     return tile if dtype == pl.DT_FP32 else scratch
@@ -75,6 +70,7 @@ def fetch(scratch, ring, tensor, dtype, place):
 
 
 def narrow(ring, dtype, place, value):
+    """Rounds an fp32 `value` into the ring's next tile, and returns that."""
     tile = take(ring, place)
     if dtype == pl.DT_FP32:
         copy(tile, value)

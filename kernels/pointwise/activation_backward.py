@@ -4,7 +4,6 @@ import pypto_ops.language as pl
 from pypto_ops.kernels.common.activations import ACTIVATIONS, differentiate
 from pypto_ops.kernels.common.chunks import make_ring, make_scratch, read, write
 from pypto_ops.kernels.tiling.elementwise import (
-    CHUNK_BYTES,
     WIDTHS,
     ElementwiseTiling,
     chunk_shape,
@@ -32,15 +31,15 @@ def activation_backward(
     ys = input_tensor(y, dtype, tiling, 1)
     result = output_tensor(out, dtype, tiling)
     shape = chunk_shape(Width)
-    x_ring = make_ring(shape, dtype, 0, 0)
-    y_ring = make_ring(shape, dtype, 2 * CHUNK_BYTES, 2)
-    out_ring = make_ring(shape, dtype, 4 * CHUNK_BYTES, 4)
-    x_wide = make_scratch(shape, 6 * CHUNK_BYTES)
-    y_wide = make_scratch(shape, 7 * CHUNK_BYTES)
-    value = make_scratch(shape, 8 * CHUNK_BYTES)
-    t0 = make_scratch(shape, 9 * CHUNK_BYTES)
-    t1 = make_scratch(shape, 10 * CHUNK_BYTES)
-    mask = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_UINT8), addr=11 * CHUNK_BYTES)
+    x_ring = make_ring(shape, dtype)
+    y_ring = make_ring(shape, dtype)
+    out_ring = make_ring(shape, dtype)
+    x_wide = make_scratch(shape)
+    y_wide = make_scratch(shape)
+    value = make_scratch(shape)
+    t0 = make_scratch(shape)
+    t1 = make_scratch(shape)
+    mask = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_UINT8))
 
     with pl.section_vector():
         first, end = my_chunks(tiling, Width)

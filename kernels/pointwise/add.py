@@ -3,7 +3,6 @@
 import pypto_ops.language as pl
 from pypto_ops.kernels.common.chunks import load, make_ring, make_scratch, read, take, write
 from pypto_ops.kernels.tiling.elementwise import (
-    CHUNK_BYTES,
     WIDTHS,
     ElementwiseTiling,
     chunk_shape,
@@ -32,11 +31,11 @@ def add(
     ys = input_tensor(y, y_dtype, tiling, 1)
     result = output_tensor(out, dtype, tiling)
     shape = chunk_shape(Width)
-    x_ring = make_ring(shape, x_dtype, 0, 0)
-    y_ring = make_ring(shape, y_dtype, 2 * CHUNK_BYTES, 2)
-    out_ring = make_ring(shape, dtype, 4 * CHUNK_BYTES, 4)
-    t0 = make_scratch(shape, 6 * CHUNK_BYTES)
-    t1 = make_scratch(shape, 7 * CHUNK_BYTES)
+    x_ring = make_ring(shape, x_dtype)
+    y_ring = make_ring(shape, y_dtype)
+    out_ring = make_ring(shape, dtype)
+    t0 = make_scratch(shape)
+    t1 = make_scratch(shape)
 
     with pl.section_vector():
         first, end = my_chunks(tiling, Width)

@@ -4,7 +4,6 @@ import pypto_ops.language as pl
 from pypto_ops.kernels.common.chunks import fetch, make_ring, make_scratch, read, write
 from pypto_ops.kernels.common.functions import horner_step, sigmoid, silu
 from pypto_ops.kernels.tiling.elementwise import (
-    CHUNK_BYTES,
     ElementwiseKey,
     ElementwiseTiling,
     chunk_shape,
@@ -29,11 +28,11 @@ def swiglu(
     ups = input_tensor(up, up_dtype, tiling, 1)
     result = output_tensor(out, dtype, tiling)
     shape = chunk_shape(Width)
-    gate_ring = make_ring(shape, gate_dtype, 0, 0)
-    up_ring = make_ring(shape, up_dtype, 2 * CHUNK_BYTES, 2)
-    out_ring = make_ring(shape, dtype, 4 * CHUNK_BYTES, 4)
-    value = make_scratch(shape, 6 * CHUNK_BYTES)
-    t0 = make_scratch(shape, 7 * CHUNK_BYTES)
+    gate_ring = make_ring(shape, gate_dtype)
+    up_ring = make_ring(shape, up_dtype)
+    out_ring = make_ring(shape, dtype)
+    value = make_scratch(shape)
+    t0 = make_scratch(shape)
 
     with pl.section_vector():
         first, end = my_chunks(tiling, Width)
@@ -65,14 +64,14 @@ def swiglu_backward(
     gate_result = output_tensor(grad_gate, dtype, tiling)
     up_result = output_tensor(grad_up, dtype, tiling)
     shape = chunk_shape(Width)
-    gate_ring = make_ring(shape, gate_dtype, 0, 0)
-    up_ring = make_ring(shape, up_dtype, 2 * CHUNK_BYTES, 2)
-    grad_ring = make_ring(shape, dtype, 4 * CHUNK_BYTES, 4)
-    out_ring = make_ring(shape, dtype, 6 * CHUNK_BYTES, 6)
-    x = make_scratch(shape, 8 * CHUNK_BYTES)
-    s = make_scratch(shape, 9 * CHUNK_BYTES)
-    grad_s = make_scratch(shape, 10 * CHUNK_BYTES)
-    value = make_scratch(shape, 11 * CHUNK_BYTES)
+    gate_ring = make_ring(shape, gate_dtype)
+    up_ring = make_ring(shape, up_dtype)
+    grad_ring = make_ring(shape, dtype)
+    out_ring = make_ring(shape, dtype)
+    x = make_scratch(shape)
+    s = make_scratch(shape)
+    grad_s = make_scratch(shape)
+    value = make_scratch(shape)
 
     with pl.section_vector():
         first, end = my_chunks(tiling, Width)

@@ -3,31 +3,26 @@
 import pypto_ops.language as pl
 from pypto_ops.kernels.common.activations import ACTIVATIONS, activate
 from pypto_ops.kernels.common.chunks import make_ring, make_scratch, read, write
-from pypto_ops.kernels.tiling.gemm import (
-    TILE_SIZES,
-    GemmTiling,
-    close_product,
+from pypto_ops.kernels.common.handoff import close_ub_channel, release_ub
+from pypto_ops.kernels.tiling.epilogue import (
+    CHUNK_ROWS,
+    chunk_shape,
     input_tensor,
-    locate,
-    my_tiles,
+    locate_chunk,
     open_product,
-    output_tensor,
     produce,
-    product_rows,
-    release_product,
-    set_up_cube,
+    product_chunk,
 )
+from pypto_ops.kernels.tiling.gemm import GemmTiling, my_tiles, output_tensor, set_up_cube
 from pypto_ops.runtime.tilingkey import TilingKeyField
-
-CHUNK_ROWS = 16
 
 
 class LinearKey:
-    # The first five are explained in gemm.py.
+    # The first three are those of `EpilogueKey`.
     TransA = TilingKeyField(bits=1, values=[0, 1])
     TransB = TilingKeyField(bits=1, values=[0, 1])
-    TileM = TilingKeyField(bits=2, values=TILE_SIZES)
-    TileN = TilingKeyField(bits=2, values=TILE_SIZES)
+    TileM = TilingKeyField(bits=1, values=[256])
+    TileN = TilingKeyField(bits=1, values=[256])
     Split = TilingKeyField(bits=1, values=[0, 1])
     HasBias = TilingKeyField(bits=1, values=[0, 1])
     HasResidual = TilingKeyField(bits=1, values=[0, 1])
@@ -43,39 +38,32 @@ def linear(
     out: pl.Ptr[pl.DT_UINT8],
     tiling: GemmTiling,
 ):
-    t = tiling
-    cube = set_up_cube(a, b, dtype, t, TransA, TransB, TileM, TileN)
-    biases = input_tensor(bias, dtype, t, 2)
-    residuals = input_tensor(residual, dtype, t, 3)
-    result = output_tensor(out, dtype, t)
+    cube = set_up_cube(a, b, dtype, tiling, TransA, TransB)
+    biases = input_tensor(bias, dtype, tiling, 2)
+    residuals = input_tensor(residual, dtype, tiling, 3)
+    result = output_tensor(out, dtype, tiling)
 
-    product = open_product(TileM, TileN, Split)
-    chunk_rows = CHUNK_ROWS if Split else TileM
-    shape = [chunk_rows, TileN]
-    base = product_rows(TileM, Split) * TileN * 4
-    size = chunk_rows * TileN * 4
-    inputs = make_ring(shape, dtype, base, 0)
-    outputs = make_ring(shape, dtype, base + 2 * size, 2)
-    t0 = make_scratch(shape, base + 4 * size)
-    t1 = make_scratch(shape, base + 5 * size)
+    product = open_product(pl.DT_FP32, Split)
+    shape = chunk_shape(CHUNK_ROWS, Split)
+    inputs = make_ring(shape, dtype)
+    outputs = make_ring(shape, dtype)
+    t0 = make_scratch(shape)
+    t1 = make_scratch(shape)
 
-    first, end = my_tiles(t)
+    first, end = my_tiles(tiling)
     for index in pl.range(first, end):
-        at = locate(t, index, TransB)
-        share = produce(product, cube, at, Split)
+        share = produce(product, cube, tiling, index)
         with pl.section_vector():
-            for row in pl.range(0, share.rows, chunk_rows):
-                rows = pl.min(chunk_rows, share.rows - row)
-                offsets = [at.outer, at.inner, share.row + row, at.col]
-                place = pl.make_tuple(offsets=offsets, shape=[rows, at.cols])
+            for row in pl.range(0, share.rows, shape[0]):
+                place = locate_chunk(share, row, shape)
                 pl.set_validshape(t0, place.shape)
                 pl.set_validshape(t1, place.shape)
-                value = product[row : row + rows, 0 : at.cols]
+                value = product_chunk(product, pl.DT_FP32, shape, row, place)
                 if HasBias:
                     pl.add(value, value, read(inputs, biases, dtype, place, t0))
                 activate(value, Activation, t0, t1)
                 if HasResidual:
                     pl.add(value, value, read(inputs, residuals, dtype, place, t0))
                 write(outputs, result, dtype, place, value)
-        release_product()
-    close_product()
+            release_ub(product)
+    close_ub_channel(product)

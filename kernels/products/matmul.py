@@ -4,9 +4,7 @@ import pypto_ops.language as pl
 from pypto_ops.kernels.tiling.gemm import (
     GemmKey,
     GemmTiling,
-    locate,
-    multiply,
-    my_tiles,
+    multiply_and_store,
     output_tensor,
     set_up_cube,
 )
@@ -19,10 +17,5 @@ def matmul(
     out: pl.Ptr[pl.DT_UINT8],
     tiling: GemmTiling,
 ):
-    cube = set_up_cube(a, b, dtype, tiling, TransA, TransB, TileM, TileN)
-    result = output_tensor(out, dtype, tiling)
-    with pl.section_cube():
-        first, end = my_tiles(tiling)
-        for index in pl.range(first, end):
-            at = locate(tiling, index, TransB)
-            pl.store(result, multiply(cube, at), [at.outer, at.inner, at.row, at.col])
+    cube = set_up_cube(a, b, dtype, tiling, TransA, TransB)
+    multiply_and_store(output_tensor(out, dtype, tiling), cube, tiling)

@@ -1,15 +1,14 @@
 """total = x + residual, and out = total / sqrt(mean(total^2) + eps) * weight, along each row."""
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.common.chunks import narrow
-from pypto_ops.kernels.rows.normalize import add_squares, line_at, open_vector
-from pypto_ops.kernels.rows.row_stats import make_statistic, publish_inverse_root, reset
+from pypto_ops.kernels.common.chunks import make_scratch, narrow
+from pypto_ops.kernels.rows.normalize import accumulate_squares, open_vector, read_vector
+from pypto_ops.kernels.rows.row_stats import add_eps_and_rsqrt, finish_mean, make_statistic, reset
 from pypto_ops.kernels.tiling.rowwise import (
     WIDTHS,
     RowTiling,
     chunk_shape,
     locate_band,
-    make_cell,
     my_bands,
     open_input,
     open_output,
@@ -61,37 +60,38 @@ def add_rms_norm(
     tiling: RowTiling,
 ):
     shape = chunk_shape(Width, CELLS, LINES)
-    xs = open_input(x, x_dtype, tiling, 0, shape, 0)
-    residuals = open_input(residual, residual_dtype, tiling, 1, shape, 2)
-    result = open_output(out, dtype, tiling, shape, 4)
-    totals = open_output(total, dtype, tiling, shape, 6)
-    weights = open_vector(weight, weight_dtype, tiling, shape, CELLS, 0)
-    value = make_cell(shape, 8)
-    t0 = make_cell(shape, 9)
-    scale = make_statistic(shape, Streamed, 0)
+    xs = open_input(x, x_dtype, tiling, 0, shape)
+    residuals = open_input(residual, residual_dtype, tiling, 1, shape)
+    result = open_output(out, dtype, tiling, shape)
+    totals = open_output(total, dtype, tiling, shape)
+    weights = open_vector(weight, weight_dtype, tiling, shape)
+    value = make_scratch(shape)
+    t0 = make_scratch(shape)
+    rstd = make_statistic(shape, Streamed)
 
     with pl.section_vector():
         first, end = my_bands(tiling)
         for index in pl.range(first, end):
             band = locate_band(tiling, Width, index)
-            reset(scale, band, 0.0)
+            reset(rstd, band, 0.0)
             for col in pl.range(0, tiling.cols, Width):
                 place = segment(band, col)
                 add_chunks(value, xs, x_dtype, residuals, residual_dtype, place, t0)
                 rounded = round_through(totals.ring, dtype, place, value)
                 pl.store(totals.tensor, rounded, place.offsets)
-                add_squares(scale, value, place, col, t0)
-            publish_inverse_root(scale, band, eps)
+                accumulate_squares(rstd, value, place, col, t0)
+            finish_mean(rstd, band)
+            add_eps_and_rsqrt(rstd, eps)
 
             for col in pl.range(0, tiling.cols, Width):
                 place = segment(band, col)
                 if Streamed:
-                    # Added again: no mutex would make a load wait for the store of the total.
+                    # Adds again, since no mutex would make a load of `total` wait for its store.
                     add_chunks(value, xs, x_dtype, residuals, residual_dtype, place, t0)
                     round_through(totals.ring, dtype, place, value)
                 if HasWeight:
-                    line = line_at(weights, weight_dtype, col, index > first and not Streamed)
-                pl.expand_mul(value, value, scale.column, dim=0)
+                    line = read_vector(weights, weight_dtype, col, index > first and not Streamed)
+                pl.expand_mul(value, value, rstd.column, dim=0)
                 if HasWeight:
                     pl.expand_mul(value, value, line, dim=1)
                 write_chunk(result, dtype, place, value)

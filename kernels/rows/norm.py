@@ -4,14 +4,20 @@ Without `Centered` the mean is taken to be zero, which makes this RMSNorm.
 """
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.rows.normalize import line_at, make_mean, measure, normalize, open_vector
+from pypto_ops.kernels.common.chunks import make_scratch
+from pypto_ops.kernels.rows.normalize import (
+    compute_stats,
+    make_mean,
+    normalize,
+    open_vector,
+    read_vector,
+)
 from pypto_ops.kernels.rows.row_stats import make_statistic
 from pypto_ops.kernels.tiling.rowwise import (
     WIDTHS,
     RowTiling,
     chunk_shape,
     locate_band,
-    make_cell,
     my_bands,
     open_input,
     open_output,
@@ -42,28 +48,30 @@ def norm(
     tiling: RowTiling,
 ):
     shape = chunk_shape(Width, CELLS, LINES)
-    xs = open_input(x, dtype, tiling, 0, shape, 0)
-    result = open_output(out, dtype, tiling, shape, 2)
-    weights = open_vector(weight, weight_dtype, tiling, shape, CELLS, 0)
-    biases = open_vector(bias, bias_dtype, tiling, shape, CELLS, 3)
-    value = make_cell(shape, 4)
-    t0 = make_cell(shape, 5)
-    mean = make_mean(shape, Streamed, 0)
-    scale = make_statistic(shape, Streamed, 2)
+    xs = open_input(x, dtype, tiling, 0, shape)
+    result = open_output(out, dtype, tiling, shape)
+    weights = open_vector(weight, weight_dtype, tiling, shape)
+    biases = open_vector(bias, bias_dtype, tiling, shape)
+    value = make_scratch(shape)
+    t0 = make_scratch(shape)
+    mean = make_mean(shape, Streamed)
+    rstd = make_statistic(shape, Streamed)
 
     with pl.section_vector():
         first, end = my_bands(tiling)
         for index in pl.range(first, end):
             band = locate_band(tiling, Width, index)
-            is_held = index > first and not Streamed
-            held = measure(value, xs, dtype, band, mean, scale, eps, Centered, Streamed, t0)
+            is_loaded = index > first and not Streamed
+            resident = compute_stats(
+                value, xs, dtype, band, mean, rstd, eps, Centered, Streamed, t0
+            )
             for col in pl.range(0, tiling.cols, Width):
                 place = segment(band, col)
                 if HasWeight:
-                    weight_line = line_at(weights, weight_dtype, col, is_held)
+                    weight_line = read_vector(weights, weight_dtype, col, is_loaded)
                 if HasBias:
-                    bias_line = line_at(biases, bias_dtype, col, is_held)
-                normalize(value, held, xs, dtype, place, mean, scale, Centered, Streamed)
+                    bias_line = read_vector(biases, bias_dtype, col, is_loaded)
+                normalize(value, resident, xs, dtype, place, mean, rstd, Centered, Streamed)
                 if HasWeight:
                     pl.expand_mul(value, value, weight_line, dim=1)
                 if HasBias:

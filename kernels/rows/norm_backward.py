@@ -1,30 +1,30 @@
-"""The gradients of `norm`, which measures its rows again so that it need not store anything.
+"""The gradients of `norm`. It recomputes the row statistics, so the forward pass saves none.
 
 With n the normalized x, and g = grad * weight:
 
-    out = (g - mean(g) - n * mean(g * n)) * scale + extra
+    out = (g - mean(g) - n * mean(g * n)) * rstd + extra
 
-`mean(g)` belongs to `Centered` alone. There n sums to zero, so g can lose its pivot before the
-product, and a large mean of g does not cancel. The weight's gradient is the sum of `grad * n` over
-all rows: each band's part of it goes to one row of `parts`, for `sum_rows` to add up.
+Only `Centered` has the term mean(g). There n sums to zero, so an estimate of mean(g) can be taken
+off g before the product, and a large mean does not cancel. The weight's gradient is the sum of
+`grad * n` over all rows. Each band stores its partial sum in one row of `parts`, for `sum_rows`.
 """
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.common.chunks import make_ring
+from pypto_ops.kernels.common.chunks import make_ring, make_scratch
 from pypto_ops.kernels.rows.normalize import (
-    line_at,
+    compute_stats,
     make_mean,
-    measure,
     normalize,
     open_vector,
+    read_vector,
     reset_mean,
     subtract,
 )
 from pypto_ops.kernels.rows.row_stats import (
-    add_up,
-    add_up_both,
+    accumulate_sum,
+    accumulate_sums,
+    finish_mean,
     make_statistic,
-    publish_mean,
     reset,
 )
 from pypto_ops.kernels.tiling.rowwise import (
@@ -34,9 +34,7 @@ from pypto_ops.kernels.tiling.rowwise import (
     count_bands,
     fetch_chunk,
     input_tensor,
-    line_address,
     locate_band,
-    make_cell,
     my_bands,
     open_input,
     open_output,
@@ -59,18 +57,18 @@ class BackwardKey:
     HasParts = TilingKeyField(bits=1, values=[0, 1])
 
 
-def store_part(parts, ring, index, col, band, products, unused):
+def store_partial_sum(parts, ring, index, col, band, products, tmp):
     cols = pl.min(band.width, band.cols - col)
     part = ring.next()
     pl.set_validshape(part, [1, cols])
-    pl.sum(part, products, unused, dim=1)
+    pl.sum(part, products, tmp, dim=1)
     pl.store(parts, part, [index, col])
 
 
-def find_pivot(pivot, chunk, place):
-    """The mean of a row's first segment, which spares a streamed band another pass."""
-    pl.sum(pivot.column, chunk, pivot.unused, dim=0)
-    pl.div(pivot.line, pivot.line, place.shape[1] * 1.0)
+def estimate_mean(estimate, chunk, place):
+    """Uses only a row's first segment, which spares a streamed band another pass."""
+    pl.sum(estimate.column, chunk, estimate.tmp, dim=0)
+    pl.div(estimate.line, estimate.line, place.shape[1] * 1.0)
 
 
 @pl.jit(tiling_key=BackwardKey, datatype={"x": "dtype", "weight": "weight_dtype"})
@@ -85,71 +83,73 @@ def norm_backward(
     tiling: RowTiling,
 ):
     shape = chunk_shape(Width, CELLS, LINES)
-    grads = open_input(grad, dtype, tiling, 0, shape, 0)
-    xs = open_input(x, dtype, tiling, 1, shape, 2)
+    grads = open_input(grad, dtype, tiling, 0, shape)
+    xs = open_input(x, dtype, tiling, 1, shape)
     extras = pl.make_tuple(tensor=input_tensor(extra, dtype, tiling, 2), ring=grads.ring)
-    result = open_output(out, dtype, tiling, shape, 4)
-    weights = open_vector(weight, weight_dtype, tiling, shape, CELLS, 0)
-    part_ring = make_ring([1, Width], pl.DT_FP32, line_address(shape, CELLS, 3), CELLS + 3)
+    result = open_output(out, dtype, tiling, shape)
+    weights = open_vector(weight, weight_dtype, tiling, shape)
+    part_ring = make_ring([1, Width], pl.DT_FP32)
     bands = count_bands(tiling)
     all_parts = pl.make_tensor(parts, [bands, tiling.cols], [tiling.cols, 1])
-    normed = make_cell(shape, 6)
-    slope = make_cell(shape, 7)
-    t0 = make_cell(shape, 8)
-    mean = make_mean(shape, Streamed, 0)
-    scale = make_statistic(shape, Streamed, 2)
-    mean_slope = make_mean(shape, Streamed, 3)
-    mean_product = make_statistic(shape, Streamed, 5)
+    normed = make_scratch(shape)
+    g = make_scratch(shape)
+    t0 = make_scratch(shape)
+    mean = make_mean(shape, Streamed)
+    rstd = make_statistic(shape, Streamed)
+    mean_g = make_mean(shape, Streamed)
+    mean_gn = make_statistic(shape, Streamed)
 
     with pl.section_vector():
         first, end = my_bands(tiling)
         for index in pl.range(first, end):
             band = locate_band(tiling, Width, index)
-            is_held = index > first and not Streamed
-            held = measure(normed, xs, dtype, band, mean, scale, eps, Centered, Streamed, t0)
+            is_loaded = index > first and not Streamed
+            resident = compute_stats(
+                normed, xs, dtype, band, mean, rstd, eps, Centered, Streamed, t0
+            )
 
             if Centered:
-                reset_mean(mean_slope, band)
-            reset(mean_product, band, 0.0)
+                reset_mean(mean_g, band)
+            reset(mean_gn, band, 0.0)
             for col in pl.range(0, tiling.cols, Width):
                 place = segment(band, col)
-                normalize(normed, held, xs, dtype, place, mean, scale, Centered, Streamed)
-                fetch_chunk(slope, grads, dtype, place)
+                normalize(normed, resident, xs, dtype, place, mean, rstd, Centered, Streamed)
+                fetch_chunk(g, grads, dtype, place)
                 pl.set_validshape(t0, place.shape)
                 if HasParts:
-                    pl.mul(t0, slope, normed)
-                    store_part(all_parts, part_ring, index, col, band, t0, scale.unused)
+                    pl.mul(t0, g, normed)
+                    store_partial_sum(all_parts, part_ring, index, col, band, t0, rstd.tmp)
                 if HasWeight:
-                    line = line_at(weights, weight_dtype, col, is_held)
-                    pl.expand_mul(slope, slope, line, dim=1)
+                    line = read_vector(weights, weight_dtype, col, is_loaded)
+                    pl.expand_mul(g, g, line, dim=1)
                 if Centered:
                     if not Streamed or col == 0:
-                        find_pivot(mean_slope.pivot, slope, place)
-                    subtract(slope, slope, mean_slope.pivot)
-                    pl.mul(t0, slope, normed)
-                    add_up_both(mean_slope.rest, slope, mean_product, t0, col)
+                        estimate_mean(mean_g.estimate, g, place)
+                    subtract(g, g, mean_g.estimate)
+                    pl.mul(t0, g, normed)
+                    accumulate_sums(mean_g.correction, g, mean_gn, t0, col)
                 else:
-                    pl.mul(t0, slope, normed)
-                    add_up(mean_product, t0, col)
+                    pl.mul(t0, g, normed)
+                    accumulate_sum(mean_gn, t0, col)
             if Centered:
-                publish_mean(mean_slope.rest, band)
-            publish_mean(mean_product, band)
+                finish_mean(mean_g.correction, band)
+            finish_mean(mean_gn, band)
 
             for col in pl.range(0, tiling.cols, Width):
                 place = segment(band, col)
                 if Streamed:
-                    normalize(normed, held, xs, dtype, place, mean, scale, Centered, Streamed)
-                    fetch_chunk(slope, grads, dtype, place)
+                    normalize(normed, resident, xs, dtype, place, mean, rstd, Centered, Streamed)
+                    fetch_chunk(g, grads, dtype, place)
                     if HasWeight:
-                        line = line_at(weights, weight_dtype, col, False)
-                        pl.expand_mul(slope, slope, line, dim=1)
+                        line = read_vector(weights, weight_dtype, col, False)
+                        pl.expand_mul(g, g, line, dim=1)
                     if Centered:
-                        subtract(slope, slope, mean_slope.pivot)
+                        subtract(g, g, mean_g.estimate)
                 if Centered:
-                    subtract(slope, slope, mean_slope.rest)
-                pl.expand_mul(normed, normed, mean_product.column, dim=0)
-                pl.sub(slope, slope, normed)
-                pl.expand_mul(slope, slope, scale.column, dim=0)
+                    subtract(g, g, mean_g.correction)
+                pl.expand_mul(normed, normed, mean_gn.column, dim=0)
+                pl.sub(g, g, normed)
+                pl.expand_mul(g, g, rstd.column, dim=0)
                 if HasExtra:
-                    pl.add(slope, slope, read_chunk(extras, dtype, place, t0))
-                write_chunk(result, dtype, place, slope)
+                    pl.add(g, g, read_chunk(extras, dtype, place, t0))
+                write_chunk(result, dtype, place, g)

@@ -1,13 +1,12 @@
 """Rotary position embedding: out = x * cos + cat(-x_high, x_low) * sin, by halves of each row."""
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.common.chunks import load, widen
+from pypto_ops.kernels.common.chunks import load, make_scratch, widen
 from pypto_ops.kernels.tiling.rowwise import (
     WIDTHS,
     RowTiling,
     chunk_shape,
     locate_band,
-    make_cell,
     my_bands,
     open_input,
     open_output,
@@ -43,14 +42,14 @@ def rope(
     tiling: RowTiling,
 ):
     shape = chunk_shape(Width, CELLS, 0)
-    lows = open_input(x, x_dtype, tiling, 0, shape, 0)
-    highs = open_input(x, x_dtype, tiling, 0, shape, 8)
-    cosines = open_input(cos, cos_dtype, tiling, 1, shape, 2)
-    sines = open_input(sin, sin_dtype, tiling, 2, shape, 4)
-    result = open_output(out, dtype, tiling, shape, 6)
-    straight = make_cell(shape, 10)
-    crossed = make_cell(shape, 11)
-    t0 = make_cell(shape, 12)
+    lows = open_input(x, x_dtype, tiling, 0, shape)
+    highs = open_input(x, x_dtype, tiling, 0, shape)
+    cosines = open_input(cos, cos_dtype, tiling, 1, shape)
+    sines = open_input(sin, sin_dtype, tiling, 2, shape)
+    result = open_output(out, dtype, tiling, shape)
+    cos_term = make_scratch(shape)
+    sin_term = make_scratch(shape)
+    t0 = make_scratch(shape)
 
     with pl.section_vector():
         half = tiling.cols // 2
@@ -65,20 +64,20 @@ def rope(
                 x_low = load(lows.ring, lows.tensor, low)
                 x_high = load(highs.ring, highs.tensor, high)
 
-                multiply(straight, x_low, x_dtype, cosines, cos_dtype, low, t0)
+                multiply(cos_term, x_low, x_dtype, cosines, cos_dtype, low, t0)
                 if Transposed:
-                    multiply(crossed, x_high, x_dtype, sines, sin_dtype, high, t0)
-                    pl.add(straight, straight, crossed)
+                    multiply(sin_term, x_high, x_dtype, sines, sin_dtype, high, t0)
+                    pl.add(cos_term, cos_term, sin_term)
                 else:
-                    multiply(crossed, x_high, x_dtype, sines, sin_dtype, low, t0)
-                    pl.sub(straight, straight, crossed)
-                write_chunk(result, dtype, low, straight)
+                    multiply(sin_term, x_high, x_dtype, sines, sin_dtype, low, t0)
+                    pl.sub(cos_term, cos_term, sin_term)
+                write_chunk(result, dtype, low, cos_term)
 
-                multiply(straight, x_high, x_dtype, cosines, cos_dtype, high, t0)
+                multiply(cos_term, x_high, x_dtype, cosines, cos_dtype, high, t0)
                 if Transposed:
-                    multiply(crossed, x_low, x_dtype, sines, sin_dtype, low, t0)
-                    pl.sub(straight, straight, crossed)
+                    multiply(sin_term, x_low, x_dtype, sines, sin_dtype, low, t0)
+                    pl.sub(cos_term, cos_term, sin_term)
                 else:
-                    multiply(crossed, x_low, x_dtype, sines, sin_dtype, high, t0)
-                    pl.add(straight, straight, crossed)
-                write_chunk(result, dtype, high, straight)
+                    multiply(sin_term, x_low, x_dtype, sines, sin_dtype, high, t0)
+                    pl.add(cos_term, cos_term, sin_term)
+                write_chunk(result, dtype, high, cos_term)

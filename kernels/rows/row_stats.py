@@ -1,29 +1,31 @@
-"""One number for each row of a band, such as its sum, gathered over the row's segments.
+"""Row statistics: one number for each row of a band, such as its sum or its max.
 
-Reductions write, and broadcasts read, a DN `column`. Arithmetic needs an ND tile, so it is done on
-`line`, which is the same bytes. Only the vector pipe touches these tiles, so they need no mutex.
+A statistic is used in three steps: `reset`, `accumulate_*` for each segment, and `finish_*`. Its
+value is then in `column`, and in `line`, which is a view of the same bytes. Reductions and
+broadcasts need the first, and arithmetic needs the second.
 """
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.common.chunks import clear, make_column, make_scratch
-from pypto_ops.kernels.tiling.rowwise import ROOM_BYTES
+from pypto_ops.kernels.common.chunks import clear, make_scratch
+from pypto_ops.kernels.common.share import ceil_div
+from pypto_ops.kernels.tiling.rowwise import as_column
 
-BLOCK = 8  # fp32 elements in 32 bytes, the least that a tile's line can hold
-# A streamed sum is set aside after this many columns, so that few additions round a large total.
-RUN = 8 * 4096
+ALIGNMENT = 8  # fp32 elements in 32 bytes, of which a tile's row holds a whole number
+# A streamed sum starts afresh after this many columns, so that few additions round a large total.
+FLUSH_COLS = 8 * 4096
 
 
-def make_statistic(shape, streamed, number):
-    """The end of the UB has room for six. Only a streamed one has bytes for `earlier`."""
-    height = (shape[0] + BLOCK - 1) // BLOCK * BLOCK
-    lines = 3 if streamed else 2
-    address = ROOM_BYTES + number * 4 * (lines * height + BLOCK)
+def make_statistic(shape, streamed):
+    """A streamed one keeps a `running` value over its segments, and a `flushed` sum besides."""
+    height = ceil_div(shape[0], ALIGNMENT) * ALIGNMENT
+    line = make_scratch([1, height])
+    running = make_scratch([1, height])
     return pl.make_tuple(
-        column=make_column(height, address),
-        line=make_scratch([1, height], address),
-        running=make_scratch([1, height], address + 4 * height),
-        earlier=make_scratch([1, height], address + 8 * height),
-        unused=make_scratch([1, BLOCK], address + 4 * lines * height),  # `pl.sum` asks for one
+        column=as_column(line, height),
+        line=line,
+        running=running,
+        flushed=make_scratch([1, height]) if streamed else running,
+        tmp=make_scratch([1, ALIGNMENT]),  # the scratch that `pl.sum` asks for
         streamed=streamed,
     )
 
@@ -34,55 +36,51 @@ def reset(statistic, band, initial):
     if statistic.streamed:
         pl.set_validshape(statistic.running, [1, band.rows])
         pl.expands(statistic.running, initial)
-        clear(statistic.earlier, [1, band.rows])
+        clear(statistic.flushed, [1, band.rows])
 
 
-def add_up(statistic, chunk, col):
-    pl.sum(statistic.column, chunk, statistic.unused, dim=0)
-    carry(statistic, col)
+def accumulate_sum(statistic, chunk, col):
+    """`chunk` is the band's segment that starts at `col`."""
+    pl.sum(statistic.column, chunk, statistic.tmp, dim=0)
+    add_to_running_sum(statistic, col)
 
 
-def add_up_both(first, first_chunk, second, second_chunk, col):
-    pl.sum(first.column, first_chunk, first.unused, dim=0)
-    pl.sum(second.column, second_chunk, second.unused, dim=0)
-    carry(first, col)
-    carry(second, col)
+def accumulate_sums(first, first_chunk, second, second_chunk, col):
+    """Two at once, with the reductions side by side so that a compiler can fuse them."""
+    pl.sum(first.column, first_chunk, first.tmp, dim=0)
+    pl.sum(second.column, second_chunk, second.tmp, dim=0)
+    add_to_running_sum(first, col)
+    add_to_running_sum(second, col)
 
 
-def carry(statistic, col):
+def add_to_running_sum(statistic, col):
     if statistic.streamed:
-        if col % RUN == 0:
-            pl.add(statistic.earlier, statistic.earlier, statistic.running)
+        if col % FLUSH_COLS == 0:
+            pl.add(statistic.flushed, statistic.flushed, statistic.running)
             pl.expands(statistic.running, 0.0)
         pl.add(statistic.running, statistic.running, statistic.line)
 
 
-def keep_largest(statistic, chunk, scratch):
-    """For a streamed band."""
+def accumulate_max(statistic, chunk, scratch):
+    """For a streamed band only."""
     pl.maximum(statistic.column, chunk, scratch, dim=0)
     pl.maximum(statistic.running, statistic.running, statistic.line)
 
 
-def publish_largest(statistic):
+def finish_max(statistic):
     pl.move(statistic.line, statistic.running)
 
 
-def publish_sum(statistic):
+def finish_sum(statistic):
     if statistic.streamed:
-        pl.add(statistic.line, statistic.running, statistic.earlier)
+        pl.add(statistic.line, statistic.running, statistic.flushed)
 
 
-def publish_mean(statistic, band):
-    publish_sum(statistic)
+def finish_mean(statistic, band):
+    finish_sum(statistic)
     pl.div(statistic.line, statistic.line, band.cols * 1.0)
 
 
-def publish_inverse_root(statistic, band, eps):
-    """1 / sqrt(mean + eps)"""
-    publish_mean(statistic, band)
-    invert_root(statistic, eps)
-
-
-def invert_root(statistic, eps):
+def add_eps_and_rsqrt(statistic, eps):
     pl.add(statistic.line, statistic.line, eps)
     pl.rsqrt(statistic.line, statistic.line)

@@ -1,12 +1,13 @@
 """The softmax of each row, and its gradient."""
 
 import pypto_ops.language as pl
+from pypto_ops.kernels.common.chunks import make_scratch
 from pypto_ops.kernels.rows.row_stats import (
-    add_up,
-    keep_largest,
+    accumulate_max,
+    accumulate_sum,
+    finish_max,
+    finish_sum,
     make_statistic,
-    publish_largest,
-    publish_sum,
     reset,
 )
 from pypto_ops.kernels.tiling.rowwise import (
@@ -15,7 +16,6 @@ from pypto_ops.kernels.tiling.rowwise import (
     chunk_shape,
     fetch_chunk,
     locate_band,
-    make_cell,
     my_bands,
     open_input,
     open_output,
@@ -43,49 +43,49 @@ def softmax_in_one_chunk(xs, result, dtype, band, value, t0, statistic):
     write_chunk(result, dtype, place, value)
 
 
-def exponentiate(value, xs, dtype, place, peak):
-    pl.expand_sub(value, read_chunk(xs, dtype, place, value), peak.column, dim=0)
+def exponentiate(value, xs, dtype, place, row_max):
+    pl.expand_sub(value, read_chunk(xs, dtype, place, value), row_max.column, dim=0)
     pl.exp(value, value)
 
 
-def softmax_in_segments(xs, result, dtype, band, value, t0, peak, total):
-    reset(peak, band, LOWEST)
+def softmax_in_segments(xs, result, dtype, band, value, t0, row_max, row_sum):
+    reset(row_max, band, LOWEST)
     for col in pl.range(0, band.cols, band.width):
-        keep_largest(peak, read_chunk(xs, dtype, segment(band, col), value), t0)
-    publish_largest(peak)
+        accumulate_max(row_max, read_chunk(xs, dtype, segment(band, col), value), t0)
+    finish_max(row_max)
 
-    reset(total, band, 0.0)
+    reset(row_sum, band, 0.0)
     for col in pl.range(0, band.cols, band.width):
-        exponentiate(value, xs, dtype, segment(band, col), peak)
-        add_up(total, value, col)
-    publish_sum(total)
-    pl.recip(total.line, total.line)
+        exponentiate(value, xs, dtype, segment(band, col), row_max)
+        accumulate_sum(row_sum, value, col)
+    finish_sum(row_sum)
+    pl.recip(row_sum.line, row_sum.line)
 
     for col in pl.range(0, band.cols, band.width):
         place = segment(band, col)
-        exponentiate(value, xs, dtype, place, peak)
-        pl.expand_mul(value, value, total.column, dim=0)
+        exponentiate(value, xs, dtype, place, row_max)
+        pl.expand_mul(value, value, row_sum.column, dim=0)
         write_chunk(result, dtype, place, value)
 
 
 @pl.jit(tiling_key=RowKey, datatype={"out": "dtype"})
 def softmax(x: pl.Ptr[pl.DT_UINT8], out: pl.Ptr[pl.DT_UINT8], tiling: RowTiling):
     shape = chunk_shape(Width, CELLS, 0)
-    xs = open_input(x, dtype, tiling, 0, shape, 0)
-    result = open_output(out, dtype, tiling, shape, 2)
-    value = make_cell(shape, 4)
-    t0 = make_cell(shape, 5)
-    peak = make_statistic(shape, Streamed, 0)
-    total = make_statistic(shape, Streamed, 1)
+    xs = open_input(x, dtype, tiling, 0, shape)
+    result = open_output(out, dtype, tiling, shape)
+    value = make_scratch(shape)
+    t0 = make_scratch(shape)
+    row_max = make_statistic(shape, Streamed)
+    row_sum = make_statistic(shape, Streamed)
 
     with pl.section_vector():
         first, end = my_bands(tiling)
         for index in pl.range(first, end):
             band = locate_band(tiling, Width, index)
             if Streamed:
-                softmax_in_segments(xs, result, dtype, band, value, t0, peak, total)
+                softmax_in_segments(xs, result, dtype, band, value, t0, row_max, row_sum)
             else:
-                softmax_in_one_chunk(xs, result, dtype, band, value, t0, total)
+                softmax_in_one_chunk(xs, result, dtype, band, value, t0, row_sum)
 
 
 @pl.jit(tiling_key=RowKey, datatype={"out": "dtype"})
@@ -97,33 +97,33 @@ def softmax_backward(
 ):
     """out = y * (grad - sum(grad * y)), where y is the softmax."""
     shape = chunk_shape(Width, BACKWARD_CELLS, 0)
-    grads = open_input(grad, dtype, tiling, 0, shape, 0)
-    ys = open_input(y, dtype, tiling, 1, shape, 2)
-    result = open_output(out, dtype, tiling, shape, 4)
-    slope = make_cell(shape, 6)
-    share = make_cell(shape, 7)
-    t0 = make_cell(shape, 8)
-    expected = make_statistic(shape, Streamed, 0)
+    grads = open_input(grad, dtype, tiling, 0, shape)
+    ys = open_input(y, dtype, tiling, 1, shape)
+    result = open_output(out, dtype, tiling, shape)
+    dy = make_scratch(shape)
+    probs = make_scratch(shape)
+    t0 = make_scratch(shape)
+    row_dot = make_statistic(shape, Streamed)
 
     with pl.section_vector():
         first, end = my_bands(tiling)
         for index in pl.range(first, end):
             band = locate_band(tiling, Width, index)
-            reset(expected, band, 0.0)
+            reset(row_dot, band, 0.0)
             for col in pl.range(0, tiling.cols, Width):
                 place = segment(band, col)
-                fetch_chunk(slope, grads, dtype, place)
-                fetch_chunk(share, ys, dtype, place)
+                fetch_chunk(dy, grads, dtype, place)
+                fetch_chunk(probs, ys, dtype, place)
                 pl.set_validshape(t0, place.shape)
-                pl.mul(t0, slope, share)
-                add_up(expected, t0, col)
-            publish_sum(expected)
+                pl.mul(t0, dy, probs)
+                accumulate_sum(row_dot, t0, col)
+            finish_sum(row_dot)
 
             for col in pl.range(0, tiling.cols, Width):
                 place = segment(band, col)
                 if Streamed:
-                    fetch_chunk(slope, grads, dtype, place)
-                    fetch_chunk(share, ys, dtype, place)
-                pl.expand_sub(slope, slope, expected.column, dim=0)
-                pl.mul(slope, slope, share)
-                write_chunk(result, dtype, place, slope)
+                    fetch_chunk(dy, grads, dtype, place)
+                    fetch_chunk(probs, ys, dtype, place)
+                pl.expand_sub(dy, dy, row_dot.column, dim=0)
+                pl.mul(dy, dy, probs)
+                write_chunk(result, dtype, place, dy)

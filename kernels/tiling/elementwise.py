@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.common.chunks import my_share
+from pypto_ops.kernels.common.share import ceil_div, my_share
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
 CHUNK = 4096  # elements
-CHUNK_BYTES = 4 * CHUNK  # at most
 WIDTHS = [32, 256, 1024, CHUNK]
 
 
@@ -30,23 +29,19 @@ def chunk_shape(width, chunk=CHUNK):
     return [chunk // width, width]
 
 
-def strided_tensor(pointer, dtype, tiling, batch, pitch):
-    shape = [tiling.batch, tiling.rows, tiling.cols]
-    return pl.make_tensor(pointer, shape, [batch, pitch, 1], dtype=dtype)
-
-
 def input_tensor(pointer, dtype, tiling, number):
-    batch = tiling.strides[2 * number]
-    return strided_tensor(pointer, dtype, tiling, batch, tiling.strides[2 * number + 1])
+    steps = [tiling.strides[2 * number], tiling.strides[2 * number + 1], 1]
+    return pl.make_tensor(pointer, [tiling.batch, tiling.rows, tiling.cols], steps, dtype=dtype)
 
 
 def output_tensor(pointer, dtype, tiling):
-    return strided_tensor(pointer, dtype, tiling, tiling.rows * tiling.cols, tiling.cols)
+    steps = [tiling.rows * tiling.cols, tiling.cols, 1]
+    return pl.make_tensor(pointer, [tiling.batch, tiling.rows, tiling.cols], steps, dtype=dtype)
 
 
 def grid(tiling, width, chunk=CHUNK):
-    height = chunk // width
-    return (tiling.rows + height - 1) // height, (tiling.cols + width - 1) // width
+    """The numbers of chunks down and across one matrix."""
+    return ceil_div(tiling.rows, chunk // width), ceil_div(tiling.cols, width)
 
 
 def my_chunks(tiling, width, chunk=CHUNK):
@@ -56,6 +51,7 @@ def my_chunks(tiling, width, chunk=CHUNK):
 
 
 def locate(tiling, width, index, chunk=CHUNK):
+    """The place of the chunk with this index."""
     height = chunk // width
     down, across = grid(tiling, width, chunk)
     row = index // across % down * height

@@ -4,20 +4,22 @@ A *band* is a few rows that pass through the UB together. If they are wider than
 is *streamed*: each pass over it reads it again, a segment at a time. A *stream* is a tensor with
 the ring through which its chunks pass.
 
-Every op has a cost of its own, so chunks are as tall as the UB allows. From its start the UB holds
-a kernel's *cells*, of one fp32 chunk each, then *lines* of one row each, then statistics. A stream
-takes two cells, and the mutex ids of the same numbers.
+Each vector op has a fixed cost to start, so chunks are as tall as the UB allows. For that, a kernel
+states how many fp32 *chunks* it declares, and how many *lines*, which are one row of a chunk. A
+ring counts as two.
 """
 
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.common.chunks import fetch, make_ring, make_scratch, my_share, read, write
+from pypto_ops.kernels.common.chunks import fetch, make_ring, read, write
+from pypto_ops.kernels.common.share import ceil_div, my_share
+from pypto_ops.kernels.tiling.matrices import input_matrices, output_matrices
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
 WIDTHS = [32, 64, 128, 256, 512, 1024, 2048, 4096]
 MAX_HEIGHT = 64
-ROOM_BYTES = 244 * 1024  # for cells and lines
+ROOM_BYTES = 244 * 1024  # for chunks and lines. The rest of the UB is for row statistics.
 
 
 class RowKey:
@@ -37,50 +39,36 @@ class RowTiling:
     strides: "int[9]"
 
 
-def chunk_shape(width, cells, lines):
-    return [min(MAX_HEIGHT, (ROOM_BYTES // (4 * width) - lines) // cells), width]
+def chunk_shape(width, chunks, lines):
+    return [min(MAX_HEIGHT, (ROOM_BYTES // (4 * width) - lines) // chunks), width]
 
 
-def cell_address(shape, cell):
-    return cell * 4 * shape[0] * shape[1]
-
-
-def line_address(shape, cells, line):
-    return cell_address(shape, cells) + line * 4 * shape[1]
-
-
-def make_cell(shape, cell):
-    return make_scratch(shape, cell_address(shape, cell))
-
-
-def strided_tensor(pointer, dtype, tiling, outer, inner, pitch):
-    sizes = [tiling.outer, tiling.inner, tiling.rows, tiling.cols]
-    return pl.make_tensor(pointer, sizes, [outer, inner, pitch, 1], dtype=dtype)
+def as_column(line, rows):
+    """The bytes of a [1, rows] tile as a column, which row reductions write and broadcasts read."""
+    column = pl.TileType(shape=[rows, 1], dtype=pl.DT_FP32, layout=pl.DN, valid_shape=[-1, -1])
+    return pl.make_tile(column, addr=line)
 
 
 def input_tensor(pointer, dtype, tiling, number):
-    outer = tiling.strides[3 * number]
-    inner = tiling.strides[3 * number + 1]
-    return strided_tensor(pointer, dtype, tiling, outer, inner, tiling.strides[3 * number + 2])
+    return input_matrices(pointer, dtype, tiling, number, tiling.rows, tiling.cols)
 
 
-def open_input(pointer, dtype, tiling, number, shape, cell):
-    return open_stream(input_tensor(pointer, dtype, tiling, number), dtype, shape, cell)
+def output_tensor(pointer, dtype, tiling):
+    return output_matrices(pointer, dtype, tiling, tiling.rows, tiling.cols)
 
 
-def open_output(pointer, dtype, tiling, shape, cell):
-    matrix = tiling.rows * tiling.cols
-    tensor = strided_tensor(pointer, dtype, tiling, tiling.inner * matrix, matrix, tiling.cols)
-    return open_stream(tensor, dtype, shape, cell)
+def open_input(pointer, dtype, tiling, number, shape):
+    tensor = input_tensor(pointer, dtype, tiling, number)
+    return pl.make_tuple(tensor=tensor, ring=make_ring(shape, dtype))
 
 
-def open_stream(tensor, dtype, shape, cell):
-    ring = make_ring(shape, dtype, cell_address(shape, cell), cell)
-    return pl.make_tuple(tensor=tensor, ring=ring)
+def open_output(pointer, dtype, tiling, shape):
+    tensor = output_tensor(pointer, dtype, tiling)
+    return pl.make_tuple(tensor=tensor, ring=make_ring(shape, dtype))
 
 
 def bands_per_matrix(tiling):
-    return (tiling.rows + tiling.height - 1) // tiling.height
+    return ceil_div(tiling.rows, tiling.height)
 
 
 def count_bands(tiling):

@@ -9,9 +9,8 @@ from pypto_ops.generate.primitives import PRIMITIVES
 from pypto_ops.generate.spec import DTYPES, PRODUCT, Spec
 from pypto_ops.ir.enums import MEMORIES, MemorySpace
 from pypto_ops.kernels.tiling.elementwise import CHUNK
-from pypto_ops.kernels.tiling.gemm import GemmKey
+from pypto_ops.kernels.tiling.gemm import MAX_TILE
 
-LARGEST_TILE = max(GemmKey.TileN.values)
 # In elements. Below the last, an op costs more to issue than to run, and splitting the chain wins.
 _CHUNKS = (CHUNK, CHUNK // 2, CHUNK // 4)
 _SHARED_TILES = {"narrow_bf16": "bf16", "narrow_fp16": "fp16", "mask": "bool"}
@@ -61,7 +60,7 @@ class Allocation:
         """The largest chunk whose tiles fit the UB, beside a vector core's half of the product."""
         room = MEMORIES[MemorySpace.Vec].capacity
         if self._spec.product:
-            room -= LARGEST_TILE // 2 * LARGEST_TILE * 4
+            room -= MAX_TILE // 2 * MAX_TILE * 4
         needed = sum(buffer.bytes_per_element for buffer in self.buffers)
         return next((chunk for chunk in _CHUNKS if chunk * needed <= room), None)
 

@@ -12,10 +12,10 @@ import textwrap
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.frontend.source import parse
-from pypto_ops.generate.allocation import LARGEST_TILE, Allocation
+from pypto_ops.generate.allocation import Allocation
 from pypto_ops.generate.spec import PRODUCT, Spec
-from pypto_ops.kernels.common import chunks, functions, share
-from pypto_ops.kernels.tiling import elementwise, gemm
+from pypto_ops.kernels.common import chunks, functions, handoff
+from pypto_ops.kernels.tiling import elementwise, epilogue, gemm
 
 _DTYPES = {"fp32": "pl.DT_FP32", "bf16": "pl.DT_BF16", "fp16": "pl.DT_FP16", "bool": "pl.DT_UINT8"}
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
@@ -43,39 +43,28 @@ def {name}(
 {body}
 '''
 
-_CUBE = "cube = set_up_cube(a, b, {dtype}, tiling, TransA, TransB, TileM, TileN)"
+_CUBE = "cube = set_up_cube(a, b, {dtype}, tiling, TransA, TransB)"
 
 _BARE_PRODUCT = """\
 {tensors}
-with pl.section_cube():
-    first, end = my_tiles(tiling)
-    for index in pl.range(first, end):
-        at = locate(tiling, index, TransB)
-        pl.store(y0s, multiply(cube, at), [at.outer, at.inner, at.row, at.col])"""
+multiply_and_store(y0s, cube, tiling)"""
 
 _PRODUCT_AND_EPILOGUE = """\
 {tensors}
-product = open_product(TileM, TileN, Split)
-chunk_rows = {chunk_rows} if Split else TileM
-shape = [chunk_rows, TileN]
-height = product_rows(TileM, Split)
-base = height * TileN * 4
-count = chunk_rows * TileN
+product = open_product(pl.DT_FP32, Split)
+shape = chunk_shape({chunk_rows}, Split)
 {tiles}
 
 first, end = my_tiles(tiling)
 for index in pl.range(first, end):
-    at = locate(tiling, index, TransB)
-    share = produce(product, cube, at, Split)
+    share = produce(product, cube, tiling, index)
     with pl.section_vector():
-        for row in pl.range(0, share.rows, chunk_rows):
-            rows = pl.min(chunk_rows, share.rows - row)
-            offsets = [at.outer, at.inner, share.row + row, at.col]
-            place = pl.make_tuple(offsets=offsets, shape=[rows, at.cols])
-            value = product_chunk(product, height, shape, row, place.shape)
+        for row in pl.range(0, share.rows, shape[0]):
+            place = locate_chunk(share, row, shape)
+            value = product_chunk(product, pl.DT_FP32, shape, row, place)
 {steps}
-    release_product()
-close_product()"""
+        release_ub(product)
+close_ub_channel(product)"""
 
 _POINTWISE = """\
 {tensors}
@@ -122,7 +111,11 @@ def _imports(spec: Spec, code: str) -> str:
     """Huawei's compiler takes only a bare name for a helper, and not `module.helper`."""
     names = {x.id for x in ast.walk(parse(code)) if isinstance(x, ast.Name)}
     lines = []
-    for module in (chunks, functions, share, gemm if spec.product else elementwise):
+    for module in (
+        chunks,
+        functions,
+        *([handoff, epilogue, gemm] if spec.product else [elementwise]),
+    ):
         used = sorted(x for x in names if inspect.getmodule(vars(module).get(x)) is module)
         listed = ", ".join(used)
         if len(listed) > 60:
@@ -142,7 +135,7 @@ def _body(spec: Spec) -> str:
     if not spec.product:
         return _POINTWISE.format(tensors=tensors, chunk=chunk, tiles=tiles, steps=_indent(steps, 2))
     return _PRODUCT_AND_EPILOGUE.format(
-        tensors=tensors, chunk_rows=chunk // LARGEST_TILE, tiles=tiles, steps=_indent(steps, 3)
+        tensors=tensors, chunk_rows=chunk // gemm.MAX_TILE, tiles=tiles, steps=_indent(steps, 3)
     )
 
 
@@ -157,16 +150,13 @@ def _tensors(spec: Spec) -> list[str]:
 
 
 def _tiles(spec: Spec, allocation: Allocation) -> list[str]:
-    lines, used = [], 0
-    for index, buffer in enumerate(allocation.buffers):
+    lines = []
+    for buffer in allocation.buffers:
         name, dtype = buffer.name, _DTYPES[buffer.dtype]
-        address = f"{'base + ' if spec.product else ''}{used} * count"
         if buffer.slots == 2:
-            lines.append(f"{name}_ring = make_ring(shape, {dtype}, {address}, {2 * index})")
+            lines.append(f"{name}_ring = make_ring(shape, {dtype})")
         else:
-            tile_type = f"pl.TileType(shape=shape, dtype={dtype})"
-            lines.append(f"{name} = pl.make_tile({tile_type}, addr={address})")
-        used += buffer.bytes_per_element
+            lines.append(f"{name} = pl.make_tile(pl.TileType(shape=shape, dtype={dtype}))")
     return lines
 
 

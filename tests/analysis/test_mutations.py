@@ -61,7 +61,7 @@ SLOW_WORKLOADS = {
 JUSTIFIED = [
     # Cross-core flags order these tiles. They have ids because Huawei's compiler locks the other
     # tile of a `move` only if both have one.
-    r"(linear|quant_matmul) cube: product, ids \[9\]",
+    r"(linear|quant_matmul) cube: tile, ids \[9\]",
     r"attention\w* \w+: \w+, ids \[(24|26|28|30, 31)\]",
     # Only the vector pipe touches these, and they have ids for the same reason.
     r"attention\w* vector: \w+, ids \[(2|20|21)\]",
@@ -74,7 +74,7 @@ JUSTIFIED = [
     # Other loads on the same pipe come just after these, and their ids order both.
     r"quant_matmul vector: scale_ring, ids \[2, 3\]",
     r"attention_dq cube: grads, ids \[11\]",
-    r"rope vector: ring, ids \[8, 9\]",
+    r"rope vector: highs, ids \[2, 3\]",
 ]
 
 

@@ -123,11 +123,11 @@ from dataclasses import dataclass
 import pypto_ops.language as pl
 from pypto_ops.kernels.common.chunks import load, make_ring, take
 from pypto_ops.kernels.common.functions import gelu
-from pypto_ops.kernels.common.share import product_rows
-from pypto_ops.kernels.tiling.gemm import (
-    EpilogueKey, close_product, input_tensor, locate, my_tiles, open_product, output_tensor,
-    produce, product_chunk, release_product, set_up_cube
+from pypto_ops.kernels.common.handoff import close_ub_channel, release_ub
+from pypto_ops.kernels.tiling.epilogue import (
+    EpilogueKey, chunk_shape, input_tensor, locate_chunk, open_product, produce, product_chunk
 )
+from pypto_ops.kernels.tiling.gemm import my_tiles, output_tensor, set_up_cube
 
 
 @dataclass
@@ -154,34 +154,27 @@ def fused_matmul(
     y1: pl.Ptr[pl.DT_FP32],
     tiling: Tiling,
 ):
-    cube = set_up_cube(a, b, pl.DT_BF16, tiling, TransA, TransB, TileM, TileN)
+    cube = set_up_cube(a, b, pl.DT_BF16, tiling, TransA, TransB)
     x0s = input_tensor(x0, pl.DT_BF16, tiling, 2)
     x1s = input_tensor(x1, pl.DT_FP32, tiling, 3)
     y0s = output_tensor(y0, pl.DT_BF16, tiling)
     y1s = output_tensor(y1, pl.DT_FP32, tiling)
-    product = open_product(TileM, TileN, Split)
-    chunk_rows = 8 if Split else TileM
-    shape = [chunk_rows, TileN]
-    height = product_rows(TileM, Split)
-    base = height * TileN * 4
-    count = chunk_rows * TileN
-    x0_ring = make_ring(shape, pl.DT_BF16, base + 0 * count, 0)
-    x1_ring = make_ring(shape, pl.DT_FP32, base + 4 * count, 2)
-    y0_ring = make_ring(shape, pl.DT_BF16, base + 12 * count, 4)
-    y1_ring = make_ring(shape, pl.DT_FP32, base + 16 * count, 6)
-    t0 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=base + 24 * count)
-    t1 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=base + 28 * count)
+    product = open_product(pl.DT_FP32, Split)
+    shape = chunk_shape(8, Split)
+    x0_ring = make_ring(shape, pl.DT_BF16)
+    x1_ring = make_ring(shape, pl.DT_FP32)
+    y0_ring = make_ring(shape, pl.DT_BF16)
+    y1_ring = make_ring(shape, pl.DT_FP32)
+    t0 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32))
+    t1 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32))
 
     first, end = my_tiles(tiling)
     for index in pl.range(first, end):
-        at = locate(tiling, index, TransB)
-        share = produce(product, cube, at, Split)
+        share = produce(product, cube, tiling, index)
         with pl.section_vector():
-            for row in pl.range(0, share.rows, chunk_rows):
-                rows = pl.min(chunk_rows, share.rows - row)
-                offsets = [at.outer, at.inner, share.row + row, at.col]
-                place = pl.make_tuple(offsets=offsets, shape=[rows, at.cols])
-                value = product_chunk(product, height, shape, row, place.shape)
+            for row in pl.range(0, share.rows, shape[0]):
+                place = locate_chunk(share, row, shape)
+                value = product_chunk(product, pl.DT_FP32, shape, row, place)
                 x0_chunk = load(x0_ring, x0s, place)
                 x1_chunk = load(x1_ring, x1s, place)
                 y0_chunk = take(y0_ring, place)
@@ -196,8 +189,8 @@ def fused_matmul(
                 pl.add(y1_chunk, t1, x1_chunk)
                 pl.store(y0s, y0_chunk, place.offsets)
                 pl.store(y1s, y1_chunk, place.offsets)
-        release_product()
-    close_product()
+            release_ub(product)
+    close_ub_channel(product)
 """,
     )
 
@@ -240,14 +233,14 @@ def fused_pointwise(
     count = 4096
     width = pl.min(Width, count)
     shape = chunk_shape(width, count)
-    x0_ring = make_ring(shape, pl.DT_FP16, 0 * count, 0)
-    x1_ring = make_ring(shape, pl.DT_UINT8, 4 * count, 2)
-    y0_ring = make_ring(shape, pl.DT_FP16, 6 * count, 4)
-    t0 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=10 * count)
-    t1 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=14 * count)
-    t2 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32), addr=18 * count)
-    narrow_fp16 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP16), addr=22 * count)
-    mask = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_UINT8), addr=24 * count)
+    x0_ring = make_ring(shape, pl.DT_FP16)
+    x1_ring = make_ring(shape, pl.DT_UINT8)
+    y0_ring = make_ring(shape, pl.DT_FP16)
+    t0 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32))
+    t1 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32))
+    t2 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32))
+    narrow_fp16 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP16))
+    mask = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_UINT8))
 
     with pl.section_vector():
         first, end = my_chunks(tiling, width, count)
