@@ -39,3 +39,11 @@ def test_gelu_is_not_finite_where_eagers_is_not():
     x = torch.tensor([[-torch.inf], [torch.nan], [-1e30], [1e30]])
     ours = torch.ops.pypto.linear(x, torch.ones(1, 1), None, "gelu")
     torch.testing.assert_close(ours, F.gelu(x.double()).float(), equal_nan=True)
+
+
+def test_gelu_is_within_its_stated_error():
+    x = torch.linspace(-9, 9, 20_001).unsqueeze(1)
+    ours = torch.ops.pypto.linear(x, torch.ones(1, 1), None, "gelu").double()
+    exact = F.gelu(x.double())
+    # Rounding in fp32 adds a few units in the last place to the polynomial's own error.
+    torch.testing.assert_close(ours, exact, atol=4e-8, rtol=2 * torch.finfo(torch.float32).eps)
