@@ -1,57 +1,56 @@
-"""The gradients of q, k and v, from the weights and slopes of `attention_slopes.py`.
+"""The gradients of q, k and v, from the P and dS of `score_grads.py`.
 
-    dq = scale * slopes @ k
-    dk = scale * slopes^T @ q
-    dv = weights^T @ grad
+    dq = scale * dS @ k
+    dk = scale * dS^T @ q
+    dv = P^T @ grad
 
 Each kernel walks the blocks in the order that keeps one tile of its result on the chip until it is
 complete. So nothing is summed between cores, and the results do not depend on their number. As in
-the forward pass, the products that consume a block may run one behind those that make it.
+the forward pass, the products that consume a block may lag behind those that make it.
 """
 
 import pypto_ops.language as pl
 from pypto_ops.kernels.attention.block_matmul import (
-    bytes_of,
     load_rows,
     load_transposed,
-    make_buffer,
-    make_feed,
+    make_accumulators,
+    make_blocks,
+    make_l0,
     make_operands,
-    make_sums,
-    make_weights,
     multiply,
-    open_inbox,
 )
 from pypto_ops.kernels.attention.blocks import (
-    LINE_BYTES,
     AttentionKey,
     AttentionTiling,
     block_at,
-    insert_weights,
     key_blocks,
     lag_of,
-    locate,
-    make_per_row,
-    narrow_into,
-    per_row,
-    set_up_vector,
+    locate_job,
     view_inputs,
     view_per_query,
 )
 from pypto_ops.kernels.attention.score_grads import (
+    RESIDENT,
+    STREAMED,
+    compute_ds,
     load_key_side,
     load_query_side,
     receive_scores,
-    recompute_slopes,
-    recompute_weights,
-    send_products,
-    set_up_operands,
-    set_up_slopes,
+    recompute_probs,
+    send_qk_and_dp,
+    set_up_cube,
+    set_up_state,
     view_operands,
     zero_hidden,
 )
+from pypto_ops.kernels.attention.scores import (
+    insert_block,
+    make_buffer,
+    open_products,
+    round_into,
+    set_up_vector,
+)
 from pypto_ops.kernels.common.handoff import (
-    L1_CHANNEL_SLOTS,
     THIRD_UB_CHANNEL,
     acquire_l1,
     close_l1_channel,
@@ -64,6 +63,7 @@ from pypto_ops.kernels.common.handoff import (
     wait_l1,
     wait_ub,
 )
+from pypto_ops.kernels.common.per_row import make_per_row, per_row
 from pypto_ops.kernels.common.share import ceil_div, my_share, row_share
 
 
@@ -73,43 +73,42 @@ def view_result(pointer, dtype, batches, heads, length, width):
     return pl.make_tensor(pointer, [batches, heads, length, width], steps, dtype=dtype)
 
 
-def set_up_result(ub, dtype, width, address, split):
+def set_up_result(rows, dtype, width, split):
     """A finished tile passes through the vector cores, which scale it before it is rounded."""
-    shape = [ub.rows, width]
-    inbox = open_inbox(shape, address, THIRD_UB_CHANNEL, split)
-    output = make_buffer(shape, dtype, pl.ND, address + ub.rows * width * 4, 6)
-    return pl.make_tuple(inbox=inbox, output=output)
+    channel = open_products([rows, width], THIRD_UB_CHANNEL, split)
+    output = make_buffer([rows, width], dtype)
+    return pl.make_tuple(channel=channel, output=output)
 
 
 def scale_and_store(tensor, result, dtype, t, job, share):
-    pl.mul(result.inbox.tile, result.inbox.tile, t.scale)
+    pl.mul(result.channel.tile, result.channel.tile, t.scale)
     pl.set_validshape(result.output, [share.rows, t.head_size])
-    narrow_into(result.output, result.inbox.tile, dtype)
+    round_into(result.output, result.channel.tile, dtype)
     pl.store(tensor, result.output, [job.batch, job.head, job.start + share.offset, 0])
 
 
-def add_up_rows(ub, totals, latest, at, step):
-    """`latest` is a spare tile of `per_row`."""
-    pl.sum(latest.column, ub.scores, ub.scratch)
-    total = per_row(totals, 0, at.my_rows)
+def add_row_sums(sums, vec, block_sum, at, step):
+    """Adds the rows of `vec.scores` to `sums`, which start at step 0. `block_sum` is scratch."""
+    pl.sum(block_sum.column, vec.scores, vec.scratch)
+    total = per_row(sums, at.my_rows)
     if step == 0:
-        pl.move(total.line, latest.line)
+        pl.move(total.line, block_sum.line)
     else:
-        pl.add(total.line, total.line, latest.line)
+        pl.add(total.line, total.line, block_sum.line)
 
 
-def store_corrections(gm, deltas, state, weight_totals, slope_totals, t, job, share):
-    """Makes each row's weights sum to 1 and its slopes to 0. Returns the totals."""
+def store_corrections(row_sums, deltas, state, p_sums, ds_sums, t, job, share):
+    """Stores what makes each row's P sum to 1 and its dS to 0. Returns the sums of P."""
     offsets = [job.batch, job.head, job.start + share.offset]
-    total = per_row(weight_totals, 0, share.rows)
-    pl.maximum(total.line, total.line, t.tiny)
-    pl.store(gm.totals, total.line, offsets)
-    excess = per_row(slope_totals, 0, share.rows)
-    delta = per_row(state.deltas, 0, share.rows)
-    pl.div(excess.line, excess.line, total.line)
-    pl.add(delta.line, delta.line, excess.line)
+    row_sum = per_row(p_sums, share.rows)
+    pl.maximum(row_sum.line, row_sum.line, t.tiny)
+    pl.store(row_sums, row_sum.line, offsets)
+    error = per_row(ds_sums, share.rows)
+    delta = per_row(state.delta, share.rows)
+    pl.div(error.line, error.line, row_sum.line)
+    pl.add(delta.line, delta.line, error.line)
     pl.store(deltas, delta.line, offsets)
-    return total.column
+    return row_sum.column
 
 
 @pl.jit(tiling_key=AttentionKey, datatype={"q": "dtype"})
@@ -121,37 +120,38 @@ def attention_dq(
     grad: pl.Ptr[pl.DT_UINT8],
     logsumexp: pl.Ptr[pl.DT_UINT8],
     deltas: pl.Ptr[pl.DT_UINT8],
-    totals: pl.Ptr[pl.DT_UINT8],
+    row_sums: pl.Ptr[pl.DT_UINT8],
     estimates: pl.Ptr[pl.DT_UINT8],
     dq: pl.Ptr[pl.DT_UINT8],
     tiling: AttentionTiling,
 ):
-    """A job is a tile of queries. It also writes their `totals`, and `deltas` from `estimates`.
+    """A job is a tile of queries. It also writes their `row_sums` and `deltas`.
 
-    The last two are kept apart, since a CPU skips more work in a kernel that updates no tensor.
+    `deltas` are the corrected `estimates`. They are two tensors because `cpu` can leave out dead
+    stores to the UB only in a kernel that reads nothing that it writes.
     """
     t = tiling
-    gm = view_operands(q, k, v, grad, logsumexp, estimates, totals, dtype, t)
-    settled = view_per_query(deltas, t)
+    gm = view_operands(q, k, v, grad, logsumexp, estimates, row_sums, dtype, t)
+    corrected = view_per_query(deltas, t)
     # Huawei's compiler gives a tensor one order for all its loads, and `gm.k` is read transposed.
     untransposed = view_inputs(q, k, v, dtype, t)
     query_grads = view_result(dq, dtype, t.batches, t.heads, t.queries, t.head_size)
-    l1 = set_up_operands(dtype, Tile, Width, False)
-    key_ring = make_operands([Tile, Width], dtype, pl.NZ, l1.end, [14])
-    slope_ring = make_weights(Tile, dtype, pl.NZ, l1.end + bytes_of(Tile, Width, dtype))
-    feed = make_feed(Tile, Tile, Width, dtype, 1)
-    sum_ring = make_sums([Tile, Width], l1.sums_end, [15, 16])
-    ub = set_up_vector(mask, dtype, t, Tile, Mask, Split)
-    state = set_up_slopes(ub, Tile, Split)
-    weight_totals = make_per_row(ub.rows, state.end, [7])
-    slope_totals = make_per_row(ub.rows, state.end + LINE_BYTES, [8])
-    result = set_up_result(ub, dtype, Width, state.end + 2 * LINE_BYTES, Split)
+    cube = set_up_cube(dtype, Tile, Width, RESIDENT, STREAMED)
+    key_ring = make_operands([Tile, Width], dtype, pl.NZ, 1)
+    ds_ring = make_blocks(Tile, dtype, pl.NZ)
+    l0 = make_l0(Tile, Tile, Width, dtype)
+    sum_ring = make_accumulators([Tile, Width])
+    vec = set_up_vector(mask, dtype, t, Tile, Mask, Split)
+    state = set_up_state(vec.rows, Tile, Split)
+    p_sums = make_per_row(vec.rows)
+    ds_sums = make_per_row(vec.rows)
+    result = set_up_result(vec.rows, dtype, Width, Split)
     open_l1_channel()
 
     lag = lag_of(Split)
     first, end = my_share(t.batches * t.heads * ceil_div(t.queries, Tile))
     for index in pl.range(first, end):
-        job = locate(index, t.heads, t.queries, Tile)
+        job = locate_job(index, t.heads, t.queries, Tile)
         steps = key_blocks(t, job, Tile)
         sums = sum_ring.next()
         for step in pl.range(0, steps + lag):
@@ -159,25 +159,25 @@ def attention_dq(
                 at = block_at(t, job.batch, job.head, job.start, step * Tile, Tile, Split)
                 with pl.section_cube():
                     if step == 0:
-                        load_query_side(gm, l1, t, at)
-                    load_key_side(gm, l1, t, at)
-                    send_products(l1, ub, state, t, at)
+                        load_query_side(gm, cube, t, at)
+                    load_key_side(gm, cube, t, at)
+                    send_qk_and_dp(cube, vec, state, t, at)
                 with pl.section_vector():
-                    receive_scores(ub, t, at)
+                    receive_scores(vec, t, at)
                     if at.my_rows > 0:
-                        spare = per_row(state.totals, 0, at.my_rows)
-                        recompute_weights(gm, ub, state, t, at, False)
-                        zero_hidden(ub)
-                        add_up_rows(ub, weight_totals, spare, at, step)
-                    wait_ub(state.inbox)
+                        block_sum = per_row(state.row_sum, at.my_rows)
+                        recompute_probs(gm, vec, state, t, at, False)
+                        zero_hidden(vec)
+                        add_row_sums(p_sums, vec, block_sum, at, step)
+                    wait_ub(state.dp)
                     acquire_l1()
-                    slopes = slope_ring.next()
+                    ds = ds_ring.next()
                     if at.my_rows > 0:
-                        spare = per_row(state.totals, 0, at.my_rows)
-                        recompute_slopes(gm, ub, state, at)
-                        insert_weights(ub, at, slopes)
-                        add_up_rows(ub, slope_totals, spare, at, step)
-                    release_ub(state.inbox)
+                        block_sum = per_row(state.row_sum, at.my_rows)
+                        compute_ds(gm, vec, state, at)
+                        insert_block(ds, vec, at)
+                        add_row_sums(ds_sums, vec, block_sum, at, step)
+                    release_ub(state.dp)
                     commit_l1()
             with pl.section_cube():
                 if step >= lag:
@@ -187,28 +187,28 @@ def attention_dq(
                     keys = load_rows(
                         key_ring, untransposed.k, job.batch, head, col, cols, t.head_size
                     )
-                    block = slope_ring.next()
+                    ds = ds_ring.next()
                     wait_l1()
-                    multiply(feed, sums, block, keys, job.size, cols, t.head_size, step > lag)
+                    multiply(l0, sums, ds, keys, job.size, cols, t.head_size, step > lag)
                     release_l1()
         with pl.section_cube():
-            send_to_ub(result.inbox, sums, job.size, t.head_size)
+            send_to_ub(result.channel, sums, job.size, t.head_size)
         with pl.section_vector():
             share = row_share(job.size, Split)
-            wait_ub(result.inbox)
+            wait_ub(result.channel)
             if share.rows > 0:
-                total = store_corrections(
-                    gm, settled, state, weight_totals, slope_totals, t, job, share
+                row_sum = store_corrections(
+                    gm.row_sums, corrected, state, p_sums, ds_sums, t, job, share
                 )
-                pl.set_validshape(result.inbox.tile, [share.rows, t.head_size])
-                pl.expand_div(result.inbox.tile, result.inbox.tile, total)
+                pl.set_validshape(result.channel.tile, [share.rows, t.head_size])
+                pl.expand_div(result.channel.tile, result.channel.tile, row_sum)
                 scale_and_store(query_grads, result, dtype, t, job, share)
-            release_ub(result.inbox)
+            release_ub(result.channel)
 
     close_l1_channel()
-    close_ub_channel(result.inbox)
-    close_ub_channel(state.inbox)
-    close_ub_channel(ub.inbox)
+    close_ub_channel(result.channel)
+    close_ub_channel(state.dp)
+    close_ub_channel(vec.qk)
 
 
 @pl.jit(tiling_key=AttentionKey, datatype={"q": "dtype"})
@@ -220,86 +220,93 @@ def attention_dk_dv(
     grad: pl.Ptr[pl.DT_UINT8],
     logsumexp: pl.Ptr[pl.DT_UINT8],
     deltas: pl.Ptr[pl.DT_UINT8],
-    totals: pl.Ptr[pl.DT_UINT8],
+    row_sums: pl.Ptr[pl.DT_UINT8],
     dk: pl.Ptr[pl.DT_UINT8],
     dv: pl.Ptr[pl.DT_UINT8],
     tiling: AttentionTiling,
 ):
-    """A job is a tile of keys. It meets the queries of every head that shares them."""
+    """A job is a tile of keys. It visits the queries of every head that shares them."""
     t = tiling
     kv_heads = t.heads // t.group
-    gm = view_operands(q, k, v, grad, logsumexp, deltas, totals, dtype, t)
+    gm = view_operands(q, k, v, grad, logsumexp, deltas, row_sums, dtype, t)
     key_grads = view_result(dk, dtype, t.batches, kv_heads, t.keys, t.head_size)
     value_grads = view_result(dv, dtype, t.batches, kv_heads, t.keys, t.value_size)
-    l1 = set_up_operands(dtype, Tile, Width, True)
-    ring_bytes = L1_CHANNEL_SLOTS * bytes_of(Tile, Tile, dtype)
-    weight_ring = make_weights(Tile, dtype, pl.ZN, l1.end)
-    slope_ring = make_weights(Tile, dtype, pl.ZN, l1.end + ring_bytes)
-    feed = make_feed(Tile, Tile, Width, dtype, 1)
-    sums = make_sums([Tile, Width], l1.sums_end, [14, 15])
-    ub = set_up_vector(mask, dtype, t, Tile, Mask, Split)
-    state = set_up_slopes(ub, Tile, Split)
-    result = set_up_result(ub, dtype, Width, state.end, Split)
+    # A lag uses the queries again one step later, so loading the next ones early takes a third
+    # slot. L1 has no room for that in fp32.
+    query_slots = STREAMED if dtype == pl.DT_FP32 else STREAMED + 1
+    cube = set_up_cube(dtype, Tile, Width, query_slots, RESIDENT)
+    p_ring = make_blocks(Tile, dtype, pl.ZN)
+    ds_ring = make_blocks(Tile, dtype, pl.ZN)
+    l0 = make_l0(Tile, Tile, Width, dtype)
+    sums = make_accumulators([Tile, Width])
+    dv_sums = sums[0]
+    dk_sums = sums[1]
+    vec = set_up_vector(mask, dtype, t, Tile, Mask, Split)
+    state = set_up_state(vec.rows, Tile, Split)
+    result = set_up_result(vec.rows, dtype, Width, Split)
     open_l1_channel()
 
     lag = lag_of(Split)
     query_tiles = ceil_div(t.queries, Tile)
     first, end = my_share(t.batches * kv_heads * ceil_div(t.keys, Tile))
     for index in pl.range(first, end):
-        job = locate(index, kv_heads, t.keys, Tile)
-        # Keys that no query can see still meet the last tile, which gives them their zeros.
-        blind = pl.min(job.start // Tile, query_tiles - 1) if t.causal == 1 else 0
-        per_head = query_tiles - blind
+        job = locate_job(index, kv_heads, t.keys, Tile)
+        # A causal mask hides these keys from earlier tiles of queries. If it hides them from
+        # all, the last tile is still visited, so that their gradients are written as zeros.
+        first_tile = pl.min(job.start // Tile, query_tiles - 1) if t.causal == 1 else 0
+        per_head = query_tiles - first_tile
         steps = t.group * per_head
         with pl.section_cube():
-            load_transposed(l1.keys, gm.k, job.batch, job.head, job.start, job.size, t.head_size)
-            load_transposed(l1.values, gm.v, job.batch, job.head, job.start, job.size, t.value_size)
+            load_transposed(cube.keys, gm.k, job.batch, job.head, job.start, job.size, t.head_size)
+            load_transposed(
+                cube.values, gm.v, job.batch, job.head, job.start, job.size, t.value_size
+            )
         for step in pl.range(0, steps + lag):
             if step < steps:
                 head = job.head * t.group + step // per_head
-                row = (blind + step % per_head) * Tile
+                row = (first_tile + step % per_head) * Tile
                 at = block_at(t, job.batch, head, row, job.start, Tile, Split)
                 with pl.section_cube():
-                    load_query_side(gm, l1, t, at)
-                    send_products(l1, ub, state, t, at)
+                    load_query_side(gm, cube, t, at)
+                    send_qk_and_dp(cube, vec, state, t, at)
                 with pl.section_vector():
-                    receive_scores(ub, t, at)
+                    receive_scores(vec, t, at)
                     acquire_l1()
-                    weights = weight_ring.next()
-                    slopes = slope_ring.next()
+                    probs = p_ring.next()
+                    ds = ds_ring.next()
                     if at.my_rows > 0:
-                        recompute_weights(gm, ub, state, t, at, True)
-                        insert_weights(ub, at, weights)
-                    wait_ub(state.inbox)
+                        recompute_probs(gm, vec, state, t, at, True)
+                        insert_block(probs, vec, at)
+                    wait_ub(state.dp)
                     if at.my_rows > 0:
-                        recompute_slopes(gm, ub, state, at)
-                        insert_weights(ub, at, slopes)
-                    release_ub(state.inbox)
+                        compute_ds(gm, vec, state, at)
+                        insert_block(ds, vec, at)
+                    release_ub(state.dp)
                     commit_l1()
             with pl.section_cube():
                 if step >= lag:
-                    rows = pl.min(Tile, t.queries - (blind + (step - lag) % per_head) * Tile)
-                    is_ahead = lag == 1 and step < steps
-                    queries = l1.queries.previous() if is_ahead else l1.queries.current()
-                    grads = l1.grads.previous() if is_ahead else l1.grads.current()
-                    a = weight_ring.next()
-                    b = slope_ring.next()
+                    rows = pl.min(Tile, t.queries - (first_tile + (step - lag) % per_head) * Tile)
+                    has_loaded_next = lag == 1 and step < steps
+                    queries = cube.queries.previous() if has_loaded_next else cube.queries.current()
+                    grads = cube.grads.previous() if has_loaded_next else cube.grads.current()
+                    probs = p_ring.next()
+                    ds = ds_ring.next()
                     wait_l1()
-                    multiply(feed, sums[0], a, grads, job.size, rows, t.value_size, step > lag)
-                    multiply(feed, sums[1], b, queries, job.size, rows, t.head_size, step > lag)
+                    multiply(l0, dv_sums, probs, grads, job.size, rows, t.value_size, step > lag)
+                    multiply(l0, dk_sums, ds, queries, job.size, rows, t.head_size, step > lag)
                     release_l1()
         with pl.section_cube():
-            pl.store(value_grads, sums[0], [job.batch, job.head, job.start, 0])
-            send_to_ub(result.inbox, sums[1], job.size, t.head_size)
+            pl.store(value_grads, dv_sums, [job.batch, job.head, job.start, 0])
+            send_to_ub(result.channel, dk_sums, job.size, t.head_size)
         with pl.section_vector():
             share = row_share(job.size, Split)
-            wait_ub(result.inbox)
+            wait_ub(result.channel)
             if share.rows > 0:
-                pl.set_validshape(result.inbox.tile, [share.rows, t.head_size])
+                pl.set_validshape(result.channel.tile, [share.rows, t.head_size])
                 scale_and_store(key_grads, result, dtype, t, job, share)
-            release_ub(result.inbox)
+            release_ub(result.channel)
 
     close_l1_channel()
-    close_ub_channel(result.inbox)
-    close_ub_channel(state.inbox)
-    close_ub_channel(ub.inbox)
+    close_ub_channel(result.channel)
+    close_ub_channel(state.dp)
+    close_ub_channel(vec.qk)

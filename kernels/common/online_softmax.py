@@ -1,0 +1,106 @@
+"""The online softmax: `softmax(S) @ V` on a vector core, from one block of S's columns at a time.
+
+Each row keeps the largest score so far, and sums that are taken relative to it. When a block raises
+that maximum, `rescale` brings the earlier sums down to match:
+
+    reset            row_max = lowest, row_sum = 0
+    for each block:
+        find_block_max   block_max = max(S)
+        exponentiate     rescale = exp(row_max - new_max), row_max = new_max, P = exp(S - row_max)
+        update_row_sum   row_sum = row_sum * rescale + sum(P)
+        accumulate       acc = acc * rescale + P @ V
+    finalize         logsumexp = row_max + log(row_sum)
+    normalize        out = acc / row_sum
+
+The caller makes and masks S, and multiplies P by V. It may call `accumulate` one block late.
+Every call stands in a vector section, and needs at least one row.
+"""
+
+import pypto_ops.language as pl
+from pypto_ops.kernels.common.per_row import make_per_row, per_row
+
+RESCALE_SLOTS = 2  # a late `accumulate` reads one while the next block writes the other
+
+
+def make_softmax(rows):
+    """The state of up to `rows` rows. The caller owns `acc`, an fp32 tile as wide as V."""
+    row_max = make_per_row(rows)
+    row_sum = make_per_row(rows)
+    scratch = make_per_row(rows)
+    rescale = make_per_row(rows, RESCALE_SLOTS)
+    logsumexp = make_per_row(rows)
+    return pl.make_tuple(
+        row_max=row_max, row_sum=row_sum, scratch=scratch, rescale=rescale, logsumexp=logsumexp
+    )
+
+
+def reset(softmax, rows, lowest):
+    """`lowest` is finite, so that a score of -inf gives P = 0 even if its row has no other."""
+    pl.expands(per_row(softmax.row_max, rows).line, lowest)
+    pl.expands(per_row(softmax.row_sum, rows).line, 0.0)
+
+
+def find_block_max(softmax, scores, scratch, rows):
+    pl.maximum(per_row(softmax.scratch, rows).column, scores, scratch, dim=0)
+
+
+def exponentiate(softmax, scores, rows, step):
+    """Turns `scores` into P, in place. `step` counts the blocks."""
+    row_max = per_row(softmax.row_max, rows)
+    new_max = per_row(softmax.scratch, rows)  # as `find_block_max` left it
+    rescale = per_row(softmax.rescale, rows, step % RESCALE_SLOTS)
+    pl.maximum(new_max.line, new_max.line, row_max.line)
+    pl.sub(rescale.line, row_max.line, new_max.line)
+    pl.exp(rescale.line, rescale.line)
+    pl.move(row_max.line, new_max.line)
+    pl.expand_sub(scores, scores, row_max.column)
+    pl.exp(scores, scores)
+
+
+def update_row_sum(softmax, probs, scratch, rows, step):
+    """This is apart from `exponentiate` so that P can leave for the cube core first."""
+    row_sum = per_row(softmax.row_sum, rows)
+    block_sum = per_row(softmax.scratch, rows)
+    pl.sum(block_sum.column, probs, scratch)
+    rescale = per_row(softmax.rescale, rows, step % RESCALE_SLOTS)
+    pl.mul(row_sum.line, row_sum.line, rescale.line)
+    pl.add(row_sum.line, row_sum.line, block_sum.line)
+
+
+def accumulate(softmax, acc, product, rows, step):
+    """Adds block `step`'s `P @ V`. For step 0, either clear `acc` or move the product there."""
+    rescale = per_row(softmax.rescale, rows, step % RESCALE_SLOTS)
+    pl.expand_mul(acc, acc, rescale.column)
+    pl.add(acc, acc, product)
+
+
+def finalize(softmax, rows, min_row_sum):
+    """Returns the rows' logsumexp as a line, which has 0 for a row whose scores are all -inf.
+
+    Such a row's output is 0 if `min_row_sum` is 1, and NaN if it is 0.
+    """
+    row_max = per_row(softmax.row_max, rows)
+    row_sum = per_row(softmax.row_sum, rows)
+    has_scores = per_row(softmax.scratch, rows)
+    logsumexp = per_row(softmax.logsumexp, rows)
+    # The largest score gives P = 1, so a row's sum is either 0 or at least 1.
+    pl.minimum(has_scores.line, row_sum.line, 1.0)
+    pl.maximum(row_sum.line, row_sum.line, min_row_sum)
+    pl.log(logsumexp.line, row_sum.line)
+    pl.add(logsumexp.line, logsumexp.line, row_max.line)
+    pl.mul(logsumexp.line, logsumexp.line, has_scores.line)
+    return logsumexp.line
+
+
+def normalize(softmax, out, acc, dtype, rows):
+    """Follows `finalize`, and fills `out`, a tile of `dtype`. In fp32, `out` may be `acc`."""
+    row_sum = per_row(softmax.row_sum, rows)
+    if dtype == pl.DT_FP32:
+        pl.expand_div(out, acc, row_sum.column)
+    else:
+        # Multiplying is quicker than dividing, and the cast hides its extra rounding.
+        reciprocal = per_row(softmax.scratch, rows)
+        pl.expands(reciprocal.line, 1.0)
+        pl.div(reciprocal.line, reciprocal.line, row_sum.line)
+        pl.expand_mul(acc, acc, reciprocal.column)
+        pl.cast(out, acc, mode=pl.RoundMode.CAST_RINT)
