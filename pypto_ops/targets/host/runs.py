@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,11 +61,20 @@ def group_runs(block: n.Block, origins: Origins) -> Iterator[n.Stmt]:
     while rest:
         if to_l1 := _find_insert(list(itertools.islice(rest, 3)), run, origins):
             ending: list[Any] = [rest.popleft() for _ in to_l1.ops]
+            while rest and _can_move_ahead(rest[0], [*run, *ending], origins):
+                yield rest.popleft()
             if rest and _reduces_result(rest[0], run, to_l1, origins):
                 ending.append(rest.popleft())
             yield from finish(*ending, to_l1=to_l1)
             continue
         statement = rest.popleft()
+        if isinstance(statement, n.If) and (count := _count_to_reduction(rest, run, origins)):
+            # The branch would part the run from its reduction, so each side gets a copy of both.
+            tail = [rest.popleft() for _ in range(count)]
+            sides = ([*run, *side, *tail] for side in (statement.then, statement.otherwise))
+            yield n.If(statement.location, statement.condition, *sides)
+            run.clear()
+            continue
         if isinstance(statement, n.Op) and _is_elementwise(statement):
             if run and not _continues(run, statement):
                 yield from finish()
@@ -191,6 +200,16 @@ def _reduces(statement: n.Stmt, run: list[n.Op]) -> bool:
     )
 
 
+def _count_to_reduction(coming: Iterable[n.Stmt], run: list[n.Op], origins: Origins) -> int:
+    """How many statements there are up to and including a reduction that can end the run, or 0."""
+    for count, statement in enumerate(coming, 1):
+        if _reduces(statement, run):
+            return count
+        if not _can_move_ahead(statement, run, origins):
+            break
+    return 0
+
+
 def _reduces_result(statement: Any, run: list[n.Op], to_l1: InsertToL1, origins: Origins) -> bool:
     return _reduces(statement, run) and _is_disjoint(tiles_of(to_l1.move)[0], [statement], origins)
 
@@ -215,9 +234,11 @@ def _can_move_ahead(statement: n.Stmt, run: list[n.Op], origins: Origins) -> boo
     return _is_disjoint(tiles_of(statement)[0], run, origins)
 
 
-def _is_disjoint(tile: n.Expr, run: list[n.Op], origins: Origins) -> bool:
+def _is_disjoint(tile: Any, run: list[n.Op], origins: Origins) -> bool:
     theirs = _extents(tile, origins)
-    ours = [extent for op in run for used in tiles_of(op) for extent in _extents(used, origins)]
+    space = tile.type.target_memory
+    nearby = (used for op in run for used in tiles_of(op) if used.type.target_memory is space)
+    ours = [extent for used in nearby for extent in _extents(used, origins)]
     return not any(a.start < b.stop and b.start < a.stop for a in theirs for b in ours)
 
 

@@ -207,3 +207,29 @@ def test_a_run_can_end_in_several_reductions():
     kernel(x, out)
     assert torch.equal(out[:, 0], torch.cat([x.amax(1), x.square().sum(1)]))
     assert pypto_ops.emit(kernel, x, out, target="cpu").count(".flush(") == 2
+
+
+def test_a_branch_does_not_part_a_run_from_its_reduction():
+    Matrix = pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_FP32]
+
+    @pl.jit()
+    def kernel(x: Matrix, out: Matrix, negates: pl.DT_INT64):
+        a, scratch = tile(0, x.dtype, x.shape), tile(1, x.dtype, x.shape)
+        kind = pl.TileType([8, 1], pl.DT_FP32, layout=pl.DN)
+        column = pl.make_tile_group(type=kind, depth=1).current()
+        with pl.section_vector():
+            pl.load(a, x, [0, 0])
+            pl.add(a, a, 3.0)
+            if negates == 1:
+                pl.mul(a, a, -1.0)
+            pl.set_validshape(column, [x.shape[0], 1])
+            pl.maximum(column, a, scratch, dim=0)
+            pl.store(out, column, [0, 0])
+
+    x = randn(7, 149)
+    for negates, sign in [(0, 1), (1, -1)]:
+        out = poisoned(7, 1)
+        kernel(x, out, negates)
+        assert torch.equal(out, (sign * (x + 3)).amax(1, keepdim=True))
+    source = pypto_ops.emit(kernel, x, out, 0, target="cpu")
+    assert source.count("open_loop") == source.count(".flush(") == 2
