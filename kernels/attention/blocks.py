@@ -21,10 +21,6 @@ MASK_STRIDES = 9
 OUT_STRIDES = 12
 GRAD_STRIDES = 15
 
-# A `Split` for cores that take turns on one processor. Nothing is gained by running ahead there, so
-# the forward pass works on the scores in the inbox, which keeps them in the L1 cache.
-IN_TURN = 2
-
 
 class AttentionKey:
     # The queries and the keys in a block.
@@ -33,8 +29,10 @@ class AttentionKey:
     Width = TilingKeyField(bits=2, values=[64, 128, 256])
     Mask = TilingKeyField(bits=2, values=[NO_MASK, BOOL_MASK, FP32_MASK, NARROW_MASK])
     # 1: each vector core gets half of a block's queries. 0: the first gets them all.
-    # IN_TURN: halves too, on a CPU.
-    Split = TilingKeyField(bits=2, values=[0, 1, IN_TURN])
+    Split = TilingKeyField(bits=1, values=[0, 1])
+    # By how many blocks the products that consume P and dS trail those that make them. A lag keeps
+    # both kinds of core busy. It gains nothing where they take turns on one processor.
+    Lag = TilingKeyField(bits=1, values=[0, 1])
 
 
 @dataclass
@@ -59,7 +57,7 @@ class AttentionTiling:
     mask_batches: int = 0
     mask_heads: int = 0
     mask_rows: int = 0
-    least_total: float = 1.0  # of a row's weights. With 0, a row that sees no key is 0 / 0.
+    min_row_sum: float = 1.0  # with 0, a query that sees no key gives NaN and not zeros
 
 
 def strided(pointer, dtype, shape, t, first):
@@ -103,14 +101,6 @@ def locate_job(index, heads, length, tile):
 def key_blocks(t, job, tile):
     """How many blocks of keys a tile of queries can see."""
     return ceil_div(pl.min(t.keys, job.start + job.size) if t.causal == 1 else t.keys, tile)
-
-
-def lag_of(split):
-    """By how many blocks the products that consume weights trail those that make them.
-
-    Without a split, or `IN_TURN`, the cores are one processor, which has no one to wait for.
-    """
-    return 1 if split == 1 else 0
 
 
 def block_at(t, batch, head, row, col, tile, split):

@@ -129,7 +129,10 @@ def recompute_probs(gm, vec, state, t, at, knows_row_sums):
 
 
 def zero_hidden(vec):
-    """What a bool mask hides has no gradient, even in a row of NaN."""
+    """What a bool mask hides has no gradient, even in a row of NaN.
+
+    In a block on the causal diagonal, `is_visible` holds the causal mask instead.
+    """
     if vec.mask_kind == BOOL_MASK:
         pl.select(vec.scores, vec.is_visible, vec.scores, 0.0, vec.scratch)
 

@@ -13,7 +13,7 @@ from torch import Size, Tensor
 
 from pypto_ops._torch import OpOverload, pytree
 from pypto_ops.errors import LaunchError, LaunchTypeError
-from pypto_ops.kernels.attention.attention import attention as kernel
+from pypto_ops.kernels.attention.forward import attention as kernel
 from pypto_ops.planning.attention import (
     MAX_HEAD_SIZE,
     attention_part,
@@ -101,7 +101,7 @@ def _plan(
         return
     part = attention_part(plan, q, k, v, mask, out, out, is_causal, scale)
     if nan_if_hidden:
-        part = part.with_tiling(least_total=0.0)
+        part = part.with_tiling(min_row_sum=0.0)
     if q.size(2) == 1:
         part = with_heads_as_queries(part)
     part = for_forward(plan, part)

@@ -10,8 +10,8 @@ from torch import Size, Tensor
 
 from pypto_ops.errors import LaunchError, LaunchTypeError
 from pypto_ops.ir.enums import CoreKind
-from pypto_ops.kernels.attention.attention_backward import attention_dk_dv, attention_dq
-from pypto_ops.kernels.attention.attention_dmask import attention_dmask
+from pypto_ops.kernels.attention.backward import attention_dk_dv, attention_dq
+from pypto_ops.kernels.attention.mask_grad import attention_dmask
 from pypto_ops.kernels.attention.score_grads import DELTA_ROWS, attention_deltas
 from pypto_ops.ops.attention import check, empty_heads, forward_sharding
 from pypto_ops.planning import strides
@@ -87,8 +87,8 @@ def _plan(
         dq, dk = (plan.empty(x.shape, x.dtype) for x in part.inputs[:2])
 
     t = part.tiling
-    deltas, totals = (plan.empty(logsumexp.shape, torch.float32) for _ in range(2))
-    shared = (grad, plan.contiguous(logsumexp), deltas, totals)
+    deltas, row_sums = (plan.empty(logsumexp.shape, torch.float32) for _ in range(2))
+    shared = (grad, plan.contiguous(logsumexp), deltas, row_sums)
     estimates = _estimate_deltas(plan, part, out, grad)
     query_tiles = t.batches * t.heads * part.tiles(t.queries)
     part.launch(plan, attention_dq, query_tiles, *shared, estimates, dq)
@@ -117,7 +117,7 @@ def _plan_mask_grad(
     part = part.with_tiling(mask_batches=batches, mask_heads=heads, mask_rows=rows)
     if rows < part.tiling.queries and part.key["Split"]:
         # To be summed over its queries, a block must lie in one vector core.
-        part = part.with_key(Split=0, Tile=64)
+        part = part.with_key(Split=0, Tile=64, Lag=0)
     jobs = batches * heads * part.tiles(rows) * part.tiles(keys)
     part.launch(plan, attention_dmask, jobs, *shared, dmask)
 

@@ -10,9 +10,7 @@ from support import check_op, randn, threads
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pypto_ops
-from pypto_ops.kernels.attention.blocks import IN_TURN
 from pypto_ops.planning.policy.base import Policy
-from pypto_ops.planning.policy.cpu import CpuPolicy
 
 pytestmark = pytest.mark.usefixtures("each_device")
 attention = torch.ops.pypto.attention
@@ -283,17 +281,13 @@ def test_results_do_not_depend_on_the_thread_count():
 
 @pytest.mark.cpu_only
 @pytest.mark.usefixtures("fresh_plans")
-def test_one_vector_core_can_take_whole_blocks(monkeypatch):
-    monkeypatch.setattr(CpuPolicy, "attention_key", lambda *_: {"Split": 0, "Tile": 64})
-    check(*operands(133, 151), randn(133, 151), True)
-
-
-@pytest.mark.cpu_only
-@pytest.mark.usefixtures("fresh_plans")
-def test_cores_that_take_turns_do_not_race(monkeypatch):
-    monkeypatch.setattr(Policy, "forward_attention_key", lambda *_: {"Split": IN_TURN})
+@pytest.mark.parametrize("split, lag", [(1, 0), (0, 0), slow(0, 1)])
+def test_the_keys_of_other_targets_are_right_on_the_chip(monkeypatch, split, lag):
+    """By itself `sim` runs the 950's keys, which are `Split=1` and `Lag=1`."""
+    key = {"Tile": 128 if split else 64, "Split": split, "Lag": lag}
+    monkeypatch.setattr(Policy, "attention_key", lambda *_: key)
     with pypto_ops.target("sim"), pypto_ops.findings("raise"):
-        check_op(attention, sdpa, *operands(135, 270, BF16), None, True)
+        check(*operands(135, 270, BF16, batches=1), None, True)
 
 
 @pytest.mark.parametrize("mask", [None, "bool", "float"])

@@ -79,8 +79,8 @@ class Policy(abc.ABC):
         """An output tile's rows and columns, and how much of K to load at once."""
 
     def attention_key(self, problem: AttentionProblem) -> Key:
-        """The `Tile` and `Split` of the backward kernels."""
-        return {"Tile": MAX_ATTENTION_TILE if problem.width <= 128 else 64, "Split": 1}
+        """The `Tile`, `Split` and `Lag` of the backward kernels."""
+        return {"Tile": MAX_ATTENTION_TILE if problem.width <= 128 else 64, "Split": 1, "Lag": 1}
 
     def forward_attention_key(self, plan: Plan, problem: AttentionProblem, key: Key) -> Key:
         """What the forward kernel changes in that key."""

@@ -8,7 +8,6 @@ import itertools
 import torch
 
 from pypto_ops.ir.enums import CoreKind
-from pypto_ops.kernels.attention.blocks import IN_TURN
 from pypto_ops.kernels.tiling.elementwise import CHUNK
 from pypto_ops.kernels.tiling.gemm import ceil_div
 from pypto_ops.planning.policy.base import AttentionProblem, GemmProblem, Key, Policy
@@ -41,11 +40,12 @@ class CpuPolicy(Policy):
 
     def attention_key(self, problem: AttentionProblem) -> Key:
         if problem.width <= 128 and _is_short(problem):
-            return {"Tile": 64, "Split": 0}
+            return {"Tile": 64, "Split": 0, "Lag": 0}
         return super().attention_key(problem)
 
     def forward_attention_key(self, plan: Plan, problem: AttentionProblem, key: Key) -> Key:
-        return {"Split": IN_TURN} if key["Split"] else {}
+        """With no lag, a block's scores stay in the L1 cache until they have been used."""
+        return {"Lag": 0}
 
     def hardware(self, device: torch.device) -> str:
         return instruction_set()

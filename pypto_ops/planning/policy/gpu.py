@@ -49,6 +49,7 @@ class GpuPolicy(Policy):
         return {
             "Tile": 32 if problem.dtype.itemsize == 4 or problem.width > 128 else 64,
             "Split": 0,
+            "Lag": 0,
         }
 
     def forward_attention_key(self, plan: Plan, problem: AttentionProblem, key: Key) -> Key:

@@ -24,7 +24,6 @@ from pypto_ops.kernels.attention.blocks import (
     AttentionTiling,
     block_at,
     key_blocks,
-    lag_of,
     locate_job,
     view_inputs,
     view_per_query,
@@ -148,13 +147,12 @@ def attention_dq(
     result = set_up_result(vec.rows, dtype, Width, Split)
     open_l1_channel()
 
-    lag = lag_of(Split)
     first, end = my_share(t.batches * t.heads * ceil_div(t.queries, Tile))
     for index in pl.range(first, end):
         job = locate_job(index, t.heads, t.queries, Tile)
         steps = key_blocks(t, job, Tile)
         sums = sum_ring.next()
-        for step in pl.range(0, steps + lag):
+        for step in pl.range(0, steps + Lag):
             if step < steps:
                 at = block_at(t, job.batch, job.head, job.start, step * Tile, Tile, Split)
                 with pl.section_cube():
@@ -180,8 +178,8 @@ def attention_dq(
                     release_ub(state.dp)
                     commit_l1()
             with pl.section_cube():
-                if step >= lag:
-                    col = (step - lag) * Tile
+                if step >= Lag:
+                    col = (step - Lag) * Tile
                     cols = pl.min(Tile, t.keys - col)
                     head = job.head // t.group
                     keys = load_rows(
@@ -189,7 +187,7 @@ def attention_dq(
                     )
                     ds = ds_ring.next()
                     wait_l1()
-                    multiply(l0, sums, ds, keys, job.size, cols, t.head_size, step > lag)
+                    multiply(l0, sums, ds, keys, job.size, cols, t.head_size, step > Lag)
                     release_l1()
         with pl.section_cube():
             send_to_ub(result.channel, sums, job.size, t.head_size)
@@ -246,7 +244,6 @@ def attention_dk_dv(
     result = set_up_result(vec.rows, dtype, Width, Split)
     open_l1_channel()
 
-    lag = lag_of(Split)
     query_tiles = ceil_div(t.queries, Tile)
     first, end = my_share(t.batches * kv_heads * ceil_div(t.keys, Tile))
     for index in pl.range(first, end):
@@ -261,7 +258,7 @@ def attention_dk_dv(
             load_transposed(
                 cube.values, gm.v, job.batch, job.head, job.start, job.size, t.value_size
             )
-        for step in pl.range(0, steps + lag):
+        for step in pl.range(0, steps + Lag):
             if step < steps:
                 head = job.head * t.group + step // per_head
                 row = (first_tile + step % per_head) * Tile
@@ -284,16 +281,16 @@ def attention_dk_dv(
                     release_ub(state.dp)
                     commit_l1()
             with pl.section_cube():
-                if step >= lag:
-                    rows = pl.min(Tile, t.queries - (first_tile + (step - lag) % per_head) * Tile)
-                    has_loaded_next = lag == 1 and step < steps
+                if step >= Lag:
+                    rows = pl.min(Tile, t.queries - (first_tile + (step - Lag) % per_head) * Tile)
+                    has_loaded_next = Lag == 1 and step < steps
                     queries = cube.queries.previous() if has_loaded_next else cube.queries.current()
                     grads = cube.grads.previous() if has_loaded_next else cube.grads.current()
                     probs = p_ring.next()
                     ds = ds_ring.next()
                     wait_l1()
-                    multiply(l0, dv_sums, probs, grads, job.size, rows, t.value_size, step > lag)
-                    multiply(l0, dk_sums, ds, queries, job.size, rows, t.head_size, step > lag)
+                    multiply(l0, dv_sums, probs, grads, job.size, rows, t.value_size, step > Lag)
+                    multiply(l0, dk_sums, ds, queries, job.size, rows, t.head_size, step > Lag)
                     release_l1()
         with pl.section_cube():
             pl.store(value_grads, dv_sums, [job.batch, job.head, job.start, 0])

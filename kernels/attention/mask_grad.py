@@ -46,7 +46,10 @@ def attention_dmask(
     dmask: pl.Ptr[pl.DT_UINT8],
     tiling: AttentionTiling,
 ):
-    """A job is a block of `dmask`. A mask with one row for all queries needs `Split=0`."""
+    """A job is a block of `dmask`. A mask with one row for all queries needs `Split=0`.
+
+    No product consumes dS here, so `Lag` has no effect.
+    """
     t = tiling
     mask_dtype = dtype if Mask == NARROW_MASK else pl.DT_FP32
     gm = view_operands(q, k, v, grad, logsumexp, deltas, row_sums, dtype, t)

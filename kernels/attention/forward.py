@@ -8,7 +8,7 @@ in four stages:
     cube     product = P @ v
     vector   acc = acc * rescale + product, where rescale makes up for a rise in row_max
 
-With a lag, the last two stages run a block behind, so that both kinds of core have work.
+With `Lag=1`, the last two stages run a block behind, so that both kinds of core have work.
 """
 
 import pypto_ops.language as pl
@@ -22,13 +22,11 @@ from pypto_ops.kernels.attention.block_matmul import (
     multiply,
 )
 from pypto_ops.kernels.attention.blocks import (
-    IN_TURN,
     OUT_STRIDES,
     AttentionKey,
     AttentionTiling,
     block_at,
     key_blocks,
-    lag_of,
     locate_job,
     view_inputs,
     view_like_output,
@@ -168,7 +166,7 @@ def apply_probs(inputs, cube, state, t, at, step):
 
 def finish_job(out, logsumexp, state, dtype, t, at):
     row = at.row + at.my_offset
-    line = finalize(state.softmax, at.my_rows, t.least_total)
+    line = finalize(state.softmax, at.my_rows, t.min_row_sum)
     pl.store(logsumexp, line, [at.batch, at.head, row])
     pl.set_validshape(state.output, [at.my_rows, t.value_size])
     normalize(state.softmax, state.output, state.acc, dtype, at.my_rows)
@@ -190,25 +188,26 @@ def attention(
     outputs = view_like_output(out, dtype, t, OUT_STRIDES)
     logsumexps = view_per_query(logsumexp, t)
     cube = set_up_cube(dtype, Tile, Width)
-    vec = set_up_vector(mask, dtype, t, Tile, Mask, Split, Split == IN_TURN)
+    # Without a lag, the cube core waits for P before it sends the next scores. So they can be
+    # worked on in the tile where they arrive.
+    vec = set_up_vector(mask, dtype, t, Tile, Mask, Split, Lag == 0)
     state = set_up_state(vec.rows, dtype, Width, Split)
     open_l1_channel()
 
-    lag = lag_of(Split)
     first, end = my_share(t.batches * t.heads * ceil_div(t.queries, Tile))
     for index in pl.range(first, end):
         job = locate_job(index, t.heads, t.queries, Tile)
         first_block = block_at(t, job.batch, job.head, job.start, 0, Tile, Split)
         start_job(inputs, cube, state, t, first_block)
         steps = key_blocks(t, job, Tile)
-        for step in pl.range(0, steps + lag):
+        for step in pl.range(0, steps + Lag):
             if step < steps:
                 at = block_at(t, job.batch, job.head, job.start, step * Tile, Tile, Split)
                 compute_probs(inputs, cube, vec, state, t, at, step)
-            if step >= lag:
-                col = (step - lag) * Tile
+            if step >= Lag:
+                col = (step - Lag) * Tile
                 behind = block_at(t, job.batch, job.head, job.start, col, Tile, Split)
-                apply_probs(inputs, cube, state, t, behind, step - lag)
+                apply_probs(inputs, cube, state, t, behind, step - Lag)
         with pl.section_vector():
             if first_block.my_rows > 0:
                 finish_job(outputs, logsumexps, state, dtype, t, first_block)

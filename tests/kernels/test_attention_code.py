@@ -1,0 +1,30 @@
+"""What the forward attention kernel compiles to, where its speed depends on that."""
+
+import pytest
+import torch
+
+from pypto_ops.ir.nodes import Op, walk
+from pypto_ops.runtime.emit import rehearsal
+
+
+def forward_variant(target, mask=None):
+    q = torch.empty(1, 2, 1024, 64, dtype=torch.bfloat16)
+    with rehearsal(target) as variants:
+        torch.ops.pypto.attention(q, q, q, mask, True)
+    (variant,) = variants
+    return variant
+
+
+def test_a_block_takes_its_row_maximum_once():
+    programs = forward_variant("sim").translate().programs
+    ops = [x.definition.name for p in programs for x in walk(p.body) if isinstance(x, Op)]
+    assert ops.count("row_max") == 1
+
+
+@pytest.mark.parametrize("mask_dtype", [None, torch.bool, torch.float32])
+def test_each_row_reduction_joins_a_loop_on_the_cpu(mask_dtype):
+    mask = mask_dtype and torch.ones(1024, 1024, dtype=mask_dtype)
+    source = forward_variant("cpu", mask).write("cpu")
+    # The maximum has one loop for blocks on the diagonal, and one for the others.
+    assert source.count("Totals<op::maximum") == 2
+    assert source.count("Totals<op::add") == 1
