@@ -1,8 +1,35 @@
 """Checks and operands that the tests of several ops share."""
 
+import importlib
+import itertools
+from pathlib import Path
+from types import SimpleNamespace
+
 import torch
 from support import assert_matches_eager, to_double
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pypto_ops.registry.op import OPS
+from pypto_ops.registry.samples import Layer, layer_samples
+
+
+def own_cases(table):
+    """What the ops' own test files have in a dict of this name, which is keyed by the op's name.
+
+    A test of every op takes these cases where they exist, and otherwise the record's layer call.
+    """
+    cases = {}
+    for file in sorted(Path(__file__).with_name("ops").glob("test_*.py")):
+        if f"\n{table} = " in file.read_text():
+            cases |= getattr(importlib.import_module(f"ops.{file.stem}"), table)
+    assert cases.keys() <= OPS.keys()
+    return cases
+
+
+def small_layer(dtype=torch.float32, tokens=19, batch=(2,)):
+    """Tests that keep to one width and head size share their kernel variants."""
+    return Layer(dtype, tokens, width=72, head_size=24, batch=batch)
 
 
 def transposed(x):
@@ -32,7 +59,9 @@ def repeated_columns(x):
     return x[..., :1].expand(x.shape)
 
 
-LAYOUTS = [transposed, sliced, stepped, reversed_axes, repeated_rows, repeated_columns]
+REORDERINGS = [transposed, sliced, stepped, reversed_axes]  # these keep a tensor's values
+REPEATS = [repeated_rows, repeated_columns]
+LAYOUTS = REORDERINGS + REPEATS
 
 
 def is_float(value):
@@ -69,9 +98,80 @@ def check_gradients(op, reference, *args, seed=torch.randn_like):
     )
 
 
-def opcheck(op, *args):
+def check_sample(sample, layout=lambda x: x, seed=0):
+    """The results and gradients match the record's reference. Only ours get the `layout`."""
+    device, eager = torch.get_default_device(), OPS[sample.op].eager
+    for ours, *others in zip(
+        sample.run(lambda x: layout(x.to(device)), seed=seed),
+        sample.run(lambda x: x.to(device), eager, seed),
+        sample.run(lambda x: to_double(x.to(device)), eager, seed),
+        strict=True,
+    ):
+        if ours.is_floating_point():
+            assert_matches_eager(ours, *others)
+        else:
+            torch.testing.assert_close(ours, others[0], rtol=0, atol=0)
+
+
+def opcheck(op, *args, needs_grad=True):
     """`torch.library.opcheck`, and the strides of the fake, which it skips on a CPU."""
-    torch.library.opcheck(op, with_grad(*args))
+    torch.library.opcheck(op, with_grad(*args) if needs_grad else args)
     fake = op(*(x.to("meta") if isinstance(x, torch.Tensor) else x for x in args))
-    real = op(*args)
-    assert pytree.tree_map(torch.Tensor.stride, fake) == pytree.tree_map(torch.Tensor.stride, real)
+    strides = (
+        pytree.tree_map_only(torch.Tensor, torch.Tensor.stride, x) for x in (fake, op(*args))
+    )
+    assert next(strides) == next(strides)
+
+
+class PrivateCalls(TorchDispatchMode):
+    """Keeps the arguments of the first call of each private op."""
+
+    def __init__(self):
+        super().__init__()
+        self.args = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.name().startswith("pypto::_"):
+            self.args.setdefault(op.name().removeprefix("pypto::"), args)
+        return op(*args, **(kwargs or {}))
+
+
+def opcheck_with_private_ops(op, *args):
+    """Also checks the ops that this call and its backward pass make, given transposed gradients."""
+    opcheck(op, *args)
+    seeds = [reversed_axes(torch.randn_like(out)) for out in pytree.tree_leaves(op(*args))]
+    with PrivateCalls() as calls:
+        gradients(op, args, seeds)
+    for name, private in calls.args.items():
+        detached = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, private)
+        opcheck(OPS[name].overload, *detached, needs_grad=bool(OPS[name].backward))
+
+
+def check_vmap(op, *calls):
+    """With any choice of batched tensors, `vmap` is a loop over the arguments of these calls."""
+    choices = [(0, -1, None) if torch.is_tensor(x) else (None,) for x in calls[0]]
+    for dims in itertools.product(*choices):
+        if set(dims) == {None}:
+            continue
+        pairs = list(zip(zip(*calls, strict=True), dims, strict=True))
+        args = [x[0] if dim is None else torch.stack(x).movedim(0, dim) for x, dim in pairs]
+        looped = [op(*(x[0 if dim is None else i] for x, dim in pairs)) for i in range(len(calls))]
+        expected = pytree.tree_map(lambda *outs: torch.stack(outs), *looped)
+        torch.testing.assert_close(torch.vmap(op, dims)(*args), expected)
+
+
+def check_vmap_of_shapes(op, *shapes):
+    check_vmap(op, *([torch.randn(shape) for shape in shapes] for _ in range(3)))
+
+
+def check_npu_peers(op, **torch_npu):
+    """Given these imitations of torch_npu's ops, the benchmark's peers do what the op does."""
+    record, checked = OPS[op], 0
+    for sample in layer_samples(op, small_layer(batch=())).values():
+        args = record.with_defaults(sample.arguments())
+        expected = record.results(record.eager(*args), args)
+        args = record.with_defaults(sample.arguments())
+        for peer in record.npu_peers(SimpleNamespace(**torch_npu), *args).values():
+            torch.testing.assert_close(record.results(peer(), args), expected)
+            checked += 1
+    assert checked

@@ -1,16 +1,21 @@
 import pytest
 import torch
-from op_checks import LAYOUTS, check_gradients, opcheck
+from op_checks import (
+    LAYOUTS,
+    check_gradients,
+    check_vmap_of_shapes,
+    opcheck,
+)
 from support import FLOATS, check_op, randn
 
 import pypto_ops
+from pypto_ops.registry.op import OPS
 
 pytestmark = pytest.mark.usefixtures("each_device")
 add = torch.ops.pypto.add
 
 
-def reference(x, y, alpha=1):
-    return torch.add(x, y, alpha=alpha)
+reference = OPS["add"].eager
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -85,8 +90,13 @@ def test_gradients_keep_each_inputs_dtype():
     check_gradients(add, reference, randn(30, 70, dtype=torch.bfloat16), randn(70), 2)
 
 
-def test_opcheck():
+def test_opcheck_of_a_broadcast():
     opcheck(add, randn(4, 5).t(), randn(4), 2)
+
+
+@pytest.mark.parametrize("shapes", [[(5,), (2, 4, 1)], [(), (4,)]])
+def test_vmap_of_a_broadcast(shapes):
+    check_vmap_of_shapes(add, *shapes)
 
 
 def test_bad_input():

@@ -5,7 +5,14 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from op_checks import LAYOUTS, check_gradients, gradients, opcheck, with_grad
+from op_checks import (
+    LAYOUTS,
+    check_gradients,
+    check_npu_peers,
+    gradients,
+    opcheck,
+    with_grad,
+)
 from support import check_op, randn, threads
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -404,3 +411,18 @@ def test_the_sanitizer_finds_nothing(dtype, size, mask_shape):
     q, k, v = operands(131, 131, dtype, heads=(8, 8), size=size)
     with pypto_ops.target("sim"), pypto_ops.findings("raise"):
         check(q, k, v, randn(*mask_shape, dtype=dtype), True)
+
+
+@pytest.mark.cpu_only
+def test_the_npu_peers():
+    def attend(q, k, v, heads, input_layout, scale):
+        assert (heads, input_layout) == (q.size(1), "BNSD")
+        return [sdpa(q, k, v, scale=scale)]
+
+    check_npu_peers(
+        "attention",
+        npu_fusion_attention=lambda *qkv, head_num, **rest: attend(*qkv, head_num, **rest),
+        npu_fused_infer_attention_score=lambda *qkv, num_heads, **rest: attend(
+            *qkv, num_heads, **rest
+        ),
+    )

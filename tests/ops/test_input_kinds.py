@@ -1,136 +1,121 @@
-"""Inputs and circumstances that have broken other kernel libraries, for every floating op."""
+"""Inputs and circumstances that have broken other kernel libraries, for every op."""
 
+import dataclasses
+import itertools
+import math
 import mmap
 import subprocess
 import sys
 
 import pytest
 import torch
-import torch.nn.functional as F
-from op_checks import check_gradients, check_outputs, gradients, with_grad
-from support import randn
+import torch.fx.experimental._config
+from op_checks import check_outputs, check_sample, gradients, is_float, small_layer, with_grad
+from support import assert_matches_eager, randn, to_double
 from torch.utils import _pytree as pytree
 
-import pypto_ops
+from pypto_ops.registry.op import OPS, public_ops
+from pypto_ops.registry.samples import Operand, layer_sample
 
 ops = torch.ops.pypto
-D = 72
+every_op = pytest.mark.parametrize("op", public_ops())
 
 
-def rms_norm(x, weight):
-    return F.rms_norm(x, [D], weight, 1e-6)
+def cropped(x):
+    """Inside a tensor that is longer along each leading axis."""
+    larger = x.new_zeros([size + 1 for size in x.shape[:-1]] + [x.size(-1)])
+    return larger[(slice(1, None),) * (x.dim() - 1)].copy_(x)
 
 
-def rotate_half(x):
-    return torch.cat([-x[..., D // 2 :], x[..., : D // 2]], dim=-1)
+def leading_axes_reversed(x):
+    axes = [*reversed(range(x.dim() - 1)), x.dim() - 1]
+    return x.permute(axes).contiguous().permute(axes)
 
 
-# Each op and its reference, as functions of two [..., D] tensors and a [D, D] weight.
-CASES = {
-    "add": (lambda x, y, w: ops.add(x, y, 2), lambda x, y, w: x + 2 * y),
-    "matmul": (lambda x, y, w: ops.matmul(x, w), lambda x, y, w: x @ w),
-    "linear": (
-        lambda x, y, w: ops.linear(x, w, w[0], "gelu", y),
-        lambda x, y, w: F.gelu(F.linear(x, w, w[0])) + y,
-    ),
-    "softmax": (lambda x, y, w: ops.softmax(x), lambda x, y, w: x.softmax(-1)),
-    "layer_norm": (
-        lambda x, y, w: ops.layer_norm(x, w[0], w[:, 1]),
-        lambda x, y, w: F.layer_norm(x, [D], w[0], w[:, 1]),
-    ),
-    "rms_norm": (lambda x, y, w: ops.rms_norm(x, w[0]), lambda x, y, w: rms_norm(x, w[0])),
-    "add_rms_norm": (
-        lambda x, y, w: ops.add_rms_norm(x, y, w[0]),
-        lambda x, y, w: (rms_norm(x + y, w[0]), x + y),
-    ),
-    "swiglu": (lambda x, y, w: ops.swiglu(x, y), lambda x, y, w: F.silu(x) * y),
-    "rope": (lambda x, y, w: ops.rope(x, y, w[0]), lambda x, y, w: x * y + rotate_half(x) * w[0]),
-}
-each_op = pytest.mark.parametrize(("op", "reference"), CASES.values(), ids=CASES)
+def spaced(x):
+    """With gaps along every axis."""
+    return x.new_zeros([2 * size for size in x.shape])[(slice(None, None, 2),) * x.dim()].copy_(x)
 
 
-def weight():
-    return randn(D, D) / D**0.5
+@every_op
+def test_leading_axes_that_do_not_collapse_and_a_strided_weight(op):
+    layouts = itertools.cycle([cropped, leading_axes_reversed])
+    sample = layer_sample(op, small_layer(tokens=5, batch=(2, 3, 2)))
+    check_sample(sample, lambda x: next(layouts)(x) if x.dim() > 2 else spaced(x))
 
 
-def using_all(function):
-    """Makes every argument count, so that each has a gradient."""
-    return lambda *args: (function(*args), *(x.clone() for x in args))
-
-
-def everything(x, y, w):
-    return pytree.tree_leaves([op(x, y, w) for op, _ in CASES.values()])
-
-
-@each_op
-def test_slices_of_a_fused_projection(op, reference):
-    x, y, _ = randn(2, 19, 3 * D).split(D, dim=-1)
-    check_outputs(op, reference, x, y, weight())
-    check_gradients(using_all(op), using_all(reference), x, y, weight())
-
-
-@each_op
-def test_leading_axes_that_do_not_collapse_and_a_strided_weight(op, reference):
-    x, y = randn(3, 4, 3, 6, D)[1:, 1:, 1:, 1:], randn(5, 2, 3, 2, D).permute(3, 2, 1, 0, 4)
-    check_outputs(op, reference, x, y, randn(2 * D, 3 * D)[::2, ::3])
-
-
-@each_op
-def test_gradients_with_strides_of_zero(op, reference):
-    args = *randn(2, 3, 19, D), weight()
-    seeds = [
-        randn(*out.shape[-1:]).expand(out.shape) for out in pytree.tree_leaves(using_all(op)(*args))
-    ]
+@pytest.mark.parametrize("op", [op for op in public_ops() if any(OPS[op].trained)])
+def test_gradients_with_strides_of_zero(op):
+    function, args = OPS[op].overload, layer_sample(op, small_layer()).arguments()
+    outputs = pytree.tree_leaves(function(*args))
+    seeds = [randn(*out.shape[-1:]).expand(out.shape) for out in outputs]
     for grads in (seeds, [torch.ones(()).expand(seed.shape) for seed in seeds]):
         dense = [grad.contiguous() for grad in grads]
-        torch.testing.assert_close(*(gradients(using_all(op), args, g) for g in (grads, dense)))
+        torch.testing.assert_close(*(gradients(function, args, g) for g in (grads, dense)))
 
 
-@each_op
-def test_no_rows(op, reference):
-    args = *randn(2, 3, 0, D), weight()
-    check_outputs(op, reference, *args)
-    check_gradients(using_all(op), using_all(reference), *args)
+@every_op
+def test_no_rows(op):
+    check_sample(layer_sample(op, small_layer(tokens=0)))
 
 
-@each_op
-def test_one_tensor_as_every_input(op, reference):
-    x = weight()
-    original = x.clone()
-    check_outputs(op, reference, x, x, x)
-    assert torch.equal(x, original)
-    assert all(out.data_ptr() != x.data_ptr() for out in pytree.tree_leaves(op(x, x, x)))
+@pytest.mark.parametrize("op", [op for op in public_ops() if not OPS[op].written])
+def test_one_tensor_as_every_input_of_its_shape(op):
+    record, sample = OPS[op], layer_sample(op, small_layer(tokens=72, batch=()))
+    kinds = [(x.shape, x.dtype) if isinstance(x, Operand) else x for x in sample.args]
+    made = dict(zip(kinds, sample.arguments(), strict=True))
+    args = [made[kind] for kind in kinds]
+    tensors = [x for x in args if torch.is_tensor(x)]
+    originals = [x.clone() for x in tensors]
+    check_outputs(record.overload, record.eager, *args)
+    assert all(map(torch.equal, tensors, originals))
+    addresses = {x.data_ptr() for x in tensors}
+    assert all(x.data_ptr() not in addresses for x in pytree.tree_leaves(record.overload(*args)))
 
 
-@each_op
-def test_offsets_beyond_32_bits(op, reference):
+@every_op
+def test_offsets_beyond_32_bits(op):
     """Only the pages that are touched take memory."""
-    pitch = 2**31 + 8
-    memory = torch.frombuffer(mmap.mmap(-1, 2 * (2 * pitch + 2 * D)), dtype=torch.bfloat16)
-    x, y = (memory.as_strided((3, D), (pitch, 1), start).copy_(randn(3, D)) for start in (0, D))
-    check_outputs(op, reference, x, y, weight().bfloat16())
+    pitch, moved = 2**31 + 8, []
+
+    def far_apart(x):
+        if x.dim() < 2 or 3 not in x.shape[:-1]:
+            return x
+        strides = list(x.stride())
+        strides[x.shape.index(3)] = pitch
+        memory = mmap.mmap(-1, x.itemsize * (2 * pitch + math.prod(x.shape)))
+        moved.append(torch.frombuffer(memory, dtype=x.dtype).as_strided(x.shape, strides))
+        return moved[-1].copy_(x)
+
+    sample = layer_sample(op, small_layer(torch.bfloat16, tokens=3, batch=()))
+    check_sample(dataclasses.replace(sample, trained=0), far_apart)
+    assert moved
 
 
-def test_an_optimizer_that_hides_its_updates():
-    x, y, w = *randn(2, 19, D), weight().requires_grad_()
-    optimizer = torch.optim.AdamW([w], lr=0.1, fused=True)
-    for _ in range(3):
-        check_outputs(*CASES["linear"], x, y, w)
-        w.grad = torch.randn_like(w)
-        optimizer.step()
+@every_op
+def test_inference_tensors_that_change_between_calls(op):
+    record = OPS[op]
 
+    def results(function, args):
+        return record.results(function(*args), args)
 
-def test_inference_tensors():
     with torch.inference_mode():
-        x, y, w = *randn(2, 19, D), weight()
+        args = layer_sample(op, small_layer()).arguments()
         for _ in range(2):
-            for case in CASES.values():
-                check_outputs(*case, x, y, w.mul_(2))
+            for x in filter(is_float, args):
+                x.mul_(2)
+            copies = pytree.tree_map_only(torch.Tensor, torch.clone, args)
+            eager, exact = (
+                results(record.eager, copies),
+                results(record.eager, [*map(to_double, args)]),
+            )
+            for three in zip(results(record.overload, args), eager, exact, strict=True):
+                assert_matches_eager(*three)
 
 
 def test_aten_computes_nothing():
     """`fill_` is how these tests poison new tensors."""
-    leaves = with_grad(*randn(4, 2, 19, D), weight(), *randn(2, D))
+    leaves = with_grad(*randn(4, 2, 19, 72), randn(72, 72), *randn(2, 72))
     x, y, cos, sin, w, gain, bias = leaves
     with torch.profiler.profile() as profile:
         normed, _ = ops.add_rms_norm(ops.rope(x, cos, sin), ops.softmax(y), gain)
@@ -146,24 +131,18 @@ def test_aten_computes_nothing():
     )
 
 
-def test_every_kernel_is_clean_under_sim():
-    args = with_grad(*randn(2, 3, 67, D), weight())
-    wide = with_grad(*randn(2, 3, 4099), randn(4099))
-    with pypto_ops.target("sim"), pypto_ops.findings("raise"):
-        outputs = everything(*args)
-        outputs += [ops.softmax(wide[0]), ops.layer_norm(*wide[::2]), *ops.add_rms_norm(*wide)]
-        grads = torch.autograd.grad(outputs, args + wide, outputs)
-    torch.testing.assert_close(outputs[:-4], everything(*args))
-    assert all(grad.isfinite().all() for grad in grads)
-
-
-def test_one_dynamic_graph_trains_at_every_size():
-    compiled = torch.compile(everything, backend="aot_eager", fullgraph=True, dynamic=True)
+@every_op
+@torch.fx.experimental._config.patch(use_duck_shape=False)  # sizes here are equal only by chance
+def test_one_dynamic_graph_trains_at_every_size(op):
+    torch.compiler.reset()
+    function = OPS[op].overload
+    compiled = torch.compile(
+        lambda *args: function(*args), backend="aot_eager", fullgraph=True, dynamic=True
+    )
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for rows in (5, 19, 130):
-            args = randn(3, rows, D), randn(3, rows, D), weight()
-            seeds = [torch.randn_like(out) for out in everything(*args)]
-            torch.testing.assert_close(*(gradients(f, args, seeds) for f in (compiled, everything)))
+        for tokens in (5, 19, 130):
+            sample = layer_sample(op, small_layer(tokens=tokens))
+            torch.testing.assert_close(sample.run(op=compiled), sample.run())
 
 
 @pytest.mark.slow

@@ -1,27 +1,23 @@
 import pytest
 import torch
-import torch.nn.functional as F
-from op_checks import LAYOUTS, check_gradients, gradients, opcheck
+from op_checks import (
+    LAYOUTS,
+    check_gradients,
+    check_npu_peers,
+    check_vmap_of_shapes,
+    gradients,
+    opcheck,
+)
 from support import FLOATS, check_op, randn
 
 import pypto_ops
+from pypto_ops.registry.op import OPS
 
 pytestmark = pytest.mark.usefixtures("each_device")
 linear = torch.ops.pypto.linear
 
-ACTIVATIONS = {
-    "none": lambda x: x,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "silu": F.silu,
-}
-
-
-def reference(x, weight, bias=None, activation="none", residual=None):
-    product = F.linear(x, weight)
-    out = ACTIVATIONS[activation](product if bias is None else product + bias)
-    return out if residual is None else out + residual
+reference = OPS["linear"].eager
+ACTIVATIONS = ["none", "relu", "gelu", "gelu_tanh", "silu"]
 
 
 def operands(m, k, n, dtype=torch.float32):
@@ -65,7 +61,7 @@ def test_leading_axes(shape):
     x, weight = randn(*shape), randn(70, 20)
     check_op(linear, reference, x, weight)
     check_op(linear, reference, x, weight, randn(70))
-    check_op(linear, reference, x, weight, residual=randn(*shape[:-1], 70))
+    check_op(linear, reference, x, weight, None, "none", randn(*shape[:-1], 70))
     check_gradients(linear, reference, x, weight, randn(70))
 
 
@@ -98,9 +94,27 @@ def test_only_the_wanted_gradient_is_made():
     assert torch.equal(residual.grad, torch.ones(9, 70))
 
 
-@pytest.mark.parametrize("residual", [(4, 3), (2, 4, 3)])
-def test_opcheck(residual):
-    opcheck(linear, randn(4, 5), randn(3, 5), randn(3), "gelu", randn(*residual))
+def test_an_optimizer_that_hides_its_updates():
+    x, weight, bias, residual = operands(19, 72, 72)
+    optimizer = torch.optim.AdamW([weight.requires_grad_()], lr=0.1, fused=True)
+    for _ in range(3):
+        check_op(linear, reference, x, weight, bias, "gelu", residual)
+        weight.grad = torch.randn_like(weight)
+        optimizer.step()
+
+
+def test_opcheck_of_a_residual_that_widens_the_result():
+    opcheck(linear, randn(4, 5), randn(3, 5), randn(3), "gelu", randn(2, 4, 3))
+
+
+def test_vmap_of_a_vector_and_of_a_wider_residual():
+    check_vmap_of_shapes(linear, (5,), (6, 5), (6,))
+    check_vmap_of_shapes(lambda x, w, y: linear(x, w, residual=y), (4, 5), (6, 5), (2, 1, 6))
+
+
+@pytest.mark.cpu_only
+def test_the_npu_peers():
+    check_npu_peers("linear")
 
 
 def test_bad_input():

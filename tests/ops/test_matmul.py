@@ -1,6 +1,12 @@
 import pytest
 import torch
-from op_checks import LAYOUTS, check_gradients, opcheck, transposed
+from op_checks import (
+    LAYOUTS,
+    check_gradients,
+    check_vmap_of_shapes,
+    opcheck,
+    transposed,
+)
 from support import FLOATS, check_op, randn
 
 import pypto_ops
@@ -109,9 +115,15 @@ def test_nan_stays_in_its_row_and_column():
     torch.testing.assert_close(matmul(a, b), a @ b, equal_nan=True)
 
 
-@pytest.mark.parametrize("shapes", [((2, 4, 5), (5, 3)), ((5,), (2, 5, 3))])
-def test_opcheck(shapes):
-    opcheck(matmul, *(randn(*shape) for shape in shapes))
+def test_opcheck_of_a_vector():
+    opcheck(matmul, randn(5), randn(2, 5, 3))
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(4, 5), (2, 5, 6)], [(5,), (2, 5, 6)], [(2, 4, 5), (5,)], [(5,), (5,)]]
+)
+def test_vmap_of_other_ranks(shapes):
+    check_vmap_of_shapes(matmul, *shapes)
 
 
 @pytest.mark.parametrize("shapes", [((2, 3), (4, 5)), ((), (3,)), ((2, 3, 4), (3, 4, 5))])

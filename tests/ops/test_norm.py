@@ -1,46 +1,37 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from op_checks import (
-    LAYOUTS,
     assert_all_match,
     check_gradients,
+    check_npu_peers,
     check_outputs,
+    check_vmap_of_shapes,
     gradients,
-    opcheck,
+    opcheck_with_private_ops,
+    repeated_rows,
     stepped,
 )
 from support import FLOATS, assert_matches_eager, randn
 
 import pypto_ops
+from pypto_ops.registry.op import OPS
 
 pytestmark = pytest.mark.usefixtures("each_device")
 ops = torch.ops.pypto
 
 
-def layer_norm(x, weight=None, bias=None, eps=1e-5):
-    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+layer_norm, rms_norm = OPS["layer_norm"].eager, OPS["rms_norm"].eager
 
 
-def rms_norm(x, weight=None, eps=1e-6):
-    return F.rms_norm(x, x.shape[-1:], weight, eps)
-
-
-def add_rms_norm(x, residual, weight=None, eps=1e-6):
-    total = x + residual
-    return rms_norm(total, weight, eps), total
-
-
-def check(reference, *args):
-    op = getattr(ops, reference.__name__)
-    check_outputs(op, reference, *args)
-    check_gradients(op, reference, *args)
+def check(op, *args):
+    check_outputs(OPS[op].overload, OPS[op].eager, *args)
+    check_gradients(OPS[op].overload, OPS[op].eager, *args)
 
 
 def check_all(x, weight, bias, *eps):
-    check(layer_norm, x, weight, bias, *eps)
-    check(rms_norm, x, weight, *eps)
-    check(add_rms_norm, x, torch.randn_like(x), weight, *eps)
+    check("layer_norm", x, weight, bias, *eps)
+    check("rms_norm", x, weight, *eps)
+    check("add_rms_norm", x, torch.randn_like(x), weight, *eps)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -63,7 +54,7 @@ def test_every_chunk_width(cols, dtype):
 
 def test_no_weight():
     check_all(randn(70, 30), None, None)
-    check(layer_norm, randn(70, 30), None, randn(30))
+    check("layer_norm", randn(70, 30), None, randn(30))
 
 
 def test_eps():
@@ -80,7 +71,7 @@ def test_rows_of_one_element_or_of_zeros():
 
 @pytest.mark.parametrize("shape", [(300, 769), (50, 9001)])
 def test_a_mean_far_from_zero(shape):
-    check(layer_norm, randn(*shape) + 1e4, *randn(2, shape[-1]))
+    check("layer_norm", randn(*shape) + 1e4, *randn(2, shape[-1]))
 
 
 @pytest.mark.parametrize("cols", [30, 768, 9001])
@@ -116,7 +107,7 @@ def test_no_offset_costs_accuracy(cols, offset):
 
 @pytest.mark.parametrize("cols", [30, 768, 9001])
 def test_a_spread_of_a_few_last_places(cols):
-    check(layer_norm, randn(8, cols) + 1e7, *randn(2, cols), 1e-12)
+    check("layer_norm", randn(8, cols) + 1e7, *randn(2, cols), 1e-12)
 
 
 def test_fp16_squares_do_not_overflow():
@@ -137,9 +128,8 @@ def test_fp32_weights_on_bf16_rows():
     check_all(randn(67, 769, dtype=torch.bfloat16), *randn(2, 769))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS[:-1])
-def test_strides(layout):
-    check_all(layout(randn(2, 3, 9, 30)), stepped(randn(30)), stepped(randn(30)))
+def test_repeated_rows():
+    check_all(repeated_rows(randn(2, 3, 9, 30)), stepped(randn(30)), stepped(randn(30)))
 
 
 def test_a_frozen_weight():
@@ -149,8 +139,8 @@ def test_a_frozen_weight():
 
 
 def test_the_residual_broadcasts_and_promotes():
-    check(add_rms_norm, randn(4, 9, 30), randn(9, 30), randn(30))
-    check(add_rms_norm, randn(9, 30, dtype=torch.bfloat16), randn(9, 30), randn(30))
+    check("add_rms_norm", randn(4, 9, 30), randn(9, 30), randn(30))
+    check("add_rms_norm", randn(9, 30, dtype=torch.bfloat16), randn(9, 30), randn(30))
 
 
 @pytest.mark.parametrize("cols", [769, 9001])
@@ -162,11 +152,30 @@ def test_the_fused_form_equals_its_two_steps(cols):
     assert torch.equal(normed, ops.rms_norm(total, weight))
 
 
-def test_opcheck():
-    x, weight = randn(30, 4).t(), randn(30)
-    opcheck(ops.layer_norm, x, weight, randn(30))
-    opcheck(ops.rms_norm, x)
-    opcheck(ops.add_rms_norm, x, randn(4, 30), weight)
+def test_opcheck_with_no_weight():
+    opcheck_with_private_ops(ops.rms_norm, randn(30, 4).t())
+
+
+def test_vmap_of_a_vector():
+    check_vmap_of_shapes(ops.rms_norm, (5,), (5,))
+    check_vmap_of_shapes(ops.add_rms_norm, (5,), (4, 5), (5,))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("op", ["layer_norm", "add_rms_norm"])
+def test_rows_in_segments_are_clean_under_sim(op):
+    x, residual = randn(2, 3, 4099)
+    args = (x, randn(4099)) if op == "layer_norm" else (x, residual, randn(4099))
+    with pypto_ops.target("sim"), pypto_ops.findings("raise"):
+        check(op, *args)
+
+
+@pytest.mark.cpu_only
+def test_the_npu_peers():
+    check_npu_peers("rms_norm", npu_rms_norm=lambda x, w, eps: (rms_norm(x, w, eps), None))
+    check_npu_peers(
+        "add_rms_norm", npu_add_rms_norm=lambda x, y, w, eps: (rms_norm(x + y, w, eps), None, x + y)
+    )
 
 
 def test_bad_input():

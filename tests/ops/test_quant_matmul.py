@@ -1,12 +1,18 @@
 import pytest
 import torch
-from op_checks import LAYOUTS, stepped, transposed
+from op_checks import (
+    LAYOUTS,
+    check_npu_peers,
+    stepped,
+    transposed,
+)
 from support import FLOATS, check_op, randn
 
 import pypto_ops
+from pypto_ops.registry.op import OPS
 
 pytestmark = pytest.mark.usefixtures("each_device")
-quant_matmul = torch.ops.pypto.quant_matmul
+quant_matmul, reference = torch.ops.pypto.quant_matmul, OPS["quant_matmul"].eager
 
 
 def int8(*shape):
@@ -53,9 +59,6 @@ def test_strides(layout):
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 @pytest.mark.parametrize(("m", "k", "n"), [(1, 700, 70), (257, 1100, 259), (9, 0, 8)])
 def test_fp8(dtype, m, k, n):
-    def reference(a, b, scale_a, scale_b, bias):
-        return a.to(bias.dtype) @ b.to(bias.dtype) * scale_a[:, None] * scale_b + bias
-
     b = randn(k, n, dtype=dtype)
     b = transposed(b) if dtype is torch.float8_e4m3fn else b
     check_op(quant_matmul, reference, randn(m, k, dtype=dtype), b, randn(m), randn(n), randn(n))
@@ -75,9 +78,17 @@ def test_the_longest_sum_does_not_overflow():
         quant_matmul(a, a.t(), randn(), randn())
 
 
-def test_opcheck():
+def test_opcheck_with_a_bias_and_scales_that_are_matrices():
     args = int8(4, 8), int8(8, 3), randn(4, 1), randn(1, 3), randn(3), torch.bfloat16
     torch.library.opcheck(quant_matmul, args)
+
+
+@pytest.mark.cpu_only
+def test_the_npu_peer():
+    def npu_quant_matmul(a, b, scale, *, pertoken_scale, output_dtype):
+        return (a.float() @ b.float() * scale * pertoken_scale[:, None]).to(output_dtype)
+
+    check_npu_peers("quant_matmul", npu_quant_matmul=npu_quant_matmul)
 
 
 def test_bad_input():

@@ -1,17 +1,21 @@
 import pytest
 import torch
-from op_checks import LAYOUTS, check_gradients, opcheck
+from op_checks import (
+    REPEATS,
+    check_gradients,
+    check_npu_peers,
+    check_vmap_of_shapes,
+)
 from support import FLOATS, check_op, randn
 
 import pypto_ops
+from pypto_ops.registry.op import OPS
 
 pytestmark = pytest.mark.usefixtures("each_device")
 rope = torch.ops.pypto.rope
 
 
-def reference(x, cos, sin):
-    low, high = x.chunk(2, dim=-1)
-    return x * cos + torch.cat([-high, low], dim=-1) * sin
+reference = OPS["rope"].eager
 
 
 def check(*args):
@@ -43,8 +47,8 @@ def test_sizes_and_broadcasting(shapes):
     check(randn(*shapes[0]), *randn(2, *shapes[1]))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_strides(layout):
+@pytest.mark.parametrize("layout", REPEATS)
+def test_strides_of_zero(layout):
     check(*(layout(x) for x in randn(3, 2, 9, 22)))
 
 
@@ -52,8 +56,17 @@ def test_fp32_tables_promote():
     check(randn(3, 9, 64, dtype=torch.bfloat16), *randn(2, 9, 64))
 
 
-def test_opcheck():
-    opcheck(rope, randn(2, 5, 3, 8).transpose(1, 2), randn(5, 8), randn(5, 8))
+def test_vmap_of_tables_of_two_ranks():
+    check_vmap_of_shapes(rope, (2, 4, 6), (4, 6), (6,))
+
+
+@pytest.mark.cpu_only
+def test_the_npu_peer():
+    def npu_rotary_mul(x, cos, sin):
+        assert x.dim() == cos.dim() == sin.dim() == 4
+        return reference(x, cos, sin)
+
+    check_npu_peers("rope", npu_rotary_mul=npu_rotary_mul)
 
 
 def test_bad_input():

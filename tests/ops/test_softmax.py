@@ -1,16 +1,21 @@
 import pytest
 import torch
-from op_checks import LAYOUTS, check_gradients, opcheck
+from op_checks import (
+    REPEATS,
+    check_gradients,
+    check_vmap_of_shapes,
+    opcheck_with_private_ops,
+)
 from support import FLOATS, check_op, randn
 
 import pypto_ops
+from pypto_ops.registry.op import OPS
 
 pytestmark = pytest.mark.usefixtures("each_device")
 softmax = torch.ops.pypto.softmax
 
 
-def reference(x, dim=-1):
-    return torch.softmax(x, dim)
+reference = OPS["softmax"].eager
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -36,13 +41,9 @@ def test_any_axis_gives_a_contiguous_result(dim):
         assert softmax(x, dim).is_contiguous()
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_strides(layout):
+@pytest.mark.parametrize("layout", REPEATS)
+def test_strides_of_zero(layout):
     check_op(softmax, reference, layout(randn(2, 3, 9, 21)))
-
-
-def test_leading_axes_that_do_not_collapse():
-    check_op(softmax, reference, randn(3, 4, 5, 6, 21)[:, 1:, 1:, 1:])
 
 
 @pytest.mark.parametrize("cols", [20, 9000])
@@ -58,9 +59,19 @@ def test_masked_and_extreme_rows(cols):
     torch.testing.assert_close(softmax(x), reference(x), equal_nan=True, rtol=2e-6, atol=1e-30)
 
 
-@pytest.mark.parametrize("dim", [0, -1])
-def test_opcheck(dim):
-    opcheck(softmax, randn(5, 4).t(), dim)
+def test_opcheck_along_the_first_axis():
+    opcheck_with_private_ops(softmax, randn(5, 4).t(), 0)
+
+
+def test_vmap_of_a_scalar_and_along_the_first_axis():
+    check_vmap_of_shapes(softmax, ())
+    check_vmap_of_shapes(lambda x: softmax(x, 0), (4, 5))
+
+
+@pytest.mark.cpu_only
+def test_rows_in_segments_are_clean_under_sim():
+    with pypto_ops.target("sim"), pypto_ops.findings("raise"):
+        check_gradients(softmax, reference, randn(3, 4099))
 
 
 def test_bad_input():

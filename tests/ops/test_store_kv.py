@@ -1,6 +1,12 @@
 import pytest
 import torch
-from op_checks import reversed_axes, sliced, stepped, transposed
+from op_checks import (
+    check_npu_peers,
+    reversed_axes,
+    sliced,
+    stepped,
+    transposed,
+)
 from support import randn
 
 import pypto_ops
@@ -97,3 +103,11 @@ def test_compiled(dynamic):
     compiled = torch.compile(lambda *args: store_kv(*args), backend="pypto", dynamic=dynamic)
     for _ in range(4):
         check(operands(), compiled)
+
+
+def test_the_npu_peer():
+    def scatter(*args, cache_mode="PA_NZ"):
+        assert cache_mode == "Norm"
+        reference(*args)
+
+    check_npu_peers("store_kv", npu_scatter_pa_kv_cache=scatter)

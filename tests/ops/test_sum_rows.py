@@ -1,6 +1,6 @@
 import pytest
 import torch
-from op_checks import LAYOUTS, opcheck
+from op_checks import LAYOUTS
 from support import FLOATS, check_op, randn
 
 pytestmark = pytest.mark.usefixtures("each_device")
@@ -27,7 +27,3 @@ def test_every_row_counts_once(shape):
 def test_strides(layout):
     x = layout(torch.randint(-3, 4, (1024, 20)).float())
     assert torch.equal(sum_rows(x), x.sum(0))
-
-
-def test_opcheck():
-    opcheck(sum_rows, randn(4, 5))

@@ -1,17 +1,23 @@
 import pytest
 import torch
-import torch.nn.functional as F
-from op_checks import LAYOUTS, check_gradients, gradients, opcheck
+from op_checks import (
+    REPEATS,
+    check_gradients,
+    check_npu_peers,
+    check_vmap_of_shapes,
+    gradients,
+    opcheck_with_private_ops,
+)
 from support import FLOATS, check_op, randn
 
 import pypto_ops
+from pypto_ops.registry.op import OPS
 
 pytestmark = pytest.mark.usefixtures("each_device")
 swiglu = torch.ops.pypto.swiglu
 
 
-def reference(gate, up):
-    return F.silu(gate) * up
+reference = OPS["swiglu"].eager
 
 
 def check(gate, up):
@@ -32,8 +38,8 @@ def test_sizes_and_broadcasting(shapes):
     check(*(randn(*shape) for shape in shapes))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_strides(layout):
+@pytest.mark.parametrize("layout", REPEATS)
+def test_strides_of_zero(layout):
     check(layout(randn(3, 9, 21)), layout(randn(3, 9, 21)))
 
 
@@ -48,8 +54,17 @@ def test_extreme_gates():
     torch.testing.assert_close(*grads, equal_nan=True)
 
 
-def test_opcheck():
-    opcheck(swiglu, randn(5, 4).t(), randn(5))
+def test_opcheck_of_a_broadcast():
+    opcheck_with_private_ops(swiglu, randn(5, 4).t(), randn(5))
+
+
+def test_vmap_of_a_broadcast():
+    check_vmap_of_shapes(swiglu, (4, 5), (5,))
+
+
+@pytest.mark.cpu_only
+def test_the_npu_peer():
+    check_npu_peers("swiglu", npu_swiglu=lambda x, dim: reference(*x.chunk(2, dim)))
 
 
 def test_bad_input():

@@ -1,16 +1,19 @@
 """A second call with the same shapes and strides reuses the first one's plan."""
 
 import contextlib
+import dataclasses
 
 import pytest
 import torch
-from op_checks import LAYOUTS, gradients
+from op_checks import LAYOUTS, gradients, small_layer
 from support import randn, threads
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_ops
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import layer_sample
 from pypto_ops.runtime.plan_cache import plans
 from pypto_ops.runtime.tally import tally
 
@@ -171,33 +174,22 @@ def test_a_warm_call_follows_the_grad_mode_and_the_target():
     assert ops.rms_norm(x, weight).grad_fn is not None
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_warm_call_gives_what_a_first_call_does(dtype):
-    def attend(q, k, v):
-        return ops.attention(q, k, v, None, True)
-
-    cases = [
-        (ops.softmax, [(37, 75)]),
-        (ops.layer_norm, [(37, 75), (75,), (75,)]),
-        (ops.rope, [(3, 37, 22), (37, 22), (37, 22)]),
-        (ops.linear, [(37, 75), (290, 75), (290,)]),
-        (attend, [(1, 2, 141, 24)] * 3),
-    ]
-    for op, shapes in cases:
-        inputs = [randn(*shape, dtype=dtype) for shape in shapes]
-        first = op(*inputs)
-        warm(op, *map(torch.randn_like, inputs))
-        assert torch.equal(op(*inputs), first), op
+@pytest.mark.parametrize("op", public_ops())
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_warm_call_needs_no_plan_and_gives_what_a_first_call_does(op, dtype):
+    sample = layer_sample(op, small_layer(dtype, tokens=141))
+    if dtype is torch.bfloat16:  # its backward kernels would each need a build
+        sample = dataclasses.replace(sample, trained=0)
+    first = sample.run()
+    with counts(plans=0):
+        for seed in (1, 2, 3):
+            sample.run(seed=seed)
+        assert all(map(torch.equal, sample.run(), first))
 
 
 @pytest.mark.parametrize(
     ("op", "shapes"),
-    [
-        (ops.attention, [(1, 2, 141, 24)] * 3),
-        (ops.layer_norm, [(37, 75), (75,), (75,)]),
-        (ops.rms_norm, [(37, 75)]),
-        (ops.add, [(2048, 8), (8,)]),
-    ],
+    [(ops.rms_norm, [(37, 75)]), (ops.add, [(2048, 8), (8,)])],
 )
 def test_a_backward_pass_with_scratch_is_planned_once(op, shapes):
     inputs, seeds = [randn(*shape) for shape in shapes], [randn(*shapes[0])]
