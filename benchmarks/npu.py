@@ -6,30 +6,47 @@ import argparse
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
-from npu_cases import Case, cases
+from op_cases import Case, Function, feed_forward_case, op_cases
 from report import plot
 
 import pypto_ops
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import Layer
 from pypto_ops.targets.ascend.device import require_ascend_950
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HEAD_SIZE = 128
 WARM_UP_CALLS = 5
 CALLS_PER_ROUND = 20
 
 
+def cases(layer: Layer) -> Iterator[Case]:
+    yield from op_cases(public_ops(), layer, "npu")
+    yield feed_forward_case(layer, "npu")
+
+
+def baselines(case: Case, *args: Any) -> dict[str, Callable[[], Any]]:
+    """torch_npu's own ops on these arguments, or eager PyTorch if it has none for the case."""
+    import torch_npu
+
+    peers = case.op.npu_peers(torch_npu, *args) if case.op and case.op.npu_peers else {}
+    return peers or {"eager": functools.partial(case.eager, *args)}
+
+
 def check(case: Case) -> None:
     """Every peer must compute the same thing, and ours about as well as the worst baseline."""
-    exact = case.reference(*(x.float() if x.is_floating_point() else x for x in case.args))
-    peers = {"pypto": case.ours, **case.baselines}
-    errors = {
-        name: float((run(*case.args).float() - exact).norm() / exact.norm())
-        for name, run in peers.items()
-    }
-    worst = max(errors[name] for name in case.baselines)
+
+    def baseline(name: str) -> Function:
+        return lambda *args: baselines(case, *args)[name]()
+
+    others = {name: baseline(name) for name in baselines(case, *case.args)}
+    errors = case.errors({"pypto": case.ours, **others}, torch.float32)
+    worst = max(errors[name] for name in others)
     if not all(error < 0.05 for error in errors.values()) or errors["pypto"] > 2 * worst:
         raise SystemExit(f"wrong result for {case.name}; the relative errors are {errors}")
 
@@ -46,8 +63,7 @@ def seconds_per_call(run: Callable[[], object], calls: int) -> float:
 def measure(case: Case, rounds: int) -> dict[str, float]:
     """Median seconds by peer. Peers take turns, so that drift touches them all alike."""
     check(case)
-    peers = {"pypto": case.ours, **case.baselines}
-    runs = {name: functools.partial(run, *case.args) for name, run in peers.items()}
+    runs = {"pypto": functools.partial(case.ours, *case.args), **baselines(case, *case.args)}
     for run in runs.values():
         seconds_per_call(run, WARM_UP_CALLS)
     times = [
@@ -76,7 +92,7 @@ def main() -> None:
     print(f"{title}, torch {torch.__version__}\n")
     print("| Case | pypto µs | Fastest baseline | its µs | Ratio |\n|---|---:|---|---:|---:|")
     ratios = {}
-    for case in cases(DTYPES[args.dtype], args.tokens, args.heads):
+    for case in cases(Layer(DTYPES[args.dtype], args.tokens, args.heads * HEAD_SIZE, HEAD_SIZE)):
         seconds = measure(case, args.rounds)
         ours = seconds.pop("pypto")
         best = min(seconds, key=seconds.__getitem__)

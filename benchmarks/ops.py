@@ -3,50 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
-from report import DTYPES, Report, options, progress, require_match
+from op_cases import Case, Function, op_cases
+from report import DTYPES, Report, options, progress
 from timing import median_seconds
-from torch import Tensor
 
-import pypto_ops  # noqa: F401
+from pypto_ops.registry.samples import Layer, vector_ops
 
-ops = torch.ops.pypto
-Function = Callable[..., Tensor]
-Case = tuple[Function, Function, list[tuple[int, ...]]]  # ours, eager's, and the inputs' shapes
+SIZES = [(128, 576), (197, 768), (2048, 1024)]  # tokens and width
 CALLS = 1000
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    low, high = x.chunk(2, -1)
-    return x * cos + torch.cat([-high, low], -1) * sin
-
-
-def cases(tokens: int, width: int) -> dict[str, Case]:
-    rows, line, wide = (tokens, width), (width,), (tokens, 4 * width)
-    return {
-        "add": (ops.add, lambda x, y: x + y, [rows, rows]),
-        "softmax": (ops.softmax, lambda x: x.softmax(-1), [rows]),
-        "layer_norm": (
-            ops.layer_norm,
-            lambda x, w, b: F.layer_norm(x, line, w, b),
-            [rows, line, line],
-        ),
-        "rms_norm": (ops.rms_norm, lambda x, w: F.rms_norm(x, line, w, 1e-6), [rows, line]),
-        "swiglu": (ops.swiglu, lambda gate, up: F.silu(gate) * up, [wide, wide]),
-        "rope": (ops.rope, rope, [(1, width // 64, tokens, 64), (tokens, 64), (tokens, 64)]),
-    }
-
-
-def measure(name: str, case: Case, dtype: torch.dtype, budget: float) -> dict[str, float]:
-    ours, eager, shapes = case
-    inputs = [torch.randn(shape).to(dtype) for shape in shapes]
-    require_match(name, ours(*inputs), eager(*inputs), eager(*(x.double() for x in inputs)))
+def measure(case: Case, budget: float) -> dict[str, float]:
+    functions = {"pypto": case.ours, "eager": case.eager}
+    errors = case.errors(functions, torch.float64)
+    if not errors["pypto"] <= 2 * errors["eager"]:
+        raise SystemExit(f"wrong result for {case.name}; the relative errors are {errors}")
     torch.compiler.reset()
-    functions = {"pypto": ours, "eager": eager, "Inductor": torch.compile(eager, dynamic=False)}
-    peers = {peer: functools.partial(run, *inputs) for peer, run in functions.items()}
+    functions["Inductor"] = torch.compile(case.eager, dynamic=False)
+    peers = {peer: functools.partial(run, *case.args) for peer, run in functions.items()}
     peers["Inductor"]()
     return median_seconds(peers, budget)
 
@@ -58,7 +34,7 @@ def call_overhead(budget: float) -> str:
         for _ in range(CALLS):
             add(x, y)
 
-    peers = {"pypto": lambda: repeat(ops.add), "eager": lambda: repeat(torch.add)}
+    peers = {"pypto": lambda: repeat(torch.ops.pypto.add), "eager": lambda: repeat(torch.add)}
     ours, eager = (1e6 * time / CALLS for time in median_seconds(peers, budget).values())
     return f"\nA 16-element add: {ours:.1f} µs, {ours / eager:.1f}x the time of torch.add"
 
@@ -67,15 +43,12 @@ def main() -> None:
     args = options(__doc__, seconds=0.4).parse_args()
     torch.manual_seed(0)
     report = Report()
-    listed = {
-        f"{name}, {tokens} tokens of {width}": case
-        for tokens, width in ((128, 576), (197, 768), (2048, 1024))
-        for name, case in cases(tokens, width).items()
-    }
     for dtype in args.dtypes:
         report.begin(dtype, ["eager", "Inductor"])
-        for name, case in progress(listed.items()):
-            report.add(name, measure(name, case, DTYPES[dtype], args.seconds))
+        for tokens, width in SIZES:
+            layer = Layer(DTYPES[dtype], tokens, width, expansion=4)
+            for case in progress(op_cases(vector_ops(), layer, "cpu")):
+                report.add(f"{case.name}, {tokens} tokens of {width}", measure(case, args.seconds))
         report.end()
     report.say(call_overhead(args.seconds))
     report.save(args.out)

@@ -1,8 +1,6 @@
 """Checks and operands that the tests of several ops share."""
 
-import importlib
 import itertools
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -12,19 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pypto_ops.registry.op import OPS
 from pypto_ops.registry.samples import Layer, layer_samples
-
-
-def own_cases(table):
-    """What the ops' own test files have in a dict of this name, which is keyed by the op's name.
-
-    A test of every op takes these cases where they exist, and otherwise the record's layer call.
-    """
-    cases = {}
-    for file in sorted(Path(__file__).with_name("ops").glob("test_*.py")):
-        if f"\n{table} = " in file.read_text():
-            cases |= getattr(importlib.import_module(f"ops.{file.stem}"), table)
-    assert cases.keys() <= OPS.keys()
-    return cases
 
 
 def small_layer(dtype=torch.float32, tokens=19, batch=(2,)):

@@ -10,6 +10,8 @@ from support import randn
 
 import pypto_ops
 from pypto_ops.ir.nodes import Op, blocks_of, walk
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import Layer, layer_sample
 from pypto_ops.runtime.emit import rehearsal
 from pypto_ops.runtime.simulation import SimTarget, Simulation
 
@@ -35,26 +37,22 @@ def attend():
     and_backward(ops.attention(q, k, v, half(1, 390)))  # whose gradient sums over the queries
 
 
-# Large enough for one core to go round each ring more than once.
-ROWS = (9, 4096)
+# Each is large enough for one core to go round each ring more than once.
 WORKLOADS = {
-    "add": lambda: ops.add(half(*ROWS), half(*ROWS), 2),
+    op: layer_sample(op, Layer(torch.float16, tokens=33, width=4096, head_size=128)).run
+    for op in public_ops()
+} | {
+    "matmul": lambda: ops.matmul(half(300, 600), half(600, 300)),
     "linear": lambda: ops.linear(half(300, 600), half(300, 600), half(300), "gelu", half(300, 300)),
-}
-SLOW_WORKLOADS = {
     "linear_backward": lambda: and_backward(
         ops.linear(half(600, 600), half(600, 600), half(600), "gelu")
     ),
-    "softmax": lambda: and_backward(ops.softmax(half(*ROWS))),
-    "layer_norm": lambda: and_backward(ops.layer_norm(half(*ROWS), half(4096), half(4096))),
-    "add_rms_norm": lambda: ops.add_rms_norm(half(*ROWS), half(*ROWS), half(4096)),
-    "swiglu": lambda: and_backward(ops.swiglu(half(*ROWS), half(*ROWS))),
-    "rope": lambda: ops.rope(half(1, 4, 200, 128), half(200, 128), half(200, 128)),
     "quant_matmul": lambda: ops.quant_matmul(
         int8(300, 900), int8(900, 300), randn(300), randn(300), randn(300)
     ),
     "attention": attend,
 }
+QUICK = ("add", "linear")
 
 # Mutex ids that a kernel is right without, as patterns of "kernel core: group, ids". No flag or
 # barrier is among them.
@@ -136,10 +134,10 @@ def survivors_of(workload, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", [*WORKLOADS, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_WORKLOADS)]
+    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in WORKLOADS]
 )
 def test_every_removal_is_reported(name, monkeypatch):
-    survivors = survivors_of((WORKLOADS | SLOW_WORKLOADS)[name], monkeypatch)
+    survivors = survivors_of(WORKLOADS[name], monkeypatch)
     assert sorted(x for x in survivors if not re.fullmatch("|".join(JUSTIFIED), x)) == []
 
 
@@ -147,7 +145,7 @@ def test_the_workloads_launch_every_kernel():
     folder = Path(pypto_ops.__file__).parent / "kernels"
     sources = "".join(file.read_text() for file in folder.glob("*/*.py"))
     with rehearsal("sim") as variants:
-        for workload in (WORKLOADS | SLOW_WORKLOADS).values():
+        for workload in WORKLOADS.values():
             workload()
     declared = re.findall(r"@pl\.jit\(.*?\)\ndef (\w+)", sources, re.DOTALL)
     assert {variant.name for variant in variants} == set(declared)

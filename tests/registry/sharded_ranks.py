@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
-import pypto_ops  # noqa: F401
+from pypto_ops.registry.op import OPS, public_ops
+from pypto_ops.registry.samples import Layer, layer_sample
 
 # isort: split
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
@@ -32,7 +33,6 @@ def quant_matmul(a, b, *scales):
 # An op, its tensors' shapes, and placements of inputs and then outputs that need no communication.
 CASES = [
     (ops.add, [(5, 6), (1, 6)], [[S(0), R, S(0)], [S(1), S(1), S(1)]]),
-    (ops.swiglu, [(5, 6), (6,)], [[S(1), S(0), S(1)]]),
     (ops.softmax, [(5, 6)], [[S(0), S(0)]]),
     (lambda x: ops.softmax(x, 0), [(5, 6)], [[S(1), S(1)]]),
     (ops.layer_norm, [(5, 6), (6,), (6,)], [[S(0), R, R, S(0)]]),
@@ -54,13 +54,21 @@ CASES = [
 ]
 
 
+def layer_case(name):
+    """An op that has no case above is checked on the call in its record."""
+    args = layer_sample(name, Layer(torch.float32, tokens=5, width=8, head_size=4)).arguments()
+    leading = list(itertools.takewhile(torch.is_tensor, args))
+    return lambda *tensors: OPS[name].overload(*tensors, *args[len(leading) :]), leading, []
+
+
 def run(op, tensors):
     """The outputs, and the gradients of the sum of their squares."""
-    tensors = [x.detach().requires_grad_() for x in tensors]
+    tensors = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
     outputs = [getattr(x, "full_tensor", x.clone)() for x in pytree.tree_leaves(op(*tensors))]
     if not outputs[0].requires_grad:
         return outputs
-    grads = torch.autograd.grad(sum(x.square().sum() for x in outputs), tensors)
+    leaves = [x for x in tensors if x.requires_grad]
+    grads = torch.autograd.grad(sum(x.square().sum() for x in outputs), leaves)
     return outputs + [getattr(x, "full_tensor", x.clone)() for x in grads]
 
 
@@ -69,8 +77,8 @@ def distribute(mesh, tensors, placements):
     return [distribute_tensor(x, mesh, [placement], src_data_rank=None) for x, placement in pairs]
 
 
-def check(mesh, op, shapes, free_choices, is_exhaustive):
-    tensors = [torch.randn(shape) for shape in shapes]
+def check(mesh, op, tensors, free_choices, is_exhaustive):
+    shapes = [x.shape for x in tensors]
     for placements in free_choices:
         sharded = distribute(mesh, tensors, placements)
         with CommDebugMode() as traffic:
@@ -102,7 +110,10 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=2)
     torch.manual_seed(0)
     mesh = init_device_mesh("cpu", (2,))
-    for case in CASES:
+    cases = [(op, list(map(torch.randn, shapes)), free) for op, shapes, free in CASES]
+    covered = {"linear", *(op.__name__ for op, _, _ in CASES)}
+    cases += [layer_case(op) for op in public_ops() if OPS[op].sharding and op not in covered]
+    for case in cases:
         check(mesh, *case, depth == "exhaustive")
     dist.destroy_process_group()
-    print(f"checked {len(CASES)} cases")
+    print(f"checked {len(cases)} cases")

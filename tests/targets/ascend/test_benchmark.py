@@ -3,29 +3,25 @@ import sys
 from pathlib import Path
 
 import pytest
+from op_checks import small_layer
+
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import layer_samples
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 
-# Runs the script's logic on the cpu target, with plain PyTorch in place of torch_npu's ops.
+# Runs the script's logic on the cpu target, with the references in place of torch_npu's ops.
+# Each op's own test checks how its record calls those.
 DRY_RUN = """
-import torch, torch.nn.functional as F, pypto_ops.standin
+import dataclasses, torch, pypto_ops.standin
+from pypto_ops.registry.op import OPS
 pypto_ops.standin.install()
-import npu, npu_cases, torch_npu
+import npu
 
-def attend(q, k, v, scale, **layout):
-    return [F.scaled_dot_product_attention(q, k, v, scale=scale)]
-
-vars(torch_npu).update(
-    npu_rms_norm=lambda x, w, eps: [F.rms_norm(x, w.shape, w, eps)],
-    npu_add_rms_norm=lambda x, y, w, eps: [F.rms_norm(x + y, w.shape, w, eps)],
-    npu_swiglu=lambda x, dim: F.silu(x.chunk(2, dim)[0]) * x.chunk(2, dim)[1],
-    npu_rotary_mul=npu_cases.rope,
-    npu_fusion_attention=attend,
-    npu_fused_infer_attention_score=attend,
-    npu_quant_matmul=lambda a, b, scale, pertoken_scale, output_dtype: (
-        a.float() @ b.float() * scale * pertoken_scale[:, None]
-    ).to(output_dtype),
-)
+for name, op in OPS.items():
+    if op.npu_peers:
+        peers = lambda torch_npu, *args, op=op: {"imitation": lambda: op.eager(*args)}
+        OPS[name] = dataclasses.replace(op, npu_peers=peers)
 npu.require_ascend_950 = lambda: None
 with torch.no_grad(), pypto_ops.target("cpu"):
     npu.main()
@@ -50,5 +46,7 @@ def test_every_case_is_checked_tabled_and_plotted(tmp_path):
     result = python("-c", DRY_RUN, *sizes, "--plot", tmp_path / "plot.svg")
     assert result.returncode == 0, result.stderr
     names = [row.split(" | ")[0][2:] for row in result.stdout.splitlines()[4:]]
-    assert len(names) == 13
+    calls = [name for op in public_ops() for name in layer_samples(op, small_layer())]
+    assert names == [*calls, "compiled feed-forward block"]
+    assert "| imitation |" in result.stdout and "| eager |" in result.stdout
     assert all(name in (tmp_path / "plot.svg").read_text() for name in names)

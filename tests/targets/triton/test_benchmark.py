@@ -2,6 +2,8 @@ import pytest
 import torch
 from targets.ascend.test_benchmark import python
 
+from pypto_ops.registry.samples import vector_ops
+
 pytestmark = pytest.mark.slow
 
 # Runs the script's logic on the cpu target, with no timer and no torch.compile.
@@ -26,4 +28,6 @@ def test_every_case_is_checked_and_tabled():
     result = python("-c", DRY_RUN, "--tokens", 40, "--heads", 1, "--rounds", 1)
     assert result.returncode == 0, result.stderr
     rows = result.stdout.splitlines()[4:]
-    assert len(rows) == 11 and sum(row.count("1.00") == 3 for row in rows) == 6
+    peers = {row.split(" | ")[0][2:]: row.count("1.00") for row in rows}
+    assert peers["linear"] == peers["attention"] == peers["compiled feed-forward block"] == 2
+    assert list(peers.values()).count(3) == len(vector_ops())  # these are also held to a copy

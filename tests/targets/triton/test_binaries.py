@@ -7,8 +7,8 @@ import torch
 from catalog import graphs
 from targets.triton.mock_gpu import H100_SHARED_BYTES, disassembled
 
-from pypto_ops.registry.op import public_ops
-from pypto_ops.registry.samples import few_samples
+from pypto_ops.registry.op import OPS, public_ops
+from pypto_ops.registry.samples import Layer, few_samples, layer_sample, vector_ops
 
 ops = torch.ops.pypto
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -102,11 +102,10 @@ def test_a_generated_epilogue(gpu, op_by_op):
     assert_at_home_on_hopper(gpu.launches, [x.name for x in gpu.launches])
 
 
-def test_row_ops_move_16_bytes_at_a_time(gpu):
-    x, row = empty(512, 4096), empty(4096)
-    for out in (ops.add(x, x), ops.swiglu(x, x), ops.softmax(x), ops.layer_norm(x, row, row)):
-        assert out.shape == x.shape
-    assert len(gpu.launches) == 4
+@pytest.mark.parametrize("op", vector_ops())
+def test_vector_ops_move_16_bytes_at_a_time(gpu, op):
+    OPS[op].overload(*layer_sample(op, Layer(BF16, 512, 4096, head_size=128)).arguments())
+    assert gpu.launches
     for launch in gpu.launches:
         accesses = re.findall(r"(?:ld|st)\.global\S*", launch.binary.asm["ptx"])
         assert set(accesses) == {"ld.global.v4.b32", "st.global.v4.b32"}, launch.name

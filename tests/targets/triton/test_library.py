@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from op_checks import check_gradients, check_outputs, sliced, transposed
+from op_checks import check_gradients, check_outputs, check_sample, sliced, small_layer, transposed
 from support import assert_matches_eager, randn
+
+from pypto_ops.registry.samples import layer_sample, vector_ops
 
 pytestmark = pytest.mark.usefixtures("on_triton", "poisoned_allocations")
 ops = torch.ops.pypto
@@ -30,6 +32,12 @@ every_width = pytest.mark.parametrize("width", [250, slow(1), slow(4099)])
 def check(op, reference, *args):
     check_outputs(op, reference, *args)
     check_gradients(op, reference, *args)
+
+
+@every_dtype
+@pytest.mark.parametrize("op", vector_ops())
+def test_the_layer_call_of_each_vector_op(dtype, op):
+    check_sample(layer_sample(op, small_layer(dtype)))
 
 
 @every_dtype
@@ -81,12 +89,6 @@ def test_norms(dtype, width, name):
         ),
     }[name]
     check(getattr(ops, name), reference, *args)
-
-
-@every_dtype
-def test_swiglu(dtype):
-    gate, up = randn(19, 500, dtype=dtype).chunk(2, -1)
-    check(ops.swiglu, lambda gate, up: F.silu(gate) * up, gate, up)
 
 
 @every_dtype

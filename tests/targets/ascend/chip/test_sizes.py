@@ -1,8 +1,12 @@
 """The library at awkward sizes, which reach other tails and plans than the selftest's do."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support import randn
+
+from pypto_ops.registry.samples import Layer, layer_sample, vector_ops
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("poisoned_allocations")]
 ops = torch.ops.pypto
@@ -38,4 +42,11 @@ def test_rows(chip, rows, width):
     x, weight = randn(rows, width, dtype=torch.bfloat16), randn(width, dtype=torch.bfloat16)
     assert_ran(chip, ops.softmax(x, -1))
     assert_ran(chip, ops.rms_norm(x, weight))
-    assert_ran(chip, ops.swiglu(x, x))
+
+
+@pytest.mark.parametrize("op", vector_ops())
+@pytest.mark.parametrize(("tokens", "width"), [(1, 1), (300, 3), (67, 65)])
+def test_each_vector_op(chip, op, tokens, width):
+    sample = layer_sample(op, Layer(torch.bfloat16, tokens, width, head_size=2 * width))
+    for result in replace(sample, trained=0).run():
+        assert_ran(chip, result)

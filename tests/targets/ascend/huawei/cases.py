@@ -26,7 +26,15 @@ from pypto_ops.kernels.pointwise.add import add
 from pypto_ops.kernels.tiling.elementwise import ElementwiseTiling
 from pypto_ops.language import DT_FP32
 from pypto_ops.registry.op import public_ops
-from pypto_ops.registry.samples import Operand, Sample, few_samples, library_variants
+from pypto_ops.registry.samples import (
+    Layer,
+    Operand,
+    Sample,
+    few_samples,
+    layer_sample,
+    library_variants,
+    vector_ops,
+)
 
 huaweis_pypto = sys.modules["pypto"]
 standin.install()
@@ -150,6 +158,21 @@ def test_empty_and_tiny_tensors(board, op, shapes):
     assert list(problems([sample])) == [""]
 
 
+def check_on_one_block(board, sample):
+    """Its rings then go round, and its loop counters, which are unsigned, go past zero."""
+    stream = torch.npu.Stream()
+    torch.npu.set_stream_limit(stream, cube_num=1, vector_num=1)
+    with torch.npu.stream(stream):
+        assert list(problems([sample])) == [""]
+    assert {block_dim for block_dim, _, _ in board.launches} == {1}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("op", vector_ops())
+def test_one_block_does_all_of_a_vector_op(board, op, dtype):
+    check_on_one_block(board, layer_sample(op, Layer(dtype, 67, 1000)))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize(
     "op, args",
@@ -157,12 +180,6 @@ def test_empty_and_tiny_tensors(board, op, shapes):
         ("add", [(70, 1000), (1000,), 0.5]),
         ("matmul", [(259, 1030), (1030, 263)]),
         ("linear", [(259, 65), (263, 65), (263,), "gelu", (259, 263)]),
-        ("softmax", [(67, 1000), -1]),
-        ("layer_norm", [(67, 1000), (1000,), (1000,)]),
-        ("rms_norm", [(67, 1000), (1000,)]),
-        ("add_rms_norm", [(67, 1000), (67, 1000), (1000,)]),
-        ("swiglu", [(67, 1000), (67, 1000)]),
-        ("rope", [(2, 3, 200, 64), (200, 64), (200, 64)]),
         ("attention", [(1, 2, 300, 40), (1, 1, 130, 40), (1, 1, 130, 40), None, True]),
         ("attention", [(1, 2, 130, 40), (1, 2, 300, 40), (1, 2, 300, 40), None, True]),
         ("attention", [(1, 6, 1, 64), (1, 2, 1201, 64), (1, 2, 1201, 64), (1, 1201), False]),
@@ -170,13 +187,8 @@ def test_empty_and_tiny_tensors(board, op, shapes):
     ids=str,
 )
 def test_one_block_does_all_the_work(board, op, args, dtype):
-    """Its rings then go round, and its loop counters, which are unsigned, go past zero."""
     operands = tuple(Operand(x, dtype) if type(x) is tuple else x for x in args)
-    stream = torch.npu.Stream()
-    torch.npu.set_stream_limit(stream, cube_num=1, vector_num=1)
-    with torch.npu.stream(stream):
-        assert list(problems([Sample(op, operands, len(args))])) == [""]
-    assert {block_dim for block_dim, _, _ in board.launches} == {1}
+    check_on_one_block(board, Sample(op, operands, len(args)))
 
 
 def doubled(x: torch.Tensor) -> torch.Tensor:
