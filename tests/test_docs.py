@@ -1,5 +1,9 @@
+import os
 import re
 import runpy
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +22,24 @@ def test_the_example_in_the_readme(tmp_path):
     expected = torch.nn.functional.gelu(example.layer(example.x))
     torch.testing.assert_close(example.direct, expected)
     torch.testing.assert_close(example.compiled, expected)
+
+
+@pytest.mark.slow
+def test_the_op_that_contributing_adds(tmp_path):
+    for name in ("pypto_ops", "kernels", "csrc", "tests", "docs"):
+        shutil.copytree(ROOT / name, tmp_path / name, symlinks=True)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    guide = (ROOT / "CONTRIBUTING.md").read_text()
+    files = re.findall(r"```python\n# (\S+)\n(.*?)```", guide, re.DOTALL)
+    assert len(files) == 3
+    for path, code in files:
+        (tmp_path / path).write_text(code)
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    for args in (["docs/write_ops.py"], ["-m", "pytest", "-q", "-m", "", "-k", "squared_relu"]):
+        command = [sys.executable, *args]
+        result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+    assert "squared_relu" in (tmp_path / "docs" / "ops.md").read_text()
 
 
 def prose_of(page):

@@ -21,8 +21,6 @@ class LinearKey:
     # The first three are those of `EpilogueKey`.
     TransA = TilingKeyField(bits=1, values=[0, 1])
     TransB = TilingKeyField(bits=1, values=[0, 1])
-    TileM = TilingKeyField(bits=1, values=[256])
-    TileN = TilingKeyField(bits=1, values=[256])
     Split = TilingKeyField(bits=1, values=[0, 1])
     HasBias = TilingKeyField(bits=1, values=[0, 1])
     HasResidual = TilingKeyField(bits=1, values=[0, 1])

@@ -31,8 +31,6 @@ class EpilogueKey:
     # The first two are those of `GemmKey`.
     TransA = TilingKeyField(bits=1, values=[0, 1])
     TransB = TilingKeyField(bits=1, values=[0, 1])
-    TileM = TilingKeyField(bits=1, values=[256])
-    TileN = TilingKeyField(bits=1, values=[256])
     # 1: each vector core gets half of a tile's rows, and works through them in chunks.
     # 0: the first gets them all as one chunk, for targets that cannot slice an accumulator.
     Split = TilingKeyField(bits=1, values=[0, 1])

@@ -21,8 +21,6 @@ class GemmKey:
     # Whether A is stored as [K, M], and B as [N, K].
     TransA = TilingKeyField(bits=1, values=[0, 1])
     TransB = TilingKeyField(bits=1, values=[0, 1])
-    TileM = TilingKeyField(bits=1, values=[256])
-    TileN = TilingKeyField(bits=1, values=[256])
 
 
 @dataclass

@@ -10,7 +10,7 @@ from pypto_ops.kernels.tiling.gemm import GemmTiling
 from pypto_ops.planning import strides
 from pypto_ops.planning.part import Part
 from pypto_ops.planning.policy import policy_for
-from pypto_ops.planning.policy.base import MAX_GEMM_TILE, GemmProblem
+from pypto_ops.planning.policy.base import GemmProblem
 from pypto_ops.runtime.plan import Plan
 
 
@@ -74,7 +74,6 @@ def _parts(
     steps = strides.table([outer, inner, strides.Axis(m, pitches)], 12)
     tiling = GemmTiling(outer.size, inner.size, m, n, k, *tile, steps)
     key = {"TransA": int(trans_a), "TransB": int(trans_b)}
-    key |= {"TileM": MAX_GEMM_TILE, "TileN": MAX_GEMM_TILE}
     if vector_ops:
         key["Split"] = int(policy.splits_products)
     yield Part(policy.cube_blocks(problem.tiles(*tile[:2])), key, inputs, outputs, tiling)
