@@ -73,7 +73,7 @@ def add_rms_norm(
         first, end = my_bands(tiling)
         for index in pl.range(first, end):
             band = locate_band(tiling, Width, index)
-            reset(rstd, band, 0.0)
+            reset(rstd, band)
             for col in pl.range(0, tiling.cols, Width):
                 place = segment(band, col)
                 add_chunks(value, xs, x_dtype, residuals, residual_dtype, place, t0)

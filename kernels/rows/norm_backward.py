@@ -110,7 +110,7 @@ def norm_backward(
 
             if Centered:
                 reset_mean(mean_g, band)
-            reset(mean_gn, band, 0.0)
+            reset(mean_gn, band)
             for col in pl.range(0, tiling.cols, Width):
                 place = segment(band, col)
                 normalize(normed, resident, xs, dtype, place, mean, rstd, Centered, Streamed)

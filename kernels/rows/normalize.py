@@ -53,8 +53,8 @@ def make_mean(shape, streamed):
 
 
 def reset_mean(mean, band):
-    reset(mean.estimate, band, 0.0)
-    reset(mean.correction, band, 0.0)
+    reset(mean.estimate, band)
+    reset(mean.correction, band)
 
 
 def subtract(value, chunk, statistic):
@@ -87,7 +87,7 @@ def compute_stats(value, xs, dtype, band, mean, rstd, eps, centered, streamed, s
 
     Unless the band is streamed, the tile that is returned holds it, less the mean's estimate.
     """
-    reset(rstd, band, 0.0)
+    reset(rstd, band)
     if centered:
         reset_mean(mean, band)
     if streamed:

@@ -8,7 +8,7 @@ broadcasts need the first, and arithmetic needs the second.
 import pypto_ops.language as pl
 from pypto_ops.kernels.common.chunks import clear, make_scratch
 from pypto_ops.kernels.common.share import ceil_div
-from pypto_ops.kernels.tiling.rowwise import as_column
+from pypto_ops.kernels.tiling.rowwise import MAX_HEIGHT, as_column
 
 ALIGNMENT = 8  # fp32 elements in 32 bytes, of which a tile's row holds a whole number
 # A streamed sum starts afresh after this many columns, so that few additions round a large total.
@@ -30,12 +30,27 @@ def make_statistic(shape, streamed):
     )
 
 
-def reset(statistic, band, initial):
-    pl.set_validshape(statistic.column, [band.rows, 1])
-    pl.set_validshape(statistic.line, [1, band.rows])
+def make_row_value():
+    """One that is computed from other statistics, or loaded, and so needs no running value."""
+    line = make_scratch([1, MAX_HEIGHT])
+    return pl.make_tuple(column=as_column(line, MAX_HEIGHT), line=line)
+
+
+def set_rows(value, band):
+    pl.set_validshape(value.column, [band.rows, 1])
+    pl.set_validshape(value.line, [1, band.rows])
+
+
+def spread(out, value):
+    """Fills each row of `out` with that row's value. Multiplying by one keeps a zero's sign."""
+    pl.expands(out, 1.0)
+    pl.expand_mul(out, out, value.column, dim=0)
+
+
+def reset(statistic, band):
+    set_rows(statistic, band)
     if statistic.streamed:
-        pl.set_validshape(statistic.running, [1, band.rows])
-        pl.expands(statistic.running, initial)
+        clear(statistic.running, [1, band.rows])
         clear(statistic.flushed, [1, band.rows])
 
 
@@ -61,14 +76,18 @@ def add_to_running_sum(statistic, col):
         pl.add(statistic.running, statistic.running, statistic.line)
 
 
-def accumulate_max(statistic, chunk, scratch):
-    """For a streamed band only."""
+def accumulate_max(statistic, chunk, scratch, col):
     pl.maximum(statistic.column, chunk, scratch, dim=0)
-    pl.maximum(statistic.running, statistic.running, statistic.line)
+    if statistic.streamed:
+        if col == 0:
+            pl.move(statistic.running, statistic.line)
+        else:
+            pl.maximum(statistic.running, statistic.running, statistic.line)
 
 
 def finish_max(statistic):
-    pl.move(statistic.line, statistic.running)
+    if statistic.streamed:
+        pl.move(statistic.line, statistic.running)
 
 
 def finish_sum(statistic):

@@ -26,13 +26,12 @@ from pypto_ops.kernels.tiling.rowwise import (
 
 CELLS = 6
 BACKWARD_CELLS = 9
-LOWEST = -3.4028234663852886e38  # of fp32
 
 
 def softmax_in_one_chunk(xs, result, dtype, band, value, t0, statistic):
     place = segment(band, 0)
     column = statistic.column
-    reset(statistic, band, 0.0)
+    reset(statistic, band)
     chunk = read_chunk(xs, dtype, place, value)
     pl.maximum(column, chunk, t0, dim=0)
     pl.expand_sub(value, chunk, column, dim=0)
@@ -49,12 +48,12 @@ def exponentiate(value, xs, dtype, place, row_max):
 
 
 def softmax_in_segments(xs, result, dtype, band, value, t0, row_max, row_sum):
-    reset(row_max, band, LOWEST)
+    reset(row_max, band)
     for col in pl.range(0, band.cols, band.width):
-        accumulate_max(row_max, read_chunk(xs, dtype, segment(band, col), value), t0)
+        accumulate_max(row_max, read_chunk(xs, dtype, segment(band, col), value), t0, col)
     finish_max(row_max)
 
-    reset(row_sum, band, 0.0)
+    reset(row_sum, band)
     for col in pl.range(0, band.cols, band.width):
         exponentiate(value, xs, dtype, segment(band, col), row_max)
         accumulate_sum(row_sum, value, col)
@@ -109,7 +108,7 @@ def softmax_backward(
         first, end = my_bands(tiling)
         for index in pl.range(first, end):
             band = locate_band(tiling, Width, index)
-            reset(row_dot, band, 0.0)
+            reset(row_dot, band)
             for col in pl.range(0, tiling.cols, Width):
                 place = segment(band, col)
                 fetch_chunk(dy, grads, dtype, place)

@@ -57,6 +57,11 @@ def output_tensor(pointer, dtype, tiling):
     return output_matrices(pointer, dtype, tiling, tiling.rows, tiling.cols)
 
 
+def per_row_tensor(pointer, dtype, tiling):
+    """A contiguous tensor that has one value for each row. A band's values are one line of it."""
+    return output_matrices(pointer, dtype, tiling, 1, tiling.rows)
+
+
 def open_input(pointer, dtype, tiling, number, shape):
     tensor = input_tensor(pointer, dtype, tiling, number)
     return pl.make_tuple(tensor=tensor, ring=make_ring(shape, dtype))
@@ -95,6 +100,10 @@ def locate_band(tiling, width, index):
 
 def place_in(band, col, cols):
     return pl.make_tuple(offsets=[band.outer, band.inner, band.row, col], shape=[band.rows, cols])
+
+
+def per_row_place(band):
+    return pl.make_tuple(offsets=[band.outer, band.inner, 0, band.row], shape=[1, band.rows])
 
 
 def segment(band, col):

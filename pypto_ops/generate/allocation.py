@@ -1,113 +1,164 @@
-"""Turns a spec's steps into vector ops on one chunk, and lays out the tiles that they need."""
+"""Turns a spec's steps into vector ops, and lists the tiles that they need."""
 
 from __future__ import annotations
 
 import itertools
+import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from pypto_ops.generate.primitives import PRIMITIVES
-from pypto_ops.generate.spec import DTYPES, PRODUCT, Spec
-from pypto_ops.ir.enums import MEMORIES, MemorySpace
-from pypto_ops.kernels.tiling.elementwise import CHUNK
-from pypto_ops.kernels.tiling.gemm import MAX_TILE
+from pypto_ops.generate.primitives import PRIMITIVES, REDUCTIONS, ROW_BROADCASTS, SHARED_TILES
+from pypto_ops.generate.spec import DTYPES, PER_ROW, PRODUCT, Spec
 
-# In elements. Below the last, an op costs more to issue than to run, and splitting the chain wins.
-_CHUNKS = (CHUNK, CHUNK // 2, CHUNK // 4)
-_SHARED_TILES = {"narrow_bf16": "bf16", "narrow_fp16": "fp16", "mask": "bool"}
+_STATISTIC_LINES = 4  # a statistic's tiles, each of at most one line
 
 
 class Buffer(NamedTuple):
     name: str
     dtype: str
     slots: int  # two for a tensor's ring, and one for a tile that only vector ops touch
+    is_line: bool = False  # whether it has one element for each row, and not for each of a chunk
 
     @property
-    def bytes_per_element(self) -> int:
+    def itemsize(self) -> int:
         return self.slots * DTYPES[self.dtype].itemsize
 
 
 class Allocation:
-    """Gives each value a tile from when it is computed until its last use.
+    """Gives each full value a tile from when it is computed until its last use.
 
     Tensor `x0` or `y0` has its chunk in the tile `x0_chunk` or `y0_chunk`. An fp32 input is read
     there, and an fp32 output is computed there. The product is in `value`, which is then reused.
+    A per-row value `v0` is small, so it keeps the tile `v0_row` for the whole band.
     """
 
     def __init__(self, spec: Spec):
         self._spec = spec
-        self._last_use = {name: i for i, step in enumerate(spec.steps) for name in step.operands}
         self._scratch: list[str] = []
-        self._free: list[str] = []
-        self._tiles = {f"c{i}": f"tiling.c{i}" for i in range(len(spec.constants))}
-        self._tiles[PRODUCT] = "value"
-        self.statements: list[str] = []
+        self._words: set[str] = set()  # of all the statements so far
+        self._statements: list[str] = []
 
-        for name in dict.fromkeys(x.value for x in spec.outputs if not x.value.startswith("v")):
-            self._write_outputs(name)
-        for index in range(len(spec.steps)):
-            self._compute(index)
-
-        code = "\n".join(self.statements)
-        self.buffers = [
-            *(Buffer(f"x{i}", x.dtype, 2) for i, x in enumerate(spec.inputs)),
-            *(Buffer(f"y{i}", y.dtype, 2) for i, y in enumerate(spec.outputs)),
+    @property
+    def buffers(self) -> list[Buffer]:
+        """The tiles that the statements so far have named, except for per-row values."""
+        temporaries = {"t0": "fp32", "t1": "fp32", **SHARED_TILES}
+        others = [
+            *(Buffer(name, dtype, 1) for name, dtype in SHARED_TILES.items()),
+            *(Buffer(f"line_{name}", dtype, 1, True) for name, dtype in temporaries.items()),
+        ]
+        return [
+            *(
+                Buffer(name, x.dtype, 2, x.shape == PER_ROW)
+                for name, x in self._spec.tensors.items()
+            ),
             *(Buffer(name, "fp32", 1) for name in self._scratch),
-            *(Buffer(name, dtype, 1) for name, dtype in _SHARED_TILES.items() if name in code),
+            *(buffer for buffer in others if buffer.name in self._words),
         ]
 
     @property
-    def chunk(self) -> int | None:
-        """The largest chunk whose tiles fit the UB, beside a vector core's half of the product."""
-        room = MEMORIES[MemorySpace.Vec].capacity
-        if self._spec.product:
-            room -= MAX_TILE // 2 * MAX_TILE * 4
-        needed = sum(buffer.bytes_per_element for buffer in self.buffers)
-        return next((chunk for chunk in _CHUNKS if chunk * needed <= room), None)
+    def bytes_per_element(self) -> int:
+        return max(1, sum(x.itemsize for x in self.buffers if not x.is_line))
+
+    @property
+    def bytes_per_row(self) -> int:
+        lines = len(self._spec.per_row_values) + _STATISTIC_LINES * len(self._spec.reductions)
+        return 4 * lines + sum(x.itemsize for x in self.buffers if x.is_line)
+
+    # The work on a chunk
+
+    def run(
+        self, steps: Iterable[int], outputs: Iterable[int], is_segment: bool = False
+    ) -> list[str]:
+        """Computes these steps for the chunk at `place`, and stores these full outputs.
+
+        A segment is only a part of its rows, so its reductions are left for `finish`.
+        """
+        spec, steps = self._spec, list(steps)
+        self._outputs = {f"y{i}": spec.outputs[i] for i in outputs}
+        self._last_use = {name: i for i in steps for name in spec.steps[i].operands}
+        self._free = self._scratch[::-1]
+        self._tiles = {PRODUCT: "value"}
+        computed = {f"v{i}" for i in steps}
+        for name in dict.fromkeys(y.value for y in self._outputs.values()):
+            if name not in computed:
+                self._write_outputs(name)
+        for index in steps:
+            name = f"v{index}"
+            if name in spec.reductions:
+                self._reduce(index, "col" if is_segment else "0")
+                self._statements += [] if is_segment else [self.finish(name)]
+            elif name in spec.per_row_values:
+                self._compute_row(index)
+            else:
+                self._compute(index)
+            self._write_outputs(name)
+            if name in self._tiles and name not in self._last_use:
+                self._release([self._tiles[name]])
+        return self._with_transfers(self._outputs, is_line=False)
 
     def _compute(self, index: int) -> None:
-        name, step = f"v{index}", self._spec.steps[index]
-        primitive = PRIMITIVES[step.function]
-        operands = [self._read(operand) for operand in step.operands]
-        dying = [self._tiles[x] for x in dict.fromkeys(step.operands) if self._last_use[x] == index]
+        name, (function, names) = f"v{index}", self._spec.steps[index]
+        primitive, per_row = PRIMITIVES[function], self._spec.per_row_values
+        code, expanded = primitive.code, []
+        if function in ("add", "mul") and names[0] in per_row:
+            names = names[::-1]
+        if function in ROW_BROADCASTS and names[1] in per_row:
+            code = ROW_BROADCASTS[function]
+            operands = [self._read(names[0]), f"{names[1]}_row.column"]
+        else:
+            operands = [self._read(x) for x in names]
+            expanded = [tile for x, tile in zip(names, operands, strict=True) if x in per_row]
+        dying = self._dying(index) + expanded
         scratch = {field: self._take() for field in primitive.scratch}
         if primitive.in_place:
             self._release(dying[::-1])
-        outputs = enumerate(self._spec.outputs)
-        direct = (f"y{i}_chunk" for i, y in outputs if (y.value, y.dtype) == (name, "fp32"))
-        out = self._tiles[name] = next(direct, None) or self._take()
-        self.statements += primitive.code.format(*operands, out=out, **scratch).splitlines()
+        direct = (y for y, known in self._outputs.items() if known[:2] == (name, "fp32"))
+        out = self._tiles[name] = next((f"{y}_chunk" for y in direct), None) or self._take()
+        shared = {tile: tile for tile in SHARED_TILES}
+        self._statements += code.format(*operands, out=out, **scratch, **shared).splitlines()
         self._release([*scratch.values(), *([] if primitive.in_place else dying)])
-        self._write_outputs(name)
-        if name not in self._last_use:
-            self._release([out])
+
+    def _reduce(self, index: int, col: str) -> None:
+        function, (name,) = self._spec.steps[index]
+        primitive, tile = PRIMITIVES[function], self._read(name)
+        scratch = {field: self._take() for field in primitive.scratch}
+        self._statements.append(
+            primitive.code.format(tile, out=f"v{index}_row", col=col, **scratch)
+        )
+        is_expanded = name in self._spec.per_row_values
+        self._release([*scratch.values(), *([tile] if is_expanded else self._dying(index))])
+
+    def finish(self, name: str) -> str:
+        function = self._spec.steps[int(name[1:])].function
+        return REDUCTIONS[function].format(out=f"{name}_row")
+
+    def _dying(self, index: int) -> list[str]:
+        names = dict.fromkeys(self._spec.steps[index].operands)
+        return [self._tiles[x] for x in names if x in self._tiles and self._last_use[x] == index]
 
     def _read(self, name: str) -> str:
-        """A narrow input is widened at its first use."""
+        """A narrow input is widened at its first use, and a per-row value is spread at each."""
+        if name.startswith("c"):
+            return f"tiling.{name}"
+        if name in self._spec.per_row_values:
+            tile = self._take()
+            self._statements.append(f"spread({tile}, {name}_row)")
+            return tile
         if name not in self._tiles:
-            tile, dtype = f"{name}_chunk", self._spec.inputs[int(name[1:])].dtype
+            tile, dtype = f"{name}_chunk", self._spec.tensors[name].dtype
             self._tiles[name] = tile if dtype == "fp32" else self._take()
             if dtype != "fp32":
-                self._cast(self._tiles[name], tile, dtype, "CAST_NONE")
+                self._convert(self._tiles[name], tile, dtype, "CAST_NONE")
         return self._tiles[name]
 
     def _write_outputs(self, name: str) -> None:
+        if not (outputs := {y: known for y, known in self._outputs.items() if known.value == name}):
+            return
         tile = self._read(name)
-        for i, output in enumerate(self._spec.outputs):
-            if output.value != name or tile == f"y{i}_chunk":
-                continue
-            if output.dtype == "fp32":
-                # Huawei's compiler takes no mutex for a move from a tile that has none.
-                self.statements.append(f"pl.mul(y{i}_chunk, {tile}, 1.0)")
-            else:
-                self._cast(f"y{i}_chunk", tile, output.dtype, "CAST_RINT")
-
-    def _cast(self, to: str, source: str, narrow_dtype: str, mode: str) -> None:
-        """The vector unit converts bytes only from and to fp16."""
-        path = [source, "narrow_fp16", to] if narrow_dtype == "bool" else [source, to]
-        self.statements += [
-            f"pl.cast({after}, {before}, mode=pl.RoundMode.{mode})"
-            for before, after in itertools.pairwise(path)
-        ]
+        for y, known in outputs.items():
+            if tile != f"{y}_chunk":
+                self._convert(f"{y}_chunk", tile, known.dtype, "CAST_RINT")
+        self._release([tile] if name in self._spec.per_row_values else [])
 
     def _take(self) -> str:
         if self._free:
@@ -117,3 +168,69 @@ class Allocation:
 
     def _release(self, tiles: list[str]) -> None:
         self._free += [tile for tile in tiles if tile == "value" or tile in self._scratch]
+
+    # The work on a band's per-row values
+
+    def start_band(self) -> list[str]:
+        """Reads the per-row inputs. Call it last, since it sets the shape of every line in use."""
+        spec, lines = self._spec, ["rows = per_row_place(band)"]
+        for name in spec.per_row_values:
+            if name in spec.reductions:
+                lines.append(f"reset({name}_row, band)")
+            else:
+                lines.append(f"set_rows({name}_row, band)")
+            if known := spec.tensors.get(name):
+                self._convert(
+                    f"{name}_row.line", f"{name}_chunk", known.dtype, "CAST_NONE", "line_"
+                )
+        loads = self._with_transfers([], is_line=True)
+        scratch = (x.name for x in self.buffers if x.is_line and x.slots == 1)
+        return [*lines, *(f"pl.set_validshape({name}, rows.shape)" for name in scratch), *loads]
+
+    def compute_rows(self, steps: Iterable[int]) -> list[str]:
+        for index in steps:
+            self._compute_row(index)
+        return self._with_transfers([], is_line=True)
+
+    def write_rows(self) -> list[str]:
+        outputs = {f"y{i}": y for i, y in enumerate(self._spec.outputs) if y.shape == PER_ROW}
+        for name, y in outputs.items():
+            self._convert(f"{name}_chunk", f"{y.value}_row.line", y.dtype, "CAST_RINT", "line_")
+        return self._with_transfers(outputs, is_line=True)
+
+    def _compute_row(self, index: int) -> None:
+        function, names = self._spec.steps[index]
+        operands = (f"tiling.{x}" if x.startswith("c") else f"{x}_row.line" for x in names)
+        tiles = {tile: f"line_{tile}" for tile in ("t0", "t1", *SHARED_TILES)}
+        code = PRIMITIVES[function].code.format(*operands, out=f"v{index}_row.line", **tiles)
+        self._statements += code.splitlines()
+
+    # For both
+
+    def _convert(self, to: str, source: str, dtype: str, mode: str, prefix: str = "") -> None:
+        """Between fp32 and a tensor's `dtype`. The vector unit converts bytes only through fp16."""
+        if dtype == "fp32":
+            # Huawei's compiler takes no mutex for a move from a tile that has none.
+            self._statements.append(f"pl.mul({to}, {source}, 1.0)")
+            return
+        path = [source, f"{prefix}narrow_fp16", to] if dtype == "bool" else [source, to]
+        self._statements += [
+            f"pl.cast({after}, {before}, mode=pl.RoundMode.{mode})"
+            for before, after in itertools.pairwise(path)
+        ]
+
+    def _with_transfers(self, outputs: Iterable[str], is_line: bool) -> list[str]:
+        """Takes the waiting statements. Transfers go around them, so that they are one run."""
+        statements, self._statements = self._statements, []
+        words = set(re.findall(r"\w+", "\n".join(statements)))
+        self._words |= words
+        place = "rows" if is_line else "place"
+        inputs = [x for x in self._spec.tensors if x.startswith("x") and f"{x}_chunk" in words]
+        scratch = [x.name for x in self.buffers if x.name in words and not x.is_line]
+        return [
+            *(f"{x}_chunk = load({x}_ring, {x}s, {place})" for x in inputs),
+            *(f"{y}_chunk = take({y}_ring, {place})" for y in outputs),
+            *(f"pl.set_validshape({name}, place.shape)" for name in scratch),
+            *statements,
+            *(f"pl.store({y}s, {y}_chunk, {place}.offsets)" for y in outputs),
+        ]

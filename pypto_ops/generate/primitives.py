@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from pypto_ops.kernels.common.functions import VECTOR_OPS
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+# Tiles that any primitive may use for a moment, with their dtypes.
+SHARED_TILES = {"narrow_bf16": "bf16", "narrow_fp16": "fp16", "mask": "bool"}
 
 
 @dataclass(frozen=True)
 class Primitive:
-    """`code` has fields for the operands, `out`, and scratch tiles `t0` and `t1`.
-
-    It may also name the kernel's `mask`, `narrow_bf16` and `narrow_fp16` tiles.
-    """
+    """`code` has fields for the operands, `out`, scratch tiles `t0` and `t1`, and shared tiles."""
 
     operands: str  # a letter for each: t for a tile, c for a constant, e for either
     code: str
@@ -48,21 +47,38 @@ PRIMITIVES = {
     # where_lt(a, b, x, y) is `x if a < b else y`.
     **{
         f"where_{name}": Primitive(
-            "tete", f"pl.{name}(mask, {{0}}, {{1}})\npl.select({{out}}, mask, {{2}}, {{3}}, {{t0}})"
+            "tete",
+            f"pl.{name}({{mask}}, {{0}}, {{1}})\n"
+            "pl.select({out}, {mask}, {2}, {3}, {t0})",
         )
         for name in COMPARISONS
     },
     **{
         f"round_{dtype}": Primitive(
             "t",
-            f"pl.cast(narrow_{dtype}, {{0}}, mode=pl.RoundMode.CAST_RINT)\n"
-            f"pl.cast({{out}}, narrow_{dtype}, mode=pl.RoundMode.CAST_NONE)",
+            f"pl.cast({{narrow_{dtype}}}, {{0}}, mode=pl.RoundMode.CAST_RINT)\n"
+            f"pl.cast({{out}}, {{narrow_{dtype}}}, mode=pl.RoundMode.CAST_NONE)",
         )
         for dtype in ("bf16", "fp16")
     },
     "sigmoid": _helper("sigmoid"),
     "gelu": _helper("gelu", ", {out}, {t0}"),
     "log1p": _helper("log1p", ", {t0}, {t1}"),
-    "tanh": _helper("tanh", ", {t0}, {t1}, mask"),
-    "erf": _helper("erf", ", {t0}, {t1}, mask"),
+    "tanh": _helper("tanh", ", {t0}, {t1}, {mask}"),
+    "erf": _helper("erf", ", {t0}, {t1}, {mask}"),
+    # These add a chunk, which starts at the column `col`, to a statistic of its rows.
+    "row_sum": Primitive("t", "accumulate_sum({out}, {0}, {col})"),
+    "row_mean": Primitive("t", "accumulate_sum({out}, {0}, {col})"),
+    "row_max": Primitive("t", "accumulate_max({out}, {0}, {t0}, {col})"),
+}
+# What each reduction does after a row's last chunk.
+REDUCTIONS = {
+    "row_sum": "finish_sum({out})",
+    "row_mean": "finish_mean({out}, band)",
+    "row_max": "finish_max({out})",
+}
+# With a per-row value as the second operand, these need not spread it over a tile first.
+ROW_BROADCASTS = {
+    "add": "pl.row_expand_add({out}, {0}, {1})",
+    **{name: f"pl.expand_{name}({{out}}, {{0}}, {{1}}, dim=0)" for name in ("sub", "mul", "div")},
 }

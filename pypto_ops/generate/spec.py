@@ -8,15 +8,16 @@ is stored in users' files, so it has a version, and it is only ever parsed and c
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 from typing import Any, NamedTuple
 
 import torch
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.generate.primitives import PRIMITIVES
+from pypto_ops.generate.primitives import PRIMITIVES, REDUCTIONS
 
-VERSION = 1
+VERSION = 2
 FLOAT_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 DTYPE_NAMES = {**FLOAT_NAMES, torch.bool: "bool"}
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
@@ -24,11 +25,14 @@ MAX_TENSORS = 16  # each takes two of a core's 32 mutex ids
 MAX_STEPS = 128
 
 PRODUCT = "p"  # the other values are inputs x0, x1..., constants c0... and steps' results v0...
+# Shape classes: a value has a number for each element of its frame, or one for each row of it.
+FULL, PER_ROW = "full", "row"
 
 
 class Input(NamedTuple):
     dtype: str
     frame: int  # the shape that it broadcasts to: 0 for the kernel's own, or else a view of that
+    shape: str = FULL
 
 
 class Step(NamedTuple):
@@ -40,6 +44,7 @@ class Output(NamedTuple):
     value: str
     dtype: str
     frame: int
+    shape: str = FULL
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +59,30 @@ class Spec:
     ranks: tuple[int, ...] = ()  # of frames 1, 2...
     order: tuple[int, ...] = ()  # the outputs' axes in memory, unless they are contiguous
 
+    @functools.cached_property
+    def tensors(self) -> dict[str, Input | Output]:
+        inputs = {f"x{i}": x for i, x in enumerate(self.inputs)}
+        return {**inputs, **{f"y{i}": y for i, y in enumerate(self.outputs)}}
+
+    @functools.cached_property
+    def reductions(self) -> list[str]:
+        return [f"v{i}" for i, step in enumerate(self.steps) if step.function in REDUCTIONS]
+
+    @property
+    def works_by_rows(self) -> bool:
+        return bool(self.reductions) or any(x.shape == PER_ROW for x in self.tensors.values())
+
+    @functools.cached_property
+    def per_row_values(self) -> list[str]:
+        """The reductions, the per-row inputs, and the steps that read no full value."""
+        if not self.works_by_rows:
+            return []
+        names = [f"x{i}" for i, x in enumerate(self.inputs) if x.shape == PER_ROW]
+        for i, (function, operands) in enumerate(self.steps):
+            if function in REDUCTIONS or all(x in names or x.startswith("c") for x in operands):
+                names.append(f"v{i}")
+        return names
+
     @property
     def is_bare_product(self) -> bool:
         """Then the cube core can store the result by itself."""
@@ -67,22 +96,23 @@ class Spec:
         return 0 if self.is_bare_product else steps + len(self.inputs) + len(self.outputs)
 
     def to_text(self) -> str:
-        fields = {"version": VERSION, **vars(self)}
+        fields = {"version": VERSION, **dataclasses.asdict(self)}
         return json.dumps(fields, separators=(",", ":")).replace('"', "'")
 
     @classmethod
     def from_text(cls, text: str) -> Spec:
         try:
             fields = json.loads(text.replace("'", '"'))
-            if (version := fields["version"]) == VERSION:
+            # Version 1 has no shape classes, so its tensors take the default, which is FULL.
+            if (version := fields["version"]) in (1, VERSION):
                 return cls._from_fields(fields)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise LaunchError(
                 f"this is not a valid kernel spec ({error!r}): {text[:200]}"
             ) from None
         raise LaunchError(
-            f"this kernel spec has version {version!r}, and this release reads version "
-            f"{VERSION}: upgrade pypto-ops"
+            f"this kernel spec has version {version!r}, and this release reads versions 1 "
+            f"to {VERSION}: upgrade pypto-ops"
         )
 
     @classmethod
@@ -101,7 +131,7 @@ class Spec:
         return spec
 
     def _check_tensors(self) -> None:
-        tensors: list[Input | Output] = [*self.inputs, *self.outputs]
+        tensors = self.tensors.values()
         frames = [x.frame for x in tensors]
         if len(tensors) > MAX_TENSORS or not self.outputs:
             raise ValueError(f"it needs an output, and at most {MAX_TENSORS} tensors in all")
@@ -109,6 +139,10 @@ class Spec:
             raise ValueError(f"a product cannot be {self.product}")
         if unknown := [x.dtype for x in tensors if x.dtype not in DTYPES]:
             raise ValueError(f"unknown dtype {unknown[0]}")
+        if unknown := [x.shape for x in tensors if x.shape not in (FULL, PER_ROW)]:
+            raise ValueError(f"unknown shape class {unknown[0]}")
+        if self.works_by_rows and (self.product or self.order):
+            raise ValueError("per-row values go with neither a product nor an order")
         if not all(type(n) is int and n >= 0 for n in (*frames, *self.ranks, *self.order)):
             raise ValueError("frames, ranks and axes are natural numbers")
         if max(frames) > len(self.ranks):
@@ -139,3 +173,6 @@ class Spec:
             tiles.add(f"v{i}")
         if unknown := [x.value for x in self.outputs if x.value not in tiles]:
             raise ValueError(f"{unknown[0]} cannot be an output")
+        per_row = (y.value for y in self.outputs if y.shape == PER_ROW)
+        if full := [name for name in per_row if name not in self.per_row_values]:
+            raise ValueError(f"{full[0]} has more than one value for each row")

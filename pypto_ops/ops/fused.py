@@ -21,21 +21,20 @@ from torch import Tensor
 from pypto_ops._torch import infer_size
 from pypto_ops.errors import LaunchError
 from pypto_ops.generate import terms
-from pypto_ops.generate.spec import DTYPE_NAMES, DTYPES, Spec
-from pypto_ops.generate.writer import kernel_name, stride_count, write_module
-from pypto_ops.planning.elementwise import elementwise_parts
-from pypto_ops.planning.gemm import gemm_parts
+from pypto_ops.generate.kinds import kind_of
+from pypto_ops.generate.kinds.base import Kind, Shape
+from pypto_ops.generate.spec import DTYPE_NAMES, DTYPES, PER_ROW, Input, Output, Spec
+from pypto_ops.generate.writer import write_module
 from pypto_ops.registry import checks
 from pypto_ops.registry.define import define
 from pypto_ops.registry.op import Op
 from pypto_ops.runtime.plan import Plan
 from pypto_ops.targets.cache import cache_key
 
-Shape = tuple[int, ...]
-# Cutting a product's rows into shorter runs than this costs more than copying an input.
-_MIN_ROWS = 64
 
-_parse = functools.cache(Spec.from_text)
+@functools.cache
+def _parse(text: str) -> Kind:
+    return kind_of(Spec.from_text(text))
 
 
 @functools.cache
@@ -52,15 +51,16 @@ def _load(source: str) -> Any:
 @functools.cache
 def _prepare(text: str) -> tuple[Any, Any, list[Any]]:
     """The kernel, its TilingData class, and its constants in fp32."""
-    spec = _parse(text)
-    module = _load(write_module(spec))
-    constants = [terms.rounded(constant, "fp32") for constant in spec.constants]
-    return getattr(module, kernel_name(spec)), module.Tiling, constants
+    kind = _parse(text)
+    module = _load(write_module(kind))
+    constants = [terms.rounded(constant, "fp32") for constant in kind.spec.constants]
+    return getattr(module, kind.name), module.Tiling, constants
 
 
-def _frames(args: Sequence[Tensor], sizes: Sequence[int], spec: Spec) -> list[Shape]:
+def _frames(args: Sequence[Tensor], sizes: Sequence[int], kind: Kind) -> list[Shape]:
     """The kernel's own shape, and then each view of it."""
-    expected = [spec.product] * 2 * bool(spec.product) + [x.dtype for x in spec.inputs]
+    spec = kind.spec
+    expected = [spec.product] * len(kind.operands) + [x.dtype for x in spec.inputs]
     if [DTYPE_NAMES.get(tensor.dtype) for tensor in args] != expected:
         raise LaunchError(f"this kernel takes {expected}, got {[tensor.dtype for tensor in args]}")
     if len(sizes) != sum(spec.ranks):
@@ -80,15 +80,21 @@ def _frames(args: Sequence[Tensor], sizes: Sequence[int], spec: Spec) -> list[Sh
         views = [infer_size(list(itertools.islice(rest, n)), math.prod(own)) for n in spec.ranks]
     except RuntimeError as error:
         raise LaunchError(f"cannot view this kernel's result of {list(own)}: {error}") from None
-    return [own, *views]
+    frames = [own, *map(tuple, views)]
+    if spec.works_by_rows and not all(frame and frame[-1] == own[-1] for frame in frames):
+        raise LaunchError(f"this kernel needs rows of one length, got {list(map(list, frames))}")
+    return frames
+
+
+def _shape_in(frame: Shape, tensor: Input | Output) -> Shape:
+    return (*frame[:-1], 1) if tensor.shape == PER_ROW else frame
 
 
 def _outputs(args: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:
-    spec = _parse(text)
-    frames = _frames(args, sizes, spec)
+    spec, frames = _parse(text).spec, _frames(args, sizes, _parse(text))
     return [
         torch.empty_permuted(
-            frames[y.frame],
+            _shape_in(frames[y.frame], y),
             spec.order or list(range(len(frames[y.frame]))),
             dtype=DTYPES[y.dtype],
             device=args[0].device,
@@ -100,44 +106,37 @@ def _outputs(args: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Te
 def _plan(
     plan: Plan, outputs: Sequence[Tensor], args: Sequence[Tensor], sizes: Sequence[int], text: str
 ) -> None:
-    spec, (kernel, tiling_class, constants) = _parse(text), _prepare(text)
-    if outputs[0].numel() == 0:
+    kind, (kernel, tiling_class, constants) = _parse(text), _prepare(text)
+    if all(y.numel() == 0 for y in outputs):
         return
-    frames = _frames(args, sizes, spec)
-    first = 2 if spec.product else 0
-    inputs = [
-        _broadcast(x, frames[known.frame])
-        for x, known in zip(args[first:], spec.inputs, strict=True)
+    frames, first = _frames(args, sizes, kind), len(kind.operands)
+    given = [
+        (_broadcast(x, frames[known.frame], known), known)
+        for x, known in zip(args[first:], kind.spec.inputs, strict=True)
     ]
     # Work in the shape that leaves the fewest inputs to be copied.
-    usable = [x for x in frames if not spec.product or _keeps_product(frames[0], x)]
-    shape = max(usable, key=lambda frame: sum(_has_view(x, frame) for x in inputs))
-    inputs, outputs = [plan.reshape(x, shape) for x in inputs], [y.view(shape) for y in outputs]
-    if spec.product:
-        a, b = plan.reshape(args[0], (*shape[:-1], args[0].size(-1))), args[1]
-        b = b if b.dim() == 2 else plan.reshape(b, (*shape[:-2], *b.shape[-2:]))
-        parts = gemm_parts(plan, a, b, inputs, outputs, vector_ops=spec.vector_ops)
-    else:
-        parts = elementwise_parts(plan, inputs, outputs)
-    for part in parts:
+    shape = max(
+        (frame for frame in frames if kind.can_work_in(frames[0], frame)),
+        key=lambda frame: sum(_has_view(x, _shape_in(frame, known)) for x, known in given),
+    )
+    inputs = [*args[:first], *(plan.reshape(x, _shape_in(shape, known)) for x, known in given)]
+    pairs = zip(outputs, kind.spec.outputs, strict=True)
+    outputs = [y.view(_shape_in(shape, known)) for y, known in pairs]
+    for part in kind.parts(plan, shape, inputs, outputs):
         *fields, steps = vars(part.tiling).values()
-        tiling = tiling_class(*fields, steps[: stride_count(spec)], *constants)
+        tiling = tiling_class(*fields, steps[: kind.stride_count], *constants)
         plan.launch(kernel, part.block_dim, part.key, *part.inputs, *part.outputs, tiling)
 
 
-def _broadcast(tensor: Tensor, shape: Shape) -> Tensor:
-    """Leading axes of size one may outnumber the axes of `shape`."""
+def _broadcast(tensor: Tensor, frame: Shape, known: Input) -> Tensor:
+    """Leading axes of size one may outnumber the frame's axes."""
+    shape = _shape_in(frame, known)
+    if known.shape == PER_ROW and tensor.dim() and tensor.size(-1) > 1 and tensor.stride(-1) == 0:
+        tensor = tensor[..., :1]
     try:
         return tensor.expand((1,) * (tensor.dim() - len(shape)) + shape)
     except RuntimeError:
         raise LaunchError(f"cannot broadcast {list(tensor.shape)} to {list(shape)}") from None
-
-
-def _keeps_product(own: Shape, view: Shape) -> bool:
-    """Whether a view is itself a batch of products: it splits the batch, or the rows of one."""
-    if view[-2:] == own[-2:]:
-        return True
-    return len(own) == 2 and len(view) > 2 and view[-1] == own[-1] and view[-2] >= _MIN_ROWS
 
 
 def _has_view(tensor: Tensor, shape: Shape) -> bool:

@@ -32,27 +32,37 @@ def row_parts(
     if outputs[0].numel() == 0:
         return []
     dense = [strides.with_dense_rows(plan, x.expand(shape)) for x in inputs]
-    span = span or shape[-1]
-    width = next((width for width in rowwise.WIDTHS if width >= span), rowwise.WIDTHS[-1])
-    height = min(max_height, rowwise.chunk_shape(width, cells, lines)[0])
-    key = {"Width": width, "Streamed": span > width}
-    return list(_parts(plan, dense, list(outputs), key, height))
+    key = row_key(span or shape[-1])
+    height = min(max_height, rowwise.chunk_shape(key["Width"], cells, lines)[0])
+    return list(band_parts(plan, dense, list(outputs), shape[-1], key, height))
 
 
-def _parts(
-    plan: Plan, inputs: list[Tensor], outputs: list[Tensor], key: dict[str, int], max_height: int
+def row_key(cols: int, max_width: int = rowwise.WIDTHS[-1]) -> dict[str, int]:
+    """An empty row counts as streamed, since it has no chunk."""
+    widths = [width for width in rowwise.WIDTHS if width <= max_width]
+    width = next((width for width in widths if width >= cols), widths[-1])
+    return {"Width": width, "Streamed": not 0 < cols <= width}
+
+
+def band_parts(
+    plan: Plan,
+    inputs: list[Tensor],
+    outputs: list[Tensor],
+    cols: int,
+    key: dict[str, int],
+    max_height: int,
 ) -> Iterator[Part]:
+    """The tensors agree in all axes but the last, along which they are dense."""
     out = outputs[0]
     axes = strides.collapse(strides.axes_of(inputs, out.dim() - 1))
     if len(axes) > 3:
         for i in range(out.size(0)):
-            yield from _parts(
-                plan, [x[i] for x in inputs], [x[i] for x in outputs], key, max_height
-            )
+            slices = [x[i] for x in inputs], [x[i] for x in outputs]
+            yield from band_parts(plan, *slices, cols, key, max_height)
         return
     outer, inner, rows = axes = strides.pad(axes, 3, len(inputs))
-    sizes = outer.size * inner.size, rows.size, out.size(-1)
+    sizes = outer.size * inner.size, rows.size, cols
     height, cores = policy_for(plan.target).row_bands(*sizes, key["Width"], max_height)
     steps = strides.table(axes, 9)
-    tiling = rowwise.RowTiling(outer.size, inner.size, rows.size, out.size(-1), height, steps)
+    tiling = rowwise.RowTiling(outer.size, inner.size, rows.size, cols, height, steps)
     yield Part(min(cores, rowwise.count_bands(tiling)), key, inputs, outputs, tiling)

@@ -46,7 +46,15 @@ def functions(x, w, b):
     return smooth.masked_fill(hidden, 2) + x.half().to(x.dtype) + x.bfloat16().to(x.dtype)
 
 
-GRAPHS = [product, residual, mlp, gated, masked, pointwise, normed, functions]
+def reduced(x, w, b):
+    """Each reduction, per-row values that are stored and then loaded, and a choice between two."""
+    shifted = x - x.amax(-1, keepdim=True)
+    total, mean = shifted.exp().sum(-1, keepdim=True), x.mean(-1, keepdim=True)
+    scale, is_low = torch.where(mean > 0, total.log(), mean.tanh()).flip(0), (mean < 0).flip(0)
+    return torch.where(is_low, b, shifted * scale)
+
+
+GRAPHS = [product, residual, mlp, gated, masked, pointwise, normed, functions, reduced]
 
 
 def inputs(dtype):

@@ -76,6 +76,18 @@ NORM = [
         *("r = {x}.softmax(-1)", "r = {x}.softmax(2)", "r = {x}.softmax(-1, dtype=wide)"),
     )
 ]
+ROWS = [
+    "r = {x}",
+    POINTWISE,
+    (
+        *("t = r.sum(-1, keepdim=True)", "t = r.mean(3, True)", "t = r.amax(-1, True)"),
+        *("t = r.amin(-1)[..., None]", "t = r.sum(-1, dtype=wide).unsqueeze(3)"),
+        *("t = r.mean(-2, True)", "t = r.sum((-1, -2), True)", "t = {y}[..., :1]"),
+    ),
+    ("t = t.tanh()", "t = t.abs() + scalar", "t = t * {z}[..., 1:2]", "kept.append(t)", "", ""),
+    ("r = r - t", "r = t * {y}", "r = r / (t * t + 1)", "r = t.expand_as(r) + row", "r = t - r"),
+    POINTWISE,
+]
 CHAIN = ["r = {x}", POINTWISE, POINTWISE]
 VIEW = [
     (
@@ -96,6 +108,7 @@ WRITE = [
     )
 ]
 BLOCKS = [*[WRITTEN_OUT] * 5, *[SDPA] * 2, *[PRODUCT] * 3, *[NORM] * 2, CHAIN, VIEW, *[WRITE] * 2]
+BLOCKS += [ROWS] * 3
 ENDINGS = (
     *["kept.append({x})"] * 3,
     "kept.append({x}.transpose(1, 2))",

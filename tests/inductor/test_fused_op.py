@@ -8,6 +8,7 @@ from expecttest import assert_expected_inline
 from support import check_op, randn
 
 import pypto_ops
+from pypto_ops.generate.kinds import kind_of
 from pypto_ops.generate.spec import Spec
 from pypto_ops.generate.writer import write_module
 
@@ -50,13 +51,36 @@ def test_a_version_1_pointwise_kernel():
     assert torch.equal(ours, torch.where(keep, x, -torch.inf)) and ours.stride() == (1, 9)
 
 
+# x0 / row_sum(x0) * x1, and the sum.
+VERSION_2_ROWS = (
+    "{'version':2,'product':null,'inputs':[['fp32',0,'full'],['fp32',0,'row']],'constants':[],"
+    "'steps':[['row_sum',['x0']],['div',['x0','v0']],['mul',['v1','x1']]],"
+    "'outputs':[['v2','fp32',0,'full'],['v0','fp32',0,'row']],'ranks':[],'order':[]}"
+)
+
+
+@pytest.mark.parametrize("shape", [(3, 70, 9), (3, 1), (3, 0), (0, 5), (9,), (2, 3, 2, 3, 4)])
+def test_a_version_2_kernel_along_rows(shape):
+    x, scale = torch.rand(*shape[::-1]).permute(*range(len(shape))[::-1]), randn(*shape[-2:-1], 1)
+    total = x.sum(-1, keepdim=True)
+    ours = fused([x, scale], [], VERSION_2_ROWS)
+    torch.testing.assert_close(ours, [x / total * scale, total])
+
+
+def test_a_per_row_input_must_not_vary_along_its_rows():
+    with pytest.raises(pypto_ops.LaunchError, match=r"cannot broadcast \[3, 4\] to \[3, 1\]"):
+        fused([randn(3, 4), randn(3, 4)], [], VERSION_2_ROWS)
+
+
 def test_opcheck():
     torch.library.opcheck(fused.default, (product_args(), [2, -1, 33], VERSION_1_PRODUCT))
 
 
 @pytest.mark.parametrize("text", [VERSION_1_PRODUCT, VERSION_1_POINTWISE])
-def test_the_text_survives_a_round_trip(text):
-    assert Spec.from_text(text).to_text() == text
+def test_version_1_becomes_version_2_with_every_tensor_full(text):
+    spec = Spec.from_text(text)
+    assert spec.to_text().replace(",'full'", "") == text.replace("'version':1", "'version':2")
+    assert Spec.from_text(spec.to_text()) == spec
 
 
 def changed(**fields):
@@ -69,7 +93,10 @@ MALFORMED = [
     ("[1]", "not a valid kernel spec"),
     ("[" * 100_000, "not a valid kernel spec"),
     ("{'version':1}", "KeyError"),
-    (changed(version=2), "version 2.*upgrade pypto-ops"),
+    (changed(version=3), "version 3.*upgrade pypto-ops"),
+    (changed(inputs=[["fp32", 0, "tall"], ["fp32", 1]]), "unknown shape class tall"),
+    (changed(steps=[["row_sum", ["p"]]]), "per-row values go with neither"),
+    (changed(product=None, steps=[], outputs=[["x0", "fp32", 0, "row"]]), "more than one value"),
     (changed(product="bool"), "a product cannot be bool"),
     (changed(inputs=[["fp64", 0], ["fp32", 1]]), "unknown dtype fp64"),
     (changed(inputs=[["fp32", 2], ["fp32", 1]]), "frame 2 has no rank"),
@@ -114,7 +141,7 @@ def test_arguments_that_do_not_suit_the_spec_are_refused(index, tensor, sizes, m
 
 def test_the_source_of_a_product():
     assert_expected_inline(
-        write_module(Spec.from_text(VERSION_1_PRODUCT)),
+        write_module(kind_of(Spec.from_text(VERSION_1_PRODUCT))),
         """\
 \"\"\"v0 = (a @ b) + x0; y0 = v0; y1 = (gelu(v0) * c0) + x1\"\"\"
 
@@ -197,7 +224,7 @@ def fused_matmul(
 
 def test_the_source_of_a_pointwise_kernel():
     assert_expected_inline(
-        write_module(Spec.from_text(VERSION_1_POINTWISE)),
+        write_module(kind_of(Spec.from_text(VERSION_1_POINTWISE))),
         """\
 \"\"\"y0 = where_ne(x1, c0, x0, c1)\"\"\"
 

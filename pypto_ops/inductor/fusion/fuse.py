@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from pypto_ops.generate.kinds import kind_of
 from pypto_ops.generate.writer import write_module
-from pypto_ops.inductor.fusion import lowering
+from pypto_ops.inductor.fusion import lowering, rows
 from pypto_ops.inductor.fusion.epilogues import EpilogueMatcher
 from pypto_ops.inductor.fusion.matcher import Match, Matcher
 from pypto_ops.inductor.fusion.region import PRODUCTS, VIEWS
@@ -28,9 +29,9 @@ def fuse_products(graph: Graph, report: Explanation | None) -> None:
 
 
 def fuse_products_and_pointwise(graph: Graph, report: Explanation | None) -> None:
-    """Also makes a kernel of each chain of pointwise ops that the products leave."""
-    pointwise = [node for node in graph.nodes if lowering.is_pointwise(node)]
-    _fuse(graph, _products(graph) + pointwise, Matcher, report)
+    """Also makes a kernel of each chain of pointwise ops and reductions that the products leave."""
+    others = [x for x in graph.nodes if lowering.is_pointwise(x) or x.target in rows.REDUCTIONS]
+    _fuse(graph, _products(graph) + others, Matcher, report)
 
 
 def _products(graph: Graph) -> list[Node]:
@@ -70,6 +71,8 @@ def _replace(match: Match) -> Node:
         new = insert(operator.getitem, call, index)
         while value_of(new).dim() < value_of(old).dim():
             new = insert(aten.unsqueeze.default, new, 0)
+        if value_of(new).dim() > value_of(old).dim():  # a reduction has dropped the last axis
+            new = insert(aten.squeeze.dim, new, -1)
         old.replace_all_uses_with(new)
     members = list(match.region.members)
     sources = [x for node in members for x in node.all_input_nodes]
@@ -87,4 +90,4 @@ def _describe(match: Match, call: Node) -> FusedKernel:
         plan = make_plan(OPS["fused"], arguments, target_for(tensors[0].device.type))
         tiling = next((launch.args[-1] for launch in plan.launches), None)
     names = [node.name for node in sorted(match.region.members) if node.target not in VIEWS]
-    return FusedKernel(names, write_module(match.call.spec), tiling)
+    return FusedKernel(names, write_module(kind_of(match.call.spec)), tiling)

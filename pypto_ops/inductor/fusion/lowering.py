@@ -1,4 +1,4 @@
-"""The meaning of ATen's pointwise ops, as terms."""
+"""The meaning of ATen's pointwise ops and reductions, as terms."""
 
 from __future__ import annotations
 
@@ -95,6 +95,12 @@ _LOGIC: dict[Any, Callable[..., Term]] = {
         [aten.logical_or, aten.bitwise_or], lambda x, y: terms.where(x, 1.0, _truth(y))
     ),
 }
+_REDUCTIONS: dict[Any, Callable[[Term], Term]] = {
+    aten.sum: functools.partial(call, "row_sum"),
+    aten.mean: functools.partial(call, "row_mean"),
+    aten.amax: functools.partial(call, "row_max"),
+    aten.amin: lambda x: call("neg", call("row_max", call("neg", x))),
+}
 
 
 def is_pointwise(node: Node) -> bool:
@@ -126,12 +132,16 @@ def as_term(arg: Any, term_of: Callable[[Node], Term]) -> Any:
 
 
 def lower(node: Node, term_of: Callable[[Node], Term]) -> Term:
-    """The term for a pointwise node whose result has a dtype of `DTYPE_NAMES`."""
+    """The term for a pointwise node or a row reduction, whose dtype is in `DTYPE_NAMES`."""
     dtype = DTYPE_NAMES[value_of(node).dtype]
     if node.target in CASTS:
         source = as_term(argument(node, 0, "self"), term_of)
         return _truth(source) if dtype == "bool" else terms.rounded(source, dtype)
     packet = getattr(node.target, "overloadpacket", None)
+    if packet in _REDUCTIONS and dtype != "bool":
+        source = as_term(node.args[0], term_of)
+        is_cast = node.kwargs.get("dtype") not in (None, value_of(node.args[0]).dtype)
+        return _REDUCTIONS[packet](terms.rounded(source, dtype) if is_cast else source)
     function = (_LOGIC if dtype == "bool" else _ARITHMETIC).get(packet)
     if function is None:
         raise Unfusable(f"kernels have no {packet} that gives {dtype}")

@@ -1,4 +1,4 @@
-"""Chooses the region around a matrix product, or around a pointwise node.
+"""Chooses the region around a matrix product, a pointwise node or a reduction.
 
 The region grows through its users in the graph's order. The first user that cannot join is a
 barrier: the kernel must run before it, so later nodes join only if their inputs precede it. Hence
@@ -15,8 +15,17 @@ import torch
 from torch.fx import Node
 
 from pypto_ops.generate.spec import MAX_STEPS
-from pypto_ops.inductor.fusion import lowering
-from pypto_ops.inductor.fusion.region import RESHAPES, VIEWS, Builder, Call, Frame, Region
+from pypto_ops.inductor.fusion import lowering, rows
+from pypto_ops.inductor.fusion.region import (
+    RESHAPES,
+    VIEWS,
+    Builder,
+    Call,
+    Frame,
+    Region,
+    full_shape,
+    takes_per_row,
+)
 from pypto_ops.inductor.graph.nodes import (
     DEVICES,
     Unfusable,
@@ -68,6 +77,10 @@ class Matcher:
             raise Unfusable("its result has gaps in memory")
         if not _tensor_inputs(seed):
             raise Unfusable("it reads no tensor")
+        if seed.target in rows.REDUCTIONS:
+            rows.check_reduction(seed)
+            if not is_contiguous(value_of(seed)):
+                raise Unfusable("its result is not contiguous")
         self._check_unit_stride(seed)
 
     def _grow(self) -> None:
@@ -88,7 +101,16 @@ class Matcher:
 
     def _admit(self, node: Node) -> Frame:
         region, members = self._region, self._region.members
-        if node.target not in VIEWS and not lowering.is_pointwise(node):
+        inside = [source for source in node.all_input_nodes if source in members]
+        is_by_rows = any(map(region.is_per_row, inside)) or (
+            node.target in rows.REDUCTIONS and not region.has_product
+        )
+        is_view = node.target in VIEWS and (is_by_rows or node.target not in rows.PER_ROW_VIEWS)
+        if not (
+            is_view
+            or lowering.is_pointwise(node)
+            or (is_by_rows and node.target in rows.REDUCTIONS)
+        ):
             raise Unfusable("it is not pointwise")
         if len(members) > 2 * MAX_STEPS:
             raise Unfusable(f"a kernel has at most {MAX_STEPS} steps")
@@ -100,17 +122,18 @@ class Matcher:
             raise Unfusable("a tensor is changed in place before it")
 
         result, seed = value_of(node), value_of(region.seed)
-        inside = [source for source in node.all_input_nodes if source in members]
         frame = members[inside[0]]
-        if node.target in RESHAPES:
-            frame = None if known_equal(result.shape, seed.shape) else node
+        if is_by_rows:
+            self._check_rows(node, inside, full_shape(region.seed, frame))
+        elif node.target in RESHAPES:
+            frame = None if known_equal(result.shape, full_shape(region.seed, None)) else node
         else:
             for shape in (value_of(source).shape for source in inside):
                 added = (1,) * (result.dim() - len(shape)) if region.has_product else ()
                 if not known_equal((*added, *shape), result.shape):
                     raise Unfusable("it broadcasts the kernel's result to a larger shape")
         if region.has_product or is_contiguous(seed):
-            has_same_layout = is_contiguous(result)
+            has_same_layout = is_contiguous(result) or (is_by_rows and is_view)
         else:
             has_same_layout = frame is None and memory_order(result) == memory_order(seed)
         if not has_same_layout:
@@ -120,17 +143,29 @@ class Matcher:
         self._builder.add(node, frame)
         return frame
 
+    def _check_rows(self, node: Node, inside: list[Node], full: torch.Size) -> None:
+        if not is_contiguous(value_of(self._region.seed)):
+            raise Unfusable("the kernel's result is not laid out by rows")
+        if node.target in rows.REDUCTIONS:
+            if self._region.is_per_row(inside[0]):
+                raise Unfusable("it reduces across rows")
+            rows.check_reduction(node)
+        elif node.target in VIEWS:
+            rows.check_view(node, full)
+        else:
+            outside = [x for x in _tensor_inputs(node) if x not in inside]
+            rows.check_user(node, inside, outside, full)
+
     def _check_unit_stride(self, node: Node) -> None:
         """Loads need a stride of 1. Copying an operand pays only in a product's epilogue."""
-        result = value_of(node)
-        order = memory_order(value_of(self._region.seed)) or ()
+        seed, members = self._region.seed, self._region.members
+        result = value_of(node.args[0] if node.target in rows.REDUCTIONS else node)
+        order = memory_order(value_of(seed)) or ()
         axes = order if len(order) == result.dim() else range(result.dim())
         long_axes = [axis - result.dim() for axis in axes if not is_one(result.size(axis))]
         for source in _tensor_inputs(node) if long_axes and node.target not in VIEWS else []:
             x, axis = value_of(source), long_axes[-1]
-            if all(
-                is_one(n) or known_equal([s], [0]) for n, s in zip(x.shape, x.stride(), strict=True)
-            ):
+            if source in members or rows.is_uniform(x) or takes_per_row(seed, node, source):
                 continue
             if x.dim() < -axis or is_one(x.size(axis)) or not is_one(x.stride(axis)):
                 raise Unfusable(f"{source} would need a copy, as it is not dense along the rows")

@@ -9,25 +9,34 @@ import torch
 from torch.fx import Node
 
 from pypto_ops.generate import terms
-from pypto_ops.generate.allocation import Allocation
+from pypto_ops.generate.kinds import kind_of
 from pypto_ops.generate.spec import (
     DTYPE_NAMES,
+    FULL,
     MAX_STEPS,
     MAX_TENSORS,
+    PER_ROW,
     PRODUCT,
     Input,
     Output,
     Spec,
 )
 from pypto_ops.generate.terms import Leaf, Term
-from pypto_ops.inductor.fusion import lowering
-from pypto_ops.inductor.graph.nodes import Unfusable, is_one, known_equal, memory_order, value_of
+from pypto_ops.inductor.fusion import lowering, rows
+from pypto_ops.inductor.graph.nodes import (
+    Unfusable,
+    is_contiguous,
+    is_one,
+    known_equal,
+    memory_order,
+    value_of,
+)
 
 aten = torch.ops.aten
 _WITH_ADDEND = (aten.addmm.default, aten.baddbmm.default)
 PRODUCTS = (aten.mm.default, aten.bmm.default, *_WITH_ADDEND)
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
-VIEWS = (*RESHAPES, aten.alias.default, aten.detach.default)
+VIEWS = (*RESHAPES, aten.alias.default, aten.detach.default, *rows.PER_ROW_VIEWS)
 
 # The reshape node that gave a member its shape, or None if the member has the seed's shape.
 Frame = Node | None
@@ -44,9 +53,9 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Region:
-    """The nodes of one kernel, grown from a `seed` that is a product or a pointwise node.
+    """The nodes of one kernel, grown from a `seed`: a product, a pointwise node or a reduction.
 
-    The other members are pointwise nodes and views with as many elements as the seed.
+    The other members have as many elements as the region's own shape, or one for each of its rows.
     """
 
     seed: Node
@@ -55,6 +64,9 @@ class Region:
     @property
     def has_product(self) -> bool:
         return self.seed.target in PRODUCTS
+
+    def is_per_row(self, node: Node) -> bool:
+        return _is_per_row(node, self.seed, self.members[node])
 
     def is_needed_outside(self, node: Node) -> bool:
         """Views are left in the graph, so their users count as the viewed node's."""
@@ -78,7 +90,7 @@ class Region:
                 if dtype != "bool":
                     builder.terms[node] = terms.rounded(builder.terms[node], dtype)
         results = [x for x in builder.terms if x.target not in VIEWS and self.is_needed_outside(x)]
-        frames = [self.members[x] for x in results] + [frame for _, frame in builder.inputs]
+        frames = [self.members[x] for x in results] + [x.frame for x in builder.inputs]
         views = [frame for frame in dict.fromkeys(frames) if frame is not None]
         number = [None, *views].index
 
@@ -86,28 +98,57 @@ class Region:
         for node in results:
             dtype = DTYPE_NAMES[value_of(node).dtype]
             value = listing.tile(terms.unrounded(builder.terms[node], dtype))
-            outputs.append(Output(value, dtype, number(self.members[node])))
+            shape = PER_ROW if self.is_per_row(node) else FULL
+            outputs.append(Output(value, dtype, number(self.members[node]), shape))
         operands = list(self.seed.args[-2:]) if self.has_product else []
         order = memory_order(value_of(self.seed)) or ()
         shapes: list[Any] = [view.args[1] for view in views]
         spec = Spec(
             product=DTYPE_NAMES[value_of(self.seed).dtype] if self.has_product else None,
-            inputs=tuple(Input(x.dtype, number(frame)) for (_, frame), x in builder.inputs.items()),
+            inputs=tuple(
+                Input(leaf.dtype, number(x.frame), x.shape) for x, leaf in builder.inputs.items()
+            ),
             constants=tuple(listing.constants),
             steps=tuple(listing.steps),
             outputs=tuple(outputs),
             ranks=tuple(len(shape) for shape in shapes),
             order=() if list(order) == sorted(order) else order,
         )
+        if spec.works_by_rows:
+            self._check_rows()
         _check_fit(spec)
-        tensors: list[Any] = operands + [node for node, _ in builder.inputs]
+        tensors: list[Any] = operands + [x.node for x in builder.inputs]
         return Call(tensors, [size for shape in shapes for size in shape], spec, results)
+
+    def _check_rows(self) -> None:
+        length = full_shape(self.seed, None)[-1:]
+        if not all(
+            known_equal(full_shape(self.seed, x)[-1:], length) for x in self.members.values()
+        ):
+            raise Unfusable("a reshape changes the length of the kernel's rows")
+
+
+def full_shape(seed: Node, frame: Frame) -> torch.Size:
+    """The shape of the members of this frame, except for the per-row ones."""
+    return value_of(frame or (seed.args[0] if seed.target in rows.REDUCTIONS else seed)).shape
+
+
+def _is_per_row(node: Node, seed: Node, frame: Frame) -> bool:
+    is_smaller = rows.is_per_row(value_of(node).shape, full_shape(seed, frame))
+    return is_smaller and seed.target not in PRODUCTS
+
+
+def takes_per_row(seed: Node, node: Node, source: Node) -> bool:
+    """Whether the kernel would read this operand of a full member as one value for each row."""
+    can_work_by_rows = seed.target not in PRODUCTS and is_contiguous(value_of(seed))
+    is_pointwise = node.target not in rows.REDUCTIONS
+    return can_work_by_rows and is_pointwise and rows.is_per_row_input(source, value_of(node))
 
 
 def _check_fit(spec: Spec) -> None:
     if len(spec.steps) > MAX_STEPS:
         raise Unfusable(f"a kernel has at most {MAX_STEPS} steps")
-    if len(spec.inputs) + len(spec.outputs) > MAX_TENSORS or Allocation(spec).chunk is None:
+    if len(spec.inputs) + len(spec.outputs) > MAX_TENSORS or kind_of(spec).chunk is None:
         raise Unfusable("with it, the kernel's tiles would not fit the UB")
 
 
@@ -122,23 +163,34 @@ def _check_addend(node: Node) -> None:
         raise Unfusable("its addend does not suit the product in shape or dtype")
 
 
+class Operand(NamedTuple):
+    """A tensor that the kernel reads."""
+
+    node: Node
+    frame: Frame
+    shape: str  # its shape class
+
+
 class Builder:
     """Gives a term to each node that is added, and to each tensor that those read."""
 
     def __init__(self, seed: Node):
         self.terms: dict[Node, Term] = {}
-        self.inputs: dict[tuple[Node, Frame], Leaf] = {}
+        self.inputs: dict[Operand, Leaf] = {}
+        self._seed = seed
         self._device = value_of(seed).device
 
     def add(self, node: Node, frame: Frame) -> None:
         """Raises `Unfusable` if a kernel cannot compute the node."""
         self._dtype_of(node)
+        is_per_row = node.target not in rows.REDUCTIONS and _is_per_row(node, self._seed, frame)
 
         def term_of(arg: Any) -> Term:
             if arg in self.terms:
                 return self.terms[arg]
             leaf = Leaf(f"x{len(self.inputs)}", self._dtype_of(arg))
-            return self.inputs.setdefault((arg, frame), leaf)
+            shape = PER_ROW if is_per_row or takes_per_row(self._seed, node, arg) else FULL
+            return self.inputs.setdefault(Operand(arg, frame, shape), leaf)
 
         if node.target in VIEWS:
             self.terms[node] = term_of(node.args[0])

@@ -20,7 +20,7 @@ import pypto_ops
 from pypto_ops import standin
 from pypto_ops.cli import main
 from pypto_ops.cli.selftest.compare import problems
-from pypto_ops.generate.primitives import PRIMITIVES
+from pypto_ops.generate.primitives import PRIMITIVES, REDUCTIONS
 from pypto_ops.generate.spec import Input, Output, Spec, Step
 from pypto_ops.kernels.pointwise.add import add
 from pypto_ops.kernels.tiling.elementwise import ElementwiseTiling
@@ -41,6 +41,7 @@ standin.install()
 sys.modules["pypto"] = huaweis_pypto
 torch.npu.Stream._as_parameter_ = property(lambda stream: ctypes.c_void_p(stream.npu_stream))
 
+POINTWISE = [name for name in PRIMITIVES if name not in REDUCTIONS]
 SELFTEST_CALLS = [x for op in public_ops() for x in few_samples(op)]
 
 
@@ -80,7 +81,7 @@ def test_generated_kernels(board, graph, dtype):
 
 
 @pytest.mark.parametrize("product", [None, "fp16"])
-@pytest.mark.parametrize("names", [list(PRIMITIVES)[at::8] for at in range(8)], ids="+".join)
+@pytest.mark.parametrize("names", [POINTWISE[at::8] for at in range(8)], ids="+".join)
 def test_each_primitive_of_generated_kernels(board, names, product):
     first = "p" if product else "x1"
     operands = {"c": ("c0",), "t": (first,), "te": (first, "x0"), "tete": ("x0", "c0", first, "x0")}

@@ -1,0 +1,101 @@
+"""What every kind of generated kernel provides, and the lines of source that they share."""
+
+from __future__ import annotations
+
+import abc
+import textwrap
+from collections.abc import Iterable
+from types import ModuleType
+from typing import ClassVar
+
+from torch import Tensor
+
+from pypto_ops.generate.allocation import Allocation
+from pypto_ops.generate.spec import Spec
+from pypto_ops.ir.enums import MEMORIES, MemorySpace
+from pypto_ops.kernels.tiling.elementwise import CHUNK
+from pypto_ops.planning.part import Part
+from pypto_ops.runtime.plan import Plan
+
+Shape = tuple[int, ...]
+PL_DTYPES = {
+    "fp32": "pl.DT_FP32",
+    "bf16": "pl.DT_BF16",
+    "fp16": "pl.DT_FP16",
+    "bool": "pl.DT_UINT8",
+}
+UB_BYTES = MEMORIES[MemorySpace.Vec].capacity
+# In elements. Below the last, an op costs more to issue than to run, and splitting the chain wins.
+CHUNKS = (CHUNK, CHUNK // 2, CHUNK // 4)
+
+
+class Kind(abc.ABC):
+    name: ClassVar[str]  # of the kernel
+    key: ClassVar[type]  # its tiling key
+    tiling: ClassVar[type]  # the TilingData that its planner fills in
+    helpers: ClassVar[tuple[ModuleType, ...]]  # the modules whose functions its body calls
+    operands: ClassVar[tuple[str, ...]] = ()  # the tensors that come before the spec's inputs
+    strides_per_input: ClassVar[int] = 3
+    room: ClassVar[int] = UB_BYTES  # for the tiles of a chunk
+
+    def __init__(self, spec: Spec):
+        self.spec = spec
+        self.allocation = Allocation(spec)
+        self.steps = self._write_steps()
+
+    @property
+    def stride_count(self) -> int:
+        return self.strides_per_input * (len(self.operands) + len(self.spec.inputs))
+
+    # The kernel's source
+
+    @property
+    def chunk(self) -> int | None:
+        """How many elements are computed at once. None if the tiles do not fit the UB."""
+        needed = self.allocation.bytes_per_element
+        return next((chunk for chunk in CHUNKS if chunk * needed <= self.room), None)
+
+    @abc.abstractmethod
+    def body(self) -> str: ...
+
+    def _write_steps(self) -> list[str]:
+        """The work on one chunk, or on one band of rows."""
+        return self.allocation.run(range(len(self.spec.steps)), range(len(self.spec.outputs)))
+
+    def _tensors(self) -> str:
+        inputs = (
+            f"x{i}s = input_tensor(x{i}, {PL_DTYPES[x.dtype]}, tiling, {len(self.operands) + i})"
+            for i, x in enumerate(self.spec.inputs)
+        )
+        outputs = (
+            f"y{i}s = output_tensor(y{i}, {PL_DTYPES[y.dtype]}, tiling)"
+            for i, y in enumerate(self.spec.outputs)
+        )
+        return "\n".join([*inputs, *outputs])
+
+    def _tiles(self) -> str:
+        lines = []
+        for buffer in self.allocation.buffers:
+            name, dtype = buffer.name, PL_DTYPES[buffer.dtype]
+            shape = "line_shape" if buffer.is_line else "shape"
+            if buffer.slots == 2:
+                lines.append(f"{name}_ring = make_ring({shape}, {dtype})")
+            else:
+                lines.append(f"{name} = pl.make_tile(pl.TileType(shape={shape}, dtype={dtype}))")
+        return "\n".join(lines)
+
+    # Its launches
+
+    def can_work_in(self, own: Shape, view: Shape) -> bool:
+        """Whether the kernel computes the same if its tensors all take the shape of this view."""
+        return True
+
+    @abc.abstractmethod
+    def parts(
+        self, plan: Plan, shape: Shape, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> list[Part]:
+        """The launches. The spec's tensors have been given `shape`, and the `operands` have not."""
+
+
+def indent(lines: Iterable[str], levels: int = 1) -> str:
+    return textwrap.indent("\n".join(lines), "    " * levels)
