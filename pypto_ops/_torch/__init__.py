@@ -10,7 +10,7 @@ from __future__ import annotations
 import torch
 from torch._C._dynamo import eval_frame
 from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ignore[attr-defined]
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._guards import CompileContext, TracingContext
 from torch._library.autograd import Info, make_autograd_impl
 from torch._library.custom_ops import CustomOpDef

@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_ops._torch import _disable_current_modes, dispatch_mode_count, tree_map_only
+from pypto_ops._torch import (
+    _disable_current_modes,
+    dispatch_mode_count,
+    no_python_dispatcher,
+    tree_map_only,
+)
 from pypto_ops.errors import LaunchError
 from pypto_ops.planning.policy import policy_for
 from pypto_ops.registry.op import Op
@@ -36,9 +41,10 @@ def make_plan(op: Op, args: Sequence[Any], target: Target, candidate: int = 0) -
     """It reads no data, so the tensors may be meta or fake. Their sizes must be plain integers."""
     assert op.outputs and op.plan
     plan = Plan(target, candidate)
-    # A mode would see the plan's meta tensors, and `Plan.check` needs their version counters.
+    # A plan must be the same while PyTorch traces. A mode would see its meta tensors, and the
+    # Python dispatcher has other rules for views. `Plan.check` needs version counters.
     without_modes = _disable_current_modes() if dispatch_mode_count() else contextlib.nullcontext()
-    with without_modes, torch.inference_mode(False):
+    with without_modes, no_python_dispatcher(), torch.inference_mode(False):
         args = _map_tensors(plan.add_input, op.with_defaults(args))
         plan.add_outputs(op.outputs(*args))
         op.plan(plan, plan.outputs, *args)

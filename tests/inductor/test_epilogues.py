@@ -117,7 +117,7 @@ def test_what_feeds_the_epilogue_joins_it():
 def test_the_chunk_shrinks_to_fit(count, chunk_rows):
     terms = [randn(300, 260) for _ in range(count)]
     report = explain_and_check(lambda a, b, *x: sum(x, a @ b), randn(300, K), randn(K, 260), *terms)
-    assert f"chunk_rows = {chunk_rows} if" in report.kernels[0].source
+    assert f"chunk_shape({chunk_rows}, Split)" in report.kernels[0].source
     assert report.skipped == []
 
 

@@ -26,5 +26,5 @@ def test_each_row_reduction_joins_a_loop_on_the_cpu(mask_dtype):
     mask = mask_dtype and torch.ones(1024, 1024, dtype=mask_dtype)
     source = forward_variant("cpu", mask).write("cpu")
     # The maximum has one loop for blocks on the diagonal, and one for the others.
-    assert source.count("Totals<op::maximum") == 2
-    assert source.count("Totals<op::add") == 1
+    assert source.count("RowReduction<op::maximum") == 2
+    assert source.count("RowReduction<op::add") == 1

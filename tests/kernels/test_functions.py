@@ -31,7 +31,7 @@ def kernel():
 @pytest.mark.parametrize("name", functions.VECTOR_OPS)
 def test_the_table_of_costs_counts_each_functions_ops(name, tmp_path):
     kernel = load_module(tmp_path / f"just_{name}.py", KERNEL.format(name=name)).kernel
-    (program,) = Variant(kernel[None, 1], (), {}).translate().programs
+    (program,) = Variant(kernel[None, 1], ()).translate().programs
     assert sum(isinstance(x, Op) for x in walk(program.body)) == functions.VECTOR_OPS[name]
 
 

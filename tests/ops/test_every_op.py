@@ -122,4 +122,4 @@ def test_vmap(op):
         check_vmap(record.overload, *calls)
         return
     with pytest.raises(RuntimeError, match="Batching rule not implemented"):
-        check_vmap(record.overload, *calls)
+        torch.vmap(lambda x: record.overload(x, *calls[0][1:]) or x)(calls[0][0][None])

@@ -214,7 +214,7 @@ def test_a_branch_does_not_part_a_run_from_its_reduction():
 
     @pl.jit()
     def kernel(x: Matrix, out: Matrix, negates: pl.DT_INT64):
-        a, scratch = tile(0, x.dtype, x.shape), tile(1, x.dtype, x.shape)
+        a, scratch = loop_tile(0, x.dtype, x.shape), loop_tile(1, x.dtype, x.shape)
         kind = pl.TileType([8, 1], pl.DT_FP32, layout=pl.DN)
         column = pl.make_tile_group(type=kind, depth=1).current()
         with pl.section_vector():

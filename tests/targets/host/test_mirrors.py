@@ -60,7 +60,7 @@ def structs():
 
 
 def tuple_positions():
-    for position, field in enumerate(call_site._Entry._fields[:-1]):  # the last is for Python
+    for position, field in enumerate(call_site._Entry._fields[:-2]):  # the rest are for Python
         yield f"k{field.title().replace('_', '')} == {position}"
     yield f"kSettingGetters == {len(call_site._TABLE)}"  # a call site puts its entries in front
 
