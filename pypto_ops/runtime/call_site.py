@@ -91,10 +91,8 @@ def _host_that_runs(tensors: Sequence[Tensor], plan: CompiledPlan) -> HostExecut
         return None
     executables = [step.executable for step in plan.steps if type(step) is LaunchStep]
     hosts = [x for x in executables if isinstance(x, HostExecutable)]
-    # Torch's guards turn down a tensor that is given twice.
-    is_distinct = len(set(map(id, tensors))) == len(tensors)
     is_plain = all(type(x) in _PLAIN_TYPES for x in tensors)
-    is_native = hosts and len(hosts) == len(executables) and is_distinct and is_plain
+    is_native = hosts and len(hosts) == len(executables) and is_plain
     return hosts[0] if is_native else None
 
 
@@ -109,7 +107,7 @@ def _entry(args: Sequence[Any], tensors: Sequence[Tensor], plan: CompiledPlan) -
     header += (size for x in (*tensors, *made) for size in (x.element_size(), span(x)))
     return _Entry(
         tuple(_pattern(args)),
-        TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
+        _guard(*tensors),
         _settings(),
         struct.pack(f"{len(header)}q", *header),
         allocators,
@@ -118,6 +116,14 @@ def _entry(args: Sequence[Any], tensors: Sequence[Tensor], plan: CompiledPlan) -
         plan,
         tensors[0].shape,
     )
+
+
+def _guard(*tensors: Tensor) -> Callable[..., bool]:
+    if len(set(map(id, tensors))) == len(tensors):
+        return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    # One of torch's guards turns down a tensor that is given twice, so each gets its own.
+    guards = [_guard(x) for x in tensors]
+    return lambda *given: all(guard(x) for guard, x in zip(guards, given, strict=True))
 
 
 def _native_step(step: Any) -> tuple[bytes | None, Callable[..., None]]:

@@ -83,11 +83,13 @@ def test_aliases_in_one_call_are_not_assumed_in_the_next(op, reference):
         assert torch.equal(op(a, b), reference(a, b))
 
 
-def test_one_tensor_given_twice_is_planned_once():
+def test_one_tensor_given_twice_is_planned_once_and_left_to_the_engine():
     x = randn(3, 17)
-    with counts(plans=1):
+    with counts(plans=1, native_calls=2):
         for _ in range(4):
             assert torch.equal(ops.add(x, x), x + x)
+    for y in (randn(17), randn(17, 3).t(), randn(3, 17).half()):
+        assert torch.equal(ops.add(x, y), x + y)
 
 
 def test_modes_and_autograd_still_see_a_planned_call():

@@ -104,11 +104,15 @@ def test_a_generated_epilogue(gpu, op_by_op):
 
 @pytest.mark.parametrize("op", vector_ops())
 def test_vector_ops_move_16_bytes_at_a_time(gpu, op):
-    OPS[op].overload(*layer_sample(op, Layer(BF16, 512, 4096, head_size=128)).arguments())
+    args = layer_sample(op, Layer(BF16, 512, 4096, head_size=128)).arguments()
+    OPS[op].overload(*args)
+    expected = {"ld.global.v4.b32", "st.global.v4.b32"}
+    if any(getattr(x, "dtype", None) is torch.int64 for x in args):
+        expected.add("ld.global.b64")  # indices are read one at a time
     assert gpu.launches
     for launch in gpu.launches:
         accesses = re.findall(r"(?:ld|st)\.global\S*", launch.binary.asm["ptx"])
-        assert set(accesses) == {"ld.global.v4.b32", "st.global.v4.b32"}, launch.name
+        assert set(accesses) == expected, launch.name
         assert launch.binary.n_spills == 0
 
 
