@@ -41,6 +41,7 @@ dispatch_mode_count = torch._C._len_torch_dispatch_stack
 get_dispatch_mode = torch._C._get_dispatch_mode
 is_dispatch_key_included = torch._C._dispatch_tls_is_dispatch_key_included
 is_jit_tracing = torch._C._is_tracing
+parse_schema = torch._C.parse_schema
 sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]
 
 

@@ -27,6 +27,7 @@ def elementwise_parts(
         tensors = [tensor.permute(order) for tensor in tensors]
     if out.dim() == 0 or tensors[-1].size(-1) == 1:
         tensors = [torch.atleast_1d(tensor.squeeze()) for tensor in tensors]
+    strides.require_contiguous(tensors[len(inputs) :])
     dense = [strides.with_dense_rows(plan, x) for x in tensors[: len(inputs)]]
     return list(_parts(plan, dense, tensors[len(inputs) :]))
 

@@ -32,6 +32,7 @@ def gemm_parts(
     *batch, m, n = shape = outputs[0].shape
     if outputs[0].numel() == 0:
         return []
+    strides.require_contiguous(outputs)
     if a.size(-1) == 0:
         a, b = plan.zeros((m, 1), a.dtype), plan.zeros((1, n), b.dtype)
     a, b = (_as_operand(plan, x.expand(*batch, *x.shape[-2:])) for x in (a, b))

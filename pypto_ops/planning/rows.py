@@ -31,6 +31,7 @@ def row_parts(
     shape = outputs[0].shape
     if outputs[0].numel() == 0:
         return []
+    strides.require_contiguous(outputs)
     dense = [strides.with_dense_rows(plan, x.expand(shape)) for x in inputs]
     key = row_key(span or shape[-1])
     height = min(max_height, rowwise.chunk_shape(key["Width"], cells, lines)[0])

@@ -70,3 +70,11 @@ def with_dense_rows(plan: Plan, tensor: torch.Tensor) -> torch.Tensor:
 def dense_or(plan: Plan, vector: torch.Tensor | None, placeholder: torch.Tensor) -> torch.Tensor:
     """A kernel does not touch an absent input, so any tensor can take its place."""
     return placeholder if vector is None else plan.contiguous(vector)
+
+
+def require_contiguous(outputs: Sequence[torch.Tensor]) -> None:
+    """Kernels take strides only for their inputs."""
+    if not all(x.is_contiguous() for x in outputs):
+        raise RuntimeError(
+            "a planner's outputs must be dense: write to plan.contiguous(x), and plan.copy it back"
+        )

@@ -14,6 +14,7 @@ from pypto_ops._torch import (
     _disable_current_modes,
     dispatch_mode_count,
     no_python_dispatcher,
+    tree_leaves,
     tree_map_only,
 )
 from pypto_ops.errors import LaunchError
@@ -65,9 +66,12 @@ def entry_point(op: Op) -> Callable[..., Any]:
 
 def run(op: Op, args: Sequence[Any], site: CallSite) -> Any:
     args = [_readable(op, at, value) for at, value in enumerate(args)]
+    if op.written:
+        args = _apart_from_written(op, args)
     tensors: list[Tensor] = []
     key = call_key(op, args, tensors)
-    if compiled := plans.get(key, site, args, tensors):
+    # The engine does not look for inputs that share memory.
+    if compiled := plans.get(key, None if op.written else site, args, tensors):
         return compiled.run(tensors)
 
     # A CPU tensor with no axes goes along with a tensor on any device.
@@ -119,6 +123,17 @@ def _written_slots(op: Op, args: Sequence[Any]) -> list[int]:
     written = [op.argument_names[at] for at in op.written]
     names = named_tensors(op, args) if written else ()
     return [slot for slot, name in enumerate(names) if name.partition("[")[0] in written]
+
+
+def _apart_from_written(op: Op, args: Sequence[Any]) -> list[Any]:
+    """Copies each input whose storage the op writes, since it could change before it is read."""
+    written = tree_leaves([args[at] for at in op.written if at < len(args)])
+    storages = [x.untyped_storage() for x in written if isinstance(x, Tensor)]
+
+    def apart(tensor: Tensor) -> Tensor:
+        return tensor.clone() if tensor.untyped_storage() in storages else tensor
+
+    return [x if at in op.written else _map_tensors(apart, [x])[0] for at, x in enumerate(args)]
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], args: Sequence[Any]) -> list[Any]:

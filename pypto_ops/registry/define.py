@@ -13,6 +13,7 @@ from pypto_ops._torch import (
     Info,
     any_requires_grad,
     make_autograd_impl,
+    parse_schema,
     tree_leaves,
 )
 from pypto_ops.errors import LaunchError
@@ -27,6 +28,11 @@ _library = torch.library.Library("pypto", "DEF")
 
 
 def define(op: Op) -> None:
+    schema = parse_schema(op.schema)
+    if any(x.kwarg_only for x in schema.arguments):
+        raise ValueError(f"{op.name} cannot have keyword-only arguments")
+    if any(x.alias_info for x in schema.returns):
+        raise ValueError(f"{op.name} cannot return an argument: an in-place op returns ()")
     _library.define(op.schema, tags=(torch.Tag.pt2_compliant_tag,))
     OPS[op.name] = op
     if op.composite:

@@ -60,6 +60,8 @@ class Plan:
         """They are new meta tensors, and come after all the inputs and before any scratch."""
         self.outputs = outputs
         for tensor in _listed(outputs):
+            if tensor.untyped_storage() in self._slots:
+                raise RuntimeError("each output must be a new tensor, and not a view of another")
             self._add(tensor)
 
     def _add(self, tensor: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ class PlanCache:
         self._entries: dict[Hashable, tuple[CompiledPlan, set[CallSite]]] = {}
 
     def get(
-        self, key: Hashable, site: CallSite, args: Sequence[Any], tensors: Sequence[Tensor]
+        self, key: Hashable, site: CallSite | None, args: Sequence[Any], tensors: Sequence[Tensor]
     ) -> CompiledPlan | None:
         """After a hit, `site` finds the plan by itself, if the host engine can run it."""
         if (entry := self._entries.get(key)) is None:
@@ -70,7 +70,7 @@ class PlanCache:
         plan.last_use.value = tally.launches
         if plan.check:
             plan.check(tensors)
-        if site.add(args, tensors, plan):
+        if site and site.add(args, tensors, plan):
             sites.add(site)
         return plan
 

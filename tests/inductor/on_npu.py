@@ -93,6 +93,14 @@ def test_dynamic_shapes_compile_once():
         assert_same_results(compiled(*args), function, *args)
 
 
+def test_a_dynamic_row_that_grows_too_long_is_left_to_pytorch():
+    compiled = torch.compile(lambda x: x.sum(-1), backend="pypto", dynamic=True)
+    for length, launches in [(100, 1), (2**18 + 1, 0)]:
+        x, before = npu(2, length), tally.launches
+        torch.testing.assert_close(compiled(x), x.sum(-1))
+        assert tally.launches - before == launches
+
+
 def llama_norm(x, w):
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     return w * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)

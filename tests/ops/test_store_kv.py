@@ -111,3 +111,13 @@ def test_the_npu_peer():
         reference(*args)
 
     check_npu_peers("store_kv", npu_scatter_pa_kv_cache=scatter)
+
+
+@pytest.mark.usefixtures("host_target")
+def test_tokens_can_move_within_their_cache():
+    k, v, k_cache, v_cache, _ = operands(tokens=4)
+    for _ in range(4):  # other calls leave a plan that must not be run on these as they are
+        check([k, v, k_cache, v_cache, torch.arange(4)])
+    expected = k_cache[0, :4].clone(), v_cache[0, :4].clone()
+    store_kv(k_cache[0, :4], v_cache[0, :4], k_cache, v_cache, torch.arange(1, 5))
+    assert torch.equal(k_cache[0, 1:], expected[0]) and torch.equal(v_cache[0, 1:], expected[1])

@@ -4,8 +4,10 @@ from support import randn
 
 import pypto_ops
 import pypto_ops.language as pl
+from pypto_ops.planning.elementwise import elementwise_parts
 from pypto_ops.registry.calls import make_plan
-from pypto_ops.registry.op import OPS
+from pypto_ops.registry.define import define
+from pypto_ops.registry.op import OPS, Op
 from pypto_ops.runtime.plan import Copy, Launch, Plan
 from pypto_ops.runtime.selection import target_named
 from pypto_ops.runtime.tally import tally
@@ -47,6 +49,26 @@ def test_an_aten_op_in_a_plan_is_refused(plan):
     x.zero_()
     with pytest.raises(RuntimeError, match=r"plan\.fill"):
         plan.check()
+
+
+def test_an_output_that_is_an_input_is_refused(plan):
+    with pytest.raises(RuntimeError, match="must be a new tensor"):
+        plan.add_outputs(plan.add_input(randn(3))[1:])
+
+
+def test_a_planner_refuses_an_output_with_gaps(plan):
+    x = plan.add_input(randn(4, 8)[:, :3])
+    with pytest.raises(RuntimeError, match="must be dense"):
+        elementwise_parts(plan, [x], [x])
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [("a_(Tensor(a!) x) -> Tensor(a!)", r"returns \(\)"), ("b(*, int n) -> Tensor", "keyword")],
+)
+def test_a_schema_that_plans_cannot_serve_is_refused(schema, message):
+    with pytest.raises(ValueError, match=message):
+        define(Op(schema))
 
 
 @pl.jit()

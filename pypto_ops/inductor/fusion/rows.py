@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from pypto_ops.inductor.graph.nodes import Unfusable, argument, is_one, known_equal, value_of
 
@@ -29,7 +29,7 @@ def check_reduction(node: Node) -> None:
     axes = [axes] if isinstance(axes, int) else axes
     if x.dim() < 2 or [axis % x.dim() for axis in axes] != [x.dim() - 1]:
         raise Unfusable("kernels reduce only the last of several axes")
-    if is_one(x.size(-1)) or statically_known_true(x.size(-1) > MAX_ROW_LENGTH):
+    if is_one(x.size(-1)) or guard_or_true(x.size(-1) > MAX_ROW_LENGTH):
         raise Unfusable(f"kernels reduce rows of 2 to {MAX_ROW_LENGTH} elements")
 
 
