@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from pypto_ops.analysis.costs import CORES
+from pypto_ops.analysis.costs import Chip
 from pypto_ops.analysis.order import Order
 from pypto_ops.errors import Location
 from pypto_ops.ir.nodes import LIST, TileGroup
@@ -29,7 +29,9 @@ _UNDEFINED = {
 }
 
 
-def find_advice(order: Order, tensor_bytes: list[int]) -> Iterator[tuple[Location, str]]:
+def find_advice(
+    order: Order, tensor_bytes: list[int], chip: Chip
+) -> Iterator[tuple[Location, str]]:
     """Finds the warnings for one launch. `tensor_bytes` has the size of each pointer argument."""
     trace = order.trace
     for event in order.pairing.spare_signals:
@@ -52,13 +54,13 @@ def find_advice(order: Order, tensor_bytes: list[int]) -> Iterator[tuple[Locatio
                 f"index {hazard.address} is outside this list of {hazard.other}, so it gives the "
                 "nearest item, where Python would count from the end or raise an error",
             )
-    yield from _too_many_blocks(trace)
+    yield from _too_many_blocks(trace, chip)
     yield from _idle_slots(trace)
     yield from _repeated_work(trace, tensor_bytes)
 
 
-def _too_many_blocks(trace: Trace) -> Iterator[tuple[Location, str]]:
-    cores = CORES[trace.legend.kernel.programs[0].core]
+def _too_many_blocks(trace: Trace, chip: Chip) -> Iterator[tuple[Location, str]]:
+    cores = chip.cores(trace.legend.kernel.programs[0].core)
     if trace.block_dim > cores and (call := next(filter(joins_blocks, trace.ops), None)):
         yield (
             call.location,

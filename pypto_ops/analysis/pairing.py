@@ -30,6 +30,8 @@ class Pairing:
         self.trace = trace
         # Per event: the events that must finish before it starts.
         self.signals: list[list[int]] = [[] for _ in trace.events]
+        # Those of the signals that are unit flags.
+        self.unit_signals: dict[int, list[int]] = {}
         # The waits whose signal never comes, and why: (what is missing, a related event, the fix).
         self.unanswered: dict[int, tuple[str, int | None, str]] = {}
         self.findings: list[Finding] = []
@@ -198,6 +200,7 @@ class Pairing:
             need = f"the accumulator's unit flag to be {0 if is_matmul else 1}"
             self.unanswered[index] = (need, flags.last_user, fix)
         self.signals[index] += changes
+        self.unit_signals[index] = changes
         flags.last_user = index
         if phase.name == "Final":
             flags.change(fractals, index, is_full=is_matmul)

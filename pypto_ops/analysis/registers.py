@@ -1,11 +1,10 @@
-"""Mistakes inside vector functions, and what a call of one costs."""
+"""Mistakes inside vector functions."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from pypto_ops.analysis.costs import SLOW_VECTOR_FACTOR, VECTOR_START
 from pypto_ops.analysis.findings import Finding
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir.dtypes import size_of
@@ -17,20 +16,12 @@ from pypto_ops.ir.trace import (
     STRAY_STORE,
     UNORDERED_LOAD,
     Hazard,
-    RegisterWork,
     Trace,
 )
 from pypto_ops.ir.vf.calls import instructions_of
 
-_LOADS_PER_CYCLE = 2
 # These set only the first bit of each lane.
 _MASK_MAKERS = ("create_mask", "update_mask", "compare")
-
-
-def register_cycles(work: RegisterWork) -> float:
-    """Loads, stores and arithmetic run side by side, at the rates that a tile op reaches."""
-    arithmetic = work.plain + work.slow * SLOW_VECTOR_FACTOR
-    return VECTOR_START + max(work.loads / _LOADS_PER_CYCLE, work.stores, arithmetic)
 
 
 def find_register_mistakes(trace: Trace) -> Iterator[Finding]:

@@ -8,16 +8,14 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from pypto_ops.analysis.timeline import Span, Timeline
+from pypto_ops.analysis.timeline import FLOW, Span, Timeline
 from pypto_ops.errors import Location
 from pypto_ops.ir.enums import MEMORIES, PipeType
 from pypto_ops.ir.trace import CORES_PER_BLOCK
 
-CAVEAT = "Estimated for an Ascend 950PR by a cost model; not measured on a device."
 MAX_DRAWN_LAUNCHES = 16
-_STALLS_SHOWN = 5
+_LINES_SHOWN = 5
 
-# In the order in which data flows.
 _COLOURS = {
     PipeType.MTE2: "#0072b2",
     PipeType.MTE1: "#56b4e9",
@@ -27,7 +25,7 @@ _COLOURS = {
     PipeType.MTE3: "#009e73",
     PipeType.S: "#666666",
 }
-_FLOW = {pipe: position for position, pipe in enumerate(_COLOURS)}
+_FLOW = {pipe: position for position, pipe in enumerate(FLOW)}
 _WIDTH, _LABELS, _MARGIN, _ROW = 920, 190, 20, 22
 
 
@@ -36,35 +34,38 @@ def _short(location: Location) -> str:
 
 
 def _title(timeline: Timeline) -> str:
-    title = f"{timeline.kernel}: {timeline.microseconds:.2f} us, block_dim {timeline.block_dim}"
+    title = f"{timeline.name}: {timeline.microseconds:.2f} us, block_dim {timeline.block_dim}"
     if timeline.limiting_pipe:
-        kind, pipe = timeline.limiting_pipe
-        title += f", limited by {kind.value} pipe {pipe.name}"
+        title += ", limited by " + timeline.limiting_pipe.replace(" ", " pipe ")
     return title
 
 
-def table(timelines: Sequence[Timeline]) -> str:
+def table(timelines: Sequence[Timeline], caveat: str) -> str:
     """The profile as text. Launches with the same figures are listed once."""
     counts: dict[str, int] = defaultdict(int)
     for timeline in timelines:
         counts["\n".join(_table_lines(timeline))] += 1
     total = sum(timeline.microseconds for timeline in timelines)
     sections = [text if count == 1 else f"{count} x {text}" for text, count in counts.items()]
-    return "\n\n".join([f"{CAVEAT}\nLaunches: {len(timelines)}, {total:.2f} us in all", *sections])
+    return "\n\n".join([f"{caveat}\nLaunches: {len(timelines)}, {total:.2f} us in all", *sections])
 
 
 def _table_lines(timeline: Timeline) -> Iterator[str]:
     yield _title(timeline)
+    share, floor = timeline.roofline / timeline.microseconds, f"{timeline.roofline:.2f} us"
+    yield f"  {share:.0%} of the roofline: {timeline.roofline_limit} and the launch need {floor}"
     yield f"  {'pipe':<12}{'busy (us)':>10}{'utilization':>13}"
-    for kind, pipe in sorted(timeline.utilization, key=lambda key: (key[0].value, _FLOW[key[1]])):
-        share = timeline.utilization[kind, pipe]
-        label = f"{kind.value} {pipe.name}"
-        yield f"  {label:<12}{share * timeline.microseconds:>10.2f}{share:>13.0%}"
+    for pipe, share in (*timeline.utilization.items(), ("HBM", timeline.hbm_utilization)):
+        yield f"  {pipe:<12}{share * timeline.microseconds:>10.2f}{share:>13.0%}"
+    if timeline.lines:
+        yield "  costliest lines (us per core)"
+    for time, pipe, location in timeline.lines[:_LINES_SHOWN]:
+        yield f"  {time:>8.2f}  {pipe} at {_short(location)}: {location.text.strip()}"
     if timeline.stalls:
         yield "  longest stalls (us per core)"
-    for stall in timeline.stalls[:_STALLS_SHOWN]:
+    for stall in timeline.stalls[:_LINES_SHOWN]:
         yield (
-            f"  {stall.time:>8.2f}  {stall.kind.value} {stall.pipe.name} at {_short(stall.waiter)} "
+            f"  {stall.time:>8.2f}  {stall.pipe} at {_short(stall.waiter)} "
             f"waits for {stall.blocker_pipe.name} at {_short(stall.blocker)}"
         )
     uses = (
@@ -74,7 +75,7 @@ def _table_lines(timeline: Timeline) -> Iterator[str]:
     yield f"  buffers: {', '.join(uses) or 'none'}"
 
 
-def chrome_trace(timelines: Sequence[Timeline]) -> dict[str, Any]:
+def chrome_trace(timelines: Sequence[Timeline], caveat: str) -> dict[str, Any]:
     """A process for each core and a thread for each pipe. Launches follow one another."""
     events: list[dict[str, Any]] = []
     names: dict[int, str] = {}
@@ -83,7 +84,7 @@ def chrome_trace(timelines: Sequence[Timeline]) -> dict[str, Any]:
         names |= timeline.core_names
         for core, call, start, end in timeline.spans:
             source = {
-                "kernel": timeline.kernel,
+                "kernel": timeline.name,
                 "at": str(call.location),
                 "text": call.location.text.strip(),
             }
@@ -100,10 +101,10 @@ def chrome_trace(timelines: Sequence[Timeline]) -> dict[str, Any]:
             events.append(
                 {"ph": "M", "name": f"{kind}_name", "pid": pid, "tid": tid, "args": {"name": name}}
             )
-    return {"traceEvents": events, "displayTimeUnit": "ns", "otherData": {"note": CAVEAT}}
+    return {"traceEvents": events, "displayTimeUnit": "ns", "otherData": {"note": caveat}}
 
 
-def svg(timelines: Sequence[Timeline]) -> str:
+def svg(timelines: Sequence[Timeline], caveat: str) -> str:
     """The first block of each launch, all on one time scale."""
     drawn = timelines[:MAX_DRAWN_LAUNCHES]
     longest = max((timeline.microseconds for timeline in drawn), default=0) or 1
@@ -129,7 +130,7 @@ def svg(timelines: Sequence[Timeline]) -> str:
             _text(_LABELS + time * scale, y + 8, f"{time:.3g} us", f'text-anchor="{anchor}"')
         )
     omitted = len(timelines) - len(drawn)
-    note = CAVEAT + (f" {omitted} later launches are not drawn." if omitted else "")
+    note = caveat + (f" {omitted} later launches are not drawn." if omitted else "")
     parts.append(_text(_MARGIN, y + 32, note, 'fill="#555555"'))
     size = f'width="{_WIDTH}" height="{y + 44}"'
     header = (

@@ -1,20 +1,23 @@
-"""When each op of a launch would run, by its estimated cost and what it waits for."""
+"""A launch's estimated time, and where it goes."""
 
 from __future__ import annotations
 
-import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pypto_ops.analysis.costs import CYCLES_PER_MICROSECOND, Costs
+from pypto_ops.analysis import costs
+from pypto_ops.analysis.costs import CYCLES_PER_MICROSECOND, Chip
 from pypto_ops.analysis.order import Order
-from pypto_ops.analysis.registers import register_cycles
+from pypto_ops.analysis.schedule import Schedule
 from pypto_ops.errors import Location
 from pypto_ops.ir.enums import MEMORIES, CoreKind, MemorySpace, PipeType
 from pypto_ops.ir.nodes import Kernel, Op
 from pypto_ops.ir.tile_type import reserved_bytes
-from pypto_ops.ir.trace import CORES_PER_BLOCK
+from pypto_ops.ir.trace import kind_of_core
+
+# In the order in which data flows.
+FLOW = tuple(PipeType[name] for name in ("MTE2", "MTE1", "M", "V", "FIX", "MTE3", "S"))
 
 
 class Span(NamedTuple):
@@ -30,98 +33,133 @@ class Stall(NamedTuple):
     """`waiter` sat idle for `time`, on an average core, until `blocker` had finished."""
 
     time: float
-    kind: CoreKind
-    pipe: PipeType
+    pipe: str
     waiter: Location
     blocker_pipe: PipeType
     blocker: Location
 
 
-@dataclass(frozen=True)
+class Line(NamedTuple):
+    """The ops of one source line kept a pipe busy for `time`, on an average core."""
+
+    time: float
+    pipe: str
+    location: Location
+
+
+@dataclass(frozen=True, repr=False)
 class Timeline:
-    kernel: str
+    """One launch's estimate. Times are in microseconds, and pipes have names like "cube M"."""
+
+    name: str
     block_dim: int
     microseconds: float
-    spans: list[Span]
-    core_names: dict[int, str]
-    utilization: dict[tuple[CoreKind, PipeType], float]  # over the cores that are launched
+    # The least that the chip needs to start a launch, and for this one's products or bytes.
+    roofline: float
+    roofline_limit: str
+    utilization: dict[str, float]  # of each pipe, over the cores that are launched
+    hbm_utilization: float
+    lines: list[Line]  # costliest first
     stalls: list[Stall]  # longest first
     buffer_bytes: dict[MemorySpace, int]
+    spans: list[Span]
+    core_names: dict[int, str]
 
     @property
-    def limiting_pipe(self) -> tuple[CoreKind, PipeType] | None:
+    def limiting_pipe(self) -> str | None:
         return max(self.utilization, key=self.utilization.__getitem__, default=None)
 
+    def __repr__(self) -> str:
+        return f"<{self.name} on {self.block_dim} blocks: {self.microseconds:.2f} us, by estimate>"
 
-def estimate(order: Order) -> Timeline:
-    trace, costs = order.trace, Costs(order.trace)
-    starts, ends = [0.0] * len(trace.events), [0.0] * (len(trace.events) + 1)
-    # For each event, the last op that it had to wait for, leaving out ops that take no time.
-    causes = list(range(len(trace.events)))
-    stalled: dict[tuple[int, int], float] = defaultdict(float)
-    examples: dict[tuple[int, int], tuple[int, int]] = {}
-    in_registers = {work.event: register_cycles(work) for work in trace.register_work}
-    for index in order.sequence:
-        cycles = in_registers.get(index) or costs.cycles(index)
-        free = ends[order.previous[index]]
-        latest = max(order.awaited[index], key=ends.__getitem__, default=-1)
-        starts[index] = max(free, ends[latest])
-        ends[index] = starts[index] + cycles / CYCLES_PER_MICROSECOND
-        source = latest if ends[latest] > free else order.previous[index]
-        if ends[index] == starts[index] and source >= 0:
-            causes[index] = causes[source]
-        if ends[latest] > free:
-            key = (trace.events[index].site, trace.events[causes[latest]].site)
-            stalled[key] += ends[latest] - free
-            examples[key] = (index, causes[latest])
 
-    offsets = _block_offsets(order, ends, costs.concurrent_blocks)
-    spans = []
-    for index in order.sequence:
-        if ends[index] > starts[index]:
-            core = trace.events[index].core
-            offset = offsets[core // CORES_PER_BLOCK]
-            spans.append(Span(core, trace.ops[index], offset + starts[index], offset + ends[index]))
-    total = max((span.end for span in spans), default=0.0)
+def pipe_name(kind: CoreKind, pipe: PipeType) -> str:
+    return f"{kind.value} {pipe.name}"
 
-    cores = dict.fromkeys(CoreKind, costs.concurrent_blocks)
+
+def estimate(order: Order, chip: Chip, is_warm: bool) -> Timeline:
+    trace, schedule = order.trace, Schedule(order, chip, is_warm)
+    total = _microseconds(costs.LAUNCH + max(schedule.ends))
+    cores = dict.fromkeys(CoreKind, schedule.concurrent_blocks)
     cores[CoreKind.VECTOR] *= 2 if trace.legend.kernel.is_mixed else 1
-    utilization: dict[tuple[CoreKind, PipeType], float] = defaultdict(float)
-    for span in spans:
-        kind = _kind(span.core)
-        utilization[kind, span.op.pipe] += (span.end - span.start) / (total * cores[kind])
-    stalls = []
-    for key, (index, cause) in examples.items():
-        kind, waiter, blocker = _kind(trace.events[index].core), trace.ops[index], trace.ops[cause]
-        time = stalled[key] / cores[kind]
-        stalls.append(
-            Stall(time, kind, waiter.pipe, waiter.location, blocker.pipe, blocker.location)
-        )
 
+    spans = []
+    busy: dict[tuple[CoreKind, Op], float] = defaultdict(float)
+    for index in order.sequence:
+        if schedule.frees[index] > schedule.starts[index]:
+            start = _microseconds(costs.LAUNCH + schedule.starts[index])
+            end = _microseconds(costs.LAUNCH + schedule.frees[index])
+            span = Span(trace.events[index].core, trace.ops[index], start, end)
+            spans.append(span)
+            busy[kind_of_core(span.core), span.op] += end - start
+    utilization: dict[str, float] = defaultdict(float)
+    by_line: dict[tuple[str, str, int], Line] = {}
+    for kind, op in sorted(busy, key=lambda key: (key[0].value, FLOW.index(key[1].pipe))):
+        pipe, time = pipe_name(kind, op.pipe), busy[kind, op] / cores[kind]
+        utilization[pipe] += time / total
+        key = pipe, op.location.file, op.location.line
+        by_line[key] = Line(time + (by_line[key].time if key in by_line else 0), pipe, op.location)
+
+    limit, least = max(_floors(order, schedule, chip).items(), key=lambda item: item[1])
     return Timeline(
-        kernel=trace.legend.kernel.name,
+        name=trace.legend.kernel.name,
         block_dim=trace.block_dim,
         microseconds=total,
+        roofline=_microseconds(costs.LAUNCH + least),
+        roofline_limit=limit,
+        utilization=dict(utilization),
+        hbm_utilization=_microseconds(schedule.memory.hbm_busy) / total,
+        lines=sorted(by_line.values(), key=lambda line: -line.time),
+        stalls=sorted(_stalls(order, schedule, cores), key=lambda stall: -stall.time),
+        buffer_bytes=_buffer_bytes(trace.legend.kernel),
         spans=spans,
         core_names={core: trace.core_name(core) for core in sorted({span.core for span in spans})},
-        utilization=dict(utilization),
-        stalls=sorted(stalls, key=lambda stall: -stall.time),
-        buffer_bytes=_buffer_bytes(trace.legend.kernel),
     )
 
 
-def _kind(core: int) -> CoreKind:
-    return CoreKind.VECTOR if core % CORES_PER_BLOCK else CoreKind.CUBE
+def _microseconds(cycles: float) -> float:
+    return float(cycles) / CYCLES_PER_MICROSECOND
 
 
-def _block_offsets(order: Order, ends: list[float], concurrent: int) -> list[float]:
-    """Blocks beyond the chip's cores start as earlier ones finish."""
-    durations = [0.0] * order.trace.block_dim
-    for event, end in zip(order.trace.events, ends, strict=False):
-        block = event.core // CORES_PER_BLOCK
-        durations[block] = max(durations[block], end)
-    free_at = [0.0] * concurrent
-    return [heapq.heapreplace(free_at, free_at[0] + duration) for duration in durations]
+def _floors(order: Order, schedule: Schedule, chip: Chip) -> dict[str, float]:
+    """The cycles that each resource of the whole chip needs, if nothing else is in its way."""
+    trace = order.trace
+    products = (x for x, op in zip(trace.operands, trace.ops, strict=True) if op.pipe is PipeType.M)
+    kinds = [program.core for program in trace.legend.kernel.programs]
+    # Each core has one pipe that loads and one that stores.
+    ports = sum(2 * chip.cores(kind) * costs.L2_BYTES_PER_CYCLE[kind] for kind in kinds)
+    return {
+        "HBM": schedule.memory.least_hbm_cycles,
+        "L2": schedule.memory.distinct_bytes / ports,
+        "the cube": sum(costs.matmul_cycles(*x[:2]) for x in products if x) / chip.cube_cores,
+    }
+
+
+def _stalls(order: Order, schedule: Schedule, cores: dict[CoreKind, int]) -> list[Stall]:
+    trace = order.trace
+    # For each event, the last op that it had to wait for, leaving out ops that take no time.
+    causes = list(range(len(trace.events)))
+    stalled: Counter[tuple[CoreKind, Op, Op]] = Counter()
+    for index in order.sequence:
+        previous = order.previous[index]
+        latest = max(order.awaited[index], key=schedule.ends.__getitem__, default=-1)
+        idle = schedule.starts[index] - schedule.frees[previous] if latest >= 0 else 0
+        source = latest if idle > 0 else previous
+        if schedule.frees[index] == schedule.starts[index] and source >= 0:
+            causes[index] = causes[source]
+        if idle > 0:
+            kind = kind_of_core(trace.events[index].core)
+            stalled[kind, trace.ops[index], trace.ops[causes[latest]]] += round(idle)
+    return [
+        Stall(
+            _microseconds(cycles) / cores[kind],
+            pipe_name(kind, waiter.pipe),
+            waiter.location,
+            blocker.pipe,
+            blocker.location,
+        )
+        for (kind, waiter, blocker), cycles in stalled.items()
+    ]
 
 
 def _buffer_bytes(kernel: Kernel) -> dict[MemorySpace, int]:

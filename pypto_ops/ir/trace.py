@@ -10,12 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.nodes import Kernel, Op, Param, Stmt, TileGroup
 
 CORES_PER_BLOCK = 3  # a core's number is 3 * block, plus 0 for the cube or 1 and 2 for the vectors
 READ, WRITE, ATOMIC = range(3)
 UNORDERED_LOAD, STRAY_LOAD, STRAY_STORE, OVERRUN, UNSIGNED_SCALE, STRAY_INDEX = range(6)
 ABNORMAL_SCALE, PARTIAL_BLOCK, REPEATED_INDEX = range(6, 9)
+
+
+def kind_of_core(core: int) -> CoreKind:
+    return CoreKind.VECTOR if core % CORES_PER_BLOCK else CoreKind.CUBE
 
 
 class Garbage(NamedTuple):
@@ -58,6 +63,13 @@ class Access(NamedTuple):
     def size(self) -> int:
         return self.lines * self.length * self.element_bytes
 
+    @property
+    def runs(self) -> tuple[int, int, int]:
+        """The count of its lines or fractal columns, the bytes in each, and their pitch."""
+        count = self.panels or self.lines
+        size = self.size // count
+        return count, size, max(self.end - self.begin - size, 0) // max(count - 1, 1)
+
 
 class Conflict(NamedTuple):
     """Two accesses to the same bytes, at least one a write, with no other write between them."""
@@ -87,6 +99,10 @@ class RegisterWork(NamedTuple):
     stores: int
     plain: int
     slow: int
+    gathers: int  # and scatters
+    masks: int
+    barriers: int
+    loops: int  # that were entered
 
 
 class Fault(NamedTuple):

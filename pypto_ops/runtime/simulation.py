@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from pypto_ops.analysis import garbage, sanitizer
 from pypto_ops.analysis.advice import find_advice
+from pypto_ops.analysis.costs import DEFAULT_CHIP
 from pypto_ops.analysis.findings import Finding
 from pypto_ops.analysis.order import Order
 from pypto_ops.errors import KernelWarning, LaunchError, Location, SanitizerError, warn_at
@@ -20,7 +21,6 @@ from pypto_ops.ir.limits import broken_limits
 from pypto_ops.ir.nodes import Kernel
 from pypto_ops.ir.passes.origins import written_params
 from pypto_ops.ir.trace import Garbage, Trace
-from pypto_ops.runtime.platform import PlatformInfo
 from pypto_ops.runtime.tally import tally
 from pypto_ops.targets.ascend.device import core_limit
 from pypto_ops.targets.host import build_executable
@@ -33,6 +33,8 @@ _action: ContextVar[str | None] = ContextVar("findings", default=None)
 
 # Each is called with every launch that runs to its end.
 observers: list[Callable[[Order], None]] = []
+# The last is the chip that is simulated, for which ops plan.
+chips = [DEFAULT_CHIP]
 
 
 @contextlib.contextmanager
@@ -67,7 +69,7 @@ class SimTarget:
     device_types: tuple[str, ...] = ("cpu",)
 
     def workers(self, core: CoreKind) -> int:
-        return core_limit(core) or PlatformInfo().cores(core)
+        return core_limit(core) or chips[-1].cores(core)
 
     def emit(self, kernel: Kernel) -> str:
         return generate(kernel, traced=True).source
@@ -120,13 +122,13 @@ class Simulation:
 
     def _judge(self, trace: Trace, order: Order | None, values: Sequence[Any]) -> _Verdict:
         sizes = [0 if values[i] is None else values[i].nbytes for i in self._pointers]
-        key, verdict = (trace.fingerprint(), trace.block_dim, sizes), self._last_verdict
+        key, verdict = (trace.fingerprint(), trace.block_dim, sizes, chips[-1]), self._last_verdict
         if verdict is None or verdict.key != key:
             order = order or Order(trace)
             verdict = self._last_verdict = _Verdict(
                 key,
                 sanitizer.check(order),
-                list(find_advice(order, sizes)),
+                list(find_advice(order, sizes, chips[-1])),
                 garbage.reruns_for(trace),
             )
         return verdict

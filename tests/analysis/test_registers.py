@@ -192,7 +192,7 @@ def test_a_call_costs_what_its_busiest_unit_does():
     def cycles(count):
         with pypto_ops.profile() as profile:
             launch(kernel, count)
-        return profile._timelines[0].microseconds * CYCLES_PER_MICROSECOND
+        return profile.launches[0].microseconds * CYCLES_PER_MICROSECOND
 
     kernel = kernel_around(repeat)
-    assert cycles(1100) - cycles(100) == pytest.approx(1000 * (1 + 1.8))
+    assert cycles(1100) - cycles(100) == pytest.approx(1000 * 2)  # the negation hides behind exp

@@ -3,6 +3,7 @@ from xml.etree import ElementTree
 
 import catalog
 import pytest
+import torch
 from expecttest import assert_expected_inline
 from language import test_simt_teams
 from support import poisoned, randn
@@ -31,47 +32,79 @@ def make_kernel(depth, name=None):
     return kernel
 
 
-def profile_of(kernel, tiles=8, blocks=1):
-    with pypto_ops.profile() as profile:
+def profile_of(kernel, tiles=8, blocks=1, **chip):
+    with pypto_ops.profile(**chip) as profile:
         kernel[None, blocks](randn(64 * tiles, 128), poisoned(64 * tiles, 128))
     return profile
 
 
 def spans(profile, name):
-    return [span for span in profile._timelines[0].spans if span.op.definition.name == name]
+    return [span for span in profile.launches[0].spans if span.op.definition.name == name]
 
 
 def test_a_second_buffer_lets_loads_overlap_the_computation():
     single, double = profile_of(make_kernel(1)), profile_of(make_kernel(2))
     for load, previous in zip(spans(single, "load")[1:], spans(single, "exp"), strict=False):
-        assert load.start == previous.end
+        assert load.start == pytest.approx(previous.end)
     for load, previous in zip(spans(double, "load")[1:], spans(double, "exp"), strict=False):
         assert load.start < previous.end
     waits = [
-        {(s.pipe.name, s.blocker_pipe.name) for s in p._timelines[0].stalls}
-        for p in (single, double)
+        {(s.pipe, s.blocker_pipe.name) for s in p.launches[0].stalls} for p in (single, double)
     ]
-    assert ("MTE2", "V") in waits[0] - waits[1]
+    assert ("vector MTE2", "V") in waits[0] - waits[1]
 
 
 def test_one_tile_takes_the_sum_of_its_costs():
-    transfer = costs.TRANSFER_START + 64 * 128 * 4 / costs.L2_BYTES_PER_CYCLE
-    exp = costs.VECTOR_START + 128 * costs.SLOW_VECTOR_FACTOR
-    time = profile_of(make_kernel(1), tiles=1)._timelines[0].microseconds
-    assert time == pytest.approx((2 * transfer + exp) / costs.CYCLES_PER_MICROSECOND)
+    transfer = costs.MOVE_START + 64 * 128 * 4 / 48 + costs.L2_LATENCY
+    exp = costs.VECTOR_START + 64 * (costs.LOOP_START + 2 * costs.SLOW_ARITHMETIC)
+    cycles = profile_of(make_kernel(1), tiles=1).microseconds * costs.CYCLES_PER_MICROSECOND
+    assert cycles == pytest.approx(costs.LAUNCH + 2 * transfer + exp)
 
 
 def test_blocks_beyond_the_chip_wait_their_turn():
+    def cycles(blocks, chip):
+        time = profile_of(kernel, blocks, blocks, chip=chip, l2="warm").microseconds
+        return time * costs.CYCLES_PER_MICROSECOND - costs.LAUNCH
+
     kernel = make_kernel(1)
-    one_wave, two_waves = (profile_of(kernel, n, n)._timelines[0].microseconds for n in (56, 57))
-    assert two_waves == pytest.approx(2 * one_wave)
+    assert cycles(57, "950PR") == pytest.approx(2 * cycles(56, "950PR"))
+    assert cycles(57, "950DT") == pytest.approx(cycles(56, "950PR"))
+
+
+def test_loads_and_stores_share_hbm_unless_l2_is_warm():
+    kernel, megabytes = make_kernel(2), 448 * 64 * 128 * 4 / 1e6
+    (cold,), (warm,) = (profile_of(kernel, 448, 56, l2=x).launches for x in ("cold", "warm"))
+    assert cold.roofline_limit == "HBM" and cold.hbm_utilization > 0.85
+    assert 1.1 < 2 * megabytes / cold.microseconds < 1.25  # TB/s
+    assert warm.hbm_utilization == 0 and warm.microseconds < cold.microseconds / 3
+    assert all(x.roofline <= x.microseconds for x in (cold, warm))
+
+
+def test_the_public_figures():
+    (launch,) = (profile := profile_of(make_kernel(2), blocks=2)).launches
+    assert (launch.name, launch.block_dim) == ("depth_2", 2)
+    assert profile.microseconds == launch.microseconds
+    assert list(launch.utilization) == ["vector MTE2", "vector V", "vector MTE3"]
+    assert launch.utilization[launch.limiting_pipe] == max(launch.utilization.values()) < 1
+
+
+def test_ops_plan_for_the_chip():
+    with pypto_ops.profile(chip="950DT") as profile:
+        torch.ops.pypto.add(x := randn(512, 1024), x)
+    assert profile.launches[0].block_dim == 64 and "950DT" in str(profile)
+
+
+@pytest.mark.parametrize("choice", [{"chip": "910B"}, {"l2": True}, {"chip": []}])
+def test_an_unknown_choice_is_refused(choice):
+    with pytest.raises(pypto_ops.LaunchError, match="can be"), pypto_ops.profile(**choice):
+        pass
 
 
 def test_every_op_that_touches_data_takes_time():
     with pypto_ops.profile() as profile:
         for check in (*catalog.CHECKS, lambda: test_simt_teams.test_atomics("sim")):
             check()
-    timed = {span.op.definition.name for timeline in profile._timelines for span in timeline.spans}
+    timed = {span.op.definition.name for timeline in profile.launches for span in timeline.spans}
     with_data = {
         name
         for name, op in OPS.items()
@@ -84,18 +117,24 @@ def test_table():
     assert_expected_inline(
         str(profile_of(make_kernel(1))),
         """\
-Estimated for an Ascend 950PR by a cost model; not measured on a device.
-Launches: 1, 3.87 us in all
+Estimated by a cost model for an Ascend 950PR with a cold L2; not measured on a device.
+Launches: 1, 8.81 us in all
 
-depth_1: 3.87 us, block_dim 1, limited by vector pipe MTE2
+depth_1: 8.81 us, block_dim 1, limited by vector pipe MTE2
+  22% of the roofline: HBM and the launch need 1.92 us
   pipe         busy (us)  utilization
-  vector MTE2       2.07          54%
-  vector V          1.54          40%
-  vector MTE3       2.07          54%
+  vector MTE2       3.41          39%
+  vector V          2.39          27%
+  vector MTE3       3.41          39%
+  HBM               0.42           5%
+  costliest lines (us per core)
+      3.41  vector MTE2 at test_timeline.py:28: pl.load_tile(source, x, [i, 0])
+      3.41  vector MTE3 at test_timeline.py:30: pl.store_tile(out, result, [i, 0])
+      2.39  vector V at test_timeline.py:29: pl.exp(result, source)  # 1 < 2 & "so on"
   longest stalls (us per core)
-      2.07  vector V at test_timeline.py:28 waits for MTE2 at test_timeline.py:27
-      1.80  vector MTE3 at test_timeline.py:29 waits for V at test_timeline.py:28
-      1.35  vector MTE2 at test_timeline.py:27 waits for V at test_timeline.py:28
+      4.38  vector V at test_timeline.py:29 waits for MTE2 at test_timeline.py:28
+      3.79  vector MTE3 at test_timeline.py:30 waits for V at test_timeline.py:29
+      2.94  vector MTE2 at test_timeline.py:28 waits for V at test_timeline.py:29
   buffers: UB 64 of 248 KiB""",
     )
 

@@ -96,9 +96,10 @@ def test_every_task_finishes_with_its_own_arguments(host_target, preload):
 def test_preloading_overlaps_the_cores():
     times = []
     for config in (Config(sync_only=True), Config(preload=2)):
-        with pypto_ops.target("sim"), pypto_ops.profile() as profile:
-            check(pl.jit(pipeline=config)(two_layers), 8)
-        times.append(profile._timelines[0].microseconds)
+        with pypto_ops.profile(l2="warm") as profile:
+            check(pl.jit(pipeline=config)(two_layers), 24)
+        spans = profile.launches[0].spans
+        times.append(max(x.end for x in spans) - min(x.start for x in spans))
     assert times[1] < 0.8 * times[0]
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import pypto_ops
-from pypto_ops.ir.enums import CoreKind, PipeType
 from pypto_ops.planning.policy.ascend import AscendPolicy
 from pypto_ops.runtime.plan_cache import plans
 
@@ -16,14 +15,14 @@ def estimate(m, k, n):
     with pypto_ops.profile() as profile:
         torch.ops.pypto.linear(x, weight, bias, "gelu")
     plans.clear()
-    return profile._timelines[0]
+    return profile.launches[0]
 
 
 @pytest.mark.slow
 def test_a_large_linear_with_gelu_keeps_the_cube_busy():
     timeline = estimate(4096, 4096, 4096)
     assert timeline.block_dim == 28
-    assert timeline.utilization[CoreKind.CUBE, PipeType.M] >= 0.8
+    assert timeline.utilization["cube M"] >= 0.8
 
 
 @pytest.mark.parametrize(

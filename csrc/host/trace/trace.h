@@ -53,7 +53,7 @@ struct Hazard {
 };
 
 struct RegisterWork {
-  int64_t event, loads, stores, plain, slow;
+  int64_t event, loads, stores, plain, slow, gathers, masks, barriers, loops;
 };
 
 struct ByteRun {

@@ -92,7 +92,8 @@ void Footprints::finish(Work work) {
   for (int i = 0; i < count_; ++i)
     trace.in_runs(Use::Write, *tiles_[i], owner, operands_[i].writes.runs(), memory, 0);
   const int64_t event = trace.events.size() - 1;
-  trace.register_work.push_back({event, work.loads, work.stores, work.plain, work.slow});
+  trace.register_work.push_back({event, work.loads, work.stores, work.plain, work.slow,
+                                 work.gathers, work.masks, work.barriers, work.loops});
 }
 
 }  // namespace pypto::vf

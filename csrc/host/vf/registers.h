@@ -109,7 +109,7 @@ enum class Form { NORM, BRC, US, DS, UNPK, UNPK4, BLK, E2B, ONEPT, PK, PK4 };
 
 // How many instructions of each kind a call ran.
 struct Work {
-  int64_t loads, stores, plain, slow;
+  int64_t loads, stores, plain, slow, gathers, masks, barriers, loops;
 };
 
 class Footprints;

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from pypto_ops.ir.nodes import Instruction
+from pypto_ops.ir.nodes import For, Instruction, Stmt
 
-KINDS = ("loads", "stores", "plain", "slow")
+KINDS = ("loads", "stores", "plain", "slow", "gathers", "masks", "barriers", "loops")
 _SLOW = ("div", "exp", "exp_sub", "widening_exp_sub", "ln", "sqrt")
-_FREE = ("new_unaligned", "create_addr_reg", "mem_bar", "clear_spr")
+_BY_NAME = {
+    **dict.fromkeys(("new_unaligned", "create_addr_reg", "clear_spr")),
+    **dict.fromkeys(("gather", "scatter"), "gathers"),
+    "update_mask": "masks",
+    "mem_bar": "barriers",
+}
 
 
 def is_load(instruction: Instruction) -> bool:
     return instruction.name.startswith(("load", "gather", "prime"))
 
 
-def kind_of_work(instruction: Instruction) -> str | None:
-    if instruction.place is not None:
-        return "loads" if is_load(instruction) else "stores"
-    if instruction.name in _FREE:
-        return None
-    return "slow" if instruction.options.get("function", instruction.name) in _SLOW else "plain"
+def kind_of_work(statement: Stmt) -> str | None:
+    if not isinstance(statement, Instruction):
+        return "loops" if isinstance(statement, For) else None
+    if statement.name in _BY_NAME:
+        return _BY_NAME[statement.name]
+    if statement.place is not None:
+        return "loads" if is_load(statement) else "stores"
+    return "slow" if statement.options.get("function", statement.name) in _SLOW else "plain"

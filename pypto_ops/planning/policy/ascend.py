@@ -33,7 +33,7 @@ class SimPolicy(AscendPolicy):
     def cost(self, run: Callable[[], object], device: torch.device) -> float:
         with profile() as estimates:
             run()
-        return sum(timeline.microseconds for timeline in estimates._timelines)
+        return estimates.microseconds
 
 
 @functools.lru_cache(maxsize=4096)
@@ -53,9 +53,9 @@ def _cycles(problem: GemmProblem, rows: int, cols: int, workers: int) -> float:
 
     # Each byte of an operand comes from HBM once, and from L2 after that.
     missed = problem.batch * (problem.m + problem.n) * depth / count
-    miss_cost = max(0, blocks / costs.HBM_BYTES_PER_CYCLE - 1 / costs.L2_BYTES_PER_CYCLE)
-    loading = (rows + cols) * depth / costs.L2_BYTES_PER_CYCLE + missed * miss_cost
-    loading += 2 * loads * costs.TRANSFER_START
+    loading = (rows + cols) * depth / costs.L2_BYTES_PER_CYCLE[CoreKind.CUBE]
+    loading += 2 * loads * costs.MOVE_START
+    loading = max(loading, missed * blocks / costs.DEFAULT_CHIP.hbm_bytes_per_cycle)
     fractals = 256 * ceil_div(rows, 16) * ceil_div(cols, 16)
     multiplying = fractals * problem.k / costs.CUBE_RATES[problem.dtype.itemsize]
     multiplying += steps * costs.MATMUL_START

@@ -58,7 +58,7 @@ class CallWriter:
             yield "call.finish(work);"
 
     def count_work(self, block: n.Block) -> Iterator[str]:
-        counts = Counter(kind_of_work(x) for x in block if isinstance(x, n.Instruction))
+        counts = Counter(map(kind_of_work, block))
         if self._traced:
             yield from (f"work.{kind} += {counts[kind]};" for kind in KINDS if counts[kind])
 
