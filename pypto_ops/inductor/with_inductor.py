@@ -17,7 +17,7 @@ from torch.fx import Graph, GraphModule, map_arg
 from pypto_ops._torch import tree_leaves
 from pypto_ops._torch.compiler import CustomGraphPass, compile_fx, inductor_config
 from pypto_ops.inductor import direct_calls
-from pypto_ops.inductor.corrections import copies, indexing, workarounds
+from pypto_ops.inductor.corrections import copies, extrema, indexing, workarounds
 from pypto_ops.inductor.corrections.decompositions import decompositions
 from pypto_ops.inductor.freezing import find_weights, with_frozen_weights
 from pypto_ops.inductor.fusion.fuse import fuse_products
@@ -57,6 +57,11 @@ def _claim(root: GraphModule, report: Explanation | None) -> None:
             report.skipped += [(node.name, reason) for node in claims.find_norms(module.graph)]
 
 
+def _prepare_to_partition(joint: Graph) -> None:
+    copies.remove_barriers(joint)
+    extrema.save_operands(joint)
+
+
 def _compile(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -70,7 +75,7 @@ def _compile(
         "joint_custom_pre_pass": functools.partial(
             copies.insert_barriers, overwritten=copies.overwritten_inputs(module)
         ),
-        "joint_custom_post_pass": copies.remove_barriers,
+        "joint_custom_post_pass": _prepare_to_partition,
         HOOK: functools.partial(_fuse, report=report),
     }
     for hook, run in ours.items():

@@ -21,7 +21,7 @@ from pypto_ops._torch.compiler import (
     min_cut_rematerialization_partition,
 )
 from pypto_ops.inductor.captures import GraphedFunction, check_capturable, warn_not_captured
-from pypto_ops.inductor.corrections import copies
+from pypto_ops.inductor.corrections import copies, extrema
 from pypto_ops.inductor.fusion.fuse import fuse_products_and_pointwise
 from pypto_ops.inductor.fusion.lowering import COMPOSITES
 from pypto_ops.inductor.graph.nodes import Unfusable, graph_modules, tensors_of
@@ -59,6 +59,7 @@ def compile_without_inductor(
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         # Recomputing a chain in the backward pass saves writing out each of its values.
         copies.forbid_recomputing(joint.graph, overwritten)
+        extrema.save_operands(joint.graph)
         return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
     return aot_autograd(

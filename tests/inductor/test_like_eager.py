@@ -235,6 +235,14 @@ class TestDerivativesAndErrors:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             ours.sum().backward()
 
+    @pytest.mark.parametrize("extremum", [torch.amax, torch.amin])
+    def test_the_gradient_of_an_extremum_finds_its_element(self, extremum):
+        def function(x, w):
+            y = (x @ w).expand(2, 3, 40, 16).tanh() + 1
+            return extremum(y, -1, keepdim=True) - y
+
+        same_as_eager(function, randn(40, 16) / 4, randn(16, 16), wrap=gradients)
+
     def test_a_second_derivative_after_a_first(self):
         def both(function):
             return lambda *args: [gradients(function, order)(*args) for order in (1, 2)]
