@@ -59,8 +59,9 @@ def _table_lines(timeline: Timeline) -> Iterator[str]:
         yield f"  {pipe:<12}{share * timeline.microseconds:>10.2f}{share:>13.0%}"
     if timeline.lines:
         yield "  costliest lines (us per core)"
-    for time, pipe, location in timeline.lines[:_LINES_SHOWN]:
-        yield f"  {time:>8.2f}  {pipe} at {_short(location)}: {location.text.strip()}"
+    for time, pipe, location, fused_ops in timeline.lines[:_LINES_SHOWN]:
+        place = f"{pipe}, {fused_ops} fused ops from" if fused_ops else f"{pipe} at"
+        yield f"  {time:>8.2f}  {place} {_short(location)}: {location.text.strip()}"
     if timeline.stalls:
         yield "  longest stalls (us per core)"
     for stall in timeline.stalls[:_LINES_SHOWN]:

@@ -45,6 +45,7 @@ class Line(NamedTuple):
     time: float
     pipe: str
     location: Location
+    fused_ops: int  # that start there and became one vector function, or 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,7 +99,8 @@ def estimate(order: Order, chip: Chip, is_warm: bool) -> Timeline:
         pipe, time = pipe_name(kind, op.pipe), busy[kind, op] / cores[kind]
         utilization[pipe] += time / total
         key = pipe, op.location.file, op.location.line
-        by_line[key] = Line(time + (by_line[key].time if key in by_line else 0), pipe, op.location)
+        line = by_line.get(key) or Line(0, pipe, op.location, getattr(op, "fused_ops", 0))
+        by_line[key] = line._replace(time=line.time + time)
 
     limit, least = max(_floors(order, schedule, chip).items(), key=lambda item: item[1])
     return Timeline(

@@ -281,6 +281,7 @@ class VectorCall(Op):
     """
 
     body: Block = field(default_factory=list)
+    fused_ops: int = 0  # how many tile ops it stands for, if the compiler made it
 
     @property
     def tiles(self) -> list[Expr]:

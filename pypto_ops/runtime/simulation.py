@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ from pypto_ops.analysis.findings import Finding
 from pypto_ops.analysis.order import Order
 from pypto_ops.errors import KernelWarning, LaunchError, Location, SanitizerError, warn_at
 from pypto_ops.ir.enums import CoreKind
+from pypto_ops.ir.fusion import fuse_if_on, fuse_vector_ops, is_fusion_on
 from pypto_ops.ir.limits import broken_limits
 from pypto_ops.ir.nodes import Kernel
 from pypto_ops.ir.passes.origins import written_params
@@ -72,13 +74,13 @@ class SimTarget:
         return core_limit(core) or chips[-1].cores(core)
 
     def emit(self, kernel: Kernel) -> str:
-        return generate(kernel, traced=True).source
+        return generate(fuse_if_on(kernel), traced=True).source
 
     def build(self, kernel: Kernel, timeout: float) -> Simulation:
         for error in broken_limits(kernel):
             assert error.location is not None
             warn_at(error.location, f"{error.rule}: {error.fix}")
-        return Simulation(build_executable(kernel, timeout, traced=True))
+        return Simulation(kernel, timeout)
 
 
 class _Verdict(NamedTuple):
@@ -91,34 +93,45 @@ class _Verdict(NamedTuple):
 
 
 class Simulation:
-    def __init__(self, executable: HostExecutable):
-        self._executable = executable
-        kernel = executable.legend.kernel
+    """Judges a kernel as it was written, and takes its results and times from the fused form.
+
+    Fusion merges ops and their locks. That would blur the lines of a finding, and could hide a race
+    that the kernel has under Huawei's compiler.
+    """
+
+    def __init__(self, kernel: Kernel, timeout: float):
+        self._kernel, self._timeout = kernel, timeout
+        self._executable = build_executable(kernel, timeout, traced=True)
         self._outputs = [kernel.params.index(param) for param in written_params(kernel)]
-        self._pointers = [kernel.params.index(param) for param in executable.legend.pointers]
+        self._pointers = [kernel.params.index(param) for param in self._executable.legend.pointers]
         self._last_verdict: _Verdict | None = None
+
+    @functools.cached_property
+    def _fused(self) -> HostExecutable | None:
+        kernel = fuse_vector_ops(self._kernel)
+        return None if kernel is self._kernel else build_executable(kernel, self._timeout, True)
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
         action = _checked(_action.get() or os.environ.get("PYPTO_FINDINGS") or "raise")
-        before = None if action == "off" else _Snapshot([values[i] for i in self._outputs])
+        fused = self._fused if is_fusion_on() else None
+        if action == "off":
+            _observe(_run(fused or self._executable, values, block_dim, garbage.FIRST))
+            return
+        before = _Snapshot([values[i] for i in self._outputs])
         trace = self._executable.trace(values, block_dim, garbage.FIRST, _record_limit())
-        if trace.fault and before is not None and garbage.reruns_for(trace):
+        if trace.fault and garbage.reruns_for(trace):
             if self._rerun(values, block_dim, before, garbage.ZEROS)[0].fault is None:
                 _report([garbage.explain_fault(trace)], "raise")
-        if trace.fault and trace.fault.kind in ("invalid", "limit"):
-            raise LaunchError(trace.legend.explain(trace.fault))
-        if trace.fault:
-            _report([sanitizer.fatal_finding(trace)], "raise")
-        order = Order(trace) if observers else None
-        if order is not None:
-            for observe in observers:
-                observe(order)
-        if before is not None:
-            _, found, advice, reruns = self._judge(trace, order, values)
-            found = found or self._find_garbage(trace, values, before, reruns)
-            for location, message in advice:
-                warn_at(location, message)
-            _report(found, action)
+        _raise_fault(trace)
+        order = None if fused else _observe(trace)
+        _, found, advice, reruns = self._judge(trace, order, values)
+        found = found or self._find_garbage(trace, values, before, reruns)
+        if fused:
+            before.restore()
+            _observe(_run(fused, values, block_dim, garbage.FIRST._replace(is_rerun=True)))
+        for location, message in advice:
+            warn_at(location, message)
+        _report(found, action)
 
     def _judge(self, trace: Trace, order: Order | None, values: Sequence[Any]) -> _Verdict:
         sizes = [0 if values[i] is None else values[i].nbytes for i in self._pointers]
@@ -154,6 +167,28 @@ class Simulation:
             return rerun, rerun.fault is None and _Snapshot(outputs).contents == result.contents
         finally:
             result.restore()
+
+
+def _run(executable: HostExecutable, values: Sequence[Any], block_dim: int, fill: Garbage) -> Trace:
+    trace = executable.trace(values, block_dim, fill, _record_limit())
+    _raise_fault(trace)
+    return trace
+
+
+def _raise_fault(trace: Trace) -> None:
+    if trace.fault and trace.fault.kind in ("invalid", "limit"):
+        raise LaunchError(trace.legend.explain(trace.fault))
+    if trace.fault:
+        _report([sanitizer.fatal_finding(trace)], "raise")
+
+
+def _observe(trace: Trace) -> Order | None:
+    if not observers:
+        return None
+    order = Order(trace)
+    for observe in observers:
+        observe(order)
+    return order
 
 
 class _Snapshot:

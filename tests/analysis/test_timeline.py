@@ -100,7 +100,8 @@ def test_an_unknown_choice_is_refused(choice):
         pass
 
 
-def test_every_op_that_touches_data_takes_time():
+def test_every_op_that_touches_data_takes_time(monkeypatch):
+    monkeypatch.setenv("PYPTO_VECTOR_FUSION", "0")
     with pypto_ops.profile() as profile:
         for check in (*catalog.CHECKS, lambda: test_simt_teams.test_atomics("sim")):
             check()

@@ -10,6 +10,7 @@ from pypto_ops.errors import Location
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.enums import CoreKind, MemorySpace, PipeType
+from pypto_ops.ir.fusion import fuse_if_on
 from pypto_ops.ir.limits import broken_limits
 from pypto_ops.ir.names import Names, identifier
 from pypto_ops.ir.rules import CONTROL_AT_START
@@ -40,7 +41,7 @@ def is_address(param: n.Param) -> bool:
 def generate(kernel: n.Kernel) -> str:
     for error in broken_limits(kernel):
         raise error
-    return "".join(line + "\n" for line in _file(kernel))
+    return "".join(line + "\n" for line in _file(fuse_if_on(kernel)))
 
 
 def _file(kernel: n.Kernel) -> Iterator[str]:

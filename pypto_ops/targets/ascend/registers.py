@@ -170,7 +170,8 @@ def _on_registers(p: OperandPrinter, op: n.Instruction) -> str:
         case "interleave" | "de_interleave":
             return call("vintlv" if op.name == "interleave" else "vdintlv", *args)
         case "pack":
-            return call("vpack", *declared, _HALVES[options["part"].value], "MODE_UNKNOWN")
+            halves = register(p, op.outputs[0], DataType[f"UINT{4 * size_of(op.dtype)}"])
+            return call("vpack", halves, args[1], _HALVES[options["part"].value], "MODE_UNKNOWN")
         case "unpack":
             return call("vunpack", *declared, _HALVES[options["part"].value])
         case "permute":

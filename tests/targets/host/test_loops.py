@@ -164,7 +164,8 @@ def make_row_reduction(function, dtype):
     [(pl.row_sum, torch.sum), (pl.row_max, torch.amax), (pl.row_min, torch.amin)],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_rows_reduce_alike_in_a_group_and_alone(function, reference, dtype):
+def test_rows_reduce_alike_in_a_group_and_alone(function, reference, dtype, monkeypatch):
+    monkeypatch.setenv("PYPTO_VECTOR_FUSION", "0")  # so that `sim` runs the tile op
     kernel = make_row_reduction(function, FROM_TORCH[dtype])
 
     def run(x, target="cpu"):

@@ -1,0 +1,44 @@
+"""Vector fusion: turns runs of tile ops into vector functions, whose values stay in registers.
+
+On the 950 each tile op loads its operands from the UB and stores its result there. The pass finds
+these in turn:
+
+    shapes.py        which tiles, and which valid shapes, are sure to be the same
+    operations.py    which ops registers can do
+    liveness.py      which tiles may be read later
+    runs.py          which ops become one vector function, and by loops.py which share a loop
+    lowering.py      its loops, masks, loads and stores, and by instructions.py its arithmetic
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from pypto_ops.errors import LaunchError
+from pypto_ops.ir import nodes as n
+from pypto_ops.ir.enums import CoreKind
+from pypto_ops.ir.fusion.runs import Fuser
+
+
+def is_fusion_on() -> bool:
+    text = os.environ.get("PYPTO_VECTOR_FUSION") or "1"
+    if text not in ("0", "1"):
+        raise LaunchError(f"PYPTO_VECTOR_FUSION can be 0 or 1, got {text!r}")
+    return text == "1"
+
+
+def fuse_if_on(kernel: n.Kernel) -> n.Kernel:
+    return fuse_vector_ops(kernel) if is_fusion_on() else kernel
+
+
+def fuse_vector_ops(kernel: n.Kernel) -> n.Kernel:
+    """Returns a new kernel, or the same one if it has nothing to fuse."""
+    for at, program in enumerate(kernel.programs):
+        if program.core is CoreKind.VECTOR:
+            fuser = Fuser(program)
+            fused = replace(program, body=fuser.block(program.body))
+            if fuser.has_fused:
+                programs = [*kernel.programs[:at], fused, *kernel.programs[at + 1 :]]
+                return replace(kernel, programs=programs)
+    return kernel

@@ -1,0 +1,65 @@
+"""What each tile op computes, as steps on registers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pypto_ops.ir import nodes as n
+from pypto_ops.ir import scalars
+from pypto_ops.ir.dtypes import DataType
+from pypto_ops.ir.fusion.operations import Form, Operation
+from pypto_ops.ir.vf import arithmetic, casts, masks
+from pypto_ops.ir.vf.enums import VFRoundMode
+from pypto_ops.ir.vf.table import Step, kind_of
+
+_UNARY = {
+    "abs": arithmetic.abs,
+    "neg": arithmetic.neg,
+    "relu": arithmetic.relu,
+    "exp": arithmetic.exp,
+    "log": arithmetic.ln,
+    "sqrt": arithmetic.sqrt,
+}
+
+
+def broadcast(value: n.Expr | float, dtype: DataType) -> Step:
+    return arithmetic.full.plan((), scalars.scalar(value), dtype=dtype)
+
+
+def compute(operation: Operation, sources: list[Any], mask: Any) -> Any:
+    """`sources` are registers, steps and scalars. The lanes outside `mask` are left undefined."""
+    function, dtype = operation.function, operation.result.dtype
+    if operation.result.form is Form.BITS:
+        return getattr(masks, function).plan(*sources, mask)
+    if function == "cast":
+        mode = None if dtype is DataType.FP32 else VFRoundMode[operation.op.args["mode"].name]
+        return casts.astype.plan(sources[0], mask, dtype, round_mode=mode)
+
+    given: list[Any] = [scalars.convert(x, dtype) if _is_scalar(x) else x for x in sources]
+    first, *others = given
+    registers = [broadcast(x, dtype) if _is_scalar(x) else x for x in given]
+    match function, others:
+        case "copy", _:
+            return registers[0]
+        case "mul", [n.Const(value=1)]:  # how kernels copy a tile
+            return first
+        case "select", _:
+            return masks.select.plan(*registers[1:], first)
+        case "exp", _ if dtype is DataType.FP32 and _is_difference(first):
+            return casts.exp_sub.plan(*first.inputs)
+        case "recip" | "rsqrt", _:
+            divisor = arithmetic.sqrt.plan(first, mask) if function == "rsqrt" else first
+            return arithmetic.div.plan(broadcast(1.0, dtype), divisor, mask)
+        case _, []:
+            return _UNARY[function].plan(first, mask)
+        case _, [second] if _is_scalar(second) and function != "div":
+            return getattr(arithmetic, function + "s").plan(first, second, mask)
+    return getattr(arithmetic, function).plan(*registers, mask)
+
+
+def _is_scalar(value: Any) -> bool:
+    return kind_of(value) == "scalar"
+
+
+def _is_difference(value: Any) -> bool:
+    return isinstance(value, Step) and value.options.get("function") == "sub"
