@@ -72,6 +72,22 @@ def measure(case: Case, rounds: int) -> dict[str, float]:
     return dict(zip(runs, map(statistics.median, zip(*times, strict=True)), strict=True))
 
 
+def estimate(case: Case) -> str:
+    """The cost model's microseconds. L2 is warm, since each call is repeated."""
+    if case.op is None:
+        return "-"  # a graph is compiled in another way for CPU tensors
+    args = [x.cpu() if isinstance(x, torch.Tensor) else x for x in case.args]
+    with pypto_ops.findings("off"), pypto_ops.profile(l2="warm", chip=chip_name()) as profile:
+        case.ours(*args)
+    return f"{profile.microseconds:.1f}"
+
+
+def chip_name() -> str:
+    if "950DT" in torch.npu.get_device_name():
+        return "950DT"
+    return "950PR" if pypto_ops.get_platform_info().cube_core_num == 28 else "950PR_9589"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
@@ -90,15 +106,16 @@ def main() -> None:
     torch.manual_seed(0)
     title = f"{torch.npu.get_device_name()}, {args.dtype}, {args.tokens} tokens, {args.heads} heads"
     print(f"{title}, torch {torch.__version__}\n")
-    print("| Case | pypto µs | Fastest baseline | its µs | Ratio |\n|---|---:|---|---:|---:|")
+    print("| Case | pypto µs | its estimate | Fastest baseline | its µs | Ratio |")
+    print("|---|---:|---:|---|---:|---:|")
     ratios = {}
     for case in cases(Layer(DTYPES[args.dtype], args.tokens, args.heads * HEAD_SIZE, HEAD_SIZE)):
         seconds = measure(case, args.rounds)
         ours = seconds.pop("pypto")
         best = min(seconds, key=seconds.__getitem__)
         ratios[case.name] = ratio = seconds[best] / ours
-        row = f"{case.name} | {ours * 1e6:.1f} | {best} | {seconds[best] * 1e6:.1f} | {ratio:.2f}"
-        print(f"| {row} |", flush=True)
+        own, peer = f"{ours * 1e6:.1f} | {estimate(case)}", f"{best} | {seconds[best] * 1e6:.1f}"
+        print(f"| {case.name} | {own} | {peer} | {ratio:.2f} |", flush=True)
     plot(ratios, title, "speed relative to the fastest torch_npu baseline", args.plot)
 
 

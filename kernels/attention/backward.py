@@ -15,7 +15,6 @@ from pypto_ops.kernels.attention.block_matmul import (
     load_transposed,
     make_accumulators,
     make_blocks,
-    make_l0,
     make_operands,
     multiply,
 )
@@ -34,11 +33,11 @@ from pypto_ops.kernels.attention.score_grads import (
     compute_ds,
     load_key_side,
     load_query_side,
-    receive_scores,
     recompute_probs,
     send_qk_and_dp,
     set_up_cube,
     set_up_state,
+    spare_slots,
     view_operands,
     zero_hidden,
 )
@@ -86,9 +85,9 @@ def scale_and_store(tensor, result, dtype, t, job, share):
     pl.store(tensor, result.output, [job.batch, job.head, job.start + share.offset, 0])
 
 
-def add_row_sums(sums, vec, block_sum, at, step):
-    """Adds the rows of `vec.scores` to `sums`, which start at step 0. `block_sum` is scratch."""
-    pl.sum(block_sum.column, vec.scores, vec.scratch)
+def add_row_sums(sums, vec, state, block_sum, at, step):
+    """Adds the rows of `state.scores` to `sums`, which start at step 0. `block_sum` is scratch."""
+    pl.sum(block_sum.column, state.scores, vec.scratch)
     total = per_row(sums, at.my_rows)
     if step == 0:
         pl.move(total.line, block_sum.line)
@@ -135,10 +134,10 @@ def attention_dq(
     # Huawei's compiler gives a tensor one order for all its loads, and `gm.k` is read transposed.
     untransposed = view_inputs(q, k, v, dtype, t)
     query_grads = view_result(dq, dtype, t.batches, t.heads, t.queries, t.head_size)
-    cube = set_up_cube(dtype, Tile, Width, RESIDENT, STREAMED)
-    key_ring = make_operands([Tile, Width], dtype, pl.NZ, 1)
+    cube = set_up_cube(dtype, Tile, Width, RESIDENT + spare_slots(dtype, Lag), STREAMED)
+    key_ring = make_operands([Tile, Width], dtype, pl.NZ, 1 + spare_slots(dtype, Lag))
     ds_ring = make_blocks(Tile, dtype, pl.NZ)
-    l0 = make_l0(Tile, Tile, Width, dtype)
+    l0 = cube.l0.consuming
     sum_ring = make_accumulators([Tile, Width])
     vec = set_up_vector(mask, dtype, t, Tile, Mask, Split)
     state = set_up_state(vec.rows, Tile, Split)
@@ -153,28 +152,30 @@ def attention_dq(
         steps = key_blocks(t, job, Tile)
         sums = sum_ring.next()
         for step in pl.range(0, steps + Lag):
+            half = step % 2 if Lag else 0  # of L0, for the first and the last of three products
             if step < steps:
                 at = block_at(t, job.batch, job.head, job.start, step * Tile, Tile, Split)
                 with pl.section_cube():
                     if step == 0:
                         load_query_side(gm, cube, t, at)
                     load_key_side(gm, cube, t, at)
-                    send_qk_and_dp(cube, vec, state, t, at)
+                    send_qk_and_dp(cube, vec, state, t, at, half)
                 with pl.section_vector():
-                    receive_scores(vec, t, at)
+                    wait_ub(vec.qk)
                     if at.my_rows > 0:
                         block_sum = per_row(state.row_sum, at.my_rows)
                         recompute_probs(gm, vec, state, t, at, False)
-                        zero_hidden(vec)
-                        add_row_sums(p_sums, vec, block_sum, at, step)
+                        zero_hidden(vec, state)
+                        add_row_sums(p_sums, vec, state, block_sum, at, step)
+                    release_ub(vec.qk)
                     wait_ub(state.dp)
                     acquire_l1()
                     ds = ds_ring.next()
                     if at.my_rows > 0:
                         block_sum = per_row(state.row_sum, at.my_rows)
                         compute_ds(gm, vec, state, at)
-                        insert_block(ds, vec, at)
-                        add_row_sums(ds_sums, vec, block_sum, at, step)
+                        insert_block(ds, vec, state.scores, at)
+                        add_row_sums(ds_sums, vec, state, block_sum, at, step)
                     release_ub(state.dp)
                     commit_l1()
             with pl.section_cube():
@@ -187,7 +188,7 @@ def attention_dq(
                     )
                     ds = ds_ring.next()
                     wait_l1()
-                    multiply(l0, sums, ds, keys, job.size, cols, t.head_size, step > Lag)
+                    multiply(l0, half, sums, ds, keys, job.size, cols, t.head_size, step > Lag)
                     release_l1()
         with pl.section_cube():
             send_to_ub(result.channel, sums, job.size, t.head_size)
@@ -229,13 +230,11 @@ def attention_dk_dv(
     gm = view_operands(q, k, v, grad, logsumexp, deltas, row_sums, dtype, t)
     key_grads = view_result(dk, dtype, t.batches, kv_heads, t.keys, t.head_size)
     value_grads = view_result(dv, dtype, t.batches, kv_heads, t.keys, t.value_size)
-    # A lag uses the queries again one step later, so loading the next ones early takes a third
-    # slot. L1 has no room for that in fp32.
-    query_slots = STREAMED if dtype == pl.DT_FP32 else STREAMED + 1
-    cube = set_up_cube(dtype, Tile, Width, query_slots, RESIDENT)
+    spare = spare_slots(dtype, Lag)
+    cube = set_up_cube(dtype, Tile, Width, STREAMED + spare, RESIDENT + spare)
     p_ring = make_blocks(Tile, dtype, pl.ZN)
     ds_ring = make_blocks(Tile, dtype, pl.ZN)
-    l0 = make_l0(Tile, Tile, Width, dtype)
+    l0 = cube.l0.consuming
     sums = make_accumulators([Tile, Width])
     dv_sums = sums[0]
     dk_sums = sums[1]
@@ -267,17 +266,18 @@ def attention_dk_dv(
                     load_query_side(gm, cube, t, at)
                     send_qk_and_dp(cube, vec, state, t, at)
                 with pl.section_vector():
-                    receive_scores(vec, t, at)
+                    wait_ub(vec.qk)
                     acquire_l1()
                     probs = p_ring.next()
                     ds = ds_ring.next()
                     if at.my_rows > 0:
                         recompute_probs(gm, vec, state, t, at, True)
-                        insert_block(probs, vec, at)
+                        insert_block(probs, vec, state.scores, at)
+                    release_ub(vec.qk)
                     wait_ub(state.dp)
                     if at.my_rows > 0:
                         compute_ds(gm, vec, state, at)
-                        insert_block(ds, vec, at)
+                        insert_block(ds, vec, state.scores, at)
                     release_ub(state.dp)
                     commit_l1()
             with pl.section_cube():
@@ -289,8 +289,8 @@ def attention_dk_dv(
                     probs = p_ring.next()
                     ds = ds_ring.next()
                     wait_l1()
-                    multiply(l0, dv_sums, probs, grads, job.size, rows, t.value_size, step > Lag)
-                    multiply(l0, dk_sums, ds, queries, job.size, rows, t.head_size, step > Lag)
+                    multiply(l0, 0, dv_sums, probs, grads, job.size, rows, t.value_size, step > Lag)
+                    multiply(l0, 1, dk_sums, ds, queries, job.size, rows, t.head_size, step > Lag)
                     release_l1()
         with pl.section_cube():
             pl.store(value_grads, dv_sums, [job.batch, job.head, job.start, 0])

@@ -2,8 +2,8 @@
 
 A *block* is `tile` queries by `tile` keys, and a head is at most `width` wide. All of attention is
 two kinds of product: `[tile, width] @ [width, tile]` makes a block, and
-`[tile, tile] @ [tile, width]` consumes one. They alternate, so each kind has one half of L0A and
-L0B, which is filled while the other kind multiplies.
+`[tile, tile] @ [tile, width]` consumes one. Products take the two halves of L0A and L0B in turn,
+so that one half is filled while the other is multiplied.
 """
 
 import pypto_ops.language as pl
@@ -30,14 +30,24 @@ def make_accumulators(shape):
     return pl.make_tile_group(type=sums, depth=2)
 
 
-def make_l0(m, k, n, dtype):
-    """The L0A and L0B tiles for products of at most `[m, k] @ [k, n]`. They hold `step` of K."""
+def make_l0_halves(tile, width, dtype):
+    """Tiles in L0A and L0B for the products that make a block, and for those that consume one."""
+    kind = pl.TileType([128, L0_SLOT_BYTES // 128], pl.DT_INT8, pl.MemorySpace.Left)
+    left = pl.make_tile_group(type=kind, depth=2)
+    kind = pl.TileType([L0_SLOT_BYTES // 128, 128], pl.DT_INT8, pl.MemorySpace.Right)
+    right = pl.make_tile_group(type=kind, depth=2)
+    making = make_l0(left, right, tile, width, tile, dtype)
+    return pl.make_tuple(making=making, consuming=make_l0(left, right, tile, tile, width, dtype))
+
+
+def make_l0(left_halves, right_halves, m, k, n, dtype):
+    """For products of at most `[m, k] @ [k, n]`. The tiles hold `step` of K."""
     fractal_row_bytes = pl.max(m, n) * 16 * (4 if dtype == pl.DT_FP32 else 2)
     step = pl.min(k, L0_SLOT_BYTES // fractal_row_bytes * 16)
     left_type = tail_type([m, step], dtype, pl.MemorySpace.Left, pl.NZ)
     right_type = tail_type([step, n], dtype, pl.MemorySpace.Right, pl.ZN)
-    left = pl.make_tile_group(type=left_type, depth=1)
-    right = pl.make_tile_group(type=right_type, depth=1)
+    left = pl.make_tile_group(type=left_type, addrs=left_halves)
+    right = pl.make_tile_group(type=right_type, addrs=right_halves)
     return pl.make_tuple(left=left, right=right, step=step)
 
 
@@ -55,10 +65,10 @@ def load_transposed(ring, tensor, batch, head, row, rows, width):
     return operand
 
 
-def multiply(l0, sums, a, b, m, k, n, accumulates):
+def multiply(l0, half, sums, a, b, m, k, n, accumulates):
     """`sums = a @ b`, or `sums += a @ b`, for operands in L1."""
-    left = l0.left.current()
-    right = l0.right.current()
+    left = l0.left[half]
+    right = l0.right[half]
     pl.set_validshape(sums, [m, n])
     for start in pl.range(0, k, l0.step):
         depth = pl.min(l0.step, k - start)

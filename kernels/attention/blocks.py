@@ -31,8 +31,9 @@ class AttentionKey:
     # 1: each vector core gets half of a block's queries. 0: the first gets them all.
     Split = TilingKeyField(bits=1, values=[0, 1])
     # By how many blocks the products that consume P and dS trail those that make them. A lag keeps
-    # both kinds of core busy. It gains nothing where they take turns on one processor.
-    Lag = TilingKeyField(bits=1, values=[0, 1])
+    # both kinds of core busy. It gains nothing where they take turns on one processor. The backward
+    # kernels take 0 or 1.
+    Lag = TilingKeyField(bits=2, values=[0, 1, 2])
 
 
 @dataclass
@@ -58,6 +59,10 @@ class AttentionTiling:
     mask_heads: int = 0
     mask_rows: int = 0
     min_row_sum: float = 1.0  # with 0, a query that sees no key gives NaN and not zeros
+    # These three are for a forward pass with a lag, and `forward_jobs.py` explains them.
+    heads_per_wave: int = 1
+    parts: int = 1
+    blocks_per_part: int = 0
 
 
 def strided(pointer, dtype, shape, t, first):

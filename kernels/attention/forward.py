@@ -8,7 +8,8 @@ in four stages:
     cube     product = P @ v
     vector   acc = acc * rescale + product, where rescale makes up for a rise in row_max
 
-With `Lag=1`, the last two stages run a block behind, so that both kinds of core have work.
+With a `Lag`, the last two stages run that many blocks behind, from one job into the next, so that
+the cube core never waits for P.
 """
 
 import pypto_ops.language as pl
@@ -17,7 +18,7 @@ from pypto_ops.kernels.attention.block_matmul import (
     load_transposed,
     make_accumulators,
     make_blocks,
-    make_l0,
+    make_l0_halves,
     make_operands,
     multiply,
 )
@@ -32,12 +33,14 @@ from pypto_ops.kernels.attention.blocks import (
     view_like_output,
     view_per_query,
 )
+from pypto_ops.kernels.attention.forward_jobs import count_my_jobs, job_in_wave
+from pypto_ops.kernels.attention.parts import make_copies, store_part, view_parts
 from pypto_ops.kernels.attention.scores import (
-    apply_causal_mask,
     insert_block,
+    is_on_diagonal,
     make_buffer,
+    make_scores,
     open_products,
-    scale_and_mask,
     set_up_vector,
 )
 from pypto_ops.kernels.common.chunks import clear
@@ -47,6 +50,7 @@ from pypto_ops.kernels.common.handoff import (
     close_l1_channel,
     close_ub_channel,
     commit_l1,
+    next_tile,
     open_l1_channel,
     release_l1,
     release_ub,
@@ -62,6 +66,7 @@ from pypto_ops.kernels.common.online_softmax import (
     make_softmax,
     normalize,
     reset,
+    softmax_of,
     update_row_sum,
 )
 from pypto_ops.kernels.common.share import ceil_div, my_share
@@ -72,8 +77,7 @@ def set_up_cube(dtype, tile, width):
     keys = make_operands([width, tile], dtype, pl.ZN, 2)
     values = make_operands([tile, width], dtype, pl.NZ, 2)
     probs = make_blocks(tile, dtype, pl.NZ)
-    qk_l0 = make_l0(tile, width, tile, dtype)
-    pv_l0 = make_l0(tile, tile, width, dtype)
+    l0 = make_l0_halves(tile, width, dtype)
     qk_sums = make_accumulators([tile, tile])
     pv_sums = make_accumulators([tile, width])
     return pl.make_tuple(
@@ -81,16 +85,15 @@ def set_up_cube(dtype, tile, width):
         keys=keys,
         values=values,
         probs=probs,
-        qk_l0=qk_l0,
-        pv_l0=pv_l0,
+        l0=l0,
         qk_sums=qk_sums,
         pv_sums=pv_sums,
     )
 
 
-def set_up_state(rows, dtype, width, split):
+def set_up_state(rows, dtype, width, split, lag):
     """What a vector core keeps about its queries from one block to the next."""
-    softmax = make_softmax(rows)
+    softmax = make_softmax(rows, lag)
     pv = open_products([rows, width], SECOND_UB_CHANNEL, split)
     acc = make_buffer([rows, width], pl.DT_FP32)
     output = acc
@@ -98,20 +101,29 @@ def set_up_state(rows, dtype, width, split):
         output = make_buffer([rows, width], dtype)
     # Starting from zeros costs two more ops in a job, but makes its first step like the others.
     # Triton, which never splits a block, can then prefetch that step's operands too.
-    return pl.make_tuple(softmax=softmax, pv=pv, acc=acc, output=output, clears_acc=not split)
+    clears_acc = not split and lag == 0
+    return pl.make_tuple(softmax=softmax, pv=pv, acc=acc, output=output, clears_acc=clears_acc)
 
 
-def start_job(inputs, cube, state, t, at):
+def start_job(inputs, cube, state, softmax, t, at):
     with pl.section_cube():
         load_rows(cube.queries, inputs.q, at.batch, at.head, at.row, at.rows, t.head_size)
     with pl.section_vector():
         if at.my_rows > 0:
-            reset(state.softmax, at.my_rows, t.lowest)
+            reset(softmax, at.my_rows, t.lowest)
             if state.clears_acc:
                 clear(state.acc, [at.my_rows, t.value_size])
 
 
-def compute_probs(inputs, cube, vec, state, t, at, step):
+def scores_to_probs(vec, softmax, scores, probs, t, at, on_diagonal):
+    make_scores(vec, scores, scores, t, at, on_diagonal)
+    find_block_max(softmax, scores, vec.scratch, at.my_rows)
+    exponentiate(softmax, scores, at.my_rows)
+    insert_block(probs, vec, scores, at)
+    update_row_sum(softmax, scores, vec.scratch, at.my_rows)
+
+
+def compute_probs(inputs, cube, vec, softmax, t, at, lag):
     """The first two stages, which leave the block's P in L1."""
     with pl.section_cube():
         keys = load_transposed(
@@ -119,28 +131,26 @@ def compute_probs(inputs, cube, vec, state, t, at, step):
         )
         queries = cube.queries.current()
         sums = cube.qk_sums.next()
-        multiply(cube.qk_l0, sums, queries, keys, at.rows, t.head_size, at.cols, False)
+        multiply(cube.l0.making, 0, sums, queries, keys, at.rows, t.head_size, at.cols, False)
         send_to_ub(vec.qk, sums, at.rows, at.cols)
     with pl.section_vector():
         wait_ub(vec.qk)
-        if at.my_rows > 0:
-            scale_and_mask(vec, t, at)
-            apply_causal_mask(vec, t, at)
-            find_block_max(state.softmax, vec.scores, vec.scratch, at.my_rows)
-        if not vec.in_place:
-            release_ub(vec.qk)
         acquire_l1()
+        scores = next_tile(vec.qk)
         probs = cube.probs.next()
         if at.my_rows > 0:
-            exponentiate(state.softmax, vec.scores, at.my_rows, step)
-            insert_block(probs, vec, at)
-            update_row_sum(state.softmax, vec.scores, vec.scratch, at.my_rows, step)
-        if vec.in_place:
-            release_ub(vec.qk)
+            # With the branch outside, each side can become one vector function.
+            if lag == 0:
+                scores_to_probs(vec, softmax, scores, probs, t, at, is_on_diagonal(t, at))
+            elif is_on_diagonal(t, at):
+                scores_to_probs(vec, softmax, scores, probs, t, at, True)
+            else:
+                scores_to_probs(vec, softmax, scores, probs, t, at, False)
+        release_ub(vec.qk)
         commit_l1()
 
 
-def apply_probs(inputs, cube, state, t, at, step):
+def apply_probs(inputs, cube, state, softmax, t, at, step):
     """The last two stages, which add the block's `P @ v` to `acc`."""
     with pl.section_cube():
         values = load_rows(
@@ -149,7 +159,7 @@ def apply_probs(inputs, cube, state, t, at, step):
         probs = cube.probs.next()
         sums = cube.pv_sums.next()
         wait_l1()
-        multiply(cube.pv_l0, sums, probs, values, at.rows, at.cols, t.value_size, False)
+        multiply(cube.l0.consuming, 1, sums, probs, values, at.rows, at.cols, t.value_size, False)
         release_l1()
         send_to_ub(state.pv, sums, at.rows, t.value_size)
     with pl.section_vector():
@@ -160,17 +170,71 @@ def apply_probs(inputs, cube, state, t, at, step):
             if step == 0 and not state.clears_acc:
                 pl.move(state.acc, state.pv.tile)
             else:
-                accumulate(state.softmax, state.acc, state.pv.tile, at.my_rows, step)
+                accumulate(softmax, state.acc, state.pv.tile, at.my_rows)
         release_ub(state.pv)
 
 
-def finish_job(out, logsumexp, state, dtype, t, at):
+def finish_job(results, state, softmax, dtype, t, at):
     row = at.row + at.my_offset
-    line = finalize(state.softmax, at.my_rows, t.min_row_sum)
-    pl.store(logsumexp, line, [at.batch, at.head, row])
+    line = finalize(softmax, at.my_rows, t.min_row_sum)
+    pl.store(results.logsumexp, line, [at.batch, at.head, row])
+    pl.set_validshape(state.acc, [at.my_rows, t.value_size])
     pl.set_validshape(state.output, [at.my_rows, t.value_size])
-    normalize(state.softmax, state.output, state.acc, dtype, at.my_rows)
-    pl.store(out, state.output, [at.batch, at.head, row, 0])
+    normalize(softmax, state.output, state.acc, dtype, at.my_rows)
+    pl.store(results.out, state.output, [at.batch, at.head, row, 0])
+
+
+def run_in_turn(inputs, results, cube, vec, state, dtype, t, tile, split):
+    softmax = softmax_of(state.softmax, 0, 0)
+    first, end = my_share(t.batches * t.heads * ceil_div(t.queries, tile))
+    for index in pl.range(first, end):
+        job = locate_job(index, t.heads, t.queries, tile)
+        first_block = block_at(t, job.batch, job.head, job.start, 0, tile, split)
+        start_job(inputs, cube, state, softmax, t, first_block)
+        for step in pl.range(0, key_blocks(t, job, tile)):
+            at = block_at(t, job.batch, job.head, job.start, step * tile, tile, split)
+            compute_probs(inputs, cube, vec, softmax, t, at, 0)
+            apply_probs(inputs, cube, state, softmax, t, at, step)
+        with pl.section_vector():
+            if first_block.my_rows > 0:
+                finish_job(results, state, softmax, dtype, t, first_block)
+
+
+def block_of(t, job, step, tile, split):
+    return block_at(t, job.batch, job.head, job.start, (job.first_step + step) * tile, tile, split)
+
+
+def run_with_lag(inputs, results, parts, cube, vec, state, dtype, t, tile, split, lag):
+    copies = make_copies(vec)
+    waves = count_my_jobs(t, tile)
+    begun = 0  # blocks, of all jobs
+    late_wave = 0  # with `late_step`, the block that the last two stages take next
+    late_step = 0
+    # After the last job comes one more, which only lets the last two stages catch up.
+    for wave in pl.range(0, waves + 1):
+        job = job_in_wave(t, tile, pl.min(wave, waves - 1))
+        for step in pl.range(0, job.steps if wave < waves else lag):
+            if wave < waves:
+                at = block_of(t, job, step, tile, split)
+                softmax = softmax_of(state.softmax, wave, begun)
+                if step == 0:
+                    start_job(inputs, cube, state, softmax, t, at)
+                compute_probs(inputs, cube, vec, softmax, t, at, lag)
+            if begun >= lag:
+                late = job_in_wave(t, tile, late_wave)
+                behind = block_of(t, late, late_step, tile, split)
+                late_softmax = softmax_of(state.softmax, late_wave, begun - lag)
+                apply_probs(inputs, cube, state, late_softmax, t, behind, late_step)
+                late_step = late_step + 1
+                if late_step == late.steps:
+                    late_wave = late_wave + 1
+                    late_step = 0
+                    with pl.section_vector():
+                        if behind.my_rows > 0 and t.parts > 1:
+                            store_part(parts, copies, late_softmax, state.acc, t, behind, late.part)
+                        elif behind.my_rows > 0:
+                            finish_job(results, state, late_softmax, dtype, t, behind)
+            begun = begun + 1
 
 
 @pl.jit(tiling_key=AttentionKey, datatype={"q": "dtype"})
@@ -183,35 +247,22 @@ def attention(
     logsumexp: pl.Ptr[pl.DT_UINT8],
     tiling: AttentionTiling,
 ):
+    """If the keys are in parts, `out` and `logsumexp` get the parts' sums and statistics."""
     t = tiling
     inputs = view_inputs(q, k, v, dtype, t)
-    outputs = view_like_output(out, dtype, t, OUT_STRIDES)
-    logsumexps = view_per_query(logsumexp, t)
+    results = pl.make_tuple(
+        out=view_like_output(out, dtype, t, OUT_STRIDES), logsumexp=view_per_query(logsumexp, t)
+    )
     cube = set_up_cube(dtype, Tile, Width)
-    # Without a lag, the cube core waits for P before it sends the next scores. So they can be
-    # worked on in the tile where they arrive.
-    vec = set_up_vector(mask, dtype, t, Tile, Mask, Split, Lag == 0)
-    state = set_up_state(vec.rows, dtype, Width, Split)
+    # Scores are worked on where they arrive. With a lag, the next ones arrive meanwhile.
+    vec = set_up_vector(mask, dtype, t, Tile, Mask, Split, 2 if Lag else 1)
+    state = set_up_state(vec.rows, dtype, Width, Split, Lag)
     open_l1_channel()
-
-    first, end = my_share(t.batches * t.heads * ceil_div(t.queries, Tile))
-    for index in pl.range(first, end):
-        job = locate_job(index, t.heads, t.queries, Tile)
-        first_block = block_at(t, job.batch, job.head, job.start, 0, Tile, Split)
-        start_job(inputs, cube, state, t, first_block)
-        steps = key_blocks(t, job, Tile)
-        for step in pl.range(0, steps + Lag):
-            if step < steps:
-                at = block_at(t, job.batch, job.head, job.start, step * Tile, Tile, Split)
-                compute_probs(inputs, cube, vec, state, t, at, step)
-            if step >= Lag:
-                col = (step - Lag) * Tile
-                behind = block_at(t, job.batch, job.head, job.start, col, Tile, Split)
-                apply_probs(inputs, cube, state, t, behind, step - Lag)
-        with pl.section_vector():
-            if first_block.my_rows > 0:
-                finish_job(outputs, logsumexps, state, dtype, t, first_block)
-
+    if Lag:
+        parts = view_parts(out, logsumexp, t)
+        run_with_lag(inputs, results, parts, cube, vec, state, dtype, t, Tile, Split, Lag)
+    else:
+        run_in_turn(inputs, results, cube, vec, state, dtype, t, Tile, Split)
     close_l1_channel()
     close_ub_channel(state.pv)
     close_ub_channel(vec.qk)

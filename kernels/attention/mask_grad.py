@@ -14,7 +14,6 @@ from pypto_ops.kernels.attention.score_grads import (
     compute_ds,
     load_key_side,
     load_query_side,
-    receive_scores,
     recompute_probs,
     send_qk_and_dp,
     set_up_cube,
@@ -84,14 +83,15 @@ def attention_dmask(
                     load_key_side(gm, cube, t, at)
                     send_qk_and_dp(cube, vec, state, t, at)
                 with pl.section_vector():
-                    receive_scores(vec, t, at)
+                    wait_ub(vec.qk)
                     if at.my_rows > 0:
                         recompute_probs(gm, vec, state, t, at, True)
+                    release_ub(vec.qk)
                     wait_ub(state.dp)
                     if at.my_rows > 0:
                         compute_ds(gm, vec, state, at)
                         pl.set_validshape(sums, [at.my_rows, at.cols])
-                        pl.add(sums, sums, vec.scores)
+                        pl.add(sums, sums, state.scores)
                     release_ub(state.dp)
         with pl.section_vector():
             share = row_share(job.size, Split)

@@ -16,7 +16,7 @@ from pypto_ops.kernels.attention.block_matmul import (
     load_rows,
     load_transposed,
     make_accumulators,
-    make_l0,
+    make_l0_halves,
     make_operands,
     multiply,
 )
@@ -32,12 +32,13 @@ from pypto_ops.kernels.attention.blocks import (
     view_per_query,
 )
 from pypto_ops.kernels.attention.scores import (
-    apply_causal_mask,
+    is_on_diagonal,
+    make_buffer,
+    make_scores,
     open_products,
-    scale_and_mask,
 )
 from pypto_ops.kernels.common.chunks import make_ring, make_scratch, read
-from pypto_ops.kernels.common.handoff import SECOND_UB_CHANNEL, release_ub, send_to_ub, wait_ub
+from pypto_ops.kernels.common.handoff import SECOND_UB_CHANNEL, send_to_ub
 from pypto_ops.kernels.common.per_row import make_per_row, per_row
 from pypto_ops.kernels.common.share import ceil_div, my_share
 
@@ -46,6 +47,11 @@ DELTA_ROWS = 32
 # The slots in L1 of an operand that stays for a whole job, and of one that changes with each block.
 RESIDENT = 1
 STREAMED = 2
+
+
+def spare_slots(dtype, lag):
+    """With a lag, one more slot lets an operand be loaded early. L1 has no room for it in fp32."""
+    return 0 if dtype == pl.DT_FP32 else lag
 
 
 def view_operands(q, k, v, grad, logsumexp, deltas, row_sums, dtype, t):
@@ -67,18 +73,19 @@ def set_up_cube(dtype, tile, width, query_slots, key_slots):
     grads = make_operands([tile, width], dtype, pl.NZ, query_slots)
     keys = make_operands([width, tile], dtype, pl.ZN, key_slots)
     values = make_operands([width, tile], dtype, pl.ZN, key_slots)
-    l0 = make_l0(tile, width, tile, dtype)
+    l0 = make_l0_halves(tile, width, dtype)
     sums = make_accumulators([tile, tile])
     return pl.make_tuple(queries=queries, grads=grads, keys=keys, values=values, l0=l0, sums=sums)
 
 
 def set_up_state(rows, tile, split):
-    """What a vector core needs, beside the scores, to make dS."""
+    """What a vector core needs to make P and dS, which it does in `scores`."""
     logsumexp = make_per_row(rows)
     delta = make_per_row(rows)
     row_sum = make_per_row(rows)
+    scores = make_buffer([rows, tile], pl.DT_FP32)
     dp = open_products([rows, tile], SECOND_UB_CHANNEL, split)
-    return pl.make_tuple(logsumexp=logsumexp, delta=delta, row_sum=row_sum, dp=dp)
+    return pl.make_tuple(logsumexp=logsumexp, delta=delta, row_sum=row_sum, scores=scores, dp=dp)
 
 
 def load_query_side(gm, cube, t, at):
@@ -91,17 +98,18 @@ def load_key_side(gm, cube, t, at):
     load_transposed(cube.values, gm.v, at.batch, at.kv_head, at.col, at.cols, t.value_size)
 
 
-def send_product(cube, a_ring, b_ring, depth, at, channel):
+def send_product(cube, half, a_ring, b_ring, depth, at, channel):
     sums = cube.sums.next()
     a = a_ring.current()
     b = b_ring.current()
-    multiply(cube.l0, sums, a, b, at.rows, depth, at.cols, False)
+    multiply(cube.l0.making, half, sums, a, b, at.rows, depth, at.cols, False)
     send_to_ub(channel, sums, at.rows, at.cols)
 
 
-def send_qk_and_dp(cube, vec, state, t, at):
-    send_product(cube, cube.queries, cube.keys, t.head_size, at, vec.qk)
-    send_product(cube, cube.grads, cube.values, t.value_size, at, state.dp)
+def send_qk_and_dp(cube, vec, state, t, at, half=0):
+    """The first takes this `half` of L0, and the second the other."""
+    send_product(cube, half, cube.queries, cube.keys, t.head_size, at, vec.qk)
+    send_product(cube, 1 - half, cube.grads, cube.values, t.value_size, at, state.dp)
 
 
 def load_per_row(tiles, tensor, at):
@@ -110,40 +118,36 @@ def load_per_row(tiles, tensor, at):
     return values.column
 
 
-def receive_scores(vec, t, at):
-    wait_ub(vec.qk)
-    if at.my_rows > 0:
-        scale_and_mask(vec, t, at)
-    release_ub(vec.qk)
-
-
 def recompute_probs(gm, vec, state, t, at, knows_row_sums):
-    """Turns `vec.scores` from S into P. Without the row sums, it leaves out their division."""
-    apply_causal_mask(vec, t, at)
+    """Puts P in `state.scores`. Without the row sums, it leaves out their division."""
     logsumexp = load_per_row(state.logsumexp, gm.logsumexp, at)
-    pl.expand_sub(vec.scores, vec.scores, logsumexp)
-    pl.exp(vec.scores, vec.scores)
+    make_scores(vec, state.scores, vec.qk.tile, t, at, is_on_diagonal(t, at))
+    pl.expand_sub(state.scores, state.scores, logsumexp)
+    pl.exp(state.scores, state.scores)
     if knows_row_sums:
         row_sum = load_per_row(state.row_sum, gm.row_sums, at)
-        pl.expand_div(vec.scores, vec.scores, row_sum)
+        pl.expand_div(state.scores, state.scores, row_sum)
 
 
-def zero_hidden(vec):
+def zero_hidden(vec, state):
     """What a bool mask hides has no gradient, even in a row of NaN.
 
     In a block on the causal diagonal, `is_visible` holds the causal mask instead.
     """
     if vec.mask_kind == BOOL_MASK:
-        pl.select(vec.scores, vec.is_visible, vec.scores, 0.0, vec.scratch)
+        pl.select(state.scores, vec.is_visible, state.scores, 0.0, vec.scratch)
 
 
 def compute_ds(gm, vec, state, at):
-    """Turns `vec.scores` from P into dS, once `state.dp` has arrived."""
+    """Turns `state.scores` from P into dS, once `state.dp` has arrived."""
     delta = load_per_row(state.delta, gm.deltas, at)
-    pl.set_validshape(state.dp.tile, [at.my_rows, at.cols])
+    shape = [at.my_rows, at.cols]
+    pl.set_validshape(state.dp.tile, shape)
+    pl.set_validshape(state.scores, shape)
+    pl.set_validshape(vec.scratch, shape)
     pl.expand_sub(vec.scratch, state.dp.tile, delta)
-    pl.mul(vec.scores, vec.scores, vec.scratch)
-    zero_hidden(vec)
+    pl.mul(state.scores, state.scores, vec.scratch)
+    zero_hidden(vec, state)
 
 
 class DeltaKey:

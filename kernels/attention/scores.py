@@ -1,6 +1,6 @@
 """A vector core's work on its rows of a block: it scales and masks the scores, and returns them.
 
-One tile, `vec.scores`, holds S, then P and in the backward pass dS.
+One tile, `scores`, holds S, then P and in the backward pass dS.
 """
 
 import pypto_ops.language as pl
@@ -28,25 +28,24 @@ def make_buffer(shape, dtype, layout=pl.ND):
     return buffer.current()
 
 
-def open_products(shape, flag, split):
+def open_products(shape, flag, split, slots=1):
     """A channel that brings products from the cube core."""
-    return open_ub_channel(make_buffer(shape, pl.DT_FP32), flag, split)
+    kind = pl.TileType(shape=shape, dtype=pl.DT_FP32, valid_shape=[-1, -1])
+    ring = pl.make_tile_group(type=kind, depth=slots)
+    return open_ub_channel(ring.current() if slots == 1 else ring, flag, split, slots)
 
 
-def set_up_vector(mask, dtype, t, tile, mask_kind, split, in_place=False):
-    """The UB tiles that every attention kernel has. `in_place` keeps S in its channel's tile."""
+def set_up_vector(mask, dtype, t, tile, mask_kind, split, qk_slots=1):
+    """The UB tiles that every attention kernel has."""
     rows = product_rows(tile, split)
     shape = [rows, tile]
     float_mask = dtype if mask_kind == NARROW_MASK else pl.DT_FP32
     mask_dtype = pl.DT_UINT8 if mask_kind == BOOL_MASK else float_mask
-    qk = open_products(shape, FIRST_UB_CHANNEL, split)
-    scores = qk.tile
-    if not in_place:
-        scores = make_buffer(shape, pl.DT_FP32)
+    qk = open_products(shape, FIRST_UB_CHANNEL, split, qk_slots)
     scratch = make_scratch(shape)
     mask_tile = make_buffer(shape, mask_dtype)
     fractals = make_buffer(shape, dtype, pl.NZ)
-    rounded = scores
+    rounded = scratch  # which fp32 does not use
     if dtype != pl.DT_FP32:
         rounded = make_buffer(shape, dtype)
     is_visible = pl.make_tile(
@@ -61,12 +60,10 @@ def set_up_vector(mask, dtype, t, tile, mask_kind, split, in_place=False):
             pl.cast(query_index.lines[0], integers, mode=pl.RoundMode.CAST_RINT)
     return pl.make_tuple(
         is_fp32=dtype == pl.DT_FP32,
-        in_place=in_place,
         rows=rows,
         mask_kind=mask_kind,
         mask=strided(mask, mask_dtype, [t.batches, t.heads, t.queries, t.keys], t, MASK_STRIDES),
         qk=qk,
-        scores=scores,
         scratch=scratch,
         mask_tile=mask_tile,
         fractals=fractals,
@@ -78,43 +75,60 @@ def set_up_vector(mask, dtype, t, tile, mask_kind, split, in_place=False):
     )
 
 
-def scale_and_mask(vec, t, at):
+def scale_and_mask(vec, scores, product, t, at):
     """S = scale * q @ k^T + mask. It also gives the tiles the block's shape."""
     shape = [at.my_rows, at.cols]
-    pl.set_validshape(vec.qk.tile, shape)
-    pl.set_validshape(vec.scores, shape)
+    pl.set_validshape(product, shape)
+    pl.set_validshape(scores, shape)
     pl.set_validshape(vec.scratch, shape)
     pl.set_validshape(vec.is_visible, [at.my_rows, ceil_div(at.cols, 8)])
-    pl.mul(vec.scores, vec.qk.tile, t.scale)
+    pl.mul(scores, product, t.scale)
     if vec.mask_kind != NO_MASK:
         pl.set_validshape(vec.mask_tile, shape)
         offsets = [at.batch, at.head, at.row + at.my_offset, at.col * t.mask_step]
         pl.load(vec.mask_tile, vec.mask, offsets)
     if vec.mask_kind == BOOL_MASK:
         pl.ne(vec.is_visible, vec.mask_tile, 0)
-        pl.select(vec.scores, vec.is_visible, vec.scores, t.minus_infinity, vec.scratch)
+        pl.select(scores, vec.is_visible, scores, t.minus_infinity, vec.scratch)
     elif vec.mask_kind == FP32_MASK:
-        pl.add(vec.scores, vec.scores, vec.mask_tile)
+        pl.add(scores, scores, vec.mask_tile)
     elif vec.mask_kind == NARROW_MASK:
         pl.cast(vec.scratch, vec.mask_tile, mode=pl.RoundMode.CAST_NONE)
-        pl.add(vec.scores, vec.scores, vec.scratch)
+        pl.add(scores, scores, vec.scratch)
 
 
-def apply_causal_mask(vec, t, at):
-    """Hides the keys that come after their query. Only a block on the diagonal has any."""
-    first_query = at.row + at.my_offset
-    if t.causal == 1 and at.col + at.cols - 1 > first_query:
-        # Keys and queries are numbered from `first_query`. Shifting one fixed numbering of the
-        # keys would do as well, but a GPU would keep that in its registers.
-        pl.fill_index(vec.integers, at.col - first_query)
-        pl.set_validshape(vec.key_index, [1, at.cols])
-        pl.cast(vec.key_index, vec.integers, mode=pl.RoundMode.CAST_RINT)
-        distance = vec.scratch  # from each query forward to each key
-        pl.expands(distance, 0.0)
-        pl.col_expand_add(distance, distance, vec.key_index)
-        pl.expand_sub(distance, distance, per_row(vec.query_index, at.my_rows).column)
-        pl.le(vec.is_visible, distance, 0.0)
-        pl.select(vec.scores, vec.is_visible, vec.scores, t.minus_infinity, vec.scratch)
+def is_on_diagonal(t, at):
+    """Whether a causal mask hides some of the block's keys from this core's queries."""
+    return t.causal == 1 and at.col + at.cols - 1 > at.row + at.my_offset
+
+
+def number_keys(vec, at):
+    """Numbers the keys from this core's first query.
+
+    Shifting one fixed numbering would do as well, but a GPU would keep that in its registers.
+    """
+    pl.fill_index(vec.integers, at.col - at.row - at.my_offset)
+    pl.set_validshape(vec.key_index, [1, at.cols])
+    pl.cast(vec.key_index, vec.integers, mode=pl.RoundMode.CAST_RINT)
+
+
+def apply_causal_mask(vec, scores, t, at):
+    """Hides the keys that come after their query. It follows `number_keys`."""
+    distance = vec.scratch  # from each query forward to each key
+    pl.expands(distance, 0.0)
+    pl.col_expand_add(distance, distance, vec.key_index)
+    pl.expand_sub(distance, distance, per_row(vec.query_index, at.my_rows).column)
+    pl.le(vec.is_visible, distance, 0.0)
+    pl.select(scores, vec.is_visible, scores, t.minus_infinity, vec.scratch)
+
+
+def make_scores(vec, scores, product, t, at, on_diagonal):
+    """All three steps. With a constant `on_diagonal`, no branch parts them from what follows."""
+    if on_diagonal:
+        number_keys(vec, at)
+    scale_and_mask(vec, scores, product, t, at)
+    if on_diagonal:
+        apply_causal_mask(vec, scores, t, at)
 
 
 def round_into(output, values, dtype):
@@ -124,16 +138,16 @@ def round_into(output, values, dtype):
         pl.cast(output, values, mode=pl.RoundMode.CAST_RINT)
 
 
-def insert_block(block, vec, at):
-    """Puts `vec.scores` into this vector core's rows of a block in L1.
+def insert_block(block, vec, scores, at):
+    """Puts `scores` into this vector core's rows of a block in L1.
 
     On `cpu` this joins the loop that made the values, unless a branch lies between the two.
     """
     if not vec.is_fp32:
         pl.set_validshape(vec.rounded, [at.my_rows, at.cols])
-        pl.cast(vec.rounded, vec.scores, mode=pl.RoundMode.CAST_RINT)
+        pl.cast(vec.rounded, scores, mode=pl.RoundMode.CAST_RINT)
     # The move takes the fractals' pitch from their valid rows, and the insert from the declared.
     pl.set_validshape(vec.fractals, [vec.rows, at.cols])
-    pl.move(vec.fractals, vec.rounded)
+    pl.move(vec.fractals, scores if vec.is_fp32 else vec.rounded)
     pl.set_validshape(vec.fractals, [at.my_rows, at.cols])
     pl.insert(block, vec.fractals, [at.my_offset, 0])

@@ -8,9 +8,9 @@ dtype, so that one tile is transferred while the other is in use.
 import pypto_ops.language as pl
 
 
-def make_ring(shape, dtype):
+def make_ring(shape, dtype, depth=2):
     chunk = pl.TileType(shape=shape, dtype=dtype, valid_shape=[-1, -1])
-    return pl.make_tile_group(type=chunk, depth=2)
+    return pl.make_tile_group(type=chunk, depth=depth)
 
 
 def make_scratch(shape):
@@ -69,13 +69,18 @@ def fetch(scratch, ring, tensor, dtype, place):
         pl.cast(scratch, tile, mode=pl.RoundMode.CAST_NONE)
 
 
-def narrow(ring, dtype, place, value):
-    """Rounds an fp32 `value` into the ring's next tile, and returns that."""
-    tile = take(ring, place)
+def round_to(tile, dtype, value):
+    """Rounds an fp32 `value` into a tile of `dtype`."""
     if dtype == pl.DT_FP32:
         copy(tile, value)
     else:
         pl.cast(tile, value, mode=pl.RoundMode.CAST_RINT)
+
+
+def narrow(ring, dtype, place, value):
+    """Rounds an fp32 `value` into the ring's next tile, and returns that."""
+    tile = take(ring, place)
+    round_to(tile, dtype, value)
     return tile
 
 

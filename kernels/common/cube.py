@@ -27,9 +27,8 @@ def order_products(rows, cols):
         pl.system.bar_m()
 
 
-def move_to_ub(product, sums, rows, cols, split):
+def move_to_ub(product, sums, rows, cols, mode):
     """Rows leave L0C in multiples of 32 bytes. `product` has 4 bytes in each element."""
     if FOR_HUAWEIS_COMPILER:
         pl.set_validshape(sums, [rows, ceil_div(cols, 8) * 8])
-    mode = pl.AccToVecMode.DualModeSplitM if split else pl.AccToVecMode.SingleModeVec0
     pl.move(product, sums, acc_to_vec_mode=mode)

@@ -25,22 +25,38 @@ L1_CHANNEL = 6
 L1_CHANNEL_SLOTS = 2  # the depth of each ring that the L1 channel guards
 
 
-def open_ub_channel(tile, flag, split):
+def open_ub_channel(tile, flag, split, slots=1):
     """A channel into `tile`, which holds a vector core's `row_share` of each product.
 
-    On the cube core the tile needs a mutex id: without one, Huawei's compiler does not lock the
+    With two `slots`, `tile` is a ring of two, and both cores take its tiles in turn.
+    On the cube core a tile needs a mutex id: without one, Huawei's compiler does not lock the
     accumulator for the `move` either.
     """
-    channel = pl.make_tuple(tile=tile, flag=flag, split=split)
+    channel = pl.make_tuple(tile=tile, flag=flag, split=split, slots=slots)
     with pl.section_vector():
         release_ub(channel)
+        if slots == 2:
+            release_ub(channel)
     return channel
 
 
-def send_to_ub(channel, sums, rows, cols):
+def next_tile(channel):
+    return channel.tile if channel.slots == 1 else channel.tile.next()
+
+
+def acquire_ub(channel):
     pl.system.wait_cross_core(pipe=pl.PipeType.FIX, event_id=channel.flag + 1)
-    move_to_ub(channel.tile, sums, rows, cols, channel.split)
+
+
+def commit_ub(channel):
     pl.system.set_cross_core(pipe=pl.PipeType.FIX, event_id=channel.flag)
+
+
+def send_to_ub(channel, sums, rows, cols):
+    acquire_ub(channel)
+    mode = pl.AccToVecMode.DualModeSplitM if channel.split else pl.AccToVecMode.SingleModeVec0
+    move_to_ub(next_tile(channel), sums, rows, cols, mode)
+    commit_ub(channel)
 
 
 def wait_ub(channel):
@@ -54,7 +70,9 @@ def release_ub(channel):
 def close_ub_channel(channel):
     """Takes the last release, so that no flag is left set for the next kernel."""
     with pl.section_cube():
-        pl.system.wait_cross_core(pipe=pl.PipeType.FIX, event_id=channel.flag + 1)
+        acquire_ub(channel)
+        if channel.slots == 2:
+            acquire_ub(channel)
 
 
 def open_l1_channel():

@@ -7,12 +7,14 @@ def ceil_div(a, b):
     return (a + b - 1) // b
 
 
-def my_share(count):
-    """The first of `count` jobs that falls to this block, and the one after its last.
+def my_block():
+    """A cube core and its vector cores are one block, so they get the same jobs."""
+    return pl.get_block_idx() // pl.get_subblock_num()
 
-    A cube core and its vector cores are one block, so they get the same jobs.
-    """
-    block = pl.get_block_idx() // pl.get_subblock_num()
+
+def my_share(count):
+    """The first of `count` jobs that falls to this block, and the one after its last."""
+    block = my_block()
     return count * block // pl.get_block_num(), count * (block + 1) // pl.get_block_num()
 
 
@@ -21,11 +23,17 @@ def product_rows(rows, split):
     return rows // 2 if split else rows
 
 
-def row_share(rows, split):
-    """This vector core's part of a product with `rows` valid rows: an `offset`, and its `rows`.
+def first_share(rows, split):
+    """The first vector core's rows of a product: half with `split`, and otherwise all."""
+    return ceil_div(rows, 2) if split else rows
 
-    With `split`, each vector core gets half. Otherwise the first gets all, and the second has 0.
-    """
-    most = ceil_div(rows, 2) if split else rows
-    offset = pl.get_subblock_idx() * most
-    return pl.make_tuple(offset=offset, rows=pl.min(most, rows - offset))
+
+def rows_from(rows, first_rows):
+    """This vector core's `offset` and `rows`, if the first core gets `first_rows` of them."""
+    offset = pl.get_subblock_idx() * first_rows
+    return pl.make_tuple(offset=offset, rows=pl.min(first_rows, rows - offset))
+
+
+def row_share(rows, split):
+    """This vector core's part of a product with `rows` valid rows."""
+    return rows_from(rows, first_share(rows, split))

@@ -19,9 +19,10 @@ MIN_COLS = 8  # of an fp32 tile, whose rows are multiples of 32 bytes
 
 
 class QuantKey:
-    # The first three are those of `EpilogueKey`.
+    # The first four are those of `EpilogueKey`.
     TransA = TilingKeyField(bits=1, values=[0, 1])
     TransB = TilingKeyField(bits=1, values=[0, 1])
+    Overlap = TilingKeyField(bits=1, values=[0, 1])
     Split = TilingKeyField(bits=1, values=[0, 1])
     HasBias = TilingKeyField(bits=1, values=[0, 1])
 
@@ -39,7 +40,7 @@ def quant_matmul(
     """`scale_b` and `bias` are one dense row each. `scale_a` is a column."""
     is_integer = operand_dtype == pl.DT_INT8
     sum_dtype = pl.DT_INT32 if is_integer else pl.DT_FP32
-    cube = set_up_cube(a, b, operand_dtype, tiling, TransA, TransB)
+    cube = set_up_cube(a, b, operand_dtype, tiling, TransA, TransB, Overlap)
     row_scales = input_matrices(scale_a, pl.DT_FP32, tiling, 2, tiling.m, 1)
     col_scales = pl.make_tensor(scale_b, [1, tiling.n], [tiling.n, 1])
     biases = pl.make_tensor(bias, [1, tiling.n], [tiling.n, 1], dtype=bias_dtype)
@@ -55,7 +56,7 @@ def quant_matmul(
     row_ring = make_ring([shape[0], MIN_COLS], pl.DT_FP32)
     column = make_column(shape[0])
 
-    first, end = my_tiles(tiling)
+    first, end = my_tiles(cube, tiling)
     for index in pl.range(first, end):
         share = produce(product, cube, tiling, index)
         with pl.section_vector():

@@ -5,6 +5,7 @@ from pypto_ops.kernels.common.chunks import make_scratch, narrow
 from pypto_ops.kernels.rows.normalize import accumulate_squares, open_vector, read_vector
 from pypto_ops.kernels.rows.row_stats import add_eps_and_rsqrt, finish_mean, make_statistic, reset
 from pypto_ops.kernels.tiling.rowwise import (
+    WIDE,
     WIDTHS,
     RowTiling,
     chunk_shape,
@@ -23,7 +24,7 @@ LINES = 3
 
 
 class AddNormKey:
-    Width = TilingKeyField(bits=3, values=WIDTHS)
+    Width = TilingKeyField(bits=4, values=[*WIDTHS, WIDE])
     Streamed = TilingKeyField(bits=1, values=[0, 1])
     HasWeight = TilingKeyField(bits=1, values=[0, 1])
 

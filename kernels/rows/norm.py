@@ -14,6 +14,7 @@ from pypto_ops.kernels.rows.normalize import (
 )
 from pypto_ops.kernels.rows.row_stats import make_statistic
 from pypto_ops.kernels.tiling.rowwise import (
+    WIDE,
     WIDTHS,
     RowTiling,
     chunk_shape,
@@ -31,7 +32,7 @@ LINES = 6
 
 
 class NormKey:
-    Width = TilingKeyField(bits=3, values=WIDTHS)
+    Width = TilingKeyField(bits=4, values=[*WIDTHS, WIDE])
     Streamed = TilingKeyField(bits=1, values=[0, 1])
     HasWeight = TilingKeyField(bits=1, values=[0, 1])
     Centered = TilingKeyField(bits=1, values=[0, 1])

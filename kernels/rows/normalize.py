@@ -15,7 +15,7 @@ from pypto_ops.kernels.rows.row_stats import (
     make_statistic,
     reset,
 )
-from pypto_ops.kernels.tiling.rowwise import fetch_chunk, read_chunk, segment
+from pypto_ops.kernels.tiling.rowwise import WIDE, fetch_chunk, read_chunk, segment
 
 LARGEST = 3.4e38  # in fp32
 
@@ -25,7 +25,7 @@ def open_vector(pointer, dtype, tiling, shape):
     width = shape[1]
     return pl.make_tuple(
         tensor=pl.make_tensor(pointer, [1, tiling.cols], [tiling.cols, 1], dtype=dtype),
-        ring=make_ring([1, width], dtype),
+        ring=make_ring([1, width], dtype, 1 if width == WIDE else 2),  # a wide one is loaded once
         line=make_scratch([1, width]),
         cols=tiling.cols,
         width=width,

@@ -4,7 +4,7 @@ The cube core goes on to the next tile meanwhile. Every kernel with an epilogue 
 cannot be a helper because Huawei's front end takes no function as an argument:
 
     product = open_product(dtype, Split)
-    first, end = my_tiles(tiling)
+    first, end = my_tiles(cube, tiling)
     for index in pl.range(first, end):
         share = produce(product, cube, tiling, index)
         with pl.section_vector():
@@ -17,10 +17,17 @@ cannot be a helper because Huawei's front end takes no function as an argument:
 """
 
 import pypto_ops.language as pl
-from pypto_ops.kernels.common.cube import FOR_HUAWEIS_COMPILER
-from pypto_ops.kernels.common.handoff import FIRST_UB_CHANNEL, open_ub_channel, send_to_ub, wait_ub
-from pypto_ops.kernels.common.share import product_rows, row_share
-from pypto_ops.kernels.tiling.gemm import MAX_TILE, locate_tile, multiply
+from pypto_ops.kernels.common.cube import FOR_HUAWEIS_COMPILER, move_to_ub
+from pypto_ops.kernels.common.handoff import (
+    FIRST_UB_CHANNEL,
+    acquire_ub,
+    commit_ub,
+    open_ub_channel,
+    send_to_ub,
+    wait_ub,
+)
+from pypto_ops.kernels.common.share import first_share, product_rows, rows_from
+from pypto_ops.kernels.tiling.gemm import HALF_TILE, MAX_TILE, locate_tile, multiply, upper_rows
 from pypto_ops.kernels.tiling.matrices import input_matrices
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
@@ -28,9 +35,10 @@ CHUNK_ROWS = 16  # unless a kernel has too many tiles for that
 
 
 class EpilogueKey:
-    # The first two are those of `GemmKey`.
+    # The first three are those of `GemmKey`.
     TransA = TilingKeyField(bits=1, values=[0, 1])
     TransB = TilingKeyField(bits=1, values=[0, 1])
+    Overlap = TilingKeyField(bits=1, values=[0, 1])
     # 1: each vector core gets half of a tile's rows, and works through them in chunks.
     # 0: the first gets them all as one chunk, for targets that cannot slice an accumulator.
     Split = TilingKeyField(bits=1, values=[0, 1])
@@ -58,12 +66,26 @@ def open_product(dtype, split):
 
 def produce(product, cube, tiling, index):
     """Computes an output tile and hands it over. Returns where this vector core's share lies."""
-    at = locate_tile(tiling, index, cube.trans_b)
+    at = locate_tile(cube, tiling, index)
     with pl.section_cube():
-        send_to_ub(product, multiply(cube, at), at.rows, at.cols)
+        sums = multiply(cube, at)
+        if cube.overlap and at.rows > HALF_TILE:
+            # Each vector core gets one accumulator.
+            acquire_ub(product)
+            move_to_ub(product.tile, sums.upper, sums.rows, at.cols, pl.AccToVecMode.SingleModeVec0)
+            lower_rows = at.rows - sums.rows
+            move_to_ub(
+                product.tile, sums.lower, lower_rows, at.cols, pl.AccToVecMode.SingleModeVec1
+            )
+            commit_ub(product)
+        else:
+            send_to_ub(product, sums.upper, at.rows, at.cols)
     with pl.section_vector():
         wait_ub(product)
-    mine = row_share(at.rows, product.split)
+    is_tall = cube.overlap and at.rows > HALF_TILE
+    mine = rows_from(
+        at.rows, upper_rows(at.rows) if is_tall else first_share(at.rows, product.split)
+    )
     return pl.make_tuple(
         outer=at.outer,
         inner=at.inner,
@@ -93,7 +115,7 @@ def product_chunk(product, dtype, shape, row, place):
         count = product_rows(MAX_TILE, product.split) // shape[0]
         chunks = pl.make_tile_group(type=kind, addrs=tile, depth=count)
         chunk = chunks[row // shape[0]]
-        pl.set_validshape(chunk, place.shape)
     else:
         chunk = tile[row : row + place.shape[0], 0 : place.shape[1]]
+    pl.set_validshape(chunk, place.shape)
     return chunk

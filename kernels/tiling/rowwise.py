@@ -18,6 +18,8 @@ from pypto_ops.kernels.tiling.matrices import input_matrices, output_matrices
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
 WIDTHS = [32, 64, 128, 256, 512, 1024, 2048, 4096]
+# Some kernels also have room for one row of this width, if all their tensors have 16 bits.
+WIDE = 8192
 MAX_HEIGHT = 64
 ROOM_BYTES = 244 * 1024  # for chunks and lines. The rest of the UB is for row statistics.
 
@@ -40,7 +42,8 @@ class RowTiling:
 
 
 def chunk_shape(width, chunks, lines):
-    return [min(MAX_HEIGHT, (ROOM_BYTES // (4 * width) - lines) // chunks), width]
+    height = (ROOM_BYTES // (4 * width) - lines) // chunks
+    return [1 if width == WIDE else min(MAX_HEIGHT, height), width]
 
 
 def as_column(line, rows):

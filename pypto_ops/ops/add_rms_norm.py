@@ -40,7 +40,8 @@ def _plan(
 ) -> None:
     key = {"HasWeight": weight is not None}
     weight = strides.dense_or(plan, weight, outputs[0])
-    for part in row_parts(plan, [x, residual], outputs, CELLS, LINES):
+    is_narrow = all(tensor.itemsize == 2 for tensor in (x, residual, weight, *outputs))
+    for part in row_parts(plan, [x, residual], outputs, CELLS, LINES, fits_wide_rows=is_narrow):
         args = *part.inputs, weight, *part.outputs, eps, part.tiling
         plan.launch(kernel, part.block_dim, part.key | key, *args)
 

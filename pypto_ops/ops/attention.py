@@ -13,11 +13,10 @@ from torch import Size, Tensor
 
 from pypto_ops._torch import OpOverload, pytree
 from pypto_ops.errors import LaunchError, LaunchTypeError
-from pypto_ops.kernels.attention.forward import attention as kernel
 from pypto_ops.planning.attention import (
     MAX_HEAD_SIZE,
     attention_part,
-    for_forward,
+    plan_forward,
     with_heads_as_queries,
 )
 from pypto_ops.registry import autocast, batching, checks
@@ -104,9 +103,7 @@ def _plan(
         part = part.with_tiling(min_row_sum=0.0)
     if q.size(2) == 1:
         part = with_heads_as_queries(part)
-    part = for_forward(plan, part)
-    t = part.tiling
-    part.launch(plan, kernel, t.batches * t.heads * part.tiles(t.queries), out, logsumexp)
+    plan_forward(plan, part, out, logsumexp)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -169,6 +166,8 @@ def _samples() -> Iterator[tuple[Any, ...]]:
         yield q, kv, kv, None, True
         for mask in dict.fromkeys((torch.bool, torch.float32, dtype)):
             yield q, kv, kv, Operand((45, 150), mask), False
+        long = Operand((1, 1, 1500, size), dtype)  # its keys are split between cores
+        yield Operand((1, 2, 1, size), dtype), long, long, None, False
 
 
 def _layer_calls(layer: Layer) -> dict[str, tuple[Any, ...]]:

@@ -123,8 +123,8 @@ def _plan(
     pairs = zip(outputs, kind.spec.outputs, strict=True)
     outputs = [y.view(_shape_in(shape, known)) for y, known in pairs]
     for part in kind.parts(plan, shape, inputs, outputs):
-        *fields, steps = vars(part.tiling).values()
-        tiling = tiling_class(*fields, steps[: kind.stride_count], *constants)
+        fields = (value for name, value in vars(part.tiling).items() if name != "strides")
+        tiling = tiling_class(*fields, part.tiling.strides[: kind.stride_count], *constants)
         plan.launch(kernel, part.block_dim, part.key, *part.inputs, *part.outputs, tiling)
 
 

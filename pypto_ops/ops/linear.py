@@ -16,12 +16,12 @@ from pypto_ops.kernels.products.linear import linear as kernel
 from pypto_ops.ops.activation import activation_code
 from pypto_ops.ops.add import add_outputs, plan_add
 from pypto_ops.ops.matmul import plan_matmul
-from pypto_ops.planning.gemm import gemm_parts
+from pypto_ops.planning.gemm import gemm_parts, plan_split_k
 from pypto_ops.registry import autocast, batching, checks
 from pypto_ops.registry.define import define
 from pypto_ops.registry.gradients import as_matrix, needed, sum_to_shape
 from pypto_ops.registry.op import Op
-from pypto_ops.registry.samples import BOTH, FLOATS, WIDTHS, Layer, Operand
+from pypto_ops.registry.samples import BOTH, DEEP, FLOATS, WIDTHS, Layer, Operand
 from pypto_ops.registry.sharding import Sharding, axis_labels, broadcast_labels
 from pypto_ops.runtime.plan import Plan
 
@@ -95,6 +95,8 @@ def _plan(
     }
     # The kernel does not touch an absent input, so any tensor can take its place.
     extras = [out if extra is None else extra for extra in (bias, residual)]
+    if plan_split_k(plan, out, x, weight.t(), key, extras):
+        return
     vector_ops = _VECTOR_OPS[activation] + 2 * sum(x is not None for x in (bias, residual))
     for part in gemm_parts(plan, x, weight.t(), extras, [out], vector_ops=vector_ops):
         plan.launch(
@@ -156,6 +158,10 @@ def _samples() -> Iterator[tuple[Any, ...]]:
         biases, residuals = ((None, Operand(shape, dtype)) for shape in ((70,), (45, 70)))
         for x, w, bias, residual in product(BOTH, BOTH, biases, residuals):
             operands = Operand((45, 50), dtype, x), Operand((70, 50), dtype, w)
+            yield *operands, bias, activation, residual
+        vectors = None, Operand((30,), dtype)
+        for x, w, bias, residual in product(BOTH, BOTH, vectors, vectors):
+            operands = Operand((5, DEEP), dtype, x), Operand((30, DEEP), dtype, w)
             yield *operands, bias, activation, residual
         for width in WIDTHS:
             yield Operand((5, 20), dtype), Operand((width, 20), dtype), None, activation

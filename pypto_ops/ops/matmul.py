@@ -11,12 +11,12 @@ from torch import Size, Tensor
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.kernels.products.matmul import matmul as kernel
-from pypto_ops.planning.gemm import gemm_parts
+from pypto_ops.planning.gemm import gemm_parts, plan_split_k
 from pypto_ops.registry import autocast, batching, checks
 from pypto_ops.registry.define import define
 from pypto_ops.registry.gradients import as_matrix, sum_to_shape
 from pypto_ops.registry.op import Op
-from pypto_ops.registry.samples import BOTH, FLOATS, Operand
+from pypto_ops.registry.samples import BOTH, DEEP, FLOATS, Operand
 from pypto_ops.registry.sharding import Labels, Sharding, axis_labels, broadcast_labels
 from pypto_ops.runtime.plan import Plan
 
@@ -43,6 +43,9 @@ def _as_matrices(out: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Ten
 
 def plan_matmul(plan: Plan, out: Tensor, a: Tensor, b: Tensor) -> None:
     out, a, b = _as_matrices(out, a, b)
+    no_epilogue = {"HasBias": 0, "HasResidual": 0, "Activation": 0}
+    if plan_split_k(plan, out, a, b, no_epilogue, [out, out]):
+        return
     for part in gemm_parts(plan, a, b, [], [out]):
         plan.launch(kernel, part.block_dim, part.key, *part.inputs, *part.outputs, part.tiling)
 
@@ -88,6 +91,7 @@ def _sharding(a: Size, b: Size) -> Sharding:
 def _samples() -> Iterator[tuple[Any, ...]]:
     for dtype, a, b in product(FLOATS, BOTH, BOTH):
         yield Operand((2, 45, 300), dtype, a), Operand((2, 300, 70), dtype, b)
+        yield Operand((5, DEEP), dtype, a), Operand((DEEP, 30), dtype, b)
 
 
 define(

@@ -21,7 +21,7 @@ from pypto_ops.registry import autocast, batching, checks, sharding
 from pypto_ops.registry.define import define
 from pypto_ops.registry.gradients import needed, sum_to_shape
 from pypto_ops.registry.op import Op
-from pypto_ops.registry.samples import WIDTHS, WITH_PARAMETERS, Operand
+from pypto_ops.registry.samples import WIDE_ROW, WIDTHS, WITH_PARAMETERS, Operand
 from pypto_ops.registry.sharding import Sharding
 from pypto_ops.runtime.plan import Plan
 
@@ -59,7 +59,8 @@ def _plan_layer(
 ) -> None:
     key = {"Centered": centered, "HasWeight": weight is not None, "HasBias": bias is not None}
     weight, bias = (strides.dense_or(plan, vector, out) for vector in (weight, bias))
-    for part in row_parts(plan, [x], [out], norm.CELLS, norm.LINES):
+    is_narrow = all(tensor.itemsize == 2 for tensor in (x, weight, bias))
+    for part in row_parts(plan, [x], [out], norm.CELLS, norm.LINES, fits_wide_rows=is_narrow):
         args = *part.inputs, weight, bias, *part.outputs, eps, part.tiling
         plan.launch(norm.norm, part.block_dim, part.key | key, *args)
 
@@ -170,7 +171,7 @@ def rms_reference(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 
 
 def norm_samples(inputs: int, parameters: int) -> Iterator[tuple[Any, ...]]:
-    for (x, p), width in product(WITH_PARAMETERS, WIDTHS):
+    for (x, p), width in product(WITH_PARAMETERS, (*WIDTHS, WIDE_ROW)):
         for chosen in product((Operand((width,), p), None), repeat=parameters):
             yield *[Operand((5, width), x)] * inputs, *chosen
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.kernels.rows.rope import CELLS
+from pypto_ops.kernels.rows.rope import CELLS, WHOLE_CELLS
 from pypto_ops.kernels.rows.rope import rope as kernel
+from pypto_ops.planning.policy import policy_for
 from pypto_ops.planning.rows import row_parts
 from pypto_ops.registry import batching, checks, sharding
 from pypto_ops.registry.define import define
@@ -20,6 +21,8 @@ from pypto_ops.registry.gradients import sum_to_shape
 from pypto_ops.registry.op import Op
 from pypto_ops.registry.samples import WIDTHS, WITH_PARAMETERS, Layer, Operand
 from pypto_ops.runtime.plan import Plan
+
+_USUAL_HEADS = (64, 128, 256)
 
 
 def _outputs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -34,8 +37,12 @@ def _outputs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _plan(
     plan: Plan, out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False
 ) -> None:
-    for part in row_parts(plan, [x, cos, sin], [out], CELLS, span=x.size(-1) // 2):
-        key = {"Width": part.key["Width"], "Transposed": transposed}
+    size = x.size(-1)
+    is_whole = size in _USUAL_HEADS and policy_for(plan.target).prefers_long_transfers
+    cells, span = (WHOLE_CELLS, size) if is_whole else (CELLS, size // 2)
+    for part in row_parts(plan, [x, cos, sin], [out], cells, span=span):
+        width = size // 2 if is_whole else part.key["Width"]
+        key = {"Width": width, "Transposed": transposed, "Whole": is_whole}
         plan.launch(kernel, part.block_dim, key, *part.inputs, *part.outputs, part.tiling)
 
 
@@ -66,7 +73,7 @@ def _reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _samples() -> Iterator[tuple[Any, ...]]:
-    for (x, tables), width in product(WITH_PARAMETERS, WIDTHS[:5]):
+    for (x, tables), width in product(WITH_PARAMETERS, (*WIDTHS[:5], *_USUAL_HEADS)):
         yield Operand((2, 3, 7, width), x), Operand((7, width), tables), Operand((7, width), tables)
 
 

@@ -9,7 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pypto_ops.ir.enums import CoreKind
 from pypto_ops.kernels.attention import blocks
+from pypto_ops.kernels.attention.forward import attention
+from pypto_ops.kernels.attention.parts import COPIES, merge_parts
+from pypto_ops.kernels.common.share import ceil_div
 from pypto_ops.planning import strides
 from pypto_ops.planning.policy import policy_for
 from pypto_ops.planning.policy.base import MAX_ATTENTION_TILE, AttentionProblem
@@ -81,9 +85,28 @@ def attention_part(
     return part.with_key(**policy_for(plan.target).attention_key(_problem(part)))
 
 
-def for_forward(plan: Plan, part: AttentionPart) -> AttentionPart:
+def plan_forward(plan: Plan, part: AttentionPart, out: Tensor, logsumexp: Tensor) -> None:
     policy = policy_for(plan.target)
-    return part.with_key(**policy.forward_attention_key(plan, _problem(part), part.key))
+    part = part.with_key(**policy.forward_attention_key(plan, _problem(part), part.key))
+    if part.key["Lag"]:
+        heads, most_parts = policy.attention_waves(_problem(part), part.key["Tile"])
+        key_blocks = part.tiles(part.tiling.keys)
+        each = ceil_div(key_blocks, most_parts)
+        part = part.with_tiling(
+            heads_per_wave=heads, parts=ceil_div(key_blocks, each), blocks_per_part=each
+        )
+    t = part.tiling
+    jobs = t.batches * t.heads * part.tiles(t.queries) * t.parts
+    if t.parts == 1:
+        part.launch(plan, attention, jobs, out, logsumexp)
+        return
+    queries = logsumexp.numel()
+    accs = plan.empty((queries, t.parts, t.value_size), torch.float32)
+    statistics = plan.empty((queries, 2, t.parts, COPIES), torch.float32)
+    part.launch(plan, attention, jobs, accs, statistics)
+    block_dim = min(queries, plan.target.workers(CoreKind.VECTOR))
+    key = {"Width": part.key["Width"]}
+    plan.launch(merge_parts, block_dim, key, accs, statistics, out, logsumexp, t)
 
 
 def _problem(part: AttentionPart) -> AttentionProblem:

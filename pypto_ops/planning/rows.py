@@ -22,11 +22,12 @@ def row_parts(
     *,
     span: int | None = None,
     max_height: int = rowwise.MAX_HEIGHT,
+    fits_wide_rows: bool = False,
 ) -> list[Part]:
     """The launches that fill contiguous `outputs`, a whole row at a time. Inputs broadcast.
 
     `cells` and `lines` are the kernel's. `span` is the number of columns that a chunk should hold,
-    if not all.
+    if not all. `fits_wide_rows` says that the kernel has room for a chunk that is `WIDE`.
     """
     shape = outputs[0].shape
     if outputs[0].numel() == 0:
@@ -34,6 +35,9 @@ def row_parts(
     strides.require_contiguous(outputs)
     dense = [strides.with_dense_rows(plan, x.expand(shape)) for x in inputs]
     key = row_key(span or shape[-1])
+    if key["Streamed"] and shape[-1] <= rowwise.WIDE and fits_wide_rows:
+        if policy_for(plan.target).prefers_long_transfers:
+            key = {"Width": rowwise.WIDE, "Streamed": False}
     height = min(max_height, rowwise.chunk_shape(key["Width"], cells, lines)[0])
     return list(band_parts(plan, dense, list(outputs), shape[-1], key, height))
 

@@ -25,6 +25,8 @@ WITH_PARAMETERS = [(x, p) for x in FLOATS for p in dict.fromkeys((x, torch.float
 BOTH = (False, True)
 # Just under each power of two, so that each width of chunk is chosen and has a tail.
 WIDTHS = (*(2**n - 6 for n in range(5, 13)), 9000)
+WIDE_ROW = 7000  # which the UB holds only in 16 bits
+DEEP = 6000  # a K that is worth splitting between cores, if the product is small
 SELFTEST_CALLS_PER_OP = 8
 
 

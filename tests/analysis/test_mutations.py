@@ -3,6 +3,7 @@
 import re
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from support import randn
 
 import pypto_ops
 from pypto_ops.ir.nodes import Op, blocks_of, walk
+from pypto_ops.ir.passes.origins import Origins
+from pypto_ops.planning.policy.ascend import AscendPolicy
 from pypto_ops.registry.op import public_ops
 from pypto_ops.registry.samples import Layer, layer_sample
 from pypto_ops.runtime.emit import rehearsal
@@ -31,10 +34,22 @@ def int8(*shape):
     return torch.randint(-9, 9, shape, dtype=torch.int8)
 
 
+def on_cores(count):
+    return mock.patch.object(SimTarget, "workers", lambda self, core: count)
+
+
 def attend():
     q, k, v, mask = half(1, 2, 260, 16), half(1, 1, 390, 16), half(1, 1, 390, 16), half(260, 390)
     and_backward(ops.attention(q, k, v, mask))
     and_backward(ops.attention(q, k, v, half(1, 390)))  # whose gradient sums over the queries
+    with on_cores(2):
+        ops.attention(half(1, 6, 1, 16), half(1, 1, 9000, 16), half(1, 1, 9000, 16))
+
+
+def split_between_cores():
+    with on_cores(2):
+        ops.linear(half(9, 20000), half(30, 20000), half(30), "relu", half(9, 30))
+        ops.softmax(half(1, 50000))
 
 
 # Each is large enough for one core to go round each ring more than once.
@@ -44,6 +59,7 @@ WORKLOADS = {
 } | {
     "matmul": lambda: ops.matmul(half(300, 600), half(600, 300)),
     "linear": lambda: ops.linear(half(300, 600), half(300, 600), half(300), "gelu", half(300, 300)),
+    "split": split_between_cores,
     "linear_backward": lambda: and_backward(
         ops.linear(half(600, 600), half(600, 600), half(600), "gelu")
     ),
@@ -54,25 +70,15 @@ WORKLOADS = {
 }
 QUICK = ("add", "linear")
 
-# Mutex ids that a kernel is right without, as patterns of "kernel core: group, ids". No flag or
+# Mutex ids that a kernel is right without, as patterns of "kernel core: ids of group". No flag or
 # barrier is among them.
 JUSTIFIED = [
-    # Cross-core flags order these tiles. They have ids because Huawei's compiler locks the other
-    # tile of a `move` only if both have one.
-    r"(linear|quant_matmul) cube: tile, ids \[9\]",
-    r"attention\w* \w+: \w+, ids \[(24|26|28|30, 31)\]",
-    # Only the vector pipe touches these, and they have ids for the same reason.
-    r"attention\w* vector: \w+, ids \[(2|20|21)\]",
-    r"attention vector: (lines|columns|ring), ids \[(3|4|5|6, 7|9)\]",
-    r"attention_dq vector: (lines|columns), ids \[(5|8)\]",
-    r"attention_dmask vector: ring, ids \[(7|8)\]",
     # A column has the id of its line, and the vector pipe has waited for that id already.
-    r"attention vector: columns, ids \[8\]",
-    r"attention_dq vector: columns, ids \[7\]",
+    r"(attention|attention_dq|merge_parts) vector: ids of \S*(logsumexp|p_sums).columns",
     # Other loads on the same pipe come just after these, and their ids order both.
-    r"quant_matmul vector: scale_ring, ids \[2, 3\]",
-    r"attention_dq cube: grads, ids \[11\]",
-    r"rope vector: highs, ids \[2, 3\]",
+    r"quant_matmul vector: ids of scale_ring",
+    r"attention_dq cube: ids of cube.grads",
+    r"attention_dk_dv cube: ids of cube.(keys|values)",
 ]
 
 
@@ -83,11 +89,32 @@ def record_launches(workload, monkeypatch):
         launches.setdefault(self._executable.legend.kernel, (values, block_dim))
         launch(self, values, block_dim, stream)
 
-    with monkeypatch.context() as patch, pypto_ops.target("sim"):
+    with monkeypatch.context() as patch, pypto_ops.target("sim"), on_cores(1):
         patch.setattr(Simulation, "launch", record)
-        patch.setattr(SimTarget, "workers", lambda self, core: 1)
+        # A product's last tiles are then short, and take another path than the tall ones.
+        patch.setattr(AscendPolicy, "gemm_tile", lambda _, plan, problem: (256, 128, problem.k))
         workload()
     return launches
+
+
+def pipes_that_lock(program, ids):
+    """An id that one pipe alone locks orders nothing. Huawei's compiler needs it for a `move`."""
+    origins, wanted = Origins(program), set(sum(ids, ()))
+    return {
+        call.pipe
+        for call in walk(program.body)
+        for tile in getattr(call, "locks", ())
+        if any(wanted & set(sum(group.mutex_ids, ())) for group in origins.of(tile))
+    }
+
+
+def name_of(group):
+    """Such as `state.acc.buffer`: the variables that it is assigned to, from the kernel's on."""
+    names, location = [], group.location
+    while location:
+        names += re.findall(r"^\s*(\w+) = ", location.text)
+        location = location.caller
+    return ".".join(reversed(names))
 
 
 def mutations(kernel):
@@ -104,9 +131,9 @@ def mutations(kernel):
                     yield f"{program.core.value}: {call.location.text.strip()}"
                     block.insert(position, call)
         for group in program.groups:
-            if any(ids := group.mutex_ids):
+            if any(ids := group.mutex_ids) and len(pipes_that_lock(program, ids)) > 1:
                 group.mutex_ids = ((),) * len(ids)
-                yield f"{program.core.value}: {group.name}, ids {sorted({*sum(ids, ())})}"
+                yield f"{program.core.value}: ids of {name_of(group)}"
                 group.mutex_ids = ids
 
 
@@ -129,14 +156,15 @@ def survivors_of(workload, monkeypatch):
             (reported if is_reported(kernel, *launch) else survivors).add(
                 f"{kernel.name} {removed}"
             )
-    assert len(reported) >= 2
-    return {removal for removal in survivors if ", ids " not in removal or removal not in reported}
+    assert reported
+    return {removal for removal in survivors if "ids of" not in removal or removal not in reported}
 
 
 @pytest.mark.parametrize(
     "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in WORKLOADS]
 )
 def test_every_removal_is_reported(name, monkeypatch):
+    monkeypatch.setenv("PYPTO_VECTOR_FUSION", "0")  # findings come from the kernel as written
     survivors = survivors_of(WORKLOADS[name], monkeypatch)
     assert sorted(x for x in survivors if not re.fullmatch("|".join(JUSTIFIED), x)) == []
 

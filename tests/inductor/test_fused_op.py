@@ -167,6 +167,10 @@ class Tiling:
     tile_m: int
     tile_n: int
     tile_k: int
+    last_k: int
+    uncut: int
+    pieces_down: int
+    pieces_across: int
     strides: "int[12]"
     c0: float
 
@@ -181,7 +185,7 @@ def fused_matmul(
     y1: pl.Ptr[pl.DT_FP32],
     tiling: Tiling,
 ):
-    cube = set_up_cube(a, b, pl.DT_BF16, tiling, TransA, TransB)
+    cube = set_up_cube(a, b, pl.DT_BF16, tiling, TransA, TransB, Overlap)
     x0s = input_tensor(x0, pl.DT_BF16, tiling, 2)
     x1s = input_tensor(x1, pl.DT_FP32, tiling, 3)
     y0s = output_tensor(y0, pl.DT_BF16, tiling)
@@ -195,7 +199,7 @@ def fused_matmul(
     t0 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32))
     t1 = pl.make_tile(pl.TileType(shape=shape, dtype=pl.DT_FP32))
 
-    first, end = my_tiles(tiling)
+    first, end = my_tiles(cube, tiling)
     for index in pl.range(first, end):
         share = produce(product, cube, tiling, index)
         with pl.section_vector():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from pypto_ops.ir.fusion import fuse_vector_ops
 from pypto_ops.ir.nodes import Op, walk
 from pypto_ops.runtime.emit import rehearsal
 
@@ -15,10 +16,14 @@ def forward_variant(target, mask=None):
     return variant
 
 
-def test_a_block_takes_its_row_maximum_once():
-    programs = forward_variant("sim").translate().programs
-    ops = [x.definition.name for p in programs for x in walk(p.body) if isinstance(x, Op)]
-    assert ops.count("row_max") == 1
+@pytest.mark.parametrize("mask_dtype", [None, torch.bool, torch.float32])
+def test_a_blocks_softmax_is_one_vector_function_on_the_950(mask_dtype):
+    mask = mask_dtype and torch.ones(1024, 1024, dtype=mask_dtype)
+    _, vector = fuse_vector_ops(forward_variant("sim", mask).translate()).programs
+    ops = [x for x in walk(vector.body) if isinstance(x, Op)]
+    assert not {"row_max", "row_sum", "exp", "select"} & {x.definition.name for x in ops}
+    # One is for blocks on the diagonal, and one for the others.
+    assert sum(getattr(x, "fused_ops", 0) > 10 for x in ops) == 2
 
 
 @pytest.mark.parametrize("mask_dtype", [None, torch.bool, torch.float32])

@@ -17,7 +17,7 @@ def test_small_tiles(tile_m, tile_n, blocks):
     shapes = [(m, k), (n, k), (n,), (m, n)]
     x, weight, bias, residual = (torch.randint(-3, 4, shape).float() for shape in shapes)
     out = poisoned(m, n)
-    key = {"TransA": 0, "TransB": 1, "Split": 1}
+    key = {"TransA": 0, "TransB": 1, "Overlap": 0, "Split": 1}
     key |= {"HasBias": 1, "HasResidual": 1, "Activation": activations.RELU}
     tiling = GemmTiling(1, 1, m, n, k, tile_m, tile_n, k, [0, 0, k, 0, 0, k, 0, 0, 0, 0, 0, n])
     linear[None, blocks, key, {"a": pl.DT_FP32}](x, weight, bias, residual, out, tiling)

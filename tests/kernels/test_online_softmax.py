@@ -17,6 +17,7 @@ from pypto_ops.kernels.common.online_softmax import (
     make_softmax,
     normalize,
     reset,
+    softmax_of,
     update_row_sum,
 )
 
@@ -31,7 +32,8 @@ def folded_softmax(
     """V is a stack of identity matrices, so `P @ V` is P. Each block is accumulated one late."""
     with pl.section_vector():
         rows, steps = x.shape[0], x.shape[1] // COLS
-        softmax = make_softmax(ROWS)
+        state = make_softmax(ROWS, 1)
+        softmax = softmax_of(state, 0, 0)
         blocks, outputs = make_ring([ROWS, COLS], x.dtype), make_ring([ROWS, COLS], x.dtype)
         acc, scratch = make_scratch([ROWS, COLS]), make_scratch([ROWS, COLS])
         place = pl.make_tuple(shape=[rows, COLS])
@@ -42,10 +44,11 @@ def folded_softmax(
             if step < steps:
                 pl.load(scores, x, [0, step * COLS])
                 find_block_max(softmax, scores, scratch, rows)
-                exponentiate(softmax, scores, rows, step)
-                update_row_sum(softmax, scores, scratch, rows, step)
+                current = softmax_of(state, 0, step)
+                exponentiate(current, scores, rows)
+                update_row_sum(current, scores, scratch, rows)
             if step > 0:
-                accumulate(softmax, acc, blocks.previous(), rows, step - 1)
+                accumulate(softmax_of(state, 0, step - 1), acc, blocks.previous(), rows)
         pl.store(logsumexp, finalize(softmax, rows, min_row_sum), [0, 0])
         result = take(outputs, place)
         normalize(softmax, result, acc, x.dtype, rows)

@@ -17,6 +17,7 @@ from support import check_op, randn, threads
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pypto_ops
+from pypto_ops.planning.policy.ascend import AscendPolicy
 from pypto_ops.planning.policy.base import Policy
 
 pytestmark = pytest.mark.usefixtures("each_device")
@@ -290,9 +291,10 @@ def test_results_do_not_depend_on_the_thread_count():
 @pytest.mark.usefixtures("fresh_plans")
 @pytest.mark.parametrize("split, lag", [(1, 0), (0, 0), slow(0, 1)])
 def test_the_keys_of_other_targets_are_right_on_the_chip(monkeypatch, split, lag):
-    """By itself `sim` runs the 950's keys, which are `Split=1` and `Lag=1`."""
+    """By itself `sim` runs the 950's keys, which have `Split=1` and a lag."""
     key = {"Tile": 128 if split else 64, "Split": split, "Lag": lag}
     monkeypatch.setattr(Policy, "attention_key", lambda *_: key)
+    monkeypatch.setattr(AscendPolicy, "forward_attention_key", lambda *_: {})
     with pypto_ops.target("sim"), pypto_ops.findings("raise"):
         check(*operands(135, 270, BF16, batches=1), None, True)
 

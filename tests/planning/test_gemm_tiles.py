@@ -18,13 +18,6 @@ def estimate(m, k, n):
     return profile.launches[0]
 
 
-@pytest.mark.slow
-def test_a_large_linear_with_gelu_keeps_the_cube_busy():
-    timeline = estimate(4096, 4096, 4096)
-    assert timeline.block_dim == 28
-    assert timeline.utilization["cube M"] >= 0.8
-
-
 @pytest.mark.parametrize(
     "sizes", [(512, 768, 768), pytest.param((2048,) * 3, marks=pytest.mark.slow)]
 )

@@ -22,7 +22,7 @@ product = open_product(pl.DT_FP32, Split)
 shape = chunk_shape({chunk_rows}, Split)
 {tiles}
 
-first, end = my_tiles(tiling)
+first, end = my_tiles(cube, tiling)
 for index in pl.range(first, end):
     share = produce(product, cube, tiling, index)
     with pl.section_vector():
@@ -53,7 +53,8 @@ class Gemm(Kind):
 
     def _tensors(self) -> str:
         assert self.spec.product
-        cube = f"cube = set_up_cube(a, b, {PL_DTYPES[self.spec.product]}, tiling, TransA, TransB)"
+        dtype = PL_DTYPES[self.spec.product]
+        cube = f"cube = set_up_cube(a, b, {dtype}, tiling, TransA, TransB, Overlap)"
         return f"{cube}\n{super()._tensors()}"
 
     def can_work_in(self, own: Shape, view: Shape) -> bool:

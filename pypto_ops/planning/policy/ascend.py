@@ -1,4 +1,4 @@
-"""Plans for an Ascend 950, real or simulated."""
+"""Plans for an Ascend 950, real or simulated, by closed forms of the profiler's cost model."""
 
 from __future__ import annotations
 
@@ -6,22 +6,62 @@ import functools
 import itertools
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
-from pypto_ops.analysis import costs
+from pypto_ops.analysis import caches, costs
 from pypto_ops.ir.enums import CoreKind, PipeType
-from pypto_ops.kernels.products.linear import CHUNK_ROWS
-from pypto_ops.kernels.tiling.gemm import L0_SLOT_BYTES, L1_SLOT_BYTES, ceil_div
-from pypto_ops.planning.policy.base import MAX_GEMM_TILE, GemmProblem, Policy
+from pypto_ops.kernels.attention import parts
+from pypto_ops.kernels.common.share import ceil_div
+from pypto_ops.kernels.products import sum_parts
+from pypto_ops.kernels.tiling.gemm import HALF_TILE, L0_SLOT_BYTES, L1_SLOT_BYTES
+from pypto_ops.planning.policy.base import MAX_GEMM_TILE, AttentionProblem, GemmProblem, Key, Policy
 from pypto_ops.runtime.plan import Plan
 from pypto_ops.runtime.profiler import profile
 
 _TILE_SIDES = range(MAX_GEMM_TILE, 0, -16)
+_HBM_RATE = costs.DEFAULT_CHIP.hbm_bytes_per_cycle
+_L2_RATE = costs.L2_BYTES_PER_CYCLE[CoreKind.CUBE]
+# A launch that adds up parts, and the trips to memory and back that it cannot hide.
+_SECOND_LAUNCH = costs.LAUNCH + 2 * (costs.HBM_LATENCY + costs.L2_LATENCY)
+_MERGE_OF_ONE_QUERY = 900
+_SHORTEST_BLOCK = 400  # of attention, which starts two vector functions and waits for two loads
 
 
 class AscendPolicy(Policy):
+    overlaps_products = True
+    prefers_long_transfers = True
+
     def gemm_tile(self, plan: Plan, problem: GemmProblem) -> tuple[int, int, int]:
-        return *_best_tile(problem, self.target.workers(CoreKind.CUBE)), problem.k
+        return *_best_tile(problem, self.target.workers(CoreKind.CUBE))[1], problem.k
+
+    def gemm_pieces(self, problem: GemmProblem, rows: int, cols: int) -> tuple[int, int]:
+        return _pieces(problem, rows, cols, self.target.workers(CoreKind.CUBE))
+
+    def k_parts(self, problem: GemmProblem) -> int:
+        cores = self.target.workers(CoreKind.CUBE)
+        most = min(cores // problem.tiles(MAX_GEMM_TILE, MAX_GEMM_TILE), sum_parts.MAX_PARTS)
+        count = min(most, problem.k // MAX_GEMM_TILE)
+        if count < 2:
+            return 1
+        split = problem._replace(batch=count, k=ceil_div(problem.k, count), vector_ops=0)
+        traffic = 4 * count * problem.m * problem.n * (1 + costs.HBM_WRITE_FACTOR) / _HBM_RATE
+        cycles = _best_tile(split, cores)[0] + traffic + _SECOND_LAUNCH
+        return count if cycles < _best_tile(problem, cores)[0] else 1
+
+    def cores_per_row(self, rows: int, segments: int) -> int:
+        count = min(self.target.workers(CoreKind.VECTOR) // rows, segments // 2)
+        return count if count > 1 and segments >= 8 else 1
+
+    def forward_attention_key(self, plan: Plan, problem: AttentionProblem, key: Key) -> Key:
+        return {"Lag": 2}
+
+    def attention_waves(self, problem: AttentionProblem, tile: int) -> tuple[int, int]:
+        cores = self.target.workers(CoreKind.CUBE)
+        if problem.is_causal:
+            return _heads_per_wave(problem, tile, cores), 1
+        counts = range(1, min(parts.MAX_PARTS, ceil_div(problem.keys, tile)) + 1)
+        return 1, min(counts, key=lambda count: _attention_cycles(problem, tile, count, cores))
 
 
 class SimPolicy(AscendPolicy):
@@ -36,36 +76,96 @@ class SimPolicy(AscendPolicy):
         return estimates.microseconds
 
 
+# Products
+
+
 @functools.lru_cache(maxsize=4096)
-def _best_tile(problem: GemmProblem, cores: int) -> tuple[int, int]:
-    return min(
-        itertools.product(_TILE_SIDES, _TILE_SIDES),
-        key=lambda tile: _cycles(problem, min(tile[0], problem.m), min(tile[1], problem.n), cores),
-    )
+def _best_tile(problem: GemmProblem, cores: int) -> tuple[float, tuple[int, int]]:
+    """Its cycles, and its rows and columns."""
+    sides = (dict.fromkeys(min(x, size) for x in _TILE_SIDES) for size in (problem.m, problem.n))
+    times = ((_cycles(problem, m, n, cores), (m, n)) for m, n in itertools.product(*sides))
+    return min(times, key=lambda pair: pair[0])
 
 
-def _cycles(problem: GemmProblem, rows: int, cols: int, workers: int) -> float:
-    """What `pypto_ops.profile` would estimate for the busiest block, in closed form."""
-    count, depth = problem.tiles(rows, cols), problem.k * problem.dtype.itemsize
-    blocks = min(count, workers)
-    loads = ceil_div(depth * MAX_GEMM_TILE, L1_SLOT_BYTES)
-    steps = ceil_div(depth * MAX_GEMM_TILE, L0_SLOT_BYTES)
+def _pieces(problem: GemmProblem, rows: int, cols: int, cores: int) -> tuple[int, int]:
+    """Columns are cut only into halves or quarters, which keeps stores aligned."""
+    waves, left = divmod(problem.tiles(rows, cols), cores)
+    most = cores // left if waves and left else 1
+    across = 4 if most >= 16 else 2 if most >= 4 else 1
+    # No piece of the smallest tile may be empty.
+    least_rows, least_cols = (problem.m - 1) % rows + 1, (problem.n - 1) % cols + 1
+    across = across if across <= least_cols else 1
+    return min(most // across, least_rows, ceil_div(rows, 16)), across
 
+
+def _cycles(problem: GemmProblem, rows: int, cols: int, cores: int) -> float:
+    """Of the busiest block."""
+    waves, left = divmod(problem.tiles(rows, cols), cores)
+    down, across = _pieces(problem, rows, cols, cores)
+    last = (ceil_div(rows, down), ceil_div(cols, across)) if left else (rows, cols)
+    busy = waves * max(_tile_cycles(problem, rows, cols))
+    busy += max(_tile_cycles(problem, *last)[:2]) if left else 0
     # Each byte of an operand comes from HBM once, and from L2 after that.
-    missed = problem.batch * (problem.m + problem.n) * depth / count
-    loading = (rows + cols) * depth / costs.L2_BYTES_PER_CYCLE[CoreKind.CUBE]
-    loading += 2 * loads * costs.MOVE_START
-    loading = max(loading, missed * blocks / costs.DEFAULT_CHIP.hbm_bytes_per_cycle)
-    fractals = 256 * ceil_div(rows, 16) * ceil_div(cols, 16)
-    multiplying = fractals * problem.k / costs.CUBE_RATES[problem.dtype.itemsize]
-    multiplying += steps * costs.MATMUL_START
-    draining = 4 * rows * cols / costs.ON_CHIP_BYTES_PER_CYCLE[PipeType.FIX]
-    share = ceil_div(rows, 2)
-    finishing = problem.vector_ops * (
-        ceil_div(share, CHUNK_ROWS) * costs.VECTOR_START
-        + share * ceil_div(4 * cols, costs.REGISTER_BYTES)
-    )
+    operands = problem.batch * (problem.m + problem.n) * problem.k * problem.dtype.itemsize
+    first_load = (rows + cols) * min(problem.k * problem.dtype.itemsize, 512) / _L2_RATE
+    return max(first_load + busy, operands / _HBM_RATE) + _tile_cycles(problem, *last)[2]
 
-    first = max(loading, multiplying) + min(loading, multiplying) / loads + draining + finishing
-    further = max(loading, multiplying + draining, finishing + draining)
-    return first + (ceil_div(count, blocks) - 1) * further
+
+def _tile_cycles(problem: GemmProblem, rows: int, cols: int) -> tuple[float, float, float]:
+    """To load one tile's operands, to multiply them, and to drain and finish the result."""
+    size = problem.dtype.itemsize
+    loads = ceil_div(problem.k * size * MAX_GEMM_TILE, L1_SLOT_BYTES)
+    steps = ceil_div(problem.k * size * MAX_GEMM_TILE, L0_SLOT_BYTES)
+    # An operand whose runs cross K has short ones in a narrow tile.
+    shortest = costs.SHORTEST_RUN // size
+    lines = max(rows, shortest * problem.trans_a) + max(cols, shortest * (not problem.trans_b))
+    loading = lines * problem.k * size / _L2_RATE + 2 * loads * costs.MOVE_START
+    fractals = 256 * ceil_div(rows, 16) * ceil_div(cols, 16)
+    multiplying = fractals * problem.k / costs.CUBE_RATES[size]
+    multiplying += ceil_div(rows, HALF_TILE) * steps * costs.MATMUL_START
+    # L1 has two slots, so each load and the product before it must end before the next can start.
+    loading = max(loading, (loading + multiplying + loads * costs.HBM_LATENCY) / 2)
+    draining = 4 * rows * cols / costs.ON_CHIP_BYTES_PER_CYCLE[PipeType.FIX]
+    registers = ceil_div(rows, 2) * ceil_div(4 * cols, costs.REGISTER_BYTES)
+    finishing = registers * max(problem.vector_ops * costs.ARITHMETIC, 3 * bool(problem.vector_ops))
+    return loading, multiplying, draining + finishing
+
+
+# Attention
+
+
+def _attention_cycles(problem: AttentionProblem, tile: int, count: int, cores: int) -> float:
+    """Of a forward pass with no causal mask, whose keys are in `count` parts."""
+    blocks = ceil_div(ceil_div(problem.keys, tile), count)
+    query_tiles = ceil_div(problem.queries, tile)
+    waves, left = divmod(problem.heads * query_tiles * count, cores)
+    loaded = 2 * tile * problem.width * problem.dtype.itemsize
+    rows = 16 * ceil_div(min(problem.queries, tile), 16)
+    multiplying = 2 * rows * tile * problem.width / costs.CUBE_RATES[problem.dtype.itemsize]
+
+    def wave(jobs: int) -> float:
+        loading = max(loaded / _L2_RATE, jobs * loaded / query_tiles / _HBM_RATE)
+        return blocks * max(multiplying, loading, _SHORTEST_BLOCK)
+
+    merging = ceil_div(problem.heads * problem.queries, 2 * cores) * _MERGE_OF_ONE_QUERY
+    return waves * wave(cores) + (left and wave(left)) + (count > 1) * (_SECOND_LAUNCH + merging)
+
+
+@functools.lru_cache(maxsize=4096)
+def _heads_per_wave(problem: AttentionProblem, tile: int, cores: int) -> int:
+    """More heads even out a causal mask's work, and fewer spread the loads from HBM over time."""
+    head_bytes = 2 * problem.keys * problem.width * problem.dtype.itemsize
+    most = max(1, min(problem.heads, cores, caches.ALWAYS_KEPT // head_bytes))
+    tiles = ceil_div(problem.queries, tile)
+    lengths = np.minimum(np.arange(tiles, 0, -1), ceil_div(problem.keys, tile))  # in blocks
+    block = 2 * tile * tile * problem.width / costs.CUBE_RATES[problem.dtype.itemsize]
+
+    def cycles(heads: int) -> float:
+        whole, left = divmod(problem.heads, heads)
+        jobs = np.append(np.tile(lengths.repeat(heads), whole), lengths.repeat(left))
+        forward, reverse = np.pad(jobs, (0, -len(jobs) % (2 * cores))).reshape(-1, 2, cores).sum(0)
+        # The first wave reads all the keys of its heads.
+        waiting = max(0.0, heads * head_bytes / _HBM_RATE - lengths[0] * block)
+        return (forward + reverse[::-1]).max() * block + waiting
+
+    return min(range(1, most + 1), key=cycles)

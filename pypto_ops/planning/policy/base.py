@@ -51,6 +51,10 @@ class Policy(abc.ABC):
     min_elements_per_core = CHUNK
     # Whether the two vector cores of a block each take half of a product's rows.
     splits_products = True
+    # Whether products use the `Overlap` key.
+    overlaps_products = False
+    # Whether it pays to move whole rows at once, at the price of larger tiles and of slices.
+    prefers_long_transfers = False
     # Whether a kernel that meets a bad index can stop its launch with `pl.trap`.
     can_trap = True
 
@@ -78,6 +82,18 @@ class Policy(abc.ABC):
     def gemm_tile(self, plan: Plan, problem: GemmProblem) -> tuple[int, int, int]:
         """An output tile's rows and columns, and how much of K to load at once."""
 
+    def gemm_pieces(self, problem: GemmProblem, rows: int, cols: int) -> tuple[int, int]:
+        """The grid of pieces into which the last wave's tiles are cut."""
+        return 1, 1
+
+    def k_parts(self, problem: GemmProblem) -> int:
+        """The most parts to split one product's K into. It needs `overlaps_products`."""
+        return 1
+
+    def cores_per_row(self, rows: int, segments: int) -> int:
+        """The most cores to share each of a few long rows among."""
+        return 1
+
     def attention_key(self, problem: AttentionProblem) -> Key:
         """The `Tile`, `Split` and `Lag` of the backward kernels."""
         return {"Tile": MAX_ATTENTION_TILE if problem.width <= 128 else 64, "Split": 1, "Lag": 1}
@@ -85,6 +101,10 @@ class Policy(abc.ABC):
     def forward_attention_key(self, plan: Plan, problem: AttentionProblem, key: Key) -> Key:
         """What the forward kernel changes in that key."""
         return {}
+
+    def attention_waves(self, problem: AttentionProblem, tile: int) -> tuple[int, int]:
+        """For a forward pass with a lag: its `heads_per_wave`, and the most parts of its keys."""
+        return 1, 1
 
     def fastest_plan(
         self, plan: Plan, prepare: Callable[[int], Callable[[], object]], device: torch.device

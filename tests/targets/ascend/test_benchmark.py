@@ -48,5 +48,6 @@ def test_every_case_is_checked_tabled_and_plotted(tmp_path):
     names = [row.split(" | ")[0][2:] for row in result.stdout.splitlines()[4:]]
     calls = [name for op in public_ops() for name in layer_samples(op, small_layer())]
     assert names == [*calls, "compiled feed-forward block"]
+    assert all(float(row.split(" | ")[2]) > 1 for row in result.stdout.splitlines()[4:-1])
     assert "| imitation |" in result.stdout and "| eager |" in result.stdout
     assert all(name in (tmp_path / "plot.svg").read_text() for name in names)
