@@ -32,10 +32,11 @@ def make_accumulators(shape):
 
 def make_l0_halves(tile, width, dtype):
     """Tiles in L0A and L0B for the products that make a block, and for those that consume one."""
-    kind = pl.TileType([128, L0_SLOT_BYTES // 128], pl.DT_INT8, pl.MemorySpace.Left)
-    left = pl.make_tile_group(type=kind, depth=2)
-    kind = pl.TileType([L0_SLOT_BYTES // 128, 128], pl.DT_INT8, pl.MemorySpace.Right)
-    right = pl.make_tile_group(type=kind, depth=2)
+    half = [128, L0_SLOT_BYTES // 256]  # in 16 bits. Only its size matters.
+    left_type = pl.TileType(shape=half, dtype=pl.DT_FP16, target_memory=pl.MemorySpace.Left)
+    right_type = pl.TileType(shape=half, dtype=pl.DT_FP16, target_memory=pl.MemorySpace.Right)
+    left = pl.make_tile_group(type=left_type, depth=2)
+    right = pl.make_tile_group(type=right_type, depth=2)
     making = make_l0(left, right, tile, width, tile, dtype)
     return pl.make_tuple(making=making, consuming=make_l0(left, right, tile, tile, width, dtype))
 

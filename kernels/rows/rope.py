@@ -34,8 +34,9 @@ def multiply(out, half, half_dtype, table, dtype, place, scratch):
     pl.mul(out, widen(half, half_dtype, scratch), factors)
 
 
-def rotate_by_halves(x, cos, sin, out, dtypes, tiling, width, transposed):
-    x_dtype, cos_dtype, sin_dtype, dtype = dtypes
+def rotate_by_halves(
+    x, cos, sin, out, x_dtype, cos_dtype, sin_dtype, dtype, tiling, width, transposed
+):
     shape = chunk_shape(width, CELLS, 0)
     lows = open_input(x, x_dtype, tiling, 0, shape)
     highs = open_input(x, x_dtype, tiling, 0, shape)
@@ -89,14 +90,14 @@ def multiply_halves(out, x, x_dtype, table, table_dtype, scratch):
     pl.mul(out, widen(x, x_dtype, scratch), widen(table, table_dtype, out))
 
 
-def rotate_half(rows, number, dtypes, place, transposed, cos_term, sin_term, scratch):
+def rotate_half(rows, number, x_dtype, cos_dtype, sin_dtype, dtype, place, transposed, work):
     """Fills one half of `rows.out`."""
-    x_dtype, cos_dtype, sin_dtype, dtype = dtypes
     x = half_of(rows.x, number, place)
     other = half_of(rows.x, 1 - number, place)
     cosines = half_of(rows.cos, number, place)
     sines = half_of(rows.sin, 1 - number if transposed else number, place)
     out = half_of(rows.out, number, place)
+    cos_term, sin_term, scratch = work
     multiply_halves(cos_term, x, x_dtype, cosines, cos_dtype, scratch)
     multiply_halves(sin_term, other, x_dtype, sines, sin_dtype, scratch)
     if number == transposed:
@@ -106,8 +107,9 @@ def rotate_half(rows, number, dtypes, place, transposed, cos_term, sin_term, scr
     round_to(out, dtype, cos_term)
 
 
-def rotate_whole_rows(x, cos, sin, out, dtypes, tiling, width, transposed):
-    x_dtype, cos_dtype, sin_dtype, dtype = dtypes
+def rotate_whole_rows(
+    x, cos, sin, out, x_dtype, cos_dtype, sin_dtype, dtype, tiling, width, transposed
+):
     shape = chunk_shape(2 * width, WHOLE_CELLS, 0)
     xs = open_input(x, x_dtype, tiling, 0, shape)
     cosines = open_input(cos, cos_dtype, tiling, 1, shape)
@@ -116,6 +118,7 @@ def rotate_whole_rows(x, cos, sin, out, dtypes, tiling, width, transposed):
     cos_term = make_scratch([shape[0], width])
     sin_term = make_scratch([shape[0], width])
     t0 = make_scratch([shape[0], width])
+    work = cos_term, sin_term, t0
 
     with pl.section_vector():
         first, end = my_bands(tiling)
@@ -130,8 +133,8 @@ def rotate_whole_rows(x, cos, sin, out, dtypes, tiling, width, transposed):
             pl.set_validshape(cos_term, half.shape)
             pl.set_validshape(sin_term, half.shape)
             pl.set_validshape(t0, half.shape)
-            rotate_half(rows, 0, dtypes, half, transposed, cos_term, sin_term, t0)
-            rotate_half(rows, 1, dtypes, half, transposed, cos_term, sin_term, t0)
+            rotate_half(rows, 0, x_dtype, cos_dtype, sin_dtype, dtype, half, transposed, work)
+            rotate_half(rows, 1, x_dtype, cos_dtype, sin_dtype, dtype, half, transposed, work)
             pl.store(result.tensor, rows.out, whole.offsets)
 
 
@@ -146,8 +149,11 @@ def rope(
     out: pl.Ptr[pl.DT_UINT8],
     tiling: RowTiling,
 ):
-    dtypes = [x_dtype, cos_dtype, sin_dtype, dtype]
     if Whole:
-        rotate_whole_rows(x, cos, sin, out, dtypes, tiling, Width, Transposed)
+        rotate_whole_rows(
+            x, cos, sin, out, x_dtype, cos_dtype, sin_dtype, dtype, tiling, Width, Transposed
+        )
     else:
-        rotate_by_halves(x, cos, sin, out, dtypes, tiling, Width, Transposed)
+        rotate_by_halves(
+            x, cos, sin, out, x_dtype, cos_dtype, sin_dtype, dtype, tiling, Width, Transposed
+        )

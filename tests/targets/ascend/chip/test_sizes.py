@@ -1,11 +1,13 @@
-"""The library at awkward sizes, which reach other tails and plans than the selftest's do."""
+"""The library and fused kernels at awkward sizes, which reach tails that the selftest does not."""
 
 from dataclasses import replace
 
 import pytest
 import torch
+from catalog.random_kernels import random_kernel
 from support import randn
 
+import pypto_ops
 from pypto_ops.registry.samples import Layer, layer_sample, vector_ops
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("poisoned_allocations")]
@@ -19,7 +21,8 @@ def assert_ran(chip, result):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(
-    ("m", "k", "n"), [(1, 1, 1), (1, 576, 193), (15, 7, 3), (17, 1030, 9), (259, 65, 263)]
+    ("m", "k", "n"),
+    [(1, 1, 1), (1, 576, 193), (15, 7, 3), (17, 1030, 9), (259, 65, 263), (9, 9001, 40)],
 )
 def test_products(chip, dtype, m, k, n):
     x, weight, bias = (randn(*shape, dtype=dtype) for shape in ((m, k), (n, k), (n,)))
@@ -29,7 +32,7 @@ def test_products(chip, dtype, m, k, n):
 
 @pytest.mark.parametrize(
     ("queries", "keys", "width"),
-    [(1, 1, 64), (1, 37, 64), (1, 1201, 64), (3, 131, 64), (133, 133, 64), (19, 19, 40)],
+    [(1, 1, 64), (1, 37, 64), (1, 3001, 64), (3, 131, 64), (133, 133, 64), (19, 19, 40)],
 )
 def test_attention(chip, queries, keys, width):
     q = randn(1, 6, queries, width, dtype=torch.bfloat16)
@@ -37,7 +40,9 @@ def test_attention(chip, queries, keys, width):
     assert_ran(chip, ops.attention(q, k, v, None, queries == keys))
 
 
-@pytest.mark.parametrize(("rows", "width"), [(1, 1), (300, 3), (67, 65), (2, 20001)])
+@pytest.mark.parametrize(
+    ("rows", "width"), [(1, 1), (300, 3), (67, 65), (3, 8191), (2, 20001), (2, 50001)]
+)
 def test_rows(chip, rows, width):
     x, weight = randn(rows, width, dtype=torch.bfloat16), randn(width, dtype=torch.bfloat16)
     assert_ran(chip, ops.softmax(x, -1))
@@ -50,3 +55,12 @@ def test_each_vector_op(chip, op, tokens, width):
     sample = layer_sample(op, Layer(torch.bfloat16, tokens, width, head_size=2 * width))
     for result in replace(sample, trained=0).run():
         assert_ran(chip, result)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_kernel_that_is_fused(chip, seed, tmp_path):
+    kernel, launches = random_kernel(seed, tmp_path)
+    with pypto_ops.findings("off"):
+        for args in launches:
+            kernel(*args)
+    assert chip.launches == len(launches)

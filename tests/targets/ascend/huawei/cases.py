@@ -192,6 +192,26 @@ def test_one_block_does_all_the_work(board, op, args, dtype):
     check_on_one_block(board, Sample(op, operands, len(args)))
 
 
+@pytest.mark.parametrize(
+    "op, shapes, cores",
+    [
+        ("linear", [(1250, 300), (500, 300), (500,)], 9),  # the last wave's tile is cut
+        ("linear", [(9, 9001), (40, 9001), (40,)], 5),
+        ("attention", [(1, 6, 1, 64), (1, 2, 3001, 64), (1, 2, 3001, 64)], 7),
+        ("softmax", [(2, 50001)], 7),
+        ("rope", [(2, 3, 77, 128), (77, 128), (77, 128)], 2),
+    ],
+    ids=str,
+)
+def test_work_that_is_split_between_cores(board, op, shapes, cores):
+    stream = torch.npu.Stream()
+    torch.npu.set_stream_limit(stream, cube_num=cores, vector_num=cores)
+    sample = Sample(op, tuple(Operand(shape, torch.float16) for shape in shapes), 0)
+    with torch.npu.stream(stream):
+        assert list(problems([sample])) == [""]
+    assert board.launches
+
+
 def doubled(x: torch.Tensor) -> torch.Tensor:
     out = torch.empty_like(x)
     twice[None, x.size(0)](x, out)
