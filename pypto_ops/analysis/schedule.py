@@ -24,12 +24,11 @@ class Schedule:
     def __init__(self, order: Order, chip: costs.Chip, is_warm: bool):
         self._order, trace = order, order.trace
         self._work = {work.event: work for work in trace.register_work}
+        in_memory = [x for x in trace.accesses if x.argument >= 0]
         self._windows = {
-            x.event: x
-            for x in trace.accesses
-            if x.argument >= 0 and trace.ops[x.event].definition.family == "transfer"
+            x.event: x for x in in_memory if trace.ops[x.event].definition.family == "transfer"
         }
-        self.memory = GlobalMemory(list(self._windows.values()), chip, is_warm)
+        self.memory = GlobalMemory(in_memory, chip, is_warm)
         self.concurrent_blocks = min(
             trace.block_dim, chip.cores(trace.legend.kernel.programs[0].core)
         )
@@ -70,6 +69,8 @@ class Schedule:
         now = 0.0
         while queue or waiting_blocks:
             # The queue runs dry if more blocks wait for one another than the chip has cores.
+            # That is a finding. The estimate is then for a chip that has enough.
+            self.concurrent_blocks += not queue
             now, index = heapq.heappop(queue) if queue else (now, _BLOCK_ENDS)
             if index != _BLOCK_ENDS:
                 finish(index)

@@ -80,7 +80,10 @@ def pipe_name(kind: CoreKind, pipe: PipeType) -> str:
 
 def estimate(order: Order, chip: Chip, is_warm: bool) -> Timeline:
     trace, schedule = order.trace, Schedule(order, chip, is_warm)
-    total = _microseconds(costs.LAUNCH + max(schedule.ends))
+    # Accesses to single elements do not queue for HBM, but their bytes must pass through it too.
+    hbm_cycles = max(schedule.memory.hbm_busy, schedule.memory.least_hbm_cycles)
+    limit, least = max(_floors(order, schedule, chip).items(), key=lambda item: item[1])
+    total = _microseconds(costs.LAUNCH + max(least, max(schedule.ends)))
     cores = dict.fromkeys(CoreKind, schedule.concurrent_blocks)
     cores[CoreKind.VECTOR] *= 2 if trace.legend.kernel.is_mixed else 1
 
@@ -102,7 +105,6 @@ def estimate(order: Order, chip: Chip, is_warm: bool) -> Timeline:
         line = by_line.get(key) or Line(0, pipe, op.location, getattr(op, "fused_ops", 0))
         by_line[key] = line._replace(time=line.time + time)
 
-    limit, least = max(_floors(order, schedule, chip).items(), key=lambda item: item[1])
     return Timeline(
         name=trace.legend.kernel.name,
         block_dim=trace.block_dim,
@@ -110,7 +112,7 @@ def estimate(order: Order, chip: Chip, is_warm: bool) -> Timeline:
         roofline=_microseconds(costs.LAUNCH + least),
         roofline_limit=limit,
         utilization=dict(utilization),
-        hbm_utilization=_microseconds(schedule.memory.hbm_busy) / total,
+        hbm_utilization=_microseconds(hbm_cycles) / total,
         lines=sorted(by_line.values(), key=lambda line: -line.time),
         stalls=sorted(_stalls(order, schedule, cores), key=lambda stall: -stall.time),
         buffer_bytes=_buffer_bytes(trace.legend.kernel),

@@ -129,7 +129,8 @@ class _Writer:
                     else [f"pl.move({out}, {x})"]
                 )
             case 16:
-                view = [f"pl.set_validshape({out}, [ROWS, WIDTH])", f"part = {out}[2:9, 8:]"]
+                start = pick(["8", "8 * (cols % 3)", "3", "cols % 9"])
+                view = [f"pl.set_validshape({out}, [ROWS, WIDTH])", f"part = {out}[2:9, {start}:]"]
                 return [*view, "pl.mul(part, part, k)", "pl.abs(part, part)"]
             case 17 | 18:
                 condition = pick(["rows > 8", "cols % 2 == 0"])

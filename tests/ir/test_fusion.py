@@ -123,3 +123,41 @@ def test_a_finding_names_the_op_that_was_written():
     with pytest.raises(pypto_ops.SanitizerError, match="race") as caught, pypto_ops.target("sim"):
         make_softmax(has_mutex=False)(randn(40, 256), poisoned(40, 256))
     assert "pl.expand_sub(scaled, source" in str(caught.value)
+
+
+def test_an_op_that_waits_for_a_store_still_does(judged_when_fused):
+    @pl.jit()
+    def kernel(x: Matrix, out: Matrix):
+        tiles = pl.make_tile_group(type=pl.TileType([16, 256], pl.DT_FP32), depth=2)
+        a, b = tiles[0], tiles[1]
+        with pl.section_vector():
+            pl.load(a, x, [0, 0])
+            pl.neg(a, a)
+            pl.exp(a, a)
+            pl.store(out, a, [0, 0])
+            pl.abs(b, a)  # which alone orders that store before this load
+            pl.load(b, out, [0, 0])
+            pl.store(out, b, [16, 0])
+
+    with pypto_ops.target("sim"):
+        kernel(x := randn(16, 256), out := poisoned(32, 256))
+    torch.testing.assert_close(out, (-x).exp().repeat(2, 1))
+
+
+@pytest.mark.parametrize(("step", "is_fused"), [(64, True), (60, False)])
+def test_only_a_slice_that_is_sure_to_be_aligned_is_fused(step, is_fused):
+    @pl.jit()
+    def kernel(x: Matrix, out: Matrix):
+        tile = pl.make_tile_group(type=pl.TileType([16, 256], pl.DT_FP32), depth=1).current()
+        with pl.section_vector():
+            pl.load(tile, x, [0, 0])
+            for col in pl.range(0, 256, step):
+                part = tile[0:16, col : col + step]
+                pl.abs(part, part)
+                pl.sqrt(part, part)
+            pl.store(out, tile, [0, 0])
+
+    with pypto_ops.profile() as profile:
+        kernel(x := randn(16, 256), out := poisoned(16, 256))
+    torch.testing.assert_close(out, x.abs().sqrt())
+    assert ("fused ops" in str(profile)) == is_fused

@@ -61,9 +61,7 @@ class Operation(NamedTuple):
 def operation_of(op: n.Op, shapes: Shapes) -> Operation | None:
     """None if registers cannot do this op."""
     tiles, name, family = shapes.tiles[op], op.definition.name, op.definition.family
-    if not tiles or any(
-        x.expression.type.target_memory is not MemorySpace.Vec for x in tiles.values()
-    ):
+    if not tiles or not all(map(_is_aligned_in_ub, tiles.values())):
         return None
     given: list[Any] = [
         Operand(tiles[key], Form.WHOLE) if key in tiles else value
@@ -96,6 +94,10 @@ def operation_of(op: n.Op, shapes: Shapes) -> Operation | None:
         found = Operation(op, "select", out, sources, out.tile, scratch.tile)
     allowed = REALS if family == "unary" else FLOATS
     return _if_by_rows(found) if found and out.dtype in allowed else None
+
+
+def _is_aligned_in_ub(tile: Tile) -> bool:
+    return tile.is_aligned and tile.expression.type.target_memory is MemorySpace.Vec
 
 
 def _if_by_rows(operation: Operation) -> Operation | None:

@@ -37,7 +37,9 @@ class _Run:
         return [self._shapes.tiles[op]["src_tile"] for op in self.stores]
 
     def add(self, operation: Operation) -> bool:
-        if any(map(operation.result.tile.may_overlap, self.stored_tiles)):
+        # An op that waits for a store may be what orders that store before something else.
+        waits_for_store = self._mutex_ids([operation.op]) & self._mutex_ids(self.stores)
+        if waits_for_store or any(map(operation.result.tile.may_overlap, self.stored_tiles)):
             return False
         if not (self.loops and self.loops[-1].accepts(operation)):
             if not Loop().accepts(operation):

@@ -7,15 +7,17 @@ elements, although neither is known until the kernel runs.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from pypto_ops.ir import nodes as n
 from pypto_ops.ir import scalars
+from pypto_ops.ir.enums import TensorLayout
 from pypto_ops.ir.ops.table import Role, is_tile, operands
 from pypto_ops.ir.passes.origins import Origins
-from pypto_ops.ir.tile_type import initial_valid_shape, reserved_bytes
+from pypto_ops.ir.tile_type import elements_per_block, initial_valid_shape, reserved_bytes
 
 Shape = tuple[int, int]  # the numbers of the rows and of the columns
 
@@ -27,6 +29,7 @@ class Tile(NamedTuple):
     number: int
     shape: Shape
     memory: frozenset[range]  # the bytes that it may take
+    is_aligned: bool  # sure to start at a multiple of 32 bytes, which a slice need not
 
     def may_overlap(self, other: Tile) -> bool:
         return overlap(self.memory, other.memory)
@@ -51,6 +54,8 @@ class Shapes:
         self.tiles: dict[n.Op, dict[str, Tile]] = {}  # by the name of the parameter
         self._numbers: dict[Hashable, int] = {}
         self._constants: dict[int, int] = {}
+        self._factors: dict[int, int] = {}  # that an integer is sure to have
+        self._aligned_views: set[int] = set()
         # For each number, the newest unknown that it depends on. Unknowns are numbered in order.
         self._newest_unknown: list[int] = []
         self._first_unknown: dict[n.Stmt, int] = {}  # of each loop
@@ -85,7 +90,12 @@ class Shapes:
                 # A body may repeat, or stop anywhere. Only what it never changes is known.
                 self._first_unknown[statement] = len(self._newest_unknown)
                 self._forget(statement, facts)
-                self._block(bodies[0], facts.copy())
+                inside = facts.copy()
+                if isinstance(statement, n.For):
+                    counter = inside.values[statement.counter] = self._unknown()
+                    terms = (self._factor(x, facts) for x in (statement.start, statement.step))
+                    self._factors[counter] = math.gcd(*terms)
+                self._block(bodies[0], inside)
 
     def _forget(self, statement: n.Stmt, facts: _Facts) -> None:
         for inner in n.walk([statement]):
@@ -113,7 +123,9 @@ class Shapes:
             if is_tile(value)
         }
         if "view" in op.args:
-            facts.values[op.args["view"].group] = self._unknown()
+            is_aligned = self.tiles[op]["tile"].is_aligned and self._keeps_alignment(op, facts)
+            view = facts.values[op.args["view"].group] = self._unknown()
+            self._aligned_views |= {view} if is_aligned else set()
             self._reshape(self._tile(op.args["view"], facts).number, op.args.get("shape"), facts)
         elif op.definition.name == "set_validshape":
             self._reshape(self.tiles[op]["tile"].number, op.args["shape"], facts)
@@ -121,6 +133,16 @@ class Shapes:
             facts.values[op.result] = self.tiles[op]["tile"].shape[int(op.args["axis"].value)]
         elif op.result is not None:
             facts.values[op.result] = self._unknown()
+
+    def _keeps_alignment(self, op: n.Op, facts: _Facts) -> bool:
+        if "start" not in op.args:
+            return True
+        kind = op.args["tile"].type
+        start = op.args["start"][kind.layout is TensorLayout.ND]
+        return self._factor(start, facts) % elements_per_block(kind.dtype) == 0
+
+    def _factor(self, value: n.Expr, facts: _Facts) -> int:
+        return self._factors.get(self._number(value, facts), 1)
 
     def _reshape(self, tile: int, sizes: tuple[n.Expr, ...] | None, facts: _Facts) -> None:
         rows, cols = (self._number(x, facts) for x in sizes) if sizes else self._unknown_shape()
@@ -149,7 +171,8 @@ class Shapes:
             owners: set[Any] = self.origins.of(value)
             places = [(group, address) for group in owners for address in group.addresses]
         memory = frozenset(range(at, at + reserved_bytes(group.type)) for group, at in places)
-        return Tile(value, number, facts.shapes[number], memory)
+        is_aligned = number in self._aligned_views or all(group.addresses for group in groups)
+        return Tile(value, number, facts.shapes[number], memory, is_aligned)
 
     def _shared_shape(self, groups: set[n.TileGroup], facts: _Facts) -> Shape | None:
         """The valid shape that every slot of these groups has, if there is one."""
@@ -168,7 +191,7 @@ class Shapes:
             case n.Const():
                 number = self._intern((value.type, repr(value.value)))
                 if isinstance(value.value, int):
-                    self._constants[number] = value.value
+                    self._constants[number] = self._factors[number] = value.value
                 return number
             case n.Var():
                 return self._value_of(value, facts)
@@ -182,6 +205,12 @@ class Shapes:
                 return self._intern(group, index)
             case n.Bounded():
                 return self._number(value.index, facts)
+            case n.Binary(operator="+" | "-" | "*", type=scalars.INT64):
+                sides = [self._number(x, facts) for x in (value.left, value.right)]
+                a, b = (self._factors.get(x, 1) for x in sides)
+                number = self._intern(value.operator, *sides)
+                self._factors[number] = a * b if value.operator == "*" else math.gcd(a, b)
+                return number
             case n.Array():
                 return self._unknown()
             case n.Expr() if not isinstance(value, n.Param):
