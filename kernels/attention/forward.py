@@ -23,6 +23,7 @@ from pypto_ops.kernels.attention.block_matmul import (
     multiply,
 )
 from pypto_ops.kernels.attention.blocks import (
+    NO_MASK,
     OUT_STRIDES,
     AttentionKey,
     AttentionTiling,
@@ -38,7 +39,9 @@ from pypto_ops.kernels.attention.parts import make_copies, store_part, view_part
 from pypto_ops.kernels.attention.scores import (
     insert_block,
     is_on_diagonal,
+    keep_distances,
     make_buffer,
+    make_diagonal_scores,
     make_scores,
     open_products,
     set_up_vector,
@@ -115,8 +118,7 @@ def start_job(inputs, cube, state, softmax, t, at):
                 clear(state.acc, [at.my_rows, t.value_size])
 
 
-def scores_to_probs(vec, softmax, scores, probs, t, at, on_diagonal):
-    make_scores(vec, scores, scores, t, at, on_diagonal)
+def scores_to_probs(vec, softmax, scores, probs, at):
     find_block_max(softmax, scores, vec.scratch, at.my_rows)
     exponentiate(softmax, scores, at.my_rows)
     insert_block(probs, vec, scores, at)
@@ -141,11 +143,17 @@ def compute_probs(inputs, cube, vec, softmax, t, at, lag):
         if at.my_rows > 0:
             # With the branch outside, each side can become one vector function.
             if lag == 0:
-                scores_to_probs(vec, softmax, scores, probs, t, at, is_on_diagonal(t, at))
+                make_scores(vec, scores, scores, t, at, is_on_diagonal(t, at))
+                scores_to_probs(vec, softmax, scores, probs, at)
             elif is_on_diagonal(t, at):
-                scores_to_probs(vec, softmax, scores, probs, t, at, True)
+                if vec.mask_kind == NO_MASK:
+                    make_diagonal_scores(vec, scores, t, at)
+                else:
+                    make_scores(vec, scores, scores, t, at, True)
+                scores_to_probs(vec, softmax, scores, probs, at)
             else:
-                scores_to_probs(vec, softmax, scores, probs, t, at, False)
+                make_scores(vec, scores, scores, t, at, False)
+                scores_to_probs(vec, softmax, scores, probs, at)
         release_ub(vec.qk)
         commit_l1()
 
@@ -168,7 +176,9 @@ def apply_probs(inputs, cube, state, softmax, t, at, step):
             pl.set_validshape(state.pv.tile, [at.my_rows, t.value_size])
             pl.set_validshape(state.acc, [at.my_rows, t.value_size])
             if step == 0 and not state.clears_acc:
-                pl.move(state.acc, state.pv.tile)
+                # These two become a vector function, which is quicker than a lone `move`.
+                pl.expands(state.acc, 0.0)
+                pl.add(state.acc, state.acc, state.pv.tile)
             else:
                 accumulate(softmax, state.acc, state.pv.tile, at.my_rows)
         release_ub(state.pv)
@@ -206,6 +216,9 @@ def block_of(t, job, step, tile, split):
 
 def run_with_lag(inputs, results, parts, cube, vec, state, dtype, t, tile, split, lag):
     copies = make_copies(vec)
+    with pl.section_vector():
+        if vec.mask_kind == NO_MASK and t.causal == 1:
+            keep_distances(vec, tile)
     waves = count_my_jobs(t, tile)
     begun = 0  # blocks, of all jobs
     late_wave = 0  # with `late_step`, the block that the last two stages take next

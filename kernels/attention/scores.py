@@ -112,23 +112,41 @@ def number_keys(vec, at):
     pl.cast(vec.key_index, vec.integers, mode=pl.RoundMode.CAST_RINT)
 
 
-def apply_causal_mask(vec, scores, t, at):
-    """Hides the keys that come after their query. It follows `number_keys`."""
-    distance = vec.scratch  # from each query forward to each key
-    pl.expands(distance, 0.0)
-    pl.col_expand_add(distance, distance, vec.key_index)
-    pl.expand_sub(distance, distance, per_row(vec.query_index, at.my_rows).column)
-    pl.le(vec.is_visible, distance, 0.0)
+def find_distances(vec, distances, rows):
+    """From each query forward to each key, as `key_index` numbers them."""
+    pl.expands(distances, 0.0)
+    pl.col_expand_add(distances, distances, vec.key_index)
+    pl.expand_sub(distances, distances, per_row(vec.query_index, rows).column)
+
+
+def hide_keys_beyond(vec, scores, distances, limit, t):
+    pl.le(vec.is_visible, distances, limit)
     pl.select(scores, vec.is_visible, scores, t.minus_infinity, vec.scratch)
 
 
 def make_scores(vec, scores, product, t, at, on_diagonal):
-    """All three steps. With a constant `on_diagonal`, no branch parts them from what follows."""
+    """S under both masks. With a constant `on_diagonal`, no branch parts it from what follows."""
     if on_diagonal:
         number_keys(vec, at)
     scale_and_mask(vec, scores, product, t, at)
     if on_diagonal:
-        apply_causal_mask(vec, scores, t, at)
+        find_distances(vec, vec.scratch, at.my_rows)
+        hide_keys_beyond(vec, scores, vec.scratch, 0.0, t)
+
+
+def keep_distances(vec, tile):
+    """Without a mask, its tile is free to hold the distances of every block on the diagonal."""
+    pl.set_validshape(vec.key_index, [1, tile])
+    pl.cast(vec.key_index, vec.integers, mode=pl.RoundMode.CAST_RINT)
+    pl.set_validshape(vec.mask_tile, [vec.rows, tile])
+    find_distances(vec, vec.mask_tile, vec.rows)
+
+
+def make_diagonal_scores(vec, scores, t, at):
+    """`make_scores` in place, for a block on the diagonal, after `keep_distances`."""
+    scale_and_mask(vec, scores, scores, t, at)
+    pl.set_validshape(vec.mask_tile, [at.my_rows, at.cols])
+    hide_keys_beyond(vec, scores, vec.mask_tile, at.my_offset * 1.0, t)
 
 
 def round_into(output, values, dtype):
