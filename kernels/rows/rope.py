@@ -97,14 +97,13 @@ def rotate_half(rows, number, x_dtype, cos_dtype, sin_dtype, dtype, place, trans
     cosines = half_of(rows.cos, number, place)
     sines = half_of(rows.sin, 1 - number if transposed else number, place)
     out = half_of(rows.out, number, place)
-    cos_term, sin_term, scratch = work
-    multiply_halves(cos_term, x, x_dtype, cosines, cos_dtype, scratch)
-    multiply_halves(sin_term, other, x_dtype, sines, sin_dtype, scratch)
+    multiply_halves(work.cos_term, x, x_dtype, cosines, cos_dtype, work.scratch)
+    multiply_halves(work.sin_term, other, x_dtype, sines, sin_dtype, work.scratch)
     if number == transposed:
-        pl.sub(cos_term, cos_term, sin_term)
+        pl.sub(work.cos_term, work.cos_term, work.sin_term)
     else:
-        pl.add(cos_term, cos_term, sin_term)
-    round_to(out, dtype, cos_term)
+        pl.add(work.cos_term, work.cos_term, work.sin_term)
+    round_to(out, dtype, work.cos_term)
 
 
 def rotate_whole_rows(
@@ -118,7 +117,7 @@ def rotate_whole_rows(
     cos_term = make_scratch([shape[0], width])
     sin_term = make_scratch([shape[0], width])
     t0 = make_scratch([shape[0], width])
-    work = cos_term, sin_term, t0
+    work = pl.make_tuple(cos_term=cos_term, sin_term=sin_term, scratch=t0)
 
     with pl.section_vector():
         first, end = my_bands(tiling)
