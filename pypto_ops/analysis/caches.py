@@ -6,7 +6,14 @@ from collections import defaultdict
 
 import numpy as np
 
-from pypto_ops.analysis.costs import HBM_LATENCY, HBM_WRITE_FACTOR, L2_LATENCY, SHORTEST_RUN, Chip
+from pypto_ops.analysis.costs import (
+    COLD_BYTES_PER_CYCLE,
+    HBM_LATENCY,
+    HBM_WRITE_FACTOR,
+    L2_LATENCY,
+    SHORTEST_RUN,
+    Chip,
+)
 from pypto_ops.ir.trace import READ, Access
 
 SECTOR_BYTES = 128
@@ -52,6 +59,9 @@ class GlobalMemory:
         runs, run_bytes, _ = window.runs
         size = min(window.end - window.begin, runs * max(run_bytes, SHORTEST_RUN))
         missed = float(evicted + new * self._first_miss)
+        if is_read:  # bytes that another core has asked HBM for are cold until they arrive
+            cold = min(1.0, missed + float((self._arrivals[last] > start).mean()))
+            free += cold * max(0.0, size / COLD_BYTES_PER_CYCLE - (free - start))
         arrival = 0.0
         if missed:
             cycles = missed * size * (1 if is_read else HBM_WRITE_FACTOR) / self._rate

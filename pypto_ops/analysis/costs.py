@@ -39,7 +39,8 @@ DEFAULT_CHIP = CHIPS["950PR"]
 
 # Global memory. `caches.py` decides how much of a transfer reaches HBM.
 HBM_WRITE_FACTOR = 1.75
-L2_BYTES_PER_CYCLE = {CoreKind.CUBE: 87, CoreKind.VECTOR: 48}  # for each pipe
+L2_BYTES_PER_CYCLE = {CoreKind.CUBE: 100, CoreKind.VECTOR: 48}  # for each pipe
+COLD_BYTES_PER_CYCLE = 60  # the most for one pipe, of bytes that have not reached L2 yet
 SHORTEST_RUN = 256  # a shorter run of bytes costs as much as one this long
 # Until the bytes arrive. The pipe goes on to its next transfer meanwhile.
 L2_LATENCY, HBM_LATENCY = 200, 550

@@ -80,6 +80,23 @@ def test_loads_and_stores_share_hbm_unless_l2_is_warm():
     assert all(x.roofline <= x.microseconds for x in (cold, warm))
 
 
+def test_a_cube_core_reads_cold_bytes_more_slowly_even_if_another_asked_for_them():
+    @pl.jit()
+    def kernel(x: pl.Tensor[[256, 256], pl.DT_BF16]):
+        kind = pl.TileType([256, 256], pl.DT_BF16, pl.MemorySpace.Mat, layout=pl.NZ)
+        ring = pl.make_tile_group(type=kind, depth=2)
+        with pl.section_cube():
+            for _ in pl.range(0, 2):
+                pl.load(ring.next(), x, [0, 0])
+
+    with pypto_ops.profile() as profile:
+        kernel[None, 2](torch.zeros(256, 256, dtype=torch.bfloat16))
+    loads = sorted(spans(profile, "load"), key=lambda span: span.start)
+    cycles = [(x.end - x.start) * costs.CYCLES_PER_MICROSECOND for x in loads]
+    cold, warm = 2**17 / 60, costs.MOVE_START + 2**17 / 100
+    assert cycles == pytest.approx([cold, cold, warm, warm])
+
+
 def test_the_public_figures():
     (launch,) = (profile := profile_of(make_kernel(2), blocks=2)).launches
     assert (launch.name, launch.block_dim) == ("depth_2", 2)
