@@ -75,10 +75,13 @@ from pypto_ops.kernels.common.online_softmax import (
 from pypto_ops.kernels.common.share import ceil_div, my_share
 
 
-def set_up_cube(dtype, tile, width):
+def set_up_cube(dtype, tile, width, lag):
+    # Where L1 has room, a third slot keeps the cube fed while the next job's queries are loaded.
+    operand_bytes = tile * width * (4 if dtype == pl.DT_FP32 else 2)
+    depth = 3 if lag > 0 and operand_bytes <= 32 * 1024 else 2
     queries = make_operands([tile, width], dtype, pl.NZ, 2)
-    keys = make_operands([width, tile], dtype, pl.ZN, 2)
-    values = make_operands([tile, width], dtype, pl.NZ, 2)
+    keys = make_operands([width, tile], dtype, pl.ZN, depth)
+    values = make_operands([tile, width], dtype, pl.NZ, depth)
     probs = make_blocks(tile, dtype, pl.NZ)
     l0 = make_l0_halves(tile, width, dtype)
     qk_sums = make_accumulators([tile, tile])
@@ -266,7 +269,7 @@ def attention(
     results = pl.make_tuple(
         out=view_like_output(out, dtype, t, OUT_STRIDES), logsumexp=view_per_query(logsumexp, t)
     )
-    cube = set_up_cube(dtype, Tile, Width)
+    cube = set_up_cube(dtype, Tile, Width, Lag)
     # Scores are worked on where they arrive. With a lag, the next ones arrive meanwhile.
     vec = set_up_vector(mask, dtype, t, Tile, Mask, Split, 2 if Lag else 1)
     state = set_up_state(vec.rows, dtype, Width, Split, Lag)

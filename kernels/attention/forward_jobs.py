@@ -3,8 +3,8 @@
 A job is a tile of one head's queries, and one of the `parts` of its keys. The blocks take jobs in
 waves, so that those which run together read the same keys, and L2 serves all but one of them.
 
-Under a causal mask, later queries see more keys. So `heads_per_wave` heads are taken together with
-their longest jobs first, and every other wave is dealt in reverse, which evens out the work.
+`heads_per_wave` heads are taken together. Under a causal mask, later queries see more keys, so
+their jobs come first, and every other wave is dealt in reverse, which evens out the work.
 """
 
 import pypto_ops.language as pl

@@ -33,9 +33,16 @@ def view_parts(accs, statistics, t):
 
 
 def make_copies(vec):
-    """The UB is full, so this borrows the bytes and the mutex id of P's fractals."""
+    """The UB is full, so these borrow the bytes and the mutex ids of the tiles that P passes.
+
+    With a tile for each statistic, the second store need not wait for the first. fp32 has only one.
+    """
     kind = pl.TileType(shape=[vec.rows, COPIES], dtype=pl.DT_FP32, valid_shape=[-1, -1])
-    return pl.make_tile_group(type=kind, addrs=vec.fractals, depth=1).current()
+    maxima = pl.make_tile_group(type=kind, addrs=vec.fractals, depth=1)
+    sums = pl.make_tile_group(
+        type=kind, addrs=vec.fractals if vec.is_fp32 else vec.rounded, depth=1
+    )
+    return pl.make_tuple(maxima=maxima.current(), sums=sums.current())
 
 
 def store_statistic(parts, copies, values, query, part, number, rows):
@@ -49,8 +56,8 @@ def store_part(parts, copies, softmax, acc, t, at, part):
     row_max = per_row(softmax.state.row_max, at.my_rows, softmax.job)
     row_sum = per_row(softmax.state.row_sum, at.my_rows, softmax.job)
     pl.store(parts.accs, acc, [query, part, 0], order=[0, 2])
-    store_statistic(parts, copies, row_max, query, part, 0, at.my_rows)
-    store_statistic(parts, copies, row_sum, query, part, 1, at.my_rows)
+    store_statistic(parts, copies.maxima, row_max, query, part, 0, at.my_rows)
+    store_statistic(parts, copies.sums, row_sum, query, part, 1, at.my_rows)
 
 
 def load_statistic(ring, parts, t, query, number):
@@ -104,12 +111,12 @@ def merge_parts(
             pl.mul(summed.line, summed.line, weight.line)
             pl.sum(row_sum.column, summed.line, scratch)
             pl.expand_mul(acc, acc, weight.column)
-            pl.set_validshape(total, [1, t.value_size])
-            pl.set_validshape(output, [1, t.value_size])
-            pl.col_sum(total, acc, scratch)
 
             head = query // t.queries
             offsets = [head // t.heads, head % t.heads, query % t.queries]
             pl.store(logsumexps, finalize(softmax, 1, t.min_row_sum), offsets)
+            pl.set_validshape(total, [1, t.value_size])
+            pl.set_validshape(output, [1, t.value_size])
+            pl.col_sum(total, acc, scratch)
             normalize(softmax, output, total, dtype, 1)
             pl.store(outputs, output, [offsets[0], offsets[1], offsets[2], 0])

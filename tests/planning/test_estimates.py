@@ -15,17 +15,13 @@ def benchmark(monkeypatch):
 @pytest.mark.parametrize(
     "words",
     [
-        ("launches", "layer_norm"),
+        ("launches", "layer_norm", "2048 cubed"),
         pytest.param(
             ("4096 cubed", "fp16", "affine", "rms", "softmax", "copy", "125"),
             marks=pytest.mark.slow,
         ),
-        pytest.param(
-            ("2048 cubed",),
-            marks=pytest.mark.xfail(reason="the board's loads take 9 us longer", strict=True),
-        ),
     ],
-    ids=["few", "most", "short-product"],
+    ids=["few", "most"],
 )
 def test_an_estimate_is_within_a_fifth_of_the_published_time(benchmark, words):
     cases = [x for x in benchmark("boards").published() if any(word in x.work for word in words)]
@@ -39,8 +35,9 @@ def test_an_estimate_is_within_a_fifth_of_the_published_time(benchmark, words):
     [
         ("linear", (128, 32768, 128), 0.75),
         ("decode", (1, 32, 8, 4096), 0.75),
+        ("decode", (1, 8, 1, 4096), 0.5),
         pytest.param("linear", (4096, 4096, 4096, "gelu"), 0.934, marks=pytest.mark.slow),
-        pytest.param("attention", (28, 1024, False), 0.85, marks=pytest.mark.slow),
+        pytest.param("attention", (28, 1024, False), 0.87, marks=pytest.mark.slow),
         pytest.param("attention", (32, 1024, True), 0.7, marks=pytest.mark.slow),
         pytest.param("rope", (32, 2048), 0.8, marks=pytest.mark.slow),
     ],

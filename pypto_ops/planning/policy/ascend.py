@@ -24,7 +24,8 @@ _HBM_RATE = costs.DEFAULT_CHIP.hbm_bytes_per_cycle
 _L2_RATE = costs.L2_BYTES_PER_CYCLE[CoreKind.CUBE]
 # A launch that adds up parts, and the trips to memory and back that it cannot hide.
 _SECOND_LAUNCH = costs.LAUNCH + 2 * (costs.HBM_LATENCY + costs.L2_LATENCY)
-_MERGE_OF_ONE_QUERY = 900
+_MERGE_OF_ONE_QUERY, _MERGE_OF_ONE_PART = 600, 30
+_HEADS_THAT_FILL_HBM = int(_HBM_RATE / costs.COLD_BYTES_PER_CYCLE)
 _SHORTEST_BLOCK = 400  # of attention, which starts two vector functions and waits for two loads
 
 
@@ -61,7 +62,10 @@ class AscendPolicy(Policy):
         if problem.is_causal:
             return _heads_per_wave(problem, tile, cores), 1
         counts = range(1, min(parts.MAX_PARTS, ceil_div(problem.keys, tile)) + 1)
-        return 1, min(counts, key=lambda count: _attention_cycles(problem, tile, count, cores))
+        best = min(counts, key=lambda count: _attention_cycles(problem, tile, count, cores))
+        # With heads enough for two waves, the second finds their keys in L2.
+        heads = min(ceil_div(2 * cores, ceil_div(problem.queries, tile)), _HEADS_THAT_FILL_HBM)
+        return min(heads, _heads_in_l2(problem)) if best == 1 else 1, best
 
 
 class SimPolicy(AscendPolicy):
@@ -74,6 +78,11 @@ class SimPolicy(AscendPolicy):
         with profile() as estimates:
             run()
         return estimates.microseconds
+
+
+def _load_rate(uses: int) -> float:
+    """For bytes that are read at `uses` different times. Only the first finds them cold."""
+    return uses / (1 / costs.COLD_BYTES_PER_CYCLE + (uses - 1) / _L2_RATE)
 
 
 # Products
@@ -102,16 +111,22 @@ def _cycles(problem: GemmProblem, rows: int, cols: int, cores: int) -> float:
     """Of the busiest block."""
     waves, left = divmod(problem.tiles(rows, cols), cores)
     down, across = _pieces(problem, rows, cols, cores)
-    last = (ceil_div(rows, down), ceil_div(cols, across)) if left else (rows, cols)
-    busy = waves * max(_tile_cycles(problem, rows, cols))
-    busy += max(_tile_cycles(problem, *last)[:2]) if left else 0
+    last_rows, last_cols = ceil_div(rows, down), ceil_div(cols, across)
+    rate = _load_rate(ceil_div(problem.tiles(rows, cols), problem.batch * cores))
+    last_loading, last_multiplying, last_draining = _tile_cycles(
+        problem, last_rows, last_cols, rate
+    )
+    busy = waves * max(_tile_cycles(problem, rows, cols, rate))
+    busy += max(last_loading, last_multiplying) if left else 0
     # Each byte of an operand comes from HBM once, and from L2 after that.
     operands = problem.batch * (problem.m + problem.n) * problem.k * problem.dtype.itemsize
-    first_load = (rows + cols) * min(problem.k * problem.dtype.itemsize, 512) / _L2_RATE
-    return max(first_load + busy, operands / _HBM_RATE) + _tile_cycles(problem, *last)[2]
+    first_load = (rows + cols) * min(problem.k * problem.dtype.itemsize, 512) / _load_rate(1)
+    return max(first_load + busy, operands / _HBM_RATE) + last_draining
 
 
-def _tile_cycles(problem: GemmProblem, rows: int, cols: int) -> tuple[float, float, float]:
+def _tile_cycles(
+    problem: GemmProblem, rows: int, cols: int, load_rate: float
+) -> tuple[float, float, float]:
     """To load one tile's operands, to multiply them, and to drain and finish the result."""
     size = problem.dtype.itemsize
     loads = ceil_div(problem.k * size * MAX_GEMM_TILE, L1_SLOT_BYTES)
@@ -119,7 +134,7 @@ def _tile_cycles(problem: GemmProblem, rows: int, cols: int) -> tuple[float, flo
     # An operand whose runs cross K has short ones in a narrow tile.
     shortest = costs.SHORTEST_RUN // size
     lines = max(rows, shortest * problem.trans_a) + max(cols, shortest * (not problem.trans_b))
-    loading = lines * problem.k * size / _L2_RATE + 2 * loads * costs.MOVE_START
+    loading = lines * problem.k * size / load_rate + 2 * loads * costs.MOVE_START
     fractals = 256 * ceil_div(rows, 16) * ceil_div(cols, 16)
     multiplying = fractals * problem.k / costs.CUBE_RATES[size]
     multiplying += ceil_div(rows, HALF_TILE) * steps * costs.MATMUL_START
@@ -144,18 +159,24 @@ def _attention_cycles(problem: AttentionProblem, tile: int, count: int, cores: i
     multiplying = 2 * rows * tile * problem.width / costs.CUBE_RATES[problem.dtype.itemsize]
 
     def wave(jobs: int) -> float:
-        loading = max(loaded / _L2_RATE, jobs * loaded / query_tiles / _HBM_RATE)
+        loading = max(loaded / _load_rate(query_tiles), jobs * loaded / query_tiles / _HBM_RATE)
         return blocks * max(multiplying, loading, _SHORTEST_BLOCK)
 
-    merging = ceil_div(problem.heads * problem.queries, 2 * cores) * _MERGE_OF_ONE_QUERY
+    merging = _MERGE_OF_ONE_QUERY + count * _MERGE_OF_ONE_PART
+    merging *= ceil_div(problem.heads * problem.queries, 2 * cores)
     return waves * wave(cores) + (left and wave(left)) + (count > 1) * (_SECOND_LAUNCH + merging)
+
+
+def _heads_in_l2(problem: AttentionProblem) -> int:
+    head_bytes = 2 * (problem.queries + problem.keys) * problem.width * problem.dtype.itemsize
+    return max(1, min(problem.heads, caches.ALWAYS_KEPT // head_bytes))
 
 
 @functools.lru_cache(maxsize=4096)
 def _heads_per_wave(problem: AttentionProblem, tile: int, cores: int) -> int:
     """More heads even out a causal mask's work, and fewer spread the loads from HBM over time."""
-    head_bytes = 2 * problem.keys * problem.width * problem.dtype.itemsize
-    most = max(1, min(problem.heads, cores, caches.ALWAYS_KEPT // head_bytes))
+    most = min(cores, _heads_in_l2(problem))
+    key_bytes = 2 * problem.width * problem.dtype.itemsize  # with its value
     tiles = ceil_div(problem.queries, tile)
     lengths = np.minimum(np.arange(tiles, 0, -1), ceil_div(problem.keys, tile))  # in blocks
     block = 2 * tile * tile * problem.width / costs.CUBE_RATES[problem.dtype.itemsize]
@@ -165,7 +186,7 @@ def _heads_per_wave(problem: AttentionProblem, tile: int, cores: int) -> int:
         jobs = np.append(np.tile(lengths.repeat(heads), whole), lengths.repeat(left))
         forward, reverse = np.pad(jobs, (0, -len(jobs) % (2 * cores))).reshape(-1, 2, cores).sum(0)
         # The first wave reads all the keys of its heads.
-        waiting = max(0.0, heads * head_bytes / _HBM_RATE - lengths[0] * block)
+        waiting = max(0.0, heads * problem.keys * key_bytes / _HBM_RATE - lengths[0] * block)
         return (forward + reverse[::-1]).max() * block + waiting
 
     return min(range(1, most + 1), key=cycles)
