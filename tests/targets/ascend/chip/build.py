@@ -12,8 +12,8 @@ from targets.ascend.headers import LAUNCH_STUB, clang
 from pypto_ops.targets.cache import cache_key, cached_library
 from pypto_ops.targets.compiler import CSRC
 
-HERE = Path(__file__).parent
-_SHARED = [HERE.parent / name for name in ("keywords.h", "pto_basics.h")]
+_INTRINSICS = Path(__file__).parent / "intrinsics"
+_SHARED = [_INTRINSICS.parents[1] / name for name in ("keywords.h", "pto_basics.h")]
 _CORES = ("__DAV_CUBE__", "__DAV_VEC__")
 _FLAGS = ["-std=c++17", "-fPIC", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off"]
 _ENTRY = re.compile(r"^__global__ AICORE void (\w+)", re.M)
@@ -33,7 +33,7 @@ def _contents(*paths):
 @functools.cache
 def runtime():
     """The intrinsics. They are loaded globally, which is how a kernel's library finds them."""
-    sources = sorted(HERE.glob("*.cpp"))
+    sources = sorted(_INTRINSICS.glob("*.cpp"))
 
     def build(output):
         # As one unit, since reading the standard headers is most of the time.
@@ -41,7 +41,9 @@ def runtime():
         options = ["-O1", "-Wall", "-Wextra", "-Werror", "-shared"]
         _compile(*options, "-xc++", "-", "-o", output, source=unit)
 
-    key = cache_key(clang(), _FLAGS, _contents(*sources, *_SHARED, *sorted(HERE.glob("*.h"))))
+    key = cache_key(
+        clang(), _FLAGS, _contents(*sources, *_SHARED, *sorted(_INTRINSICS.glob("*.h")))
+    )
     library = ctypes.CDLL(str(cached_library("chip", key, build)), os.RTLD_GLOBAL)
     library.launch.restype = ctypes.c_char_p
     return library
@@ -51,7 +53,7 @@ class Builder:
     def __init__(self, include, scratch):
         self._scratch = scratch
         self._flags = ["-O0", "-w", "-fdelayed-template-parsing", "-isystem", include, "-I", CSRC]
-        ours = [HERE / name for name in ("prelude.h", "intrinsics.h", "operands.h")]
+        ours = [_INTRINSICS / name for name in ("prelude.h", "intrinsics.h", "operands.h")]
         ours += [*_SHARED, *sorted(CSRC.glob("ascend/*.h"))]
         headers = [*ours, *sorted(include.rglob("*.h*"))]
         self._key = cache_key(clang(), _FLAGS, self._flags[:3], _contents(*headers))
@@ -82,5 +84,5 @@ class Builder:
         path = self._scratch / f"{core}.pch"
         if not path.exists():
             options = [*self._flags, f"-D{core}", "-fpch-instantiate-templates"]
-            _compile(*options, "-xc++-header", HERE / "prelude.h", "-o", path)
+            _compile(*options, "-xc++-header", _INTRINSICS / "prelude.h", "-o", path)
         return path

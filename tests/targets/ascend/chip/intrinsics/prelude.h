@@ -12,7 +12,7 @@
 #define _DEBUG               // turns on PTO-ISA's own assertions
 #define __PTO_TPRINT_A2A3__  // leaves out the printing of tiles, which is not standard C++
 
-#include "../pto_basics.h"
+#include "../../pto_basics.h"
 
 // Forced inlining would be most of a kernel's build.
 #undef PTO_INLINE

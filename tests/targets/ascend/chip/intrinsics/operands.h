@@ -6,7 +6,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "../keywords.h"
+#include "../../keywords.h"
 
 namespace pto {
 template <typename T>
