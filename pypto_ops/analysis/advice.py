@@ -10,6 +10,7 @@ from pypto_ops.analysis.order import Order
 from pypto_ops.errors import Location
 from pypto_ops.ir.nodes import LIST, TileGroup
 from pypto_ops.ir.ops.sync import joins_blocks
+from pypto_ops.ir.tile_type import BLOCK_BYTES
 from pypto_ops.ir.trace import (
     ABNORMAL_SCALE,
     PARTIAL_BLOCK,
@@ -27,6 +28,8 @@ _UNDEFINED = {
     REPEATED_INDEX: "two lanes of this scatter have one index, and the chip may keep either value: "
     "mask all but one of them",
 }
+# PTO-ISA loads and stores every operand of these ops as aligned registers.
+_ELEMENTWISE = ("unary", "binary", "fused", "cast", "fill", "compare", "select")
 
 
 def find_advice(
@@ -54,9 +57,21 @@ def find_advice(
                 f"index {hazard.address} is outside this list of {hazard.other}, so it gives the "
                 "nearest item, where Python would count from the end or raise an error",
             )
+    yield from _misaligned_slices(trace)
     yield from _too_many_blocks(trace, chip)
     yield from _idle_slots(trace)
     yield from _repeated_work(trace, tensor_bytes)
+
+
+def _misaligned_slices(trace: Trace) -> Iterator[tuple[Location, str]]:
+    calls = (trace.ops[x.event] for x in trace.accesses if x.begin % BLOCK_BYTES and x.tile >= 0)
+    for call in dict.fromkeys(calls):
+        if call.definition.family in _ELEMENTWISE:
+            yield (
+                call.location,
+                "the chip needs each tile of this op to start at a multiple of 32 bytes, and a "
+                "slice here does not: choose another start, or use vf.load and vf.store",
+            )
 
 
 def _too_many_blocks(trace: Trace, chip: Chip) -> Iterator[tuple[Location, str]]:

@@ -299,6 +299,21 @@ def test_advice_on_a_signal_that_nothing_waits_for():
         kernel()
 
 
+def test_advice_on_a_slice_that_is_not_aligned():
+    @pl.jit()
+    def kernel(x: Matrix, col: pl.DT_INT64):
+        tile = vec(0, [0]).current()
+        with pl.section_vector():
+            pl.load(tile, x, [0, 0])
+            part = tile[:8, col:]
+            pl.abs(part, part)
+            pl.store(x, tile, [0, 0])
+
+    kernel(randn(16, 64), 8)
+    with pytest.warns(pypto_ops.KernelWarning, match="start at a multiple of 32 bytes"):
+        kernel(randn(16, 64), 3)
+
+
 def test_advice_on_slots_that_are_never_used():
     @pl.jit()
     def kernel(x: Matrix, out: Matrix):

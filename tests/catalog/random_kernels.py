@@ -48,7 +48,8 @@ def kernel(x: Matrices, out: Matrices, rows: pl.DT_INT64, cols: pl.DT_INT64, k: 
 
 
 class _Writer:
-    def __init__(self, seed):
+    def __init__(self, seed, is_aligned):
+        self.starts = ["8", "8 * (cols % 3)"] + ([] if is_aligned else ["3", "cols % 9"])
         self.random = random.Random(seed)
         self.half = self.random.choice(["DT_FP16", "DT_BF16"])
         self.shape = "[ROWS, WIDTH]"  # which most tiles have
@@ -129,7 +130,7 @@ class _Writer:
                     else [f"pl.move({out}, {x})"]
                 )
             case 16:
-                start = pick(["8", "8 * (cols % 3)", "3", "cols % 9"])
+                start = pick(self.starts)
                 view = [f"pl.set_validshape({out}, [ROWS, WIDTH])", f"part = {out}[2:9, {start}:]"]
                 return [*view, "pl.mul(part, part, k)", "pl.abs(part, part)"]
             case 17 | 18:
@@ -144,9 +145,12 @@ class _Writer:
         return [*loop, *stop, *(f"    {x}" for x in self.block(2, depth + 1))]
 
 
-def random_kernel(seed, folder):
-    """A kernel, and a list of arguments for each of several launches. `out` is second."""
-    writer = _Writer(seed)
+def random_kernel(seed, folder, is_aligned=False):
+    """A kernel, and a list of arguments for each of several launches. `out` is second.
+
+    With `is_aligned`, every slice starts where the chip allows.
+    """
+    writer = _Writer(seed, is_aligned)
     width = writer.random.choice([32, 64, 96, 128, 208, 320])
     body = writer.block(24)
     for tile in writer.random.sample(TILES, 2):

@@ -59,7 +59,7 @@ def test_each_vector_op(chip, op, tokens, width):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_random_kernel_that_is_fused(chip, seed, tmp_path):
-    kernel, launches = random_kernel(seed, tmp_path)
+    kernel, launches = random_kernel(seed, tmp_path, is_aligned=True)
     with pypto_ops.findings("off"):
         for args in launches:
             kernel(*args)
