@@ -42,8 +42,8 @@ def attend():
     q, k, v, mask = half(1, 2, 260, 16), half(1, 1, 390, 16), half(1, 1, 390, 16), half(260, 390)
     and_backward(ops.attention(q, k, v, mask))
     and_backward(ops.attention(q, k, v, half(1, 390)))  # whose gradient sums over the queries
-    with on_cores(2):
-        ops.attention(half(1, 6, 1, 16), half(1, 1, 9000, 16), half(1, 1, 9000, 16))
+    with on_cores(2):  # which take several parts of the keys each
+        ops.attention(half(1, 18, 1, 16), half(1, 3, 9000, 16), half(1, 3, 9000, 16))
 
 
 def split_between_cores():
