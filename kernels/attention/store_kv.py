@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import pypto_ops.language as pl
+from pypto_ops.kernels.common.indices import read_index, view_indices
 from pypto_ops.kernels.common.share import my_share
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
@@ -20,6 +21,7 @@ class StoreKvTiling:
     heads: int
     pages: int
     page_size: int
+    slot_bytes: int
     widths: "int[2]"  # of k and v
     # For k and then v: the token and head strides, and its cache's page, row and head strides.
     strides: "int[10]"
@@ -49,7 +51,7 @@ def copy_token(ring, source, cache, dtype, tiling, number, token, slot):
             pl.store(pages, tile, [slot // tiling.page_size, slot % tiling.page_size, head, col])
 
 
-@pl.jit(tiling_key=StoreKvKey, datatype={"k": "dtype", "slots": "slot_dtype"})
+@pl.jit(tiling_key=StoreKvKey, datatype={"k": "dtype"})
 def store_kv(
     k: pl.Ptr[pl.DT_UINT8],
     v: pl.Ptr[pl.DT_UINT8],
@@ -58,7 +60,7 @@ def store_kv(
     slots: pl.Ptr[pl.DT_UINT8],
     tiling: StoreKvTiling,
 ):
-    slot_of = pl.make_tensor(slots, [1, tiling.tokens], [tiling.tokens, 1], dtype=slot_dtype)
+    slot_of = view_indices(slots, tiling.tokens, tiling.slot_bytes)
     capacity = tiling.pages * tiling.page_size
     # Transfers are short, so several are kept in flight.
     chunk = pl.TileType(shape=[HEADS, WIDTH], dtype=dtype, valid_shape=[-1, -1])
@@ -67,7 +69,7 @@ def store_kv(
     with pl.section_vector():
         first, end = my_share(tiling.tokens)
         for token in pl.range(first, end):
-            slot = pl.getval(slot_of, token)
+            slot = read_index(slot_of, token)
             if Traps and slot >= capacity:
                 pl.trap()  # the slot is past the end of the caches
             if slot >= 0 and slot < capacity:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_ops.errors import LaunchError, LaunchTypeError
+from pypto_ops.errors import LaunchError
 from pypto_ops.kernels.attention.store_kv import StoreKvTiling, store_kv
 from pypto_ops.planning.policy import policy_for
 from pypto_ops.planning.strides import with_dense_rows
@@ -20,13 +20,10 @@ from pypto_ops.registry.op import Op
 from pypto_ops.registry.samples import FLOATS, Layer, Operand
 from pypto_ops.runtime.plan import Plan
 
-_SLOT_DTYPES = (torch.int32, torch.int64)
-
 
 def _outputs(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
     checks.require_one_float_dtype("store_kv", k=k, v=v, k_cache=k_cache, v_cache=v_cache)
-    if slots.dtype not in _SLOT_DTYPES:
-        raise LaunchTypeError(f"pypto.store_kv needs slots in int32 or int64, got {slots.dtype}")
+    checks.require_indices("store_kv", slots=slots)
     if not (
         (k.dim(), v.dim(), k_cache.dim(), v_cache.dim()) == (3, 3, 4, 4)
         and checks.same_shape(slots.shape, k.shape[:1])
@@ -52,6 +49,7 @@ def _plan(
         heads=k.size(1),
         pages=k_cache.size(0),
         page_size=k_cache.size(1),
+        slot_bytes=slots.itemsize,
         widths=[k.size(2), v.size(2)],
         strides=[step for x in (k, k_pages, v, v_pages) for step in x.stride()[:-1]],
     )
@@ -71,7 +69,8 @@ def _reference(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Te
 
 
 def _samples() -> Iterator[tuple[Any, ...]]:
-    for dtype, slot_dtype, (heads, width) in product(FLOATS, _SLOT_DTYPES, [(2, 26), (9, 530)]):
+    sizes = [(2, 26), (9, 530)]
+    for dtype, slot_dtype, (heads, width) in product(FLOATS, checks.INDEX_DTYPES, sizes):
         tokens, cache = Operand((11, heads, width), dtype), Operand((3, 5, heads, width), dtype)
         yield tokens, tokens, cache, cache, Operand((11,), slot_dtype, indexes=15)
 

@@ -11,6 +11,7 @@ from pypto_ops._torch import tree_leaves
 from pypto_ops.errors import LaunchError, LaunchTypeError
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def require_untracked(op: str, tensors: dict[str, torch.Tensor]) -> None:
@@ -43,6 +44,12 @@ def require_floats(op: str, **tensors: torch.Tensor | None) -> None:
             raise LaunchTypeError(
                 f"pypto.{op} needs {name} in fp32, bf16 or fp16, got {tensor.dtype}"
             )
+
+
+def require_indices(op: str, **tensors: torch.Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.dtype not in INDEX_DTYPES:
+            raise LaunchTypeError(f"pypto.{op} needs {name} in int32 or int64, got {tensor.dtype}")
 
 
 def broadcast_shapes(op: str, *shapes: Any) -> torch.Size:

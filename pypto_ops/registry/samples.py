@@ -39,12 +39,16 @@ class Operand:
     transposed: bool = False
     indexes: int = 0  # if set, it holds distinct integers from -1 up to this
     scale: float = 1  # the standard deviation of floats
+    # `values(shape, generator)` makes an operand that has rules of its own, as running totals do.
+    values: Callable[[tuple[int, ...], torch.Generator], Tensor] | None = None
 
     def __repr__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{dtype}{list(self.shape)}{' by columns' * self.transposed}"
 
     def make(self, generator: torch.Generator) -> Tensor:
+        if self.values:
+            return self.values(self.shape, generator).to(self.dtype)
         if self.indexes:
             chosen = torch.randperm(self.indexes + 1, generator=generator)[: math.prod(self.shape)]
             return (chosen - 1).view(self.shape).to(self.dtype)
