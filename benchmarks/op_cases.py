@@ -53,7 +53,7 @@ def op_cases(ops: Iterable[str], layer: Layer, device: str) -> Iterator[Case]:
         for name, sample in layer_samples(op.name, layer).items():
             assert op.reference
             args = op.with_defaults(sample.arguments(lambda x: x.to(device)))
-            yield Case(name, getattr(torch.ops.pypto, op.name), op.reference, args, op)
+            yield Case(name, op.call, op.reference, args, op)
 
 
 def feed_forward(x: Tensor, weight: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Checks and operands that the tests of several ops share."""
 
+import functools
 import itertools
 from types import SimpleNamespace
 
@@ -98,13 +99,12 @@ def check_sample(sample, layout=lambda x: x, seed=0):
             torch.testing.assert_close(ours, others[0], rtol=0, atol=0)
 
 
-def opcheck(op, *args, needs_grad=True):
+def opcheck(op, *args, needs_grad=True, **keywords):
     """`torch.library.opcheck`, and the strides of the fake, which it skips on a CPU."""
-    torch.library.opcheck(op, with_grad(*args) if needs_grad else args)
-    fake = op(*(x.to("meta") if isinstance(x, torch.Tensor) else x for x in args))
-    strides = (
-        pytree.tree_map_only(torch.Tensor, torch.Tensor.stride, x) for x in (fake, op(*args))
-    )
+    torch.library.opcheck(op, with_grad(*args) if needs_grad else args, keywords)
+    meta = pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, keywords))
+    fake, real = op(*meta[0], **meta[1]), op(*args, **keywords)
+    strides = (pytree.tree_map_only(torch.Tensor, torch.Tensor.stride, x) for x in (fake, real))
     assert next(strides) == next(strides)
 
 
@@ -121,9 +121,10 @@ class PrivateCalls(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def opcheck_with_private_ops(op, *args):
+def opcheck_with_private_ops(op, *args, **keywords):
     """Also checks the ops that this call and its backward pass make, given transposed gradients."""
-    opcheck(op, *args)
+    opcheck(op, *args, **keywords)
+    op = functools.partial(op, **keywords)
     seeds = [reversed_axes(torch.randn_like(out)) for out in pytree.tree_leaves(op(*args))]
     with PrivateCalls() as calls:
         gradients(op, args, seeds)

@@ -25,12 +25,12 @@ def make_blocks(tile, dtype, layout):
     return pl.make_tile_group(type=block, depth=L1_CHANNEL_SLOTS)
 
 
-def make_accumulators(shape):
+def make_accumulators(shape, depth=2):
     sums = tail_type(shape, pl.DT_FP32, pl.MemorySpace.Acc, pl.NZ)
-    return pl.make_tile_group(type=sums, depth=2)
+    return pl.make_tile_group(type=sums, depth=depth)
 
 
-def make_l0_halves(tile, width, dtype):
+def make_l0_halves(tile, width, value_width, dtype):
     """Tiles in L0A and L0B for the products that make a block, and for those that consume one."""
     half = [128, L0_SLOT_BYTES // 256]  # in 16 bits. Only its size matters.
     left_type = pl.TileType(shape=half, dtype=pl.DT_FP16, target_memory=pl.MemorySpace.Left)
@@ -38,7 +38,8 @@ def make_l0_halves(tile, width, dtype):
     left = pl.make_tile_group(type=left_type, depth=2)
     right = pl.make_tile_group(type=right_type, depth=2)
     making = make_l0(left, right, tile, width, tile, dtype)
-    return pl.make_tuple(making=making, consuming=make_l0(left, right, tile, tile, width, dtype))
+    consuming = make_l0(left, right, tile, tile, value_width, dtype)
+    return pl.make_tuple(making=making, consuming=consuming)
 
 
 def make_l0(left_halves, right_halves, m, k, n, dtype):

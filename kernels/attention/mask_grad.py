@@ -6,7 +6,9 @@ from pypto_ops.kernels.attention.blocks import (
     AttentionKey,
     AttentionTiling,
     block_at,
+    dense_sequence,
     locate_job,
+    query_tile,
 )
 from pypto_ops.kernels.attention.score_grads import (
     RESIDENT,
@@ -38,6 +40,7 @@ def attention_dmask(
     k: pl.Ptr[pl.DT_UINT8],
     v: pl.Ptr[pl.DT_UINT8],
     mask: pl.Ptr[pl.DT_UINT8],
+    seed: pl.Ptr[pl.DT_UINT8],
     grad: pl.Ptr[pl.DT_UINT8],
     logsumexp: pl.Ptr[pl.DT_UINT8],
     deltas: pl.Ptr[pl.DT_UINT8],
@@ -53,8 +56,8 @@ def attention_dmask(
     mask_dtype = dtype if Mask == NARROW_MASK else pl.DT_FP32
     gm = view_operands(q, k, v, grad, logsumexp, deltas, row_sums, dtype, t)
     cube = set_up_cube(dtype, Tile, Width, RESIDENT, STREAMED)
-    vec = set_up_vector(mask, dtype, t, Tile, Mask, Split)
-    state = set_up_state(vec.rows, Tile, Split)
+    vec = set_up_vector(mask, dtype, t, Tile, Form, Mask, Split)
+    state = set_up_state(vec, seed, t, Split)
     sums = make_buffer([vec.rows, Tile], pl.DT_FP32)
     column_sums = make_buffer([1, Tile], pl.DT_FP32)
     row_output = make_buffer([1, Tile], mask_dtype)
@@ -76,7 +79,9 @@ def attention_dmask(
         for step in pl.range(0, t.batches // t.mask_batches * heads * tiles):
             batch = job.batch + step // tiles // heads
             head = job.head + step // tiles % heads
-            at = block_at(t, batch, head, job.start + step % tiles * Tile, col, Tile, Split)
+            row = job.start + step % tiles * Tile
+            queries = query_tile(t, dense_sequence(t, batch), head, row, t.queries, Tile)
+            at = block_at(queries, col, t.keys, Tile, Split)
             if t.causal == 0 or col < at.row + at.rows:
                 with pl.section_cube():
                     load_query_side(gm, cube, t, at)
@@ -89,7 +94,7 @@ def attention_dmask(
                     release_ub(vec.qk)
                     wait_ub(state.dp)
                     if at.my_rows > 0:
-                        compute_ds(gm, vec, state, at)
+                        compute_ds(gm, vec, state, t, at)
                         pl.set_validshape(sums, [at.my_rows, at.cols])
                         pl.add(sums, sums, state.scores)
                     release_ub(state.dp)

@@ -9,10 +9,11 @@ from pypto_ops.kernels.attention.blocks import (
     OUT_STRIDES,
     AttentionKey,
     AttentionTiling,
+    value_width,
     view_like_output,
     view_per_query,
 )
-from pypto_ops.kernels.attention.scores import make_buffer
+from pypto_ops.kernels.attention.scores import borrow_buffer, make_buffer
 from pypto_ops.kernels.common.chunks import clear, load, make_ring, make_scratch
 from pypto_ops.kernels.common.online_softmax import finalize, make_softmax, normalize, softmax_of
 from pypto_ops.kernels.common.per_row import make_per_row, per_row
@@ -37,12 +38,10 @@ def make_copies(vec):
 
     With a tile for each statistic, the second store need not wait for the first. fp32 has only one.
     """
-    kind = pl.TileType(shape=[vec.rows, COPIES], dtype=pl.DT_FP32, valid_shape=[-1, -1])
-    maxima = pl.make_tile_group(type=kind, addrs=vec.fractals, depth=1)
-    sums = pl.make_tile_group(
-        type=kind, addrs=vec.fractals if vec.is_fp32 else vec.rounded, depth=1
-    )
-    return pl.make_tuple(maxima=maxima.current(), sums=sums.current())
+    shape = [vec.rows, COPIES]
+    maxima = borrow_buffer(vec.fractals, shape, pl.DT_FP32)
+    sums = borrow_buffer(vec.fractals if vec.is_fp32 else vec.rounded, shape, pl.DT_FP32)
+    return pl.make_tuple(maxima=maxima, sums=sums)
 
 
 def store_statistic(parts, copies, values, query, part, number, rows):
@@ -51,8 +50,8 @@ def store_statistic(parts, copies, values, query, part, number, rows):
     pl.store(parts.statistics, copies, [query, number, part, 0], order=[0, 3])
 
 
-def store_part(parts, copies, softmax, acc, t, at, part):
-    query = (at.batch * t.heads + at.head) * t.queries + at.row + at.my_offset
+def store_part(parts, copies, softmax, acc, first_query, at, part):
+    query = first_query + at.my_offset
     row_max = per_row(softmax.state.row_max, at.my_rows, softmax.job)
     row_sum = per_row(softmax.state.row_sum, at.my_rows, softmax.job)
     pl.store(parts.accs, acc, [query, part, 0], order=[0, 2])
@@ -60,9 +59,60 @@ def store_part(parts, copies, softmax, acc, t, at, part):
     store_statistic(parts, copies.sums, row_sum, query, part, 1, at.my_rows)
 
 
-def load_statistic(ring, parts, t, query, number):
-    place = pl.make_tuple(offsets=[query, number, 0, 0], shape=[t.parts, COPIES])
+def load_statistic(ring, parts, query, number, count):
+    place = pl.make_tuple(offsets=[query, number, 0, 0], shape=[count, COPIES])
     return load(ring, parts.statistics, place)
+
+
+def set_up_merge(dtype, head_width):
+    width = value_width(head_width)
+    acc_ring = make_ring([MAX_PARTS, width], pl.DT_FP32)
+    max_ring = make_ring([MAX_PARTS, COPIES], pl.DT_FP32)
+    sum_ring = make_ring([MAX_PARTS, COPIES], pl.DT_FP32)
+    weights = make_per_row(MAX_PARTS)
+    sums = make_per_row(MAX_PARTS)
+    scratch = make_scratch([MAX_PARTS, width])
+    total = make_scratch([1, width])
+    output = make_buffer([1, width], dtype)
+    softmax = softmax_of(make_softmax(COPIES, 0), 0, 0)
+    return pl.make_tuple(
+        acc_ring=acc_ring,
+        max_ring=max_ring,
+        sum_ring=sum_ring,
+        weights=weights,
+        sums=sums,
+        scratch=scratch,
+        total=total,
+        output=output,
+        softmax=softmax,
+    )
+
+
+def merge_query(merge, parts, dtype, t, query, count):
+    """Fills `merge.output`, and returns the logsumexp. Each part is a row of a tile."""
+    part_max = load_statistic(merge.max_ring, parts, query, 0, count)
+    part_sum = load_statistic(merge.sum_ring, parts, query, 1, count)
+    whole = pl.make_tuple(offsets=[query, 0, 0], shape=[count, t.value_size])
+    acc = load(merge.acc_ring, parts.accs, whole)
+    weight = per_row(merge.weights, count)
+    summed = per_row(merge.sums, count)
+    row_max = per_row(merge.softmax.state.row_max, 1)
+    row_sum = per_row(merge.softmax.state.row_sum, 1)
+    pl.maximum(weight.column, part_max, merge.scratch, dim=0)
+    pl.maximum(summed.column, part_sum, merge.scratch, dim=0)
+    pl.maximum(row_max.column, weight.line, merge.scratch, dim=0)
+    pl.expand_sub(weight.line, weight.line, row_max.column)
+    pl.exp(weight.line, weight.line)
+    pl.mul(summed.line, summed.line, weight.line)
+    pl.sum(row_sum.column, summed.line, merge.scratch)
+    pl.expand_mul(acc, acc, weight.column)
+
+    logsumexp = finalize(merge.softmax, 1, t.min_row_sum)
+    pl.set_validshape(merge.total, [1, t.value_size])
+    pl.set_validshape(merge.output, [1, t.value_size])
+    pl.col_sum(merge.total, acc, merge.scratch)
+    normalize(merge.softmax, merge.output, merge.total, dtype, 1)
+    return logsumexp
 
 
 class MergeKey:
@@ -77,46 +127,17 @@ def merge_parts(
     logsumexp: pl.Ptr[pl.DT_UINT8],
     tiling: AttentionTiling,
 ):
-    """A job is one query, and each of its parts is a row of a tile."""
+    """A job is one query."""
     t = tiling
     parts = view_parts(accs, statistics, t)
     outputs = view_like_output(out, dtype, t, OUT_STRIDES)
     logsumexps = view_per_query(logsumexp, t)
     with pl.section_vector():
-        acc_ring = make_ring([MAX_PARTS, Width], pl.DT_FP32)
-        max_ring = make_ring([MAX_PARTS, COPIES], pl.DT_FP32)
-        sum_ring = make_ring([MAX_PARTS, COPIES], pl.DT_FP32)
-        weights = make_per_row(MAX_PARTS)
-        sums = make_per_row(MAX_PARTS)
-        scratch = make_scratch([MAX_PARTS, Width])
-        total = make_scratch([1, Width])
-        output = make_buffer([1, Width], dtype)
-        softmax = softmax_of(make_softmax(COPIES, 0), 0, 0)
-
+        merge = set_up_merge(dtype, Width)
         first, end = my_share(t.batches * t.heads * t.queries)
         for query in pl.range(first, end):
-            part_max = load_statistic(max_ring, parts, t, query, 0)
-            part_sum = load_statistic(sum_ring, parts, t, query, 1)
-            whole = pl.make_tuple(offsets=[query, 0, 0], shape=[t.parts, t.value_size])
-            acc = load(acc_ring, parts.accs, whole)
-            weight = per_row(weights, t.parts)
-            summed = per_row(sums, t.parts)
-            row_max = per_row(softmax.state.row_max, 1)
-            row_sum = per_row(softmax.state.row_sum, 1)
-            pl.maximum(weight.column, part_max, scratch, dim=0)
-            pl.maximum(summed.column, part_sum, scratch, dim=0)
-            pl.maximum(row_max.column, weight.line, scratch, dim=0)
-            pl.expand_sub(weight.line, weight.line, row_max.column)
-            pl.exp(weight.line, weight.line)
-            pl.mul(summed.line, summed.line, weight.line)
-            pl.sum(row_sum.column, summed.line, scratch)
-            pl.expand_mul(acc, acc, weight.column)
-
+            line = merge_query(merge, parts, dtype, t, query, t.parts)
             head = query // t.queries
             offsets = [head // t.heads, head % t.heads, query % t.queries]
-            pl.store(logsumexps, finalize(softmax, 1, t.min_row_sum), offsets)
-            pl.set_validshape(total, [1, t.value_size])
-            pl.set_validshape(output, [1, t.value_size])
-            pl.col_sum(total, acc, scratch)
-            normalize(softmax, output, total, dtype, 1)
-            pl.store(outputs, output, [offsets[0], offsets[1], offsets[2], 0])
+            pl.store(logsumexps, line, offsets)
+            pl.store(outputs, merge.output, [offsets[0], offsets[1], offsets[2], 0])

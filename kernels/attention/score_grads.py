@@ -22,8 +22,10 @@ from pypto_ops.kernels.attention.block_matmul import (
 )
 from pypto_ops.kernels.attention.blocks import (
     BOOL_MASK,
+    GENERAL,
     GRAD_STRIDES,
     OUT_STRIDES,
+    PLAIN,
     AttentionKey,
     AttentionTiling,
     locate_job,
@@ -31,8 +33,10 @@ from pypto_ops.kernels.attention.blocks import (
     view_like_output,
     view_per_query,
 )
+from pypto_ops.kernels.attention.dropout import draw_kept, drop, set_up_dropout
 from pypto_ops.kernels.attention.scores import (
-    is_on_diagonal,
+    cap_product,
+    is_on_edge,
     make_buffer,
     make_scores,
     open_products,
@@ -73,19 +77,22 @@ def set_up_cube(dtype, tile, width, query_slots, key_slots):
     grads = make_operands([tile, width], dtype, pl.NZ, query_slots)
     keys = make_operands([width, tile], dtype, pl.ZN, key_slots)
     values = make_operands([width, tile], dtype, pl.ZN, key_slots)
-    l0 = make_l0_halves(tile, width, dtype)
+    l0 = make_l0_halves(tile, width, width, dtype)
     sums = make_accumulators([tile, tile])
     return pl.make_tuple(queries=queries, grads=grads, keys=keys, values=values, l0=l0, sums=sums)
 
 
-def set_up_state(rows, tile, split):
+def set_up_state(vec, seed, t, split):
     """What a vector core needs to make P and dS, which it does in `scores`."""
-    logsumexp = make_per_row(rows)
-    delta = make_per_row(rows)
-    row_sum = make_per_row(rows)
-    scores = make_buffer([rows, tile], pl.DT_FP32)
-    dp = open_products([rows, tile], SECOND_UB_CHANNEL, split)
-    return pl.make_tuple(logsumexp=logsumexp, delta=delta, row_sum=row_sum, scores=scores, dp=dp)
+    logsumexp = make_per_row(vec.rows)
+    delta = make_per_row(vec.rows)
+    row_sum = make_per_row(vec.rows)
+    scores = make_buffer([vec.rows, vec.tile], pl.DT_FP32)
+    dp = open_products([vec.rows, vec.tile], SECOND_UB_CHANNEL, split)
+    dropout = set_up_dropout(vec, seed, t)
+    return pl.make_tuple(
+        logsumexp=logsumexp, delta=delta, row_sum=row_sum, scores=scores, dp=dp, dropout=dropout
+    )
 
 
 def load_query_side(gm, cube, t, at):
@@ -121,30 +128,46 @@ def load_per_row(tiles, tensor, at):
 def recompute_probs(gm, vec, state, t, at, knows_row_sums):
     """Puts P in `state.scores`. Without the row sums, it leaves out their division."""
     logsumexp = load_per_row(state.logsumexp, gm.logsumexp, at)
-    make_scores(vec, state.scores, vec.qk.tile, t, at, is_on_diagonal(t, at))
+    if vec.form == GENERAL and t.drop_below > 0:
+        draw_kept(state.dropout, t, at)
+    cap_product(vec, vec.qk.tile, t, at)
+    make_scores(vec, state.scores, vec.qk.tile, t, at, is_on_edge(vec, t, at))
     pl.expand_sub(state.scores, state.scores, logsumexp)
     pl.exp(state.scores, state.scores)
     if knows_row_sums:
         row_sum = load_per_row(state.row_sum, gm.row_sums, at)
         pl.expand_div(state.scores, state.scores, row_sum)
+    if vec.form != PLAIN and t.softcap > 0.0:
+        # The next product may soon replace the tanh, so its derivative is taken now.
+        pl.mul(vec.spare, vec.qk.tile, vec.qk.tile)
+        pl.neg(vec.spare, vec.spare)
+        pl.add(vec.spare, vec.spare, 1.0)
+
+
+def through_cap(vec, state, t):
+    """Turns dS into the gradient of the scores as they were before a soft cap."""
+    if vec.form != PLAIN and t.softcap > 0.0:
+        pl.mul(state.scores, state.scores, vec.spare)
 
 
 def zero_hidden(vec, state):
     """What a bool mask hides has no gradient, even in a row of NaN.
 
-    In a block on the causal diagonal, `is_visible` holds the causal mask instead.
+    In a block on the edge of a causal mask or a window, `is_visible` holds that instead.
     """
     if vec.mask_kind == BOOL_MASK:
         pl.select(state.scores, vec.is_visible, state.scores, 0.0, vec.scratch)
 
 
-def compute_ds(gm, vec, state, at):
+def compute_ds(gm, vec, state, t, at):
     """Turns `state.scores` from P into dS, once `state.dp` has arrived."""
     delta = load_per_row(state.delta, gm.deltas, at)
     shape = [at.my_rows, at.cols]
     pl.set_validshape(state.dp.tile, shape)
     pl.set_validshape(state.scores, shape)
     pl.set_validshape(vec.scratch, shape)
+    if vec.form == GENERAL and t.drop_below > 0:
+        drop(state.dropout, state.dp.tile, state.dp.tile, t)
     pl.expand_sub(vec.scratch, state.dp.tile, delta)
     pl.mul(state.scores, state.scores, vec.scratch)
     zero_hidden(vec, state)

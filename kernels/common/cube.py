@@ -27,6 +27,16 @@ def order_products(rows, cols):
         pl.system.bar_m()
 
 
+def signed(value):
+    """Huawei's compiler makes a loop's counter unsigned, and so all that is computed from it."""
+    result = value
+    if FOR_HUAWEIS_COMPILER:
+        result = 0
+        if value != 0:
+            result = value
+    return result
+
+
 def move_to_ub(product, sums, rows, cols, mode):
     """Rows leave L0C in multiples of 32 bytes. `product` has 4 bytes in each element."""
     if FOR_HUAWEIS_COMPILER:

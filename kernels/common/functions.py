@@ -97,23 +97,25 @@ def gelu(out, x, t0, t1):
 
 
 def tanh(out, x, t0, t1, mask):
-    # Far from zero: 1 - 2 / (exp(2|x|) + 1)
+    """`out` may be `x`."""
+    # Near zero: x + x^3 * P(x^2)
+    pl.mul(t1, x, x)
+    pl.lt(mask, t1, 0.390625)
+    pl.mul(t0, t1, -0.365114)
+    horner_step(t0, 1.320897, t1)
+    horner_step(t0, -3.439341, t1)
+    horner_step(t0, 8.532123, t1)
+    horner_step(t0, -21.3333, t1)
+    finish_near_part(t0, t1, x)
+    # Far from it: 1 - 2 / (exp(2|x|) + 1)
     pl.abs(out, x)
-    pl.lt(mask, out, 0.625)
     pl.add(out, out, out)
     pl.exp(out, out)
     pl.add(out, out, 1.0)
     pl.recip(out, out)
     pl.mul(out, out, -2.0)
     pl.add(out, out, 1.0)
-    # Near it: x + x^3 * P(x^2)
-    pl.mul(t1, x, x)
-    pl.mul(t0, t1, -0.365114)
-    horner_step(t0, 1.320897, t1)
-    horner_step(t0, -3.439341, t1)
-    horner_step(t0, 8.532123, t1)
-    horner_step(t0, -21.3333, t1)
-    join_odd_function(out, x, t0, t1, mask)
+    join_odd_function(out, t0, t1, mask)
 
 
 def erf(out, x, t0, t1, mask):
@@ -141,19 +143,23 @@ def erf(out, x, t0, t1, mask):
     horner_step(t0, 7.221494, t1)
     horner_step(t0, -24.072081, t1)
     pl.add(t0, t0, 8.216267)
-    join_odd_function(out, x, t0, t1, mask)
+    finish_near_part(t0, t1, x)
+    join_odd_function(out, t0, t1, mask)
 
 
-def join_odd_function(far, x, near, t1, is_near):
-    """far = x + x * near / 64 where `is_near`, and elsewhere `far` with the sign of x."""
+def finish_near_part(near, sign, x):
+    """near = x + x * near / 64, and `sign` is that of x wherever |x| is at least 1/2."""
     pl.mul(near, near, UNSCALE)
     pl.mul(near, near, x)
     pl.add(near, near, x)
-    pl.add(t1, x, x)  # at least 1 in size wherever `far` is chosen
-    pl.minimum(t1, t1, 1.0)
-    pl.maximum(t1, t1, -1.0)
-    pl.mul(far, far, t1)
-    pl.select(far, is_near, near, far, t1)
+    pl.add(sign, x, x)
+    pl.minimum(sign, sign, 1.0)
+    pl.maximum(sign, sign, -1.0)
+
+
+def join_odd_function(far, near, sign, is_near):
+    pl.mul(far, far, sign)
+    pl.select(far, is_near, near, far, sign)
 
 
 def log1p(out, x, t0, t1):

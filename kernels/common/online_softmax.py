@@ -56,6 +56,15 @@ def reset(softmax, rows, lowest):
     pl.expands(per_row(softmax.state.row_sum, rows, softmax.job).line, 0.0)
 
 
+def reset_to_sinks(softmax, rows, lowest):
+    """In place of `reset`, once `row_sum` holds a first score for each row, which has no value."""
+    row_max = per_row(softmax.state.row_max, rows, softmax.job)
+    row_sum = per_row(softmax.state.row_sum, rows, softmax.job)
+    pl.maximum(row_max.line, row_sum.line, lowest)
+    pl.sub(row_sum.line, row_sum.line, row_max.line)
+    pl.exp(row_sum.line, row_sum.line)
+
+
 def find_block_max(softmax, scores, scratch, rows):
     pl.maximum(per_row(softmax.state.scratch, rows).column, scores, scratch, dim=0)
 

@@ -18,6 +18,18 @@ def my_share(count):
     return count * block // pl.get_block_num(), count * (block + 1) // pl.get_block_num()
 
 
+def place_in_waves(wave):
+    """The job that this block takes in a wave. Every other wave is dealt in reverse."""
+    blocks = pl.get_block_num()
+    return wave * blocks + (my_block() if wave % 2 == 0 else blocks - 1 - my_block())
+
+
+def count_my_waves(count):
+    """How many of the first `count` jobs fall to this block."""
+    whole_waves = count // pl.get_block_num()
+    return whole_waves + 1 if place_in_waves(whole_waves) < count else whole_waves
+
+
 def product_rows(rows, split):
     """The most rows that one vector core gets from an accumulator that is declared with `rows`."""
     return rows // 2 if split else rows

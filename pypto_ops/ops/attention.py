@@ -1,4 +1,7 @@
-"""`torch.ops.pypto.attention`, and the private pair of ops under it that mirrors ATen's."""
+"""`torch.ops.pypto.attention`, and the private ops under it.
+
+`_attention_forward` mirrors ATen's op. `_general_attention_forward` has the other options too.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +16,11 @@ from torch import Size, Tensor
 
 from pypto_ops._torch import OpOverload, pytree
 from pypto_ops.errors import LaunchError, LaunchTypeError
-from pypto_ops.planning.attention import (
-    MAX_HEAD_SIZE,
-    attention_part,
-    plan_forward,
-    with_heads_as_queries,
-)
+from pypto_ops.kernels.attention.dropout import RANGE
+from pypto_ops.planning.attention import MAX_HEAD_SIZE, Scoring, plan_forward
 from pypto_ops.registry import autocast, batching, checks
 from pypto_ops.registry.define import define
+from pypto_ops.registry.gradients import sum_to_shape
 from pypto_ops.registry.op import Op
 from pypto_ops.registry.samples import FLOATS, Layer, Operand
 from pypto_ops.registry.sharding import Labels, Sharding, broadcast_labels, without
@@ -39,16 +39,7 @@ def check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
             "pypto.attention needs q as [B, H, S, D], k as [B, Hkv, L, D] and v as "
             f"[B, Hkv, L, Dv], got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
         )
-    heads, kv_heads = q.size(1), k.size(1)
-    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads != 0):
-        raise LaunchError(
-            f"pypto.attention cannot share {kv_heads} heads of k and v among {heads} heads of q"
-        )
-    if q.size(3) > MAX_HEAD_SIZE or v.size(3) > MAX_HEAD_SIZE:
-        raise LaunchError(
-            f"pypto.attention takes heads of at most {MAX_HEAD_SIZE} elements, "
-            f"but q has {q.size(3)} and v has {v.size(3)}"
-        )
+    check_heads("attention", q.size(1), k.size(1), q.size(3), v.size(3))
     if mask is None:
         return
     if mask.dtype not in (torch.bool, torch.float32, q.dtype):
@@ -60,6 +51,46 @@ def check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
         raise LaunchError(
             f"pypto.attention cannot broadcast the mask {list(mask.shape)} to {list(scores)}"
         )
+
+
+def check_heads(
+    op: str, heads: int, kv_heads: int, size: int, value_size: int, most: int = MAX_HEAD_SIZE
+) -> None:
+    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads != 0):
+        raise LaunchError(
+            f"pypto.{op} cannot share {kv_heads} heads of k and v among {heads} heads of q"
+        )
+    if size > most or value_size > most:
+        raise LaunchError(
+            f"pypto.{op} takes heads of at most {most} elements, "
+            f"but q has {size} and v has {value_size}"
+        )
+
+
+def check_scoring(op: str, scoring: Scoring, heads: int) -> None:
+    if scoring.left < -1 or scoring.right < -1:
+        raise LaunchError(
+            f"pypto.{op} needs each side of window_size to be a number of keys, or -1 for no "
+            f"bound; got {(scoring.left, scoring.right)}"
+        )
+    if scoring.softcap is not None and not 1e-30 < scoring.softcap < 1e30:
+        raise LaunchError(f"pypto.{op} needs a finite, positive softcap, got {scoring.softcap}")
+    if not 0 <= scoring.dropout_p <= 1:
+        raise LaunchError(f"pypto.{op} needs dropout_p from 0 to 1, got {scoring.dropout_p}")
+    if scoring.dropout_p and (scoring.seed is None or scoring.seed.dtype is not torch.int64):
+        raise LaunchTypeError(f"pypto.{op} needs an int64 seed for dropout")
+    checks.require_floats(op, sinks=scoring.sinks)
+    if scoring.sinks is not None and not checks.same_shape(scoring.sinks.shape, (heads,)):
+        raise LaunchError(
+            f"pypto.{op} needs one of the sinks for each of {heads} heads, "
+            f"got {list(scoring.sinks.shape)}"
+        )
+
+
+def sides_of(op: str, window_size: Sequence[int]) -> Sequence[int]:
+    if len(window_size) != 2:
+        raise LaunchError(f"pypto.{op} needs window_size as (left, right), got {window_size}")
+    return window_size
 
 
 def empty_heads(like: Tensor, width: int) -> Tensor:
@@ -92,18 +123,21 @@ def _plan(
     scale: float | None,
     nan_if_hidden: bool,
 ) -> None:
-    """A query that sees no key gives zeros, as in SDPA, or `nan_if_hidden`, as in a softmax."""
-    out, logsumexp = outputs
-    if out.numel() == 0 or k.size(2) == 0:
-        plan.fill(out, 0)
-        plan.fill(logsumexp, 0)
-        return
-    part = attention_part(plan, q, k, v, mask, out, out, is_causal, scale)
-    if nan_if_hidden:
-        part = part.with_tiling(min_row_sum=0.0)
-    if q.size(2) == 1:
-        part = with_heads_as_queries(part)
-    plan_forward(plan, part, out, logsumexp)
+    plan_forward(plan, outputs, q, k, v, mask, Scoring(is_causal, scale), nan_if_hidden)
+
+
+def _general_outputs(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *scoring: Any
+) -> tuple[Tensor, Tensor]:
+    outputs = _outputs(q, k, v, mask, False, None, False)
+    check_scoring("attention", Scoring(*scoring), q.size(1))
+    return outputs
+
+
+def _general_plan(
+    plan: Plan, outputs: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *scoring: Any
+) -> None:
+    plan_forward(plan, outputs, q, k, v, mask, Scoring(*scoring))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -118,6 +152,29 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grad, *ctx.saved_tensors, ctx.is_causal, ctx.scale, needs_mask_grad
     )
     return *grads, mask_grad if needs_mask_grad else None, None, None, None
+
+
+def _general_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, mask = inputs[:4]
+    scoring = Scoring(*inputs[4:])
+    ctx.scoring = scoring._replace(sinks=None, seed=None)
+    ctx.save_for_backward(q, k, v, *output, mask, scoring.sinks, scoring.seed)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _general_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    *tensors, sinks, seed = ctx.saved_tensors
+    needs_mask_grad = ctx.needs_input_grad[3]
+    *grads, mask_grad, sink_grads = torch.ops.pypto._general_attention_backward(
+        grad, *tensors, *ctx.scoring._replace(sinks=sinks, seed=seed), needs_mask_grad
+    )
+    dsinks = sum_sink_grads(sink_grads, sinks) if ctx.needs_input_grad[9] else None
+    return *grads, mask_grad if needs_mask_grad else None, *[None] * 5, dsinks, None, None
+
+
+def sum_sink_grads(terms: Tensor, sinks: Tensor) -> Tensor:
+    """Each query of `[..., H, S]` has a term."""
+    return sum_to_shape(terms, (sinks.size(0), 1), sinks.dtype).to(sinks.dtype).squeeze(1)
 
 
 def _vmap(op: OpOverload, size: int, args: Sequence[Any], batched: Sequence[bool]) -> Any:
@@ -144,13 +201,75 @@ def forward_sharding(q: Size, k: Size, v: Size, mask: Size | None, *options: Any
     return Sharding(inputs, [heads, heads[:3]], evenly=-3 if q[1] != k[1] else None)
 
 
-def _attention(*args: Any) -> Tensor:
-    return torch.ops.pypto._attention_forward.default(*args)[0]
+def general_sharding(q: Size, k: Size, v: Size, mask: Size | None, *options: Any) -> Sharding:
+    scoring, plain = Scoring(*options), forward_sharding(q, k, v, mask)
+    inputs = [*plain.inputs, None if scoring.sinks is None else [-3], None]
+    if not scoring.dropout_p:
+        return Sharding(inputs, plain.outputs, evenly=plain.evenly)
+    # Dropout's choices go by the places of batches and heads, so it needs them all.
+    uncut: list[Labels | None] = [x and [None] * len(x) for x in (*inputs[:-1], *plain.outputs)]
+    return Sharding([*uncut[:-2], []], uncut[-2:])
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    window_size: Sequence[int],
+    softcap: float | None,
+    sinks: Tensor | None,
+    dropout_p: float,
+) -> Tensor:
+    left, right = sides_of("attention", window_size)
+    if left == right == -1 and softcap is None and sinks is None and dropout_p == 0:
+        return torch.ops.pypto._attention_forward.default(q, k, v, mask, is_causal, scale)[0]
+    # The CPU's generator gives every target the same seed.
+    seed = torch.randint(RANGE**2, (), device="cpu").to(q.device) if dropout_p else None
+    scoring = Scoring(is_causal, scale, left, right, softcap, sinks, dropout_p, seed)
+    return torch.ops.pypto._general_attention_forward.default(q, k, v, mask, *scoring)[0]
+
+
+def written_out(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:
+    """Attention in plain PyTorch, as a model would write it, with no dropout."""
+    queries, keys, group = q.size(2), k.size(2), q.size(1) // max(1, k.size(1))
+    k, v = (x.repeat_interleave(group, 1) for x in (k, v))
+    scores = q @ k.mT * (q.size(3) ** -0.5 if scoring.scale is None else scoring.scale)
+    if scoring.softcap:
+        scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+    visible = q.new_ones(queries, keys, dtype=torch.bool)
+    visible = visible.tril() if scoring.is_causal else visible
+    visible = visible if scoring.left < 0 else visible.triu(keys - queries - scoring.left)
+    visible = visible if scoring.right < 0 else visible.tril(keys - queries + scoring.right)
+    if mask is not None and mask.dtype is torch.bool:
+        visible = visible & mask
+    elif mask is not None:
+        scores = scores + mask
+    # A last column with no value holds the sink. Without one, it keeps an empty row from NaN.
+    last = scores.new_full((1,), torch.finfo(scores.dtype).min)
+    last = (last if scoring.sinks is None else scoring.sinks)[:, None, None]
+    scores = torch.cat([scores.where(visible, -math.inf), last.expand(*q.shape[:3], 1)], -1)
+    return scores.softmax(-1)[..., :-1].to(q.dtype) @ v
 
 
 def _reference(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    window_size: Sequence[int],
+    softcap: float | None,
+    sinks: Tensor | None,
+    dropout_p: float,
 ) -> Tensor:
+    assert not dropout_p, "no other generator makes the same choices"
+    scoring = Scoring(is_causal, scale, window_size[0], window_size[1], softcap, sinks)
+    if not scoring.is_plain:
+        return written_out(q, k, v, mask, scoring)
     if mask is not None and is_causal:  # SDPA takes only one of the two
         visible = q.new_ones(q.size(2), k.size(2), dtype=torch.bool).tril()
         mask = mask & visible if mask.dtype is torch.bool else torch.where(visible, mask, -math.inf)
@@ -163,31 +282,55 @@ def _reference(
 def _samples() -> Iterator[tuple[Any, ...]]:
     for dtype, size in product(FLOATS, (40, 72, 200)):
         q, kv = Operand((1, 2, 45, size), dtype), Operand((1, 1, 150, size), dtype)
+        options = None, (60, 9), 4.0, Operand((2,), torch.float32)
         yield q, kv, kv, None, True
+        yield q, kv, kv, None, False, *options
         for mask in dict.fromkeys((torch.bool, torch.float32, dtype)):
             yield q, kv, kv, Operand((45, 150), mask), False
+            yield q, kv, kv, Operand((45, 150), mask), False, *options
         long = Operand((1, 1, 1500, size), dtype)  # its keys are split between cores
         yield Operand((1, 2, 1, size), dtype), long, long, None, False
 
 
 def _layer_calls(layer: Layer) -> dict[str, tuple[Any, ...]]:
     qkv = (layer.by_head,) * 3
-    return {"causal attention": (*qkv, None, True), "attention": qkv}
+    window = (layer.tokens // 4, 0)
+    return {
+        "causal attention": (*qkv, None, True),
+        "attention": qkv,
+        "attention in a window": (*qkv, None, False, None, window),
+    }
 
 
-def _npu_peers(
-    npu: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: Any
-) -> dict[str, Any]:
-    if mask is not None or is_causal:
+def hidden_from_npu(like: Tensor) -> Tensor:
+    """The one mask that torch_npu's attention takes in its causal and banded sparse modes."""
+    return like.new_ones(2048, 2048, dtype=torch.bool).triu(1)
+
+
+def _npu_peers(npu: Any, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> dict[str, Any]:
+    mask, is_causal, scale, (left, right), softcap, sinks, dropout_p = options
+    if mask is not None or is_causal or softcap or sinks is not None or dropout_p:
         return {}
     heads, layout = q.size(1), {"input_layout": "BNSD", "scale": scale or q.size(3) ** -0.5}
     train, infer = npu.npu_fusion_attention, npu.npu_fused_infer_attention_score
+    if min(left, right) >= 0:
+        band = {"atten_mask": hidden_from_npu(q), "sparse_mode": 4}
+        band |= {"pre_tockens": left, "next_tockens": right}  # as torch_npu spells them
+        return {"npu_fusion_attention": lambda: train(q, k, v, head_num=heads, **layout, **band)[0]}
+    if max(left, right) >= 0:
+        return {}
     return {
         "SDPA": lambda: F.scaled_dot_product_attention(q, k, v, scale=scale),
         "npu_fusion_attention": lambda: train(q, k, v, head_num=heads, **layout)[0],
         "npu_fused_infer_attention_score": lambda: infer(q, k, v, num_heads=heads, **layout)[0],
     }
 
+
+# The fields of `Scoring`.
+SCORING = (
+    "bool is_causal, float? scale, int left, int right, float? softcap, Tensor? sinks, "
+    "float dropout_p, Tensor? seed"
+)
 
 define(
     Op(
@@ -201,24 +344,35 @@ define(
         sharding=forward_sharding,
     )
 )
+define(
+    Op(
+        f"_general_attention_forward(Tensor q, Tensor k, Tensor v, Tensor? mask, {SCORING}) "
+        "-> (Tensor out, Tensor logsumexp)",
+        _general_outputs,
+        _general_plan,
+        save=_general_save,
+        backward=_general_backward,
+        sharding=general_sharding,
+    )
+)
 # The public op is a composite, so that autograd keeps the logsumexp which it does not return.
 define(
     Op(
         "attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool is_causal=False, "
-        "float? scale=None) -> Tensor",
+        "float? scale=None, *, int[] window_size=[-1, -1], float? softcap=None, "
+        "Tensor? sinks=None, float dropout_p=0.0) -> Tensor",
         composite=_attention,
         autocast=autocast.lower("q", "k", "v", "mask"),
-        vmap=_vmap,
         reference=_reference,
         samples=_samples,
         trained=(4,),
         layer_calls=_layer_calls,
         npu_peers=_npu_peers,
-        summary="`F.scaled_dot_product_attention`",
+        summary="`F.scaled_dot_product_attention`, with windows, soft caps and sinks",
         operands="See [attention.md](attention.md)",
         sharded_along=(
             "the batch, or the heads. With fewer K/V heads, these must divide evenly between the "
-            "ranks"
+            "ranks. With dropout, none"
         ),
     )
 )

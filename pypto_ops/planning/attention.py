@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pypto_ops.ir.enums import CoreKind
-from pypto_ops.kernels.attention import blocks
+from pypto_ops.kernels.attention import blocks, dropout
 from pypto_ops.kernels.attention.forward import attention
 from pypto_ops.kernels.attention.parts import COPIES, merge_parts
 from pypto_ops.kernels.common.share import ceil_div
@@ -21,14 +21,44 @@ from pypto_ops.runtime.kernel import Kernel
 from pypto_ops.runtime.plan import Plan
 
 MAX_HEAD_SIZE = 256
-_WIDTHS = (64, 128, MAX_HEAD_SIZE)
+MAX_PAGED_HEAD_SIZE = 576
+_WIDTHS = (64, 128, MAX_HEAD_SIZE, MAX_PAGED_HEAD_SIZE)
+
+
+class Scoring(NamedTuple):
+    """How products become probabilities, apart from a mask. The ops take these in this order."""
+
+    is_causal: bool
+    scale: float | None
+    left: int = -1
+    right: int = -1
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    dropout_p: float = 0.0
+    seed: Tensor | None = None
+
+    @property
+    def has_window(self) -> bool:
+        return (self.left, self.right) != (-1, -1)
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.has_window or self.softcap or self.dropout_p) and self.sinks is None
+
+    def simplified(self, queries: int, keys: int) -> Scoring:
+        """Without a side of the window that hides nothing, or that `is_causal` can stand for."""
+        left = -1 if self.left >= keys - 1 else self.left
+        if self.right == 0 and queries == keys:
+            return self._replace(is_causal=True, left=left, right=-1)
+        return self._replace(left=left, right=-1 if self.right >= queries - 1 else self.right)
 
 
 @dataclasses.dataclass(frozen=True)
 class AttentionPart:
     """What the launches of one call share."""
 
-    inputs: tuple[Tensor, Tensor, Tensor, Tensor]  # q, k, v and the mask, as kernels take them
+    inputs: tuple[Any, ...]  # q, k, v, the mask and the seed, as kernels take them
+    sinks: Tensor | None
     key: dict[str, int]  # an AttentionKey
     tiling: blocks.AttentionTiling
 
@@ -54,8 +84,8 @@ def attention_part(
     mask: Tensor | None,
     out: Tensor,
     grad: Tensor,
-    is_causal: bool,
-    scale: float | None,
+    scoring: Scoring,
+    form: int | None = None,
 ) -> AttentionPart:
     """`out` and its `grad` have dense rows and are not empty, and there is at least one key."""
     if q.size(3) == 0:
@@ -72,20 +102,61 @@ def attention_part(
         keys=k.size(2),
         head_size=head_size,
         value_size=v.size(3),
-        causal=int(is_causal),
+        causal=int(scoring.is_causal),
         mask_step=mask_step,
-        scale=1 / math.sqrt(head_size) if scale is None else scale,
+        scale=1 / math.sqrt(head_size) if scoring.scale is None else scoring.scale,
         tiny=torch.finfo(torch.float32).tiny,
         lowest=torch.finfo(torch.float32).min,
         minus_infinity=-math.inf,
         strides=[step for x in (q, k, v, readable, out, grad) for step in _leading_strides(x)],
+        left=blocks.UNBOUNDED if scoring.left < 0 else min(scoring.left, blocks.UNBOUNDED),
+        right=blocks.UNBOUNDED if scoring.right < 0 else min(scoring.right, blocks.UNBOUNDED),
+        softcap=scoring.softcap or 0.0,
+        has_sinks=int(scoring.sinks is not None),
+        drop_below=math.ceil(scoring.dropout_p * dropout.RANGE),
+        keep_scale=1 / (1 - scoring.dropout_p) if scoring.dropout_p < 1 else 0.0,
     )
     width = next(width for width in _WIDTHS if width >= max(head_size, v.size(3)))
-    part = AttentionPart((q, k, v, readable), {"Width": width, "Mask": _mask_kind(mask)}, tiling)
+    if form is None:
+        form = blocks.PLAIN if scoring.is_plain else blocks.GENERAL
+    key = {"Width": width, "Form": form, "Mask": _mask_kind(mask)}
+    sinks = None if scoring.sinks is None else plan.contiguous(scoring.sinks, torch.float32)
+    part = AttentionPart((q, k, v, readable, scoring.seed), sinks, key, tiling)
     return part.with_key(**policy_for(plan.target).attention_key(_problem(part)))
 
 
-def plan_forward(plan: Plan, part: AttentionPart, out: Tensor, logsumexp: Tensor) -> None:
+def plan_forward(
+    plan: Plan,
+    outputs: tuple[Tensor, Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scoring: Scoring,
+    nan_if_hidden: bool = False,
+) -> None:
+    """A query that sees no key gives zeros, as in SDPA, or `nan_if_hidden`, as in a softmax."""
+    out, logsumexp = outputs
+    if out.numel() == 0 or k.size(2) == 0:
+        plan.fill(out, 0)
+        plan.fill(logsumexp, 0)
+        return
+    scoring = scoring.simplified(q.size(2), k.size(2))
+    # Dropout's choices go by the places of queries and keys, so it keeps them all where they are.
+    is_decode = q.size(2) == 1 and not scoring.dropout_p
+    if is_decode and scoring.has_window and not scoring.is_causal:
+        seen = slice(-1 - scoring.left, None)
+        k, v, scoring = k[:, :, seen], v[:, :, seen], scoring._replace(left=-1)
+        mask = mask if mask is None or mask.dim() == 0 else mask[..., seen]
+    part = attention_part(plan, q, k, v, mask, out, out, scoring)
+    if nan_if_hidden:
+        part = part.with_tiling(min_row_sum=0.0)
+    if is_decode and not scoring.has_window:
+        part = _with_heads_as_queries(part)
+    _launch_forward(plan, part, out, logsumexp)
+
+
+def _launch_forward(plan: Plan, part: AttentionPart, out: Tensor, logsumexp: Tensor) -> None:
     policy = policy_for(plan.target)
     part = part.with_key(**policy.forward_attention_key(plan, _problem(part), part.key))
     if part.key["Lag"]:
@@ -98,12 +169,12 @@ def plan_forward(plan: Plan, part: AttentionPart, out: Tensor, logsumexp: Tensor
     t = part.tiling
     jobs = t.batches * t.heads * part.tiles(t.queries) * t.parts
     if t.parts == 1:
-        part.launch(plan, attention, jobs, out, logsumexp)
+        part.launch(plan, attention, jobs, part.sinks, out, logsumexp)
         return
     queries = logsumexp.numel()
     accs = plan.empty((queries, t.parts, t.value_size), torch.float32)
     statistics = plan.empty((queries, 2, t.parts, COPIES), torch.float32)
-    part.launch(plan, attention, jobs, accs, statistics)
+    part.launch(plan, attention, jobs, part.sinks, accs, statistics)
     block_dim = min(queries, plan.target.workers(CoreKind.VECTOR))
     key = {"Width": part.key["Width"]}
     plan.launch(merge_parts, block_dim, key, accs, statistics, out, logsumexp, t)
@@ -112,10 +183,11 @@ def plan_forward(plan: Plan, part: AttentionPart, out: Tensor, logsumexp: Tensor
 def _problem(part: AttentionPart) -> AttentionProblem:
     t, key, dtype = part.tiling, part.key, part.inputs[0].dtype
     sizes = t.batches * t.heads, t.queries, t.keys, key["Width"]
-    return AttentionProblem(*sizes, dtype, key["Mask"], bool(t.causal))
+    is_banded = bool(t.causal) or min(t.left, t.right) < blocks.UNBOUNDED
+    return AttentionProblem(*sizes, dtype, key["Mask"], is_banded)
 
 
-def with_heads_as_queries(part: AttentionPart) -> AttentionPart:
+def _with_heads_as_queries(part: AttentionPart) -> AttentionPart:
     """For one query per head: heads that share their keys become the rows of one block."""
     t = part.tiling
     steps = list(t.strides)
@@ -127,6 +199,7 @@ def with_heads_as_queries(part: AttentionPart) -> AttentionPart:
         queries=t.group,
         keys=1 if t.causal else t.keys,
         causal=0,
+        slope=0,
         strides=steps,
     )
 

@@ -36,10 +36,10 @@ def register(library: torch.library.Library, op: OpOverload, rule: Rule) -> None
             return value
         return value.to(rule(name, device) or value.dtype)
 
-    def call(*args: Any) -> Any:
+    def call(*args: Any, **keywords: Any) -> Any:
         args = tuple(map(cast, names, args))
         with DisableAutocast():
-            return op(*args)
+            return op(*args, **keywords)
 
     for key in _KEYS:
         library.impl(op, call, key)

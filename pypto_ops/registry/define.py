@@ -29,27 +29,36 @@ _library = torch.library.Library("pypto", "DEF")
 
 def define(op: Op) -> None:
     schema = parse_schema(op.schema)
-    if any(x.kwarg_only for x in schema.arguments):
-        raise ValueError(f"{op.name} cannot have keyword-only arguments")
+    if not op.composite and any(x.kwarg_only for x in schema.arguments):
+        raise ValueError(f"{op.name} must be a composite to have keyword-only arguments")
     if any(x.alias_info for x in schema.returns):
         raise ValueError(f"{op.name} cannot return an argument: an in-place op returns ()")
     _library.define(op.schema, tags=(torch.Tag.pt2_compliant_tag,))
     OPS[op.name] = op
     if op.composite:
-        composite = op.composite
-        _library.impl(
-            op.name, lambda *args: composite(*op.with_defaults(args)), "CompositeImplicitAutograd"
-        )
+        for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+            _library.impl(op.name, _composite_kernel(op), key)
     else:
         _library.impl(op.name, calls.entry_point(op), "CompositeExplicitAutograd")
         _library.impl(op.name, _autograd_kernel(op), "Autograd", with_keyset=True)
         torch.library.register_fake(op.overload, _fake(op), lib=_library)
-    if not op.written:  # samples would overwrite one another, so PyTorch refuses to batch it
-        batching.register(_library, op.overload, op.vmap)
+        if not op.written:  # samples would overwrite one another, so PyTorch refuses to batch it
+            batching.register(_library, op.overload, op.vmap)
     if op.autocast:
         autocast.register(_library, op.overload, op.autocast)
     if op.sharding:
         dtensor.register(op.overload, op.sharding)
+
+
+def _composite_kernel(op: Op) -> Callable[..., Any]:
+    def call(*args: Any, **keywords: Any) -> Any:
+        assert op.composite
+        args = op.with_defaults(args)
+        if keywords:
+            args = tuple(map(keywords.get, op.argument_names, args))
+        return op.composite(*args)
+
+    return call
 
 
 def _fake(op: Op) -> Callable[..., Any]:

@@ -17,7 +17,7 @@ from pypto_ops.registry.sharding import Sharding
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """Its functions get every argument of the schema, with the defaults filled in."""
+    """Its functions get every argument of the schema by position, with the defaults filled in."""
 
     # Exported programs store it, so a released schema must stay as it is.
     schema: str
@@ -26,7 +26,8 @@ class Op:
     outputs: Callable[..., Any] | None = None
     # `plan(plan, outputs, *args)` adds the steps that fill those outputs to a `Plan`.
     plan: Callable[..., None] | None = None
-    # In place of those two, an op may be a function that calls other ops.
+    # In place of those two, an op may be a function that calls other ops. Only such an op can have
+    # keyword-only arguments, and under `torch.vmap` it follows the rules of the ops that it calls.
     composite: Callable[..., Any] | None = None
 
     # As `setup_context` and `backward` of `torch.library.register_autograd`.
@@ -43,6 +44,8 @@ class Op:
     samples: Callable[[], Iterable[tuple[Any, ...]]] | None = None
     # Each sample is run once for each of these numbers of leading arguments that need gradients.
     trained: tuple[int, ...] = (0,)
+    # `has_gradient(*args)` is for an op in which only some calls have one.
+    has_gradient: Callable[..., bool] = lambda *args: True
     # `layer_calls(layer)` gives, by name, the calls that a transformer `Layer` of any size would
     # make. The benchmarks time them all. Most tests take the first, so it should be the fullest.
     layer_calls: Callable[..., dict[str, tuple[Any, ...]]] | None = None
@@ -80,6 +83,17 @@ class Op:
     def with_defaults(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """The dispatcher drops trailing arguments that have their defaults."""
         return (*args, *self.defaults[len(args) :])
+
+    def with_keywords(self, args: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Takes arguments that are all given by position to the form that the dispatcher needs."""
+        pairs = list(zip(self.overload._schema.arguments, args, strict=False))
+        keywords = {x.name: value for x, value in pairs if x.kwarg_only}
+        return tuple(args[: len(args) - len(keywords)]), keywords
+
+    def call(self, *args: Any) -> Any:
+        """Calls the op as its record's functions are called."""
+        positional, keywords = self.with_keywords(args)
+        return self.overload(*positional, **keywords)
 
     def results(self, returned: Any, args: Sequence[Any]) -> list[torch.Tensor]:
         """All that a call gave: the tensors that it returned, and the arguments that it wrote."""

@@ -116,7 +116,7 @@ class Sample:
         args = self.arguments(move, seed)
         tensors = [x for x in args[: self.trained] if isinstance(x, Tensor)]
         leaves = [x.requires_grad_() for x in tensors if x.is_floating_point()]
-        outputs = OPS[self.op].results((op or getattr(torch.ops.pypto, self.op))(*args), args)
+        outputs = OPS[self.op].results((op or OPS[self.op].call)(*args), args)
         if not leaves:
             return outputs
         # These are exact in any dtype, so that a run in higher precision sees the same ones.
@@ -126,10 +126,14 @@ class Sample:
         return [*(y.detach() for y in outputs), *torch.autograd.grad(outputs, leaves, grads)]
 
 
+def _sample(op: str, args: tuple[Any, ...], trained: int) -> Sample:
+    return Sample(op, args, trained if OPS[op].has_gradient(*OPS[op].with_defaults(args)) else 0)
+
+
 def samples_of(op: str) -> list[Sample]:
     calls, trained = OPS[op].samples, OPS[op].trained
     assert calls
-    return list(dict.fromkeys(Sample(op, args, count) for args in calls() for count in trained))
+    return list(dict.fromkeys(_sample(op, args, count) for args in calls() for count in trained))
 
 
 def few_samples(op: str, count: int = SELFTEST_CALLS_PER_OP) -> list[Sample]:
@@ -141,7 +145,7 @@ def few_samples(op: str, count: int = SELFTEST_CALLS_PER_OP) -> list[Sample]:
 def layer_samples(op: str, layer: Layer) -> dict[str, Sample]:
     calls, trained = OPS[op].layer_calls, max(OPS[op].trained)
     assert calls, f"the record of {op} has no layer_calls"
-    return {name: Sample(op, args, trained) for name, args in calls(layer).items()}
+    return {name: _sample(op, args, trained) for name, args in calls(layer).items()}
 
 
 def layer_sample(op: str, layer: Layer) -> Sample:
@@ -154,7 +158,7 @@ def vector_ops() -> list[str]:
 
     def uses_cube(op: str) -> bool:
         with rehearsal("ascend") as variants:
-            getattr(torch.ops.pypto, op)(*layer_sample(op, Layer(FLOATS[0], 16, 64)).arguments())
+            OPS[op].call(*layer_sample(op, Layer(FLOATS[0], 16, 64)).arguments())
         return any(p.core is CoreKind.CUBE for x in variants for p in x.translate().programs)
 
     return [op for op in public_ops() if not uses_cube(op)]

@@ -78,7 +78,7 @@ def test_strides_of_zero(op, layout):
         for at, x in enumerate(args):
             if torch.is_tensor(x) and x.dim() > 1 and at not in record.written:
                 args[at] = then(layout(x))
-        return record.results(record.overload(*args), args)
+        return record.results(record.call(*args), args)
 
     torch.testing.assert_close(results(lambda x: x), results(torch.Tensor.contiguous))
 
@@ -96,18 +96,26 @@ def test_the_kernels_are_clean_under_sim(op):
 @every_op
 @pytest.mark.usefixtures("each_device")
 def test_opcheck(op):
-    record, sample = OPS[op], layer_sample(op, small_layer(tokens=5))
-    args = sample.arguments(lambda x: reversed_axes(x.to(torch.get_default_device())))
-    if sample.trained:
-        opcheck_with_private_ops(record.overload, *args)
-    else:
-        opcheck(record.overload, *args, needs_grad=False)
+    record, checked = OPS[op], set()
+    for sample in layer_samples(op, small_layer(tokens=5)).values():
+        with rehearsal("cpu"), PrivateCalls() as calls:
+            sample.run()
+        if {op, *calls.args} <= checked:
+            continue
+        checked |= {op, *calls.args}
+        args = sample.arguments(lambda x: reversed_axes(x.to(torch.get_default_device())))
+        args, keywords = record.with_keywords(args)
+        if sample.trained:
+            opcheck_with_private_ops(record.overload, *args, **keywords)
+        else:
+            opcheck(record.overload, *args, needs_grad=False, **keywords)
 
 
 def test_opcheck_reaches_every_private_op():
     with rehearsal("cpu"), PrivateCalls() as calls:
         for op in public_ops():
-            layer_sample(op, small_layer()).run()
+            for sample in layer_samples(op, small_layer()).values():
+                sample.run()
     names = (name.split("::") for name in torch._C._dispatch_get_all_op_names())
     registered = {name for space, name in names if space == "pypto"}
     # The backend's op takes a spec, and is checked with the backend.
@@ -119,7 +127,7 @@ def test_vmap(op):
     record, sample = OPS[op], layer_sample(op, Layer(torch.float32, 4, 24, head_size=24))
     calls = [sample.arguments(seed=seed) for seed in range(3)]
     if not record.written:
-        check_vmap(record.overload, *calls)
+        check_vmap(record.call, *calls)
         return
     with pytest.raises(RuntimeError, match="Batching rule not implemented"):
         torch.vmap(lambda x: record.overload(x, *calls[0][1:]) or x)(calls[0][0][None])

@@ -46,7 +46,7 @@ def test_leading_axes_that_do_not_collapse_and_a_strided_weight(op):
 
 @pytest.mark.parametrize("op", [op for op in public_ops() if any(OPS[op].trained)])
 def test_gradients_with_strides_of_zero(op):
-    function, args = OPS[op].overload, layer_sample(op, small_layer()).arguments()
+    function, args = OPS[op].call, layer_sample(op, small_layer()).arguments()
     outputs = pytree.tree_leaves(function(*args))
     seeds = [randn(*out.shape[-1:]).expand(out.shape) for out in outputs]
     for grads in (seeds, [torch.ones(()).expand(seed.shape) for seed in seeds]):
@@ -67,10 +67,10 @@ def test_one_tensor_as_every_input_of_its_shape(op):
     args = [made[kind] for kind in kinds]
     tensors = [x for x in args if torch.is_tensor(x)]
     originals = [x.clone() for x in tensors]
-    check_outputs(record.overload, record.eager, *args)
+    check_outputs(record.call, record.eager, *args)
     assert all(map(torch.equal, tensors, originals))
     addresses = {x.data_ptr() for x in tensors}
-    assert all(x.data_ptr() not in addresses for x in pytree.tree_leaves(record.overload(*args)))
+    assert all(x.data_ptr() not in addresses for x in pytree.tree_leaves(record.call(*args)))
 
 
 @every_op
@@ -109,7 +109,7 @@ def test_inference_tensors_that_change_between_calls(op):
                 results(record.eager, copies),
                 results(record.eager, [*map(to_double, args)]),
             )
-            for three in zip(results(record.overload, args), eager, exact, strict=True):
+            for three in zip(results(record.call, args), eager, exact, strict=True):
                 assert_matches_eager(*three)
 
 
@@ -135,7 +135,7 @@ def test_aten_computes_nothing():
 @torch.fx.experimental._config.patch(use_duck_shape=False)  # sizes here are equal only by chance
 def test_one_dynamic_graph_trains_at_every_size(op):
     torch.compiler.reset()
-    function = OPS[op].overload
+    function = OPS[op].call
     compiled = torch.compile(
         lambda *args: function(*args), backend="aot_eager", fullgraph=True, dynamic=True
     )

@@ -58,7 +58,7 @@ def layer_case(name):
     """An op that has no case above is checked on the call in its record."""
     args = layer_sample(name, Layer(torch.float32, tokens=5, width=8, head_size=4)).arguments()
     leading = list(itertools.takewhile(torch.is_tensor, args))
-    return lambda *tensors: OPS[name].overload(*tensors, *args[len(leading) :]), leading, []
+    return lambda *tensors: OPS[name].call(*tensors, *args[len(leading) :]), leading, []
 
 
 def run(op, tensors):

@@ -27,6 +27,9 @@ _SECOND_LAUNCH = costs.LAUNCH + 2 * (costs.HBM_LATENCY + costs.L2_LATENCY)
 _MERGE_OF_ONE_QUERY, _MERGE_OF_ONE_PART = 600, 30
 _HEADS_THAT_FILL_HBM = int(_HBM_RATE / costs.COLD_BYTES_PER_CYCLE)
 _SHORTEST_BLOCK = 400  # of attention, which starts two vector functions and waits for two loads
+_PARTS_PER_CORE = 32
+# In keys. Beside the second, the merge of a part costs next to nothing.
+_LEAST_PART, _LARGE_PART = 256, 2048
 
 
 class AscendPolicy(Policy):
@@ -66,6 +69,12 @@ class AscendPolicy(Policy):
         # With heads enough for two waves, the second finds their keys in L2.
         heads = min(ceil_div(2 * cores, ceil_div(problem.queries, tile)), _HEADS_THAT_FILL_HBM)
         return min(heads, _heads_in_l2(problem)) if best == 1 else 1, best
+
+    def paged_parts(self, jobs: int) -> tuple[int, int]:
+        """The lengths may be far apart, so long sequences are split even if jobs are plenty."""
+        cores = self.target.workers(CoreKind.CUBE)
+        most = max(1, min(parts.MAX_PARTS, _PARTS_PER_CORE * cores // jobs))
+        return most, min(max(_LEAST_PART * jobs // 2, _LEAST_PART), _LARGE_PART)
 
 
 class SimPolicy(AscendPolicy):

@@ -43,7 +43,7 @@ class AttentionProblem(NamedTuple):
     width: int  # of the kernel that holds the widest head
     dtype: torch.dtype
     mask_kind: int
-    is_causal: bool
+    is_causal: bool  # or has a window
 
 
 class Policy(abc.ABC):
@@ -57,6 +57,8 @@ class Policy(abc.ABC):
     prefers_long_transfers = False
     # Whether a kernel that meets a bad index can stop its launch with `pl.trap`.
     can_trap = True
+    # Whether cube and vector cores can share a loop whose length they read from a tensor.
+    reads_lengths = True
 
     def __init__(self, target: Target):
         self.target = target
@@ -104,6 +106,10 @@ class Policy(abc.ABC):
 
     def attention_waves(self, problem: AttentionProblem, tile: int) -> tuple[int, int]:
         """For a forward pass with a lag: its `heads_per_wave`, and the most parts of its keys."""
+        return 1, 1
+
+    def paged_parts(self, jobs: int) -> tuple[int, int]:
+        """For this many jobs that decode: the most parts of one's keys, and a part's least keys."""
         return 1, 1
 
     def fastest_plan(

@@ -23,6 +23,7 @@ _BAND_ELEMENTS = 2048
 class GpuPolicy(Policy):
     splits_products = False  # Triton cannot slice an accumulator
     can_trap = False
+    reads_lengths = False
 
     def row_bands(
         self, matrices: int, rows: int, cols: int, width: int, max_height: int

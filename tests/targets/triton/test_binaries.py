@@ -105,7 +105,7 @@ def test_a_generated_epilogue(gpu, op_by_op):
 @pytest.mark.parametrize("op", vector_ops())
 def test_vector_ops_move_16_bytes_at_a_time(gpu, op):
     args = layer_sample(op, Layer(BF16, 512, 4096, head_size=128)).arguments()
-    OPS[op].overload(*args)
+    OPS[op].call(*args)
     expected = {"ld.global.v4.b32", "st.global.v4.b32"}
     if any(getattr(x, "dtype", None) is torch.int64 for x in args):
         expected.add("ld.global.b64")  # indices are read one at a time

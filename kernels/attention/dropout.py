@@ -1,0 +1,86 @@
+"""Dropout of attention's probabilities.
+
+Whether one is kept is a hash of the seed, its head, its query and its key. So the backward pass
+finds the same choices again, and they depend on neither the target nor the size of a block.
+"""
+
+import pypto_ops.language as pl
+from pypto_ops.kernels.attention.blocks import GENERAL
+from pypto_ops.kernels.attention.scores import borrow_buffer, make_bits
+from pypto_ops.kernels.common.share import ceil_div
+
+RANGE = 2**31  # of a hash, and of each word of the seed
+# Odd multipliers. The last two are those of Chris Wellons's hash prospector.
+BY_KEY, BY_QUERY, BY_HEAD = 0x2C1B3C6D, 0x61C88647, 0x297A2D39
+FIRST_MIX, SECOND_MIX = 0x21F0AAAD, 0x735A2D97
+
+
+def make_numbers(tile):
+    """A line of integers, as `fill_index` takes it, as arithmetic does, and as a column."""
+    index = pl.make_tile(pl.TileType(shape=[1, tile], dtype=pl.DT_INT32))
+    line_type = pl.TileType(shape=[1, tile], dtype=pl.DT_INT32, valid_shape=[-1, -1])
+    column_type = pl.TileType(
+        shape=[tile, 1], dtype=pl.DT_INT32, layout=pl.DN, valid_shape=[-1, -1]
+    )
+    line = pl.make_tile(line_type, addr=index)
+    column = pl.make_tile(column_type, addr=index)
+    return pl.make_tuple(index=index, line=line, column=column)
+
+
+def set_up_dropout(vec, seed, t):
+    dropout = 0  # the other forms have none
+    if vec.form == GENERAL:
+        shape = [vec.rows, vec.tile]
+        hashes = borrow_buffer(vec.spare, shape, pl.DT_INT32)
+        kind = pl.TileType(shape=shape, dtype=pl.DT_INT32, valid_shape=[-1, -1])
+        shifted = pl.make_tile(kind, addr=vec.scratch)
+        numbers = make_numbers(vec.tile)
+        is_kept = make_bits(vec.rows)
+        dropout = pl.make_tuple(
+            seed=pl.make_tensor(seed, [1, 1], [1, 1], dtype=pl.DT_INT64),
+            hashes=hashes,
+            shifted=shifted,
+            numbers=numbers,
+            is_kept=is_kept,
+            unused=vec.key_index,  # for the scratch tile that `select` asks for
+        )
+    return dropout
+
+
+def spread(numbers, first, multiplier):
+    pl.fill_index(numbers.index, first)
+    pl.mul(numbers.index, numbers.index, multiplier)
+
+
+def mix(dropout, shift, multiplier):
+    """The shift is arithmetic, so its copies of the sign are masked off."""
+    pl.shr(dropout.shifted, dropout.hashes, shift)
+    pl.and_(dropout.shifted, dropout.shifted, 2 ** (32 - shift) - 1)
+    pl.xor(dropout.hashes, dropout.hashes, dropout.shifted, dropout.numbers.index)
+    pl.mul(dropout.hashes, dropout.hashes, multiplier)
+
+
+def draw_kept(dropout, t, at):
+    """Fills `is_kept`. It overwrites the vector core's `spare` and `scratch`."""
+    seed = pl.getval(dropout.seed, 0)
+    head_key = (at.batch * t.heads + at.head) % RANGE * BY_HEAD
+    pl.set_validshape(dropout.hashes, [at.my_rows, at.cols])
+    pl.set_validshape(dropout.shifted, [at.my_rows, at.cols])
+    pl.set_validshape(dropout.is_kept, [at.my_rows, ceil_div(at.cols, 8)])
+    pl.set_validshape(dropout.numbers.line, [1, at.cols])
+    pl.set_validshape(dropout.numbers.column, [at.my_rows, 1])
+    pl.expands(dropout.hashes, (seed % RANGE + head_key) % RANGE)
+    spread(dropout.numbers, at.col, BY_KEY)
+    pl.col_expand_add(dropout.hashes, dropout.hashes, dropout.numbers.line)
+    spread(dropout.numbers, at.row + at.my_offset, BY_QUERY)
+    pl.row_expand_add(dropout.hashes, dropout.hashes, dropout.numbers.column)
+    mix(dropout, 16, FIRST_MIX)
+    pl.add(dropout.hashes, dropout.hashes, (seed // RANGE + head_key) % RANGE)
+    mix(dropout, 15, SECOND_MIX)
+    pl.and_(dropout.hashes, dropout.hashes, RANGE - 1)
+    pl.gt(dropout.is_kept, dropout.hashes, t.drop_below - 1)
+
+
+def drop(dropout, out, values, t):
+    pl.mul(out, values, t.keep_scale)
+    pl.select(out, dropout.is_kept, out, 0.0, dropout.unused)
