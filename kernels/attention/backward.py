@@ -240,7 +240,7 @@ def attention_dq(
     ds_ring = make_blocks(Tile, dtype, pl.NZ)
     sum_ring = make_accumulators([Tile, Width])
     vec = set_up_vector(mask, dtype, t, Tile, Form, Mask, Split)
-    state = set_up_state(vec, seed, t, Split)
+    state = set_up_state(vec, seed, Split)
     p_sums = make_per_row(vec.rows)
     ds_sums = make_per_row(vec.rows)
     result = set_up_result(vec.rows, dtype, Width, Split)
@@ -383,7 +383,7 @@ def attention_dk_dv(
     ds_ring = make_blocks(Tile, dtype, pl.ZN)
     sums = make_accumulators([Tile, Width])
     vec = set_up_vector(mask, dtype, t, Tile, Form, Mask, Split)
-    state = set_up_state(vec, seed, t, Split)
+    state = set_up_state(vec, seed, Split)
     result = set_up_result(vec.rows, dtype, Width, Split)
     more = pl.make_tuple(
         dk=view_result(dk, dtype, t.batches, kv_heads, t.keys, t.head_size),

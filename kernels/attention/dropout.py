@@ -15,9 +15,9 @@ BY_KEY, BY_QUERY, BY_HEAD = 0x2C1B3C6D, 0x61C88647, 0x297A2D39
 FIRST_MIX, SECOND_MIX = 0x21F0AAAD, 0x735A2D97
 
 
-def make_numbers(tile):
+def make_numbers(owner, tile):
     """A line of integers, as `fill_index` takes it, as arithmetic does, and as a column."""
-    index = pl.make_tile(pl.TileType(shape=[1, tile], dtype=pl.DT_INT32))
+    index = pl.make_tile(pl.TileType(shape=[1, tile], dtype=pl.DT_INT32), addr=owner)
     line_type = pl.TileType(shape=[1, tile], dtype=pl.DT_INT32, valid_shape=[-1, -1])
     column_type = pl.TileType(
         shape=[tile, 1], dtype=pl.DT_INT32, layout=pl.DN, valid_shape=[-1, -1]
@@ -27,55 +27,60 @@ def make_numbers(tile):
     return pl.make_tuple(index=index, line=line, column=column)
 
 
-def set_up_dropout(vec, seed, t):
+def set_up_dropout(vec, seed, is_forward):
     dropout = 0  # the other forms have none
     if vec.form == GENERAL:
         shape = [vec.rows, vec.tile]
         hashes = borrow_buffer(vec.spare, shape, pl.DT_INT32)
         kind = pl.TileType(shape=shape, dtype=pl.DT_INT32, valid_shape=[-1, -1])
         shifted = pl.make_tile(kind, addr=vec.scratch)
-        numbers = make_numbers(vec.tile)
-        is_kept = make_bits(vec.rows)
+        keys = make_numbers(vec.integers, vec.tile)
+        queries = make_numbers(vec.key_index, vec.tile)
+        if is_forward:
+            # The UB is full, and the choices are spent before P reaches that tile.
+            is_kept = borrow_buffer(vec.fractals, [vec.rows, 32], pl.DT_UINT8)
+        else:
+            is_kept = make_bits(vec.rows)
         dropout = pl.make_tuple(
             seed=pl.make_tensor(seed, [1, 1], [1, 1], dtype=pl.DT_INT64),
             hashes=hashes,
             shifted=shifted,
-            numbers=numbers,
+            keys=keys,
+            queries=queries,
             is_kept=is_kept,
-            unused=vec.key_index,  # for the scratch tile that `select` asks for
+            unused=vec.key_index,  # for the scratch tiles that `select` and `xor` ask for
         )
     return dropout
-
-
-def spread(numbers, first, multiplier):
-    pl.fill_index(numbers.index, first)
-    pl.mul(numbers.index, numbers.index, multiplier)
 
 
 def mix(dropout, shift, multiplier):
     """The shift is arithmetic, so its copies of the sign are masked off."""
     pl.shr(dropout.shifted, dropout.hashes, shift)
     pl.and_(dropout.shifted, dropout.shifted, 2 ** (32 - shift) - 1)
-    pl.xor(dropout.hashes, dropout.hashes, dropout.shifted, dropout.numbers.index)
+    pl.xor(dropout.hashes, dropout.hashes, dropout.shifted, dropout.unused)
     pl.mul(dropout.hashes, dropout.hashes, multiplier)
 
 
 def draw_kept(dropout, t, at):
-    """Fills `is_kept`. It overwrites the vector core's `spare` and `scratch`."""
+    """Fills `is_kept`. It overwrites all of the vector core's scratch tiles."""
     seed = pl.getval(dropout.seed, 0)
     head_key = (at.batch * t.heads + at.head) % RANGE * BY_HEAD
     pl.set_validshape(dropout.hashes, [at.my_rows, at.cols])
     pl.set_validshape(dropout.shifted, [at.my_rows, at.cols])
     pl.set_validshape(dropout.is_kept, [at.my_rows, ceil_div(at.cols, 8)])
-    pl.set_validshape(dropout.numbers.line, [1, at.cols])
-    pl.set_validshape(dropout.numbers.column, [at.my_rows, 1])
-    pl.expands(dropout.hashes, (seed % RANGE + head_key) % RANGE)
-    spread(dropout.numbers, at.col, BY_KEY)
-    pl.col_expand_add(dropout.hashes, dropout.hashes, dropout.numbers.line)
-    spread(dropout.numbers, at.row + at.my_offset, BY_QUERY)
-    pl.row_expand_add(dropout.hashes, dropout.hashes, dropout.numbers.column)
+    pl.set_validshape(dropout.keys.line, [1, at.cols])
+    pl.set_validshape(dropout.queries.column, [at.my_rows, 1])
+    first_key = (seed % RANGE + head_key) % RANGE
+    second_key = (seed // RANGE + head_key) % RANGE
+    pl.fill_index(dropout.keys.index, at.col)
+    pl.fill_index(dropout.queries.index, at.row + at.my_offset)
+    pl.mul(dropout.keys.index, dropout.keys.index, BY_KEY)
+    pl.mul(dropout.queries.index, dropout.queries.index, BY_QUERY)
+    pl.expands(dropout.hashes, first_key)
+    pl.col_expand_add(dropout.hashes, dropout.hashes, dropout.keys.line)
+    pl.row_expand_add(dropout.hashes, dropout.hashes, dropout.queries.column)
     mix(dropout, 16, FIRST_MIX)
-    pl.add(dropout.hashes, dropout.hashes, (seed // RANGE + head_key) % RANGE)
+    pl.add(dropout.hashes, dropout.hashes, second_key)
     mix(dropout, 15, SECOND_MIX)
     pl.and_(dropout.hashes, dropout.hashes, RANGE - 1)
     pl.gt(dropout.is_kept, dropout.hashes, t.drop_below - 1)

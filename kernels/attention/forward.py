@@ -126,7 +126,7 @@ def attention(
     cube = set_up_cube(dtype, Tile, Width, Form, Lag)
     # Scores are worked on where they arrive. With a lag, the next ones arrive meanwhile.
     vec = set_up_vector(mask, dtype, t, Tile, Form, Mask, Split, 2 if Lag else 1)
-    dropout = set_up_dropout(vec, seed, t)
+    dropout = set_up_dropout(vec, seed, True)
     state = set_up_state(vec.rows, dtype, Width, Split, Lag)
     open_l1_channel()
     if Lag:

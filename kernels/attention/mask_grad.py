@@ -57,7 +57,7 @@ def attention_dmask(
     gm = view_operands(q, k, v, grad, logsumexp, deltas, row_sums, dtype, t)
     cube = set_up_cube(dtype, Tile, Width, RESIDENT, STREAMED)
     vec = set_up_vector(mask, dtype, t, Tile, Form, Mask, Split)
-    state = set_up_state(vec, seed, t, Split)
+    state = set_up_state(vec, seed, Split)
     sums = make_buffer([vec.rows, Tile], pl.DT_FP32)
     column_sums = make_buffer([1, Tile], pl.DT_FP32)
     row_output = make_buffer([1, Tile], mask_dtype)

@@ -10,6 +10,7 @@ from pypto_ops.kernels.common.cube import tail_type
 from pypto_ops.kernels.common.indices import read_index
 
 KEY_BYTES = 32  # from one key to the next, in a fractal of either operand
+MUTEX_IDS = 6  # of two rings of at most three slots
 
 
 def piece_addresses(first, slot_bytes, each, depth):
@@ -20,12 +21,17 @@ def piece_addresses(first, slot_bytes, each, depth):
 def make_page_ring(shape, dtype, layout, tile, depth, address, first_id):
     slot_bytes = shape[0] * shape[1] * (4 if dtype == pl.DT_FP32 else 2)
     each = tile // FRACTAL_KEYS
-    pieces = pl.make_tile_group(
-        type=tail_type(shape, dtype, pl.MemorySpace.Mat, layout),
-        addrs=piece_addresses(address, slot_bytes, each, depth),
-        mutex_ids=[first_id + piece // each for piece in range(depth * each)],
+    kind = tail_type(shape, dtype, pl.MemorySpace.Mat, layout)
+    slots = pl.make_tile_group(
+        type=kind, addrs=address, mutex_ids=[first_id + i for i in range(depth)]
     )
-    return pl.make_tuple(pieces=pieces, each=each, depth=depth, end=address + depth * slot_bytes)
+    pieces = pl.make_tile_group(
+        type=kind, addrs=piece_addresses(address, slot_bytes, each, depth), depth=depth * each
+    )
+    end = address + depth * slot_bytes
+    return pl.make_tuple(
+        slots=slots, pieces=pieces, each=each, depth=depth, first_id=first_id, end=end
+    )
 
 
 def make_page_rings(dtype, tile, width, depth):
@@ -36,15 +42,18 @@ def make_page_rings(dtype, tile, width, depth):
 
 def load_pages(ring, cache, table, t, at, width, transposes):
     """`at.batch` is the row of the block table, and `at.col` counts that sequence's keys."""
-    first_piece = at.number % ring.depth * ring.each
+    slot = at.number % ring.depth
     end = at.col + at.cols
+    # If each load took the mutex by itself, it would wait for the last one's bytes to arrive.
+    mutex = ring.first_id + slot
+    pl.system.mutex_lock(pipe=pl.PipeType.MTE2, mutex_id=mutex, max_mutex_id=MUTEX_IDS)
     for entry in pl.range(at.col // t.page_size, (end - 1) // t.page_size + 1):
         page = read_index(table, at.batch * t.table_width + entry)
         if page < 0 or page >= t.pages:
             pl.trap()  # block_table names a page that the cache does not have
         start = pl.max(at.col, entry * t.page_size)
         count = pl.min(end, (entry + 1) * t.page_size) - start
-        piece = ring.pieces[first_piece + (start - at.col) // FRACTAL_KEYS]
+        piece = ring.pieces[slot * ring.each + (start - at.col) // FRACTAL_KEYS]
         offsets = [page, at.kv_head, start % t.page_size, 0]
         if transposes:
             pl.set_validshape(piece, [width, count])
@@ -52,7 +61,8 @@ def load_pages(ring, cache, table, t, at, width, transposes):
         else:
             pl.set_validshape(piece, [count, width])
             pl.load(piece, cache, offsets)
-    return ring.pieces[first_piece]
+    pl.system.mutex_unlock(pipe=pl.PipeType.MTE2, mutex_id=mutex, max_mutex_id=MUTEX_IDS)
+    return ring.slots[slot]
 
 
 def load_key_pages(ring, inputs, t, at):

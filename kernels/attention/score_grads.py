@@ -82,14 +82,14 @@ def set_up_cube(dtype, tile, width, query_slots, key_slots):
     return pl.make_tuple(queries=queries, grads=grads, keys=keys, values=values, l0=l0, sums=sums)
 
 
-def set_up_state(vec, seed, t, split):
+def set_up_state(vec, seed, split):
     """What a vector core needs to make P and dS, which it does in `scores`."""
     logsumexp = make_per_row(vec.rows)
     delta = make_per_row(vec.rows)
     row_sum = make_per_row(vec.rows)
     scores = make_buffer([vec.rows, vec.tile], pl.DT_FP32)
     dp = open_products([vec.rows, vec.tile], SECOND_UB_CHANNEL, split)
-    dropout = set_up_dropout(vec, seed, t)
+    dropout = set_up_dropout(vec, seed, False)
     return pl.make_tuple(
         logsumexp=logsumexp, delta=delta, row_sum=row_sum, scores=scores, dp=dp, dropout=dropout
     )

@@ -144,6 +144,33 @@ def test_an_op_that_waits_for_a_store_still_does(judged_when_fused):
     torch.testing.assert_close(out, (-x).exp().repeat(2, 1))
 
 
+def test_a_hash_in_int32_is_one_function_and_wraps(judged_when_fused):
+    Words = pl.Tensor[[16, 72], pl.DT_INT32]
+
+    @pl.jit()
+    def kernel(x: Words, out: Words, key: pl.DT_INT32):
+        tiles = pl.make_tile_group(type=pl.TileType([16, 72], pl.DT_INT32), depth=3)
+        a, b, c = tiles[0], tiles[1], tiles[2]
+        with pl.section_vector():
+            pl.load(a, x, [0, 0])
+            pl.expands(b, key)
+            pl.add(b, b, a)
+            pl.shr(c, b, 13)
+            pl.xor(b, b, c, a)
+            pl.mul(b, b, 0x735A2D97)
+            pl.shl(c, a, 5)
+            pl.or_(c, c, 3)
+            pl.and_(b, b, c)
+            pl.store(out, b, [0, 0])
+
+    x = torch.randint(-(2**31), 2**31, (16, 72), dtype=torch.int32)
+    with pypto_ops.profile() as profile:
+        kernel(x, out := poisoned(16, 72, dtype=torch.int32), 2**31 - 5)
+    y = x + (2**31 - 5)
+    assert torch.equal(out, (y ^ y >> 13) * 0x735A2D97 & (x << 5 | 3))
+    assert "8 fused ops" in str(profile)
+
+
 @pytest.mark.parametrize(("step", "is_fused"), [(64, True), (60, False)])
 def test_only_a_slice_that_is_sure_to_be_aligned_is_fused(step, is_fused):
     @pl.jit()

@@ -52,7 +52,9 @@ def compute(operation: Operation, sources: list[Any], mask: Any) -> Any:
             return arithmetic.div.plan(broadcast(1.0, dtype), divisor, mask)
         case _, []:
             return _UNARY[function].plan(first, mask)
-        case _, [second] if _is_scalar(second) and function != "div":
+        case "shift_left" | "shift_right", [count]:
+            return getattr(arithmetic, function).plan(first, count, mask)
+        case _, [second] if _is_scalar(second) and hasattr(arithmetic, function + "s"):
             return getattr(arithmetic, function + "s").plan(first, second, mask)
     return getattr(arithmetic, function).plan(*registers, mask)
 

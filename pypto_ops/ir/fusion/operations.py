@@ -15,6 +15,8 @@ from pypto_ops.ir.tile_type import FRACTAL_ROWS
 
 _ARITHMETIC = {name: name for name in ("add", "sub", "mul", "div", "max", "min")}
 _ARITHMETIC |= {"maximum": "max", "minimum": "min"}
+_ON_INT32 = {name: name for name in ("add", "mul", "and_", "or_")}
+_ON_INT32 |= {"xor_": "xor", "shl": "shift_left", "shr": "shift_right"}
 _REDUCTIONS = {"row_sum": "add", "row_max": "max", "row_min": "min"}
 
 
@@ -70,6 +72,8 @@ def operation_of(op: n.Op, shapes: Shapes) -> Operation | None:
     out, *sources = given
     if name == "move":
         return _move(op, out, sources[0], shapes)
+    if out.dtype is DataType.INT32:
+        return _on_int32(op, out, sources)
     found = None
     if family == "unary":
         found = Operation(op, name, out, sources, out.tile)
@@ -78,9 +82,7 @@ def operation_of(op: n.Op, shapes: Shapes) -> Operation | None:
     elif family == "fill" or (family == "cast" and _is_float_cast(op, out, sources[0])):
         found = Operation(op, "copy" if family == "fill" else "cast", out, sources, out.tile)
     elif family == "expand" and out.dtype in REALS:
-        axis, _, function = name.split("_")
-        line = sources[1]._replace(form=Form.PER_ROW if axis == "row" else Form.PER_COLUMN)
-        found = Operation(op, function, out, [sources[0], line], out.tile)
+        found = _expansion(op, out, sources)
     elif name in _REDUCTIONS and out.dtype is DataType.FP32:
         (source, scratch), column = sources, out._replace(form=Form.PER_ROW)
         found = Operation(op, _REDUCTIONS[name], column, [source], source.tile, scratch.tile)
@@ -94,6 +96,22 @@ def operation_of(op: n.Op, shapes: Shapes) -> Operation | None:
         found = Operation(op, "select", out, sources, out.tile, scratch.tile)
     allowed = REALS if family == "unary" else FLOATS
     return _if_by_rows(found) if found and out.dtype in allowed else None
+
+
+def _expansion(op: n.Op, out: Operand, sources: list[Any]) -> Operation:
+    axis, _, function = op.definition.name.split("_")
+    line = sources[1]._replace(form=Form.PER_ROW if axis == "row" else Form.PER_COLUMN)
+    return Operation(op, function, out, [sources[0], line], out.tile)
+
+
+def _on_int32(op: n.Op, out: Operand, sources: list[Any]) -> Operation | None:
+    """The ops that hashes are made of."""
+    name, family = op.definition.name, op.definition.family
+    if family == "fill" or (family == "binary" and name in _ON_INT32):
+        return _if_by_rows(Operation(op, _ON_INT32.get(name, "copy"), out, sources, out.tile))
+    if family == "expand" and name.endswith(("_add", "_mul")):
+        return _if_by_rows(_expansion(op, out, sources))
+    return None
 
 
 def _is_aligned_in_ub(tile: Tile) -> bool:
