@@ -72,10 +72,10 @@ def store_zeros(outputs, logsumexp, vec, zeros, t, at):
         pl.store(logsumexp, vec.spare, [at.batch, at.head, row])
 
 
-def make_pending(lag):
-    """What the last two stages need to know of each block that awaits them."""
-    return pl.struct_array(
-        lag + 1,
+def make_pending():
+    """What the last two stages need to know of each block that awaits them, at any lag."""
+    pending = pl.struct_array(
+        3,
         "Pending",
         batch=0,
         head=0,
@@ -91,6 +91,7 @@ def make_pending(lag):
         part=0,
         parts=0,
     )
+    return pending
 
 
 def remember(entry, job, at, job_number, step):
@@ -167,7 +168,7 @@ def packed_attention(
     state = set_up_state(vec.rows, dtype, Width, Split, Lag)
     copies = make_copies(vec)
     zeros = borrow_buffer(vec.spare, [vec.rows, Tile], dtype)
-    pending = make_pending(Lag)
+    pending = make_pending()
     open_l1_channel()
 
     dealt = 0  # jobs, of all blocks

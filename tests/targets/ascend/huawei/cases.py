@@ -212,6 +212,23 @@ def test_work_that_is_split_between_cores(board, op, shapes, cores):
     assert board.launches
 
 
+@pytest.mark.parametrize("window", [(50, 0), (140, 9)])
+def test_attention_with_every_option(board, window):
+    """Its windows reach before the first key, where an unsigned counter would wrap."""
+    q, k, v = (randn(1, n, length, 40).half() for n, length in [(2, 300), (1, 170), (1, 170)])
+    sinks, results = randn(2), []
+    for target, device in [("sim", "cpu"), ("ascend", "npu")]:
+        torch.manual_seed(0)
+        *args, on_device = (x.to(device).requires_grad_() for x in (q, k, v, sinks))
+        options = {"window_size": window, "softcap": 3.0, "sinks": on_device, "dropout_p": 0.2}
+        with pypto_ops.target(target):
+            out = torch.ops.pypto.attention(*args, **options)
+            grads = torch.autograd.grad(out, [*args, on_device], out.detach())
+        results.append([x.detach().cpu() for x in (out, *grads)])
+    for sims, ours in zip(*results, strict=True):
+        assert_matches_sim(ours, sims, tolerance([q]), "attention")
+
+
 def doubled(x: torch.Tensor) -> torch.Tensor:
     out = torch.empty_like(x)
     twice[None, x.size(0)](x, out)
