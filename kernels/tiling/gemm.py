@@ -213,8 +213,11 @@ def multiply_loaded(cube, sums, a, b, row, rows, cols, k, loaded):
         order_products(rows, cols)
 
 
-def multiply(cube, at):
-    """Computes the tile at `at`. Its first `rows` end up in `upper`, and any others in `lower`."""
+def multiply(cube, at, first_k=0):
+    """Computes the tile at `at`. Its first `rows` end up in `upper`, and any others in `lower`.
+
+    The sum runs over `at.k` positions of K, from `first_k` on.
+    """
     upper = cube.accumulators.next() if cube.overlap else cube.accumulators.current()
     lower = upper
     rows = at.rows
@@ -225,12 +228,19 @@ def multiply(cube, at):
     pl.set_validshape(upper, [rows, at.cols])
     for k in pl.range(0, at.k, cube.k1):
         loaded = pl.min(cube.k1, at.k - k)
-        a = load_operand(cube.a_ring, cube.a, cube.trans_a, at, at.row, k, at.rows, loaded)
-        b = load_operand(cube.b_ring, cube.b, cube.trans_b, at, k, at.col, loaded, at.cols)
+        source = first_k + k
+        a = load_operand(cube.a_ring, cube.a, cube.trans_a, at, at.row, source, at.rows, loaded)
+        b = load_operand(cube.b_ring, cube.b, cube.trans_b, at, source, at.col, loaded, at.cols)
         multiply_loaded(cube, upper, a, b, 0, rows, at.cols, k, loaded)
         if cube.overlap and rows < at.rows:
             multiply_loaded(cube, lower, a, b, rows, at.rows - rows, at.cols, k, loaded)
     return pl.make_tuple(upper=upper, lower=lower, rows=rows)
+
+
+def store_sums(result, cube, sums, at):
+    pl.store(result, sums.upper, [at.outer, at.inner, at.row, at.col])
+    if cube.overlap and sums.rows < at.rows:
+        pl.store(result, sums.lower, [at.outer, at.inner, at.row + sums.rows, at.col])
 
 
 def multiply_and_store(result, cube, tiling):
@@ -239,7 +249,4 @@ def multiply_and_store(result, cube, tiling):
         first, end = my_tiles(cube, tiling)
         for index in pl.range(first, end):
             at = locate_tile(cube, tiling, index)
-            sums = multiply(cube, at)
-            pl.store(result, sums.upper, [at.outer, at.inner, at.row, at.col])
-            if cube.overlap and sums.rows < at.rows:
-                pl.store(result, sums.lower, [at.outer, at.inner, at.row + sums.rows, at.col])
+            store_sums(result, cube, multiply(cube, at), at)
