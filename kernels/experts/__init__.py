@@ -1,0 +1,1 @@
+"""A mixture of experts: sorting tokens by expert, the experts' products, and the weighted sum."""
