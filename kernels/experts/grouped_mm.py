@@ -124,7 +124,7 @@ def grouped_mm(
             for index in pl.range(mine, pl.min(reached, limit), step):
                 at = locate_in_group(cube, tiling, group, start, end - start, index - passed)
                 store_sums(result, cube, multiply(cube, at), at)
-            mine = mine + ceil_div(pl.max(reached - mine, 0), step) * step
+            mine = mine + ceil_div(pl.max(reached, mine) - mine, step) * step
             start = end
             passed = reached
 

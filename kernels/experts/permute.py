@@ -1,8 +1,8 @@
 """Copies each token to the rows of its choices, which are stably sorted by expert.
 
 A *choice* is one of a token's k experts. This is a counting sort in two launches, which give each
-block the same tokens. `count_choices` fills a table with how many of each block's choices lie below
-each expert. From that, `permute` knows where its rows of each expert start.
+block the same run of choices. `count_choices` fills a table with how many of each block's choices
+lie below each expert. From that, `permute` knows where its rows of each expert start.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pypto_ops.language as pl
 from pypto_ops.kernels.common.chunks import clear, load, make_ring, make_scratch, take, write
 from pypto_ops.kernels.common.indices import read_index, view_indices
-from pypto_ops.kernels.common.share import my_block, my_share
+from pypto_ops.kernels.common.share import ceil_div, my_block, my_share
 from pypto_ops.kernels.tiling.rowwise import as_column
 from pypto_ops.runtime.tilingkey import TilingKeyField
 
@@ -61,16 +61,17 @@ def count_choices(experts: pl.Ptr[pl.DT_UINT8], table: pl.Ptr[pl.DT_FP32], tilin
     sum_column = as_column(sums, BOUNDS)
 
     with pl.section_vector():
-        first, end = my_share(tiling.tokens)
+        first, end = my_share(count)
         for bound in pl.range(0, tiling.experts + 1, BOUNDS):
             rows = pl.min(BOUNDS, tiling.experts + 1 - bound)
             pl.fill_index(numbers, bound)
             pl.cast(bounds, numbers, mode=pl.RoundMode.CAST_RINT)
             pl.set_validshape(bound_column, [rows, 1])
             pl.set_validshape(sum_column, [rows, 1])
+            pl.set_validshape(sums, [1, rows])
             clear(total, [1, rows])
-            for choice in pl.range(first * tiling.top_k, end * tiling.top_k, CHOICES):
-                cols = pl.min(CHOICES, end * tiling.top_k - choice)
+            for choice in pl.range(first, end, CHOICES):
+                cols = pl.min(CHOICES, end - choice)
                 loaded = load(in_ring, chosen, pl.make_tuple(offsets=[0, choice], shape=[1, cols]))
                 pl.set_validshape(choices, [1, cols])
                 pl.cast(choices, loaded, mode=pl.RoundMode.CAST_RINT)
@@ -125,12 +126,13 @@ def permute(
 ):
     """Scalar code hands out the rows, while the transfers of earlier tokens are under way."""
     top_k, width = tiling.top_k, tiling.width
+    count = tiling.tokens * top_k
     tokens = pl.make_tensor(x, [tiling.tokens, width], [tiling.pitch, 1], dtype=dtype)
-    chosen = view_indices(experts, tiling.tokens * top_k, tiling.index_bytes)
+    chosen = view_indices(experts, count, tiling.index_bytes)
     counts = view_table(table, tiling)
-    result = pl.make_tensor(rows, [tiling.tokens * top_k, width], [width, 1], dtype=dtype)
+    result = pl.make_tensor(rows, [count, width], [width, 1], dtype=dtype)
     ends = pl.make_tensor(offs, [1, tiling.experts], [tiling.experts, 1])
-    indices = pl.make_tensor(index, [tiling.tokens, top_k], [top_k, 1])
+    indices = pl.make_tensor(index, [1, count], [count, 1])
     token_ring = make_ring([1, WIDTH], dtype, 4)
     index_ring = make_ring([1, MAX_TOP_K], pl.DT_INT32)
     cursors = make_ring([1, MAX_EXPERTS], pl.DT_INT32, 1)
@@ -138,12 +140,14 @@ def permute(
     with pl.section_vector():
         next_rows = cursors.current()
         find_first_rows(next_rows, counts, tiling.experts)
-        first, end = my_share(tiling.tokens)
-        for token in pl.range(first, end):
-            place = pl.make_tuple(offsets=[token, 0], shape=[1, top_k])
+        first, end = my_share(count)
+        for token in pl.range(first // top_k, ceil_div(end, top_k)):
+            start = pl.max(first, token * top_k)
+            copies = pl.min(end, (token + 1) * top_k) - start
+            place = pl.make_tuple(offsets=[0, start], shape=[1, copies])
             token_rows = take(index_ring, place)
-            for j in pl.range(0, top_k):
-                given = read_index(chosen, token * top_k + j)
+            for j in pl.range(0, copies):
+                given = read_index(chosen, start + j)
                 expert = pl.min(pl.max(given, 0), tiling.experts - 1)
                 if Traps and expert != given:
                     pl.trap()  # an expert is negative, or not below num_experts
@@ -153,7 +157,7 @@ def permute(
             for col in pl.range(0, width, WIDTH):
                 segment = pl.make_tuple(offsets=[token, col], shape=[1, pl.min(WIDTH, width - col)])
                 tile = load(token_ring, tokens, segment)
-                for j in pl.range(0, top_k):
+                for j in pl.range(0, copies):
                     pl.store(result, tile, [pl.getval(token_rows, j), col])
             pl.store(indices, token_rows, place.offsets)
         if my_block() + 1 == pl.get_block_num():  # whose rows end each expert's

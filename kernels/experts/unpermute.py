@@ -104,12 +104,14 @@ def count_uses(index: pl.Ptr[pl.DT_UINT8], uses: pl.Ptr[pl.DT_INT32], tiling: Un
     """Adds to `uses` how many choices name each row. Integers have one sum in any order."""
     row_of = view_indices(index, tiling.tokens * tiling.top_k, tiling.index_bytes)
     counts = view_line(uses, pl.DT_INT32, tiling.rows)
-    ones = make_ring([1, MIN_COLS], pl.DT_INT32, 1)
+    # It has no mutex id, with which each store would wait for the one before it.
+    one = pl.make_tile(pl.TileType(shape=[1, MIN_COLS], dtype=pl.DT_INT32, valid_shape=[-1, -1]))
 
     with pl.section_vector():
-        one = ones.current()
         pl.set_validshape(one, [1, 1])
         pl.expands(one, 1)
+        pl.system.sync_src(set_pipe=pl.PipeType.V, wait_pipe=pl.PipeType.MTE3, event_id=0)
+        pl.system.sync_dst(set_pipe=pl.PipeType.V, wait_pipe=pl.PipeType.MTE3, event_id=0)
         first, end = my_share(tiling.tokens * tiling.top_k)
         for choice in pl.range(first, end):
             row = read_index(row_of, choice)
@@ -148,6 +150,7 @@ def unpermute_backward(
     part_column = as_column(part, MIN_COLS)
 
     with pl.section_vector():
+        pl.set_validshape(part, [1, 1])
         pl.set_validshape(part_column, [1, 1])
         first, end = my_share(choices)
         for choice in pl.range(first, end):

@@ -59,7 +59,7 @@ def _plan(plan: Plan, outputs: _Outputs, x: Tensor, experts: Tensor, num_experts
         return
     x, experts = with_dense_rows(plan, x), plan.contiguous(experts)
     policy = policy_for(plan.target)
-    block_dim = min(tokens, policy.vector_blocks(rows.numel()), _MAX_BLOCKS)
+    block_dim = min(experts.numel(), policy.vector_blocks(rows.numel()), _MAX_BLOCKS)
     table = plan.empty((block_dim, num_experts + 1), torch.float32)
     tiling = kernels.PermuteTiling(
         tokens, top_k, num_experts, x.size(1), x.stride(0), experts.itemsize

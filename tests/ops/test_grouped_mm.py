@@ -74,6 +74,13 @@ def test_half_precision(dtype):
     check_gradients(grouped_mm, reference, a, transposed(b), offs.int())
 
 
+def test_on_triton():
+    pytest.importorskip("triton")
+    a, b, offs = operands([0, 150, 1, 0, 70], k=70, n=90, unused=70)
+    with pypto_ops.target("triton"):
+        check_exactly(a, transposed(b), offs)
+
+
 def test_an_idle_experts_weights_are_not_loaded():
     def loads(sizes):
         with pypto_ops.profile() as profile:

@@ -123,6 +123,14 @@ def test_a_layer_trains():
     check_gradients(Experts(), every_expert_on_every_token, *layer_operands(33))
 
 
+def test_choices_of_an_extra_expert_are_dropped():
+    x, b, weights, experts = whole(9, 5), whole(3, 5, 4), whole(9, 2), torch.randint(4, (9, 2))
+    rows, offs, index = moe_permute(x, experts, 4)
+    out = ops.moe_unpermute(ops.grouped_mm(rows, b, offs[:-1]), index, weights)
+    padded = torch.cat([b, torch.zeros(1, 5, 4)])
+    assert torch.equal(out, torch.einsum("th,tkhn,tk->tn", x, padded[experts], weights))
+
+
 def test_an_exported_layer_takes_any_routing_and_any_number_of_tokens():
     shapes = [{0: torch.export.Dim("tokens")}] * 3 + [None] * 2
     exported = torch.export.export(Experts(), layer_operands(33), dynamic_shapes=shapes).module()
