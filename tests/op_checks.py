@@ -54,6 +54,11 @@ def is_float(value):
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
+def floats_of(outputs):
+    """The outputs that can have a gradient."""
+    return [x for x in pytree.tree_leaves(outputs) if is_float(x)]
+
+
 def with_grad(*args):
     return [x.detach().requires_grad_() if is_float(x) else x for x in args]
 
@@ -70,13 +75,13 @@ def check_outputs(op, reference, *args):
 
 def gradients(function, args, seeds):
     args = with_grad(*args)
-    outputs = pytree.tree_leaves(function(*args))
+    outputs = floats_of(function(*args))
     seeds = [seed.to(out.dtype) for seed, out in zip(seeds, outputs, strict=True)]
     return torch.autograd.grad(outputs, [x for x in args if is_float(x)], seeds)
 
 
 def check_gradients(op, reference, *args, seed=torch.randn_like):
-    seeds = [seed(out) for out in pytree.tree_leaves(reference(*args))]
+    seeds = [seed(out) for out in floats_of(reference(*args))]
     assert_all_match(
         gradients(op, args, seeds),
         gradients(reference, args, seeds),
@@ -93,10 +98,7 @@ def check_sample(sample, layout=lambda x: x, seed=0):
         sample.run(lambda x: to_double(x.to(device)), eager, seed),
         strict=True,
     ):
-        if ours.is_floating_point():
-            assert_matches_eager(ours, *others)
-        else:
-            torch.testing.assert_close(ours, others[0], rtol=0, atol=0)
+        assert_matches_eager(ours, *others)
 
 
 def opcheck(op, *args, needs_grad=True, **keywords):
@@ -125,7 +127,7 @@ def opcheck_with_private_ops(op, *args, **keywords):
     """Also checks the ops that this call and its backward pass make, given transposed gradients."""
     opcheck(op, *args, **keywords)
     op = functools.partial(op, **keywords)
-    seeds = [reversed_axes(torch.randn_like(out)) for out in pytree.tree_leaves(op(*args))]
+    seeds = [reversed_axes(torch.randn_like(out)) for out in floats_of(op(*args))]
     with PrivateCalls() as calls:
         gradients(op, args, seeds)
     for name, private in calls.args.items():

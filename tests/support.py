@@ -54,9 +54,12 @@ def assert_matches_eager(ours, eager, exact):
     """No more than twice as far from the fp64 result as eager is.
 
     Over a handful of elements eager can be exact by luck, so there a distance of one unit in the
-    last place also passes.
+    last place also passes. Integers must be equal.
     """
     assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype)
+    if not ours.is_floating_point():
+        torch.testing.assert_close(ours.cpu(), eager.cpu(), rtol=0, atol=0)
+        return
     ours, eager, exact = (x.detach().cpu() for x in (ours, eager, exact))
     error, eager_error = ((x.double() - exact).norm() for x in (ours, eager))
     last_place = torch.finfo(ours.dtype).eps * exact.norm() if ours.numel() < 64 else 0

@@ -121,9 +121,10 @@ class Sample:
             return outputs
         # These are exact in any dtype, so that a run in higher precision sees the same ones.
         rng = torch.Generator().manual_seed(seed + 1)
-        steps = [torch.randint(-16, 17, y.shape, generator=rng, device="cpu") for y in outputs]
-        grads = [(step / 8).to(y) for step, y in zip(steps, outputs, strict=True)]
-        return [*(y.detach() for y in outputs), *torch.autograd.grad(outputs, leaves, grads)]
+        floats = [y for y in outputs if y.is_floating_point()]
+        steps = [torch.randint(-16, 17, y.shape, generator=rng, device="cpu") for y in floats]
+        grads = [(step / 8).to(y) for step, y in zip(steps, floats, strict=True)]
+        return [*(y.detach() for y in outputs), *torch.autograd.grad(floats, leaves, grads)]
 
 
 def _sample(op: str, args: tuple[Any, ...], trained: int) -> Sample:

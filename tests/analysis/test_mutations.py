@@ -67,6 +67,9 @@ WORKLOADS = {
         int8(300, 900), int8(900, 300), randn(300), randn(300), randn(300)
     ),
     "attention": attend,
+    "grouped_mm": lambda: and_backward(
+        ops.grouped_mm(half(700, 600), half(3, 600, 300), torch.tensor([600, 600, 650]))
+    ),
 }
 QUICK = ("add", "linear")
 

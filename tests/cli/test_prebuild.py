@@ -35,8 +35,8 @@ def resized(sample, rng):
     """The same call, with each size consistently replaced by another."""
     sizes = {1: 1, 2: rng.choice([1, 2, 4]), 3: rng.choice([1, 3])}
     choices = [2, 16, 64, 128, 256] if sample.op in ("attention", "rope") else [1, 7, 64, 768, 1100]
-    if sample.op == "store_kv":
-        choices = [2, 7, 16, 64]  # its caches have four axes
+    if sample.op in ("store_kv", "grouped_mm", "moe_permute", "moe_unpermute"):
+        choices = [2, 7, 16, 64]  # some tensors have many axes, and a token has few experts
 
     def resize(x):
         shape = tuple(sizes.setdefault(n, rng.choice(choices)) for n in x.shape)

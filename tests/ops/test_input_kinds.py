@@ -14,6 +14,7 @@ from op_checks import check_outputs, check_sample, gradients, is_float, small_la
 from support import assert_matches_eager, randn, to_double
 from torch.utils import _pytree as pytree
 
+from pypto_ops.registry.checks import INDEX_DTYPES
 from pypto_ops.registry.op import OPS, public_ops
 from pypto_ops.registry.samples import Operand, layer_sample
 
@@ -47,7 +48,7 @@ def test_leading_axes_that_do_not_collapse_and_a_strided_weight(op):
 @pytest.mark.parametrize("op", [op for op in public_ops() if any(OPS[op].trained)])
 def test_gradients_with_strides_of_zero(op):
     function, args = OPS[op].call, layer_sample(op, small_layer()).arguments()
-    outputs = pytree.tree_leaves(function(*args))
+    outputs = filter(is_float, pytree.tree_leaves(function(*args)))
     seeds = [randn(*out.shape[-1:]).expand(out.shape) for out in outputs]
     for grads in (seeds, [torch.ones(()).expand(seed.shape) for seed in seeds]):
         dense = [grad.contiguous() for grad in grads]
@@ -79,7 +80,7 @@ def test_offsets_beyond_32_bits(op):
     pitch, moved = 2**31 + 8, []
 
     def far_apart(x):
-        if x.dim() < 2 or 3 not in x.shape[:-1]:
+        if x.dim() < 2 or 3 not in x.shape[:-1] or x.dtype in INDEX_DTYPES:
             return x
         strides = list(x.stride())
         strides[x.shape.index(3)] = pitch

@@ -108,7 +108,11 @@ def part_of(
     is_bits = value.dtype is DataType.BOOL
     text: Any = Text("{}.to(tl.int8)", as_matrix(value)) if is_bits else as_matrix(value)
     for axis, start in enumerate((row, col)):
-        if value.shape[axis] != shape[axis] or start is not ZERO:
+        if shape[0] == 1 and start is ZERO and value.shape[axis] < shape[axis]:
+            # A line is made longer by repeating it. After a gather it would spill from registers.
+            copies = (shape[1] // value.shape[1], value.shape[1])
+            text = Text("tl.reshape(tl.broadcast_to({}, {}), {})", text, copies, shape)
+        elif value.shape[axis] != shape[axis] or start is not ZERO:
             text = Text("shifted({}, {}, {}, {})", text, narrow_index(start), shape[axis], axis)
     if min(shape) == 1:
         text = Text("tl.reshape({}, {})", text, axes(shape))

@@ -102,18 +102,22 @@ def test_a_generated_epilogue(gpu, op_by_op):
     assert_at_home_on_hopper(gpu.launches, [x.name for x in gpu.launches])
 
 
+# Indices, counts and routing weights are moved one at a time.
+SINGLE_ELEMENTS = {
+    "store_kv": ["ld.global.b64"],
+    "moe_permute": ["ld.global.b64", "ld.global.b32", "st.global.b32"],
+    "moe_unpermute": ["ld.global.b32", "ld.global.b16"],
+}
+
+
 @pytest.mark.parametrize("op", vector_ops())
 def test_vector_ops_move_16_bytes_at_a_time(gpu, op):
     args = layer_sample(op, Layer(BF16, 512, 4096, head_size=128)).arguments()
     OPS[op].call(*args)
-    expected = {"ld.global.v4.b32", "st.global.v4.b32"}
-    if any(getattr(x, "dtype", None) is torch.int64 for x in args):
-        expected.add("ld.global.b64")  # indices are read one at a time
-    assert gpu.launches
-    for launch in gpu.launches:
-        accesses = re.findall(r"(?:ld|st)\.global\S*", launch.binary.asm["ptx"])
-        assert set(accesses) == expected, launch.name
-        assert launch.binary.n_spills == 0
+    code = "".join(launch.binary.asm["ptx"] for launch in gpu.launches)
+    accesses = set(re.findall(r"(?:ld|st)\.global\S*", code))
+    assert accesses == {"ld.global.v4.b32", "st.global.v4.b32", *SINGLE_ELEMENTS.get(op, ())}
+    assert all(launch.binary.n_spills == 0 for launch in gpu.launches)
 
 
 @pytest.mark.slow
