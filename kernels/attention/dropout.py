@@ -9,7 +9,7 @@ from pypto_ops.kernels.attention.blocks import GENERAL
 from pypto_ops.kernels.attention.scores import borrow_buffer, make_bits
 from pypto_ops.kernels.common.share import ceil_div
 
-RANGE = 2**31  # of a hash, and of each word of the seed
+RANGE = 2**31  # of `drop_below`, and of each word of the seed
 # Odd multipliers. The last two are those of Chris Wellons's hash prospector.
 BY_KEY, BY_QUERY, BY_HEAD = 0x2C1B3C6D, 0x61C88647, 0x297A2D39
 FIRST_MIX, SECOND_MIX = 0x21F0AAAD, 0x735A2D97
@@ -54,9 +54,8 @@ def set_up_dropout(vec, seed, is_forward):
 
 
 def mix(dropout, shift, multiplier):
-    """The shift is arithmetic, so its copies of the sign are masked off."""
-    pl.shr(dropout.shifted, dropout.hashes, shift)
-    pl.and_(dropout.shifted, dropout.shifted, 2 ** (32 - shift) - 1)
+    pl.expands(dropout.shifted, shift)  # Huawei's compiler shifts only by a tile
+    pl.shr(dropout.shifted, dropout.hashes, dropout.shifted)
     pl.xor(dropout.hashes, dropout.hashes, dropout.shifted, dropout.unused)
     pl.mul(dropout.hashes, dropout.hashes, multiplier)
 
@@ -82,8 +81,7 @@ def draw_kept(dropout, t, at):
     mix(dropout, 16, FIRST_MIX)
     pl.add(dropout.hashes, dropout.hashes, second_key)
     mix(dropout, 15, SECOND_MIX)
-    pl.and_(dropout.hashes, dropout.hashes, RANGE - 1)
-    pl.gt(dropout.is_kept, dropout.hashes, t.drop_below - 1)
+    pl.gt(dropout.is_kept, dropout.hashes, 2 * t.drop_below - RANGE - 1)
 
 
 def drop(dropout, out, values, t):

@@ -43,6 +43,18 @@ def test_strides_of_zero(layout):
     check(layout(randn(3, 9, 21)), layout(randn(3, 9, 21)))
 
 
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_geglu(approximate):
+    args = torch.ops.pypto.geglu, OPS["geglu"].eager, 3 * randn(37, 72), randn(72), approximate
+    check_op(*args)
+    check_gradients(*args)
+
+
+def test_geglu_refuses_an_unknown_approximation():
+    with pytest.raises(pypto_ops.LaunchError, match="'none' or 'tanh', got 'fast'"):
+        torch.ops.pypto.geglu(randn(3), randn(3), "fast")
+
+
 def test_promotion():
     check(randn(999, dtype=torch.bfloat16), randn(999))
 
