@@ -5,6 +5,7 @@ from op_checks import (
     check_gradients,
     check_npu_peers,
     check_vmap_of_shapes,
+    opcheck_with_private_ops,
 )
 from support import FLOATS, check_op, randn
 
@@ -19,9 +20,33 @@ reference = OPS["rope"].eager
 
 
 def check(*args):
-    """The tables are random, so that their two halves differ."""
-    check_op(rope, reference, *args)
-    check_gradients(rope, reference, *args)
+    """The tables are random, so that they differ within each pair."""
+    for interleaved in (False, True):
+        check_op(rope, reference, *args, interleaved)
+        check_gradients(rope, reference, *args, interleaved)
+
+
+def test_interleaved_is_a_product_of_complex_numbers():
+    x, turns = randn(3, 9, 64), torch.polar(torch.ones(9, 32), randn(9, 32))
+    cos, sin = (part.repeat_interleave(2, -1) for part in (turns.real, turns.imag))
+    expected = torch.view_as_real(torch.view_as_complex(x.view(3, 9, 32, 2)) * turns)
+    torch.testing.assert_close(rope(x, cos, sin, interleaved=True), expected.flatten(-2))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("target", ["sim", pytest.param("triton", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [2, 150])
+def test_interleaved_on_other_targets(target, size):
+    if target == "triton":
+        pytest.importorskip("triton")
+    args = randn(2, 67, size), *randn(2, 67, size), True
+    with pypto_ops.target(target):
+        check_op(rope, reference, *args)
+        check_gradients(rope, reference, *args)
+
+
+def test_opcheck_of_interleaved():
+    opcheck_with_private_ops(rope.default, randn(2, 5, 24), *randn(2, 5, 24), True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -62,9 +87,9 @@ def test_vmap_of_tables_of_two_ranks():
 
 @pytest.mark.cpu_only
 def test_the_npu_peer():
-    def npu_rotary_mul(x, cos, sin):
-        assert x.dim() == cos.dim() == sin.dim() == 4
-        return reference(x, cos, sin)
+    def npu_rotary_mul(x, r1, r2, rotary_mode="half"):
+        assert x.dim() == r1.dim() == r2.dim() == 4
+        return reference(x, r1, r2, {"half": False, "interleave": True}[rotary_mode])
 
     check_npu_peers("rope", npu_rotary_mul=npu_rotary_mul)
 
