@@ -25,7 +25,7 @@ from pypto_ops.planning.strides import with_dense_rows
 from pypto_ops.registry import autocast, checks
 from pypto_ops.registry.define import define
 from pypto_ops.registry.op import Op
-from pypto_ops.registry.samples import FLOATS, Layer, Operand
+from pypto_ops.registry.samples import BOTH, FLOATS, Layer, Operand
 from pypto_ops.registry.sharding import Sharding, axis_labels
 from pypto_ops.runtime.plan import Plan
 
@@ -162,9 +162,10 @@ def _sharding(x: Size, weight: Size, target: Size, *options: Any) -> Sharding:
 
 def _backward_sharding(grad: Size, *others: Any) -> Sharding:
     rows, (needs_x, needs_weight) = axis_labels(len(grad)), others[-2:]
-    inputs = rows, [*rows, None], [None, None], rows, rows, rows
-    outputs = [*rows, None] if needs_x else None, [None, None] if needs_weight else None
-    return Sharding(list(inputs), list(outputs))
+    return Sharding(
+        [rows, [*rows, None], [None, None], rows, rows, rows],
+        [[*rows, None] if needs_x else None, [None, None] if needs_weight else None],
+    )
 
 
 def _linear_cross_entropy(
@@ -181,9 +182,11 @@ def _reference(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
 
 def _samples() -> Iterator[tuple[Any, ...]]:
     class_counts = (70, 2 * MAX_WIDTH + 70)  # one slab, and three
-    for dtype, classes, options in product(FLOATS, class_counts, cross_entropy.SAMPLE_OPTIONS):
-        x, weight = Operand((11, 20), dtype), Operand((classes, 20), dtype, scale=0.25)
-        yield x, weight, cross_entropy.targets((11,), classes, -100), -100, *options
+    for dtype, classes, x_order, weight_order in product(FLOATS, class_counts, BOTH, BOTH):
+        x = Operand((11, 20), dtype, x_order)
+        weight = Operand((classes, 20), dtype, weight_order, scale=0.25)
+        for options in cross_entropy.SAMPLE_OPTIONS:
+            yield x, weight, cross_entropy.targets((11,), classes, -100), -100, *options
 
 
 def _layer_calls(layer: Layer) -> dict[str, tuple[Any, ...]]:

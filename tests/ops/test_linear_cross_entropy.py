@@ -113,6 +113,18 @@ def test_a_target_out_of_range_is_an_error():
         loss(x, weight, torch.tensor([8999, 9000]))
 
 
+@pytest.mark.cpu_only
+def test_an_exported_program_takes_any_number_of_rows():
+    class Head(torch.nn.Module):
+        def forward(self, x, weight, target):
+            return loss(x, weight, target, label_smoothing=0.1)
+
+    rows = {0: torch.export.Dim("rows")}
+    program = torch.export.export(Head(), operands(13, 22, 70), dynamic_shapes=(rows, {}, rows))
+    args = operands(5, 22, 70)
+    assert torch.equal(program.run_decompositions().module()(*args), Head()(*args))
+
+
 def test_bad_input():
     x, weight, target = operands(3, 22, 9)
     with pytest.raises(pypto_ops.LaunchError, match=r"\[classes, K\], got \[3, 22\] and \[22, 9\]"):
