@@ -36,8 +36,10 @@ class Case:
             return torch.cat([x.flatten().to(dtype) for x in results])
 
         exact = joined(self.results(self.eager, dtype))
+        # On one fp32 number, such as a loss, eager can be exact. So the last place does not count.
+        least = torch.finfo(torch.float32).eps if exact.numel() == 1 else 0.0
         return {
-            name: float((joined(self.results(run)) - exact).norm() / exact.norm())
+            name: max(float((joined(self.results(run)) - exact).norm() / exact.norm()), least)
             for name, run in peers.items()
         }
 

@@ -144,9 +144,8 @@ define(
 )
 define(
     Op(
-        "rope(Tensor x, Tensor cos, Tensor sin, bool interleaved=False) -> Tensor",
+        "rope(Tensor x, Tensor cos, Tensor sin, *, bool interleaved=False) -> Tensor",
         composite=_rope,
-        vmap=batching.broadcasting("x", "cos", "sin"),
         reference=_reference,
         samples=_samples,
         trained=(3,),

@@ -30,6 +30,20 @@ def quant_matmul(a, b, *scales):
     return ops.quant_matmul((9 * a).char(), (9 * b).char(), *(x.detach() for x in scales))
 
 
+def interleaved_rope(x, cos, sin):
+    return ops.rope(x, cos, sin, interleaved=True)
+
+
+def loss(op, reduction):
+    """The last tensor becomes the targets. About half are ignored, so the ranks' counts differ."""
+
+    def call(*tensors):
+        target = (2 * tensors[-1].detach()).clamp(0, 5).long()
+        return op(*tensors[:-1], target, 0, reduction, 0.1)
+
+    return call
+
+
 # An op, its tensors' shapes, and placements of inputs and then outputs that need no communication.
 CASES = [
     (ops.add, [(5, 6), (1, 6)], [[S(0), R, S(0)], [S(1), S(1), S(1)]]),
@@ -40,6 +54,11 @@ CASES = [
     (ops.rms_norm, [(5, 6)], [[S(0), S(0)]]),
     (ops.add_rms_norm, [(5, 6), (5, 6), (6,)], [[S(0), S(0), R, S(0), S(0)]]),
     (ops.rope, [(2, 4, 6), (4, 6), (4, 6)], [[S(0), R, R, S(0)], [S(1), S(0), S(0), S(1)]]),
+    (interleaved_rope, [(2, 4, 6), (4, 6), (4, 6)], [[S(1), S(0), S(0), S(1)]]),
+    (loss(ops.cross_entropy, "none"), [(2, 5, 6), (2, 5)], [[S(1), S(1), S(1)]]),
+    (loss(ops.cross_entropy, "mean"), [(9, 6), (9,)], []),
+    (loss(ops.linear_cross_entropy, "sum"), [(9, 4), (6, 4), (9,)], [[S(0), R, S(0), P]]),
+    (loss(ops.linear_cross_entropy, "mean"), [(2, 5, 4), (6, 4), (2, 5)], []),
     (ops.matmul, [(2, 4, 6), (6, 3)], [[S(0), R, S(0)], [R, S(1), S(2)], [S(2), S(0), P]]),
     (ops.matmul, [(6,), (2, 6, 4)], [[R, S(0), S(0)], [S(0), S(1), P]]),
     (linear_gelu, [(2, 4, 6), (8, 6), (8,)], [[R, S(0), S(0), S(2)], [S(0), R, R, S(0)]]),
@@ -68,8 +87,8 @@ def run(op, tensors):
     if not outputs[0].requires_grad:
         return outputs
     leaves = [x for x in tensors if x.requires_grad]
-    grads = torch.autograd.grad(sum(x.square().sum() for x in outputs), leaves)
-    return outputs + [getattr(x, "full_tensor", x.clone)() for x in grads]
+    grads = torch.autograd.grad(sum(x.square().sum() for x in outputs), leaves, allow_unused=True)
+    return outputs + [getattr(x, "full_tensor", x.clone)() for x in grads if x is not None]
 
 
 def distribute(mesh, tensors, placements):

@@ -116,7 +116,7 @@ CALLS = {
     "add": [(6, 40), (40,)],
     "linear": [(6, 40), (24, 40), (24,)],
     "layer_norm": [(6, 40), (40,), (40,)],
-    "rope": [(6, 40)] * 3,
+    "_rope": [(6, 40)] * 3,
 }
 ROUTES = {
     "dispatcher": lambda name: getattr(ops, name),

@@ -59,6 +59,8 @@ class Policy(abc.ABC):
     can_trap = True
     # Whether cube and vector cores can share a loop whose length they read from a tensor.
     reads_lengths = True
+    # Whether kernels can call vector functions.
+    has_vector_functions = True
 
     def __init__(self, target: Target):
         self.target = target

@@ -24,6 +24,7 @@ class GpuPolicy(Policy):
     splits_products = False  # Triton cannot slice an accumulator
     can_trap = False
     reads_lengths = False
+    has_vector_functions = False
 
     def row_bands(
         self, matrices: int, rows: int, cols: int, width: int, max_height: int

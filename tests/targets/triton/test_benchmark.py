@@ -1,8 +1,9 @@
 import pytest
 import torch
+from op_checks import small_layer
 from targets.ascend.test_benchmark import python
 
-from pypto_ops.registry.samples import vector_ops
+from pypto_ops.registry.samples import layer_samples, vector_ops
 
 pytestmark = pytest.mark.slow
 
@@ -30,4 +31,5 @@ def test_every_case_is_checked_and_tabled():
     rows = result.stdout.splitlines()[4:]
     peers = {row.split(" | ")[0][2:]: row.count("1.00") for row in rows}
     assert peers["linear"] == peers["attention"] == peers["compiled feed-forward block"] == 2
-    assert list(peers.values()).count(3) == len(vector_ops())  # these are also held to a copy
+    calls = [name for op in vector_ops() for name in layer_samples(op, small_layer())]
+    assert list(peers.values()).count(3) == len(calls)  # these are also held to a copy

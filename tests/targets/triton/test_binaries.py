@@ -110,7 +110,17 @@ SINGLE_ELEMENTS = {
 }
 
 
-@pytest.mark.parametrize("op", vector_ops())
+def test_cross_entropy_moves_its_rows_16_bytes_at_a_time(gpu):
+    """It also moves single numbers, a few for each row."""
+    layer_sample("cross_entropy", Layer(BF16, 16, 16384)).run()
+    launches = {launch.name: launch.binary for launch in gpu.launches}
+    assert "ld.global.v4.b32" in launches["scan_logits"].asm["ptx"]
+    for access in ("ld.global.v4.b32", "st.global.v4.b32"):
+        assert access in launches["cross_entropy_backward"].asm["ptx"]
+    assert not any(binary.n_spills for binary in launches.values())
+
+
+@pytest.mark.parametrize("op", [op for op in vector_ops() if op != "cross_entropy"])
 def test_vector_ops_move_16_bytes_at_a_time(gpu, op):
     args = layer_sample(op, Layer(BF16, 512, 4096, head_size=128)).arguments()
     OPS[op].call(*args)
