@@ -10,6 +10,7 @@ from pypto_ops.errors import (
     ToolchainError,
 )
 from pypto_ops.inductor import explain, fuse
+from pypto_ops.patching import patch, patch_report
 from pypto_ops.planning.tuning import autotune
 from pypto_ops.registry.custom import custom_op
 from pypto_ops.runtime import huawei_compiler as _huawei_compiler
@@ -39,6 +40,8 @@ __all__ = [
     "findings",
     "fuse",
     "get_platform_info",
+    "patch",
+    "patch_report",
     "profile",
     "target",
 ]

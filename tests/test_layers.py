@@ -15,7 +15,7 @@ MAX_FILES = 25
 # A part may import those on later lines, and none beside it.
 LAYERS = [
     ["cli"],
-    ["inductor", "standin"],
+    ["inductor", "patching", "standin"],
     ["ops"],
     ["registry"],
     ["generate"],

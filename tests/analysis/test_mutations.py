@@ -70,7 +70,9 @@ def split_between_cores():
 
 def rotate():
     for interleaved in (False, True):
-        and_backward(ops.rope(half(8, 33, 128), half(33, 128), half(33, 128), interleaved))
+        and_backward(
+            ops.rope(half(8, 33, 128), half(33, 128), half(33, 128), interleaved=interleaved)
+        )
 
 
 # Each is large enough for one core to go round each ring more than once.

@@ -22,8 +22,8 @@ reference = OPS["rope"].eager
 def check(*args):
     """The tables are random, so that they differ within each pair."""
     for interleaved in (False, True):
-        check_op(rope, reference, *args, interleaved)
-        check_gradients(rope, reference, *args, interleaved)
+        check_op(OPS["rope"].call, reference, *args, interleaved)
+        check_gradients(OPS["rope"].call, reference, *args, interleaved)
 
 
 def test_interleaved_is_a_product_of_complex_numbers():
@@ -41,12 +41,12 @@ def test_interleaved_on_other_targets(target, size):
         pytest.importorskip("triton")
     args = randn(2, 67, size), *randn(2, 67, size), True
     with pypto_ops.target(target):
-        check_op(rope, reference, *args)
-        check_gradients(rope, reference, *args)
+        check_op(OPS["rope"].call, reference, *args)
+        check_gradients(OPS["rope"].call, reference, *args)
 
 
 def test_opcheck_of_interleaved():
-    opcheck_with_private_ops(rope.default, randn(2, 5, 24), *randn(2, 5, 24), True)
+    opcheck_with_private_ops(rope.default, randn(2, 5, 24), *randn(2, 5, 24), interleaved=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
