@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -20,15 +20,54 @@ from pypto_ops.patching.report import Left
 class Mixin:
     """The base of every mixin."""
 
-    _pypto_bases: tuple[type, type]
+    _pypto_bases: tuple[Any, Any]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle could not find the subclass by its name."""
-        return _new, self._pypto_bases, vars(self)
+        mixins, base = [], type(self)
+        while "_pypto_bases" in vars(base):
+            mixin, base = base._pypto_bases
+            mixins.insert(0, mixin)
+        return _new, (base, *mixins), vars(self)
 
 
-def _new(mixin: type, base: type) -> Any:
-    return object.__new__(_subclass(mixin, base))
+class WithGlobals(Mixin):
+    """Runs the module's own forward, with other values for some names of its file.
+
+    These mixins must come before any that has a forward of its own.
+    """
+
+    changed_globals: Callable[[Any], dict[str, Any]]  # from the forward as it was written
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "_pypto_bases" in vars(cls):
+            forward = cls._pypto_bases[1].forward
+            changes = cls.changed_globals(inspect.unwrap(forward))
+            cls.forward = _with_globals(forward, changes)  # type: ignore[attr-defined]
+
+
+def _with_globals(function: Any, changes: dict[str, Any]) -> Any:
+    """A copy of the function, inside copies of its decorators."""
+    scope, cells, members = function.__globals__, function.__closure__ or (), vars(function).copy()
+    if inner := members.get("__wrapped__"):
+        if not any(cell.cell_contents is inner for cell in cells):
+            raise Left("its forward has a decorator that cannot be copied")
+        copied = members["__wrapped__"] = _with_globals(inner, changes)
+        cells = tuple(CellType(copied) if x.cell_contents is inner else x for x in cells)
+    else:
+        # With the module's name, Dynamo would guard on the module's own globals.
+        scope = {name: x for name, x in scope.items() if name != "__name__"} | changes
+    result = FunctionType(function.__code__, scope, None, function.__defaults__, cells)
+    result.__kwdefaults__ = function.__kwdefaults__
+    vars(result).update(members)
+    return result
+
+
+def _new(cls: type, *mixins: type) -> Any:
+    for mixin in mixins:
+        cls = _subclass(mixin, cls)
+    return object.__new__(cls)
 
 
 @functools.cache

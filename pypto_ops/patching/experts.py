@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.integrations import moe
 
 from pypto_ops.patching.classes import original_class, original_forward
@@ -17,6 +18,12 @@ from pypto_ops.patching.report import Left
 NAME = "pypto"
 MAX_EXPERTS = 1023  # `moe_permute` takes one more, for choices that are dropped
 ops = torch.ops.pypto
+
+
+class _Gate(NamedTuple):
+    """Unpickling one imports this file, which registers the implementation."""
+
+    activation: str | None  # without one, the gate stays in the model's own code
 
 
 def _experts(module: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
@@ -42,7 +49,7 @@ def _experts(module: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor
         return rows + getattr(module, f"{name}_bias")[experts] if module.has_bias else rows
 
     rows = project(rows, first)
-    if activation := vars(module).get("_pypto_activation"):
+    if activation := module._pypto_gate.activation:
         gate, up = rows.chunk(2, -1)
         rows = gated(gate, up, activation)
     else:
@@ -53,32 +60,23 @@ def _experts(module: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor
     return ops.moe_unpermute.default(rows, index, weights).to(x.dtype)
 
 
-def interface_of(module: nn.Module) -> Any:
+def patch_experts(module: Any) -> list[str]:
     cls: Any = original_class(module)
     if not hasattr(cls, "_apply_gate") or not inspect.isfunction(cls.forward):
-        return None
-    return inspect.getclosurevars(cls.forward).nonlocals.get("experts_interface")
-
-
-def check(module: Any, owner: Any) -> None:
-    if interface_of(module) is not moe.ALL_EXPERTS_FUNCTIONS:
-        raise Left("its experts have an interface of their own, as quantized ones do")
+        return []
+    interface = inspect.getclosurevars(cls.forward).nonlocals.get("experts_interface")
+    if interface is not moe.ALL_EXPERTS_FUNCTIONS:
+        raise Left("its experts do not go through transformers' usual interface")
     if module.config._experts_implementation == "deepgemm_megamoe":
         raise Left("its experts implementation cannot be changed after loading")
     if module.down_proj.size(0) > MAX_EXPERTS:
         raise Left(f"it has more than {MAX_EXPERTS} experts")
-
-
-def patch_gate(module: Any) -> list[str]:
-    """Any other gate stays in the model's own code."""
-    is_usual = module.has_gate and type(module)._apply_gate is moe._default_apply_gate
-    activation = vars(module)["_pypto_activation"] = is_usual and activation_name(module.act_fn)
-    return [
-        "moe_permute",
-        "grouped_mm",
-        *([gated_op(activation)] if activation else []),
-        "moe_unpermute",
-    ]
+    module.config = copy.copy(module.config)  # other models may have been built from the same
+    module.config._experts_implementation_internal = NAME
+    is_usual = module.has_gate and cls._apply_gate is moe._default_apply_gate
+    gate = module._pypto_gate = _Gate(activation_name(module.act_fn) if is_usual else None)
+    gate_ops = [gated_op(gate.activation)] if gate.activation else []
+    return ["moe_permute", "grouped_mm", *gate_ops, "moe_unpermute"]
 
 
 moe.ExpertsInterface.register(NAME, _experts)

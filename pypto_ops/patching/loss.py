@@ -37,7 +37,10 @@ def causal_lm_loss(
 
 
 def patch_loss(model: Any) -> list[str]:
-    if "loss_function" not in original_forward(model).__code__.co_names:
+    words = original_forward(model).__code__.co_names
+    if "CrossEntropyLoss" in words or "cross_entropy" in words:
+        raise Left("it computes its loss itself")
+    if "loss_function" not in words:
         return []
     # The property would log a warning for a model that relies on the default.
     by_type = LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss)

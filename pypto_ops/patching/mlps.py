@@ -75,6 +75,8 @@ def patch_mlp(module: nn.Module) -> list[str]:
     """An MLP is a module whose children are two or three linear layers, and their helpers."""
     children = list(module.children())
     layers = [x for x in children if hasattr(x, "in_features")]
+    if "Attention" in type(module).__name__:
+        return []
     if len(layers) not in (2, 3) or any(x.state_dict() for x in children if x not in layers):
         return []
     with probing():

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pypto_ops.patching.classes import Mixin, add_mixin, original_class
+from pypto_ops.patching.classes import Mixin, add_mixin, original_class, original_forward
 from pypto_ops.patching.operands import suit
 from pypto_ops.patching.probes import agree, attempt, bare_copy, probing
 from pypto_ops.patching.report import Left
@@ -22,8 +22,11 @@ _SCALES = (1e-4, 1e-2, 1.0, 1e6)
 
 class _Formula(NamedTuple):
     op: str
-    eps_name: str  # the module's attribute
+    eps: str | float  # the name of the module's attribute, or a constant of its code
     adds_one: bool  # to the weight
+
+    def eps_of(self, module: nn.Module) -> float:
+        return getattr(module, self.eps) if isinstance(self.eps, str) else self.eps
 
 
 class Norm(Mixin):
@@ -36,7 +39,7 @@ class Norm(Mixin):
         if dtype is None or (weight is not None and weight.shape != x.shape[-1:]):
             return super().forward(x)  # type: ignore[misc]
         weight = weight.float() + 1 if formula.adds_one else weight
-        x, eps = x.float() if dtype is torch.float32 else x, getattr(self, formula.eps_name)
+        x, eps = x.float() if dtype is torch.float32 else x, formula.eps_of(self)
         if formula.op == "rms_norm":
             return ops.rms_norm.default(x, weight, eps).to(dtype)
         return ops.layer_norm.default(x, weight, bias, eps).to(dtype)
@@ -85,11 +88,12 @@ def _identify(module: nn.Module, width: int, names: list[str]) -> Any:
     shapes = [(2, 3, width), (2, 3, 2, width)]
     inputs = [scale * (torch.randn(shape) + 0.5) for scale, shape in product(_SCALES, shapes)]
     results = [(x, run(x, training=training)) for x in inputs for training in (False, True)]
-    eps_names = [name for name, value in vars(module).items() if type(value) is float]
+    epsilons: list[Any] = [name for name, value in vars(module).items() if type(value) is float]
+    epsilons += [x for x in original_forward(module).__code__.co_consts if type(x) is float]
     for formula in map(
-        _Formula._make, product(["rms_norm", "layer_norm"], eps_names, [False, True])
+        _Formula._make, product(["rms_norm", "layer_norm"], epsilons, [False, True])
     ):
-        eps = getattr(module, formula.eps_name)
+        eps = formula.eps_of(module)
         if all(agree(y, attempt(_apply, formula, x, eps, **vectors)) for x, y in results):
             pairs = product(FLOAT_DTYPES, FLOAT_DTYPES if "weight" in names else [None])
             outputs = {(a, b): run(torch.randn(2, width).to(a), b or a) for a, b in pairs}

@@ -112,16 +112,12 @@ def redirect_products(module: nn.Module) -> list[str]:
     return sorted(map(str, names))
 
 
-def redirect_attention(module: nn.Module) -> list[str]:
-    """For attention that stays with transformers, whose products and SDPA are out of sight."""
-    add_mixin(module, Redirected)
-    is_sdpa = getattr(getattr(module, "config", None), "_attn_implementation", None) == "sdpa"
-    return ["attention" if is_sdpa else "matmul"]
-
-
 def _words(cls: type[nn.Module]) -> Iterator[str]:
     """The names and operators in `forward`, and in the methods and functions that it mentions."""
-    waiting, seen = [cls.forward], set()
+    waiting, seen = (
+        [vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base)],
+        set(),
+    )
     while waiting:
         function = inspect.unwrap(waiting.pop())
         if function in seen or not inspect.isfunction(function):
@@ -130,7 +126,7 @@ def _words(cls: type[nn.Module]) -> Iterator[str]:
         for word in _words_in(function.__code__):
             yield word
             # The eager attention that a model falls back on is `attention.py`'s to decide.
-            if word != "eager_attention_forward" and word not in vars(nn.Module):
+            if not word.endswith("eager_attention_forward") and word not in vars(nn.Module):
                 found = function.__globals__.get(word) or getattr(cls, word, None)
                 is_its_own = getattr(found, "__module__", None) == function.__module__
                 waiting += [found] if is_its_own and inspect.isfunction(found) else []

@@ -1,7 +1,7 @@
 """The rotary embedding.
 
-Models apply it through a function of their own file. A patched module gets a copy of its `forward`
-whose globals have our version, once that function has been seen to agree with a form of `rope`.
+Models apply it through a function of their own file. A patched module sees our version of that
+function, once it has been seen to agree with a form of `rope`.
 """
 
 from __future__ import annotations
@@ -11,13 +11,12 @@ import inspect
 import re
 from collections.abc import Callable
 from itertools import product
-from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pypto_ops.patching.classes import Mixin, add_mixin, original_forward
+from pypto_ops.patching.classes import WithGlobals, add_mixin, original_forward
 from pypto_ops.patching.operands import suit
 from pypto_ops.patching.probes import agree, attempt, probing
 from pypto_ops.patching.report import Left
@@ -103,34 +102,14 @@ def _functions_of(forward: Any) -> dict[str, Any]:
     return {name: function for name, function in found.items() if callable(function)}
 
 
-def _with_globals(function: Any, changes: dict[str, Any]) -> FunctionType:
-    """A copy of the function, inside copies of its decorators."""
-    scope, cells = function.__globals__, function.__closure__ or ()
-    if inner := getattr(function, "__wrapped__", None):
-        if not any(cell.cell_contents is inner for cell in cells):
-            raise Left("its forward has a decorator that cannot be copied")
-        copied = CellType(_with_globals(inner, changes))
-        cells = tuple(copied if cell.cell_contents is inner else cell for cell in cells)
-    else:
-        # With the module's name, Dynamo would guard on the module's own globals.
-        scope = {name: x for name, x in scope.items() if name != "__name__"} | changes
-    result = FunctionType(function.__code__, scope, None, function.__defaults__, cells)
-    result.__kwdefaults__ = function.__kwdefaults__
-    return functools.update_wrapper(result, function)  # type: ignore[return-value]
-
-
-class Rotary(Mixin):
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if Rotary in cls.__bases__:
-            forward = cls.__bases__[1].forward  # type: ignore[attr-defined]
-            functions = _functions_of(inspect.unwrap(forward)).items()
-            ours = {name: _replacement(f, form) for name, f in functions if (form := _form_of(f))}
-            cls.forward = _with_globals(forward, ours)  # type: ignore[attr-defined]
+class Rotary(WithGlobals):
+    @staticmethod
+    def changed_globals(forward: Any) -> dict[str, Any]:
+        functions = _functions_of(forward).items()
+        return {name: _replacement(f, form) for name, f in functions if (form := _form_of(f))}
 
 
 def patch_rotary(module: nn.Module) -> list[str]:
-    """It must come before any other mixin, whose forward would hide the module's."""
     forward = original_forward(module)
     if not inspect.isfunction(forward) or not (functions := _functions_of(forward)):
         return []

@@ -30,6 +30,7 @@ def is_compatible() -> bool:
 
 def register() -> None:
     override_composite("softmax.int", _softmax)
+    override_composite("_has_compatible_shallow_copy_type", _can_share_data)
     derivatives.register_indexing()
     if not is_compatible():
         derivatives.register_matmul()
@@ -52,6 +53,11 @@ def override_composite(name: str, kernel: Any) -> None:
 
 def _softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     return aten._softmax(x.to(dtype or x.dtype), dim, False)
+
+
+def _can_share_data(x: Tensor, source: Tensor) -> bool:
+    """If so, `Module.to` keeps a parameter and changes its data, and tied weights stay tied."""
+    return all(y.device.type in ("cpu", "npu") and y.layout is torch.strided for y in (x, source))
 
 
 def _histc(x: Tensor, *args: Any) -> Tensor:

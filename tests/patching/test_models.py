@@ -54,18 +54,40 @@ def test_a_static_cache_and_a_prefill_that_continues_a_cache(name):
         assert torch.equal(greedy_tokens(patched, **options), greedy_tokens(eager, **options))
 
 
-def test_padding_does_not_hide_that_a_mask_is_causal():
-    masks = []
+class Windows(OpNames):
+    def __init__(self):
+        super().__init__()
+        self.windows = []
 
-    class Masks(OpNames):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op.name().endswith("attention_forward"):
-                masks.append((args[3].shape, args[6:8]))
-            return op(*args, **(kwargs or {}))
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.name().endswith("attention_forward"):
+            self.windows.append(args[6:8] if "general" in op.name() else None)
+        return op(*args, **(kwargs or {}))
 
-    with torch.no_grad(), Masks():
-        pypto_ops.patch(tiny("gemma3_text"))(**left_padded())
-    assert masks == [((3, 1, 1, 11), (5, 0)), ((3, 1, 1, 11), (-1, 0))]
+
+def windows_of(models, tokens, mask):
+    with torch.inference_mode(), Windows() as ran:
+        eager, patched = (model(tokens, mask, use_cache=False) for model in models)
+    assert_close(patched, eager)
+    return ran.windows
+
+
+@pytest.mark.parametrize("attention", [None, "eager"])
+def test_attention_skips_what_a_spelled_out_mask_hides(attention):
+    models, tokens = with_patched_copy(tiny("gemma3_text", attention)), torch.randint(97, (2, 140))
+    padding = torch.arange(140) < torch.tensor([[140], [137]])
+    assert windows_of(models, tokens, padding) == [(5, 0), (-1, 0)]
+    # Under eager's masks, left padding sees every key alike.
+    expected = [None, None] if attention else [(5, 0), (-1, 0)]
+    assert windows_of(models, tokens, padding.flip(1)) == expected
+
+
+def test_a_mask_that_changes_in_place_is_looked_at_again():
+    models, tokens = with_patched_copy(tiny("llama")), torch.randint(97, (1, 140))
+    mask = torch.ones(1, 1, 140, 140, dtype=torch.bool).tril()
+    assert windows_of(models, tokens, mask) == [(-1, 0)] * 2
+    mask[..., 3, 9] = True
+    assert windows_of(models, tokens, mask) == [None] * 2
 
 
 def test_packed_sequences_do_not_see_each_other():

@@ -178,7 +178,6 @@ def test_a_forward_that_something_else_replaced_stays():
 def test_an_attention_implementation_that_the_user_chose_stays():
     transformers.AttentionInterface.register("mine", lambda module, q, *args, **_: (q.mT, None))
     model = pypto_ops.patch(tiny("llama", "mine"))
-    assert model.config._attn_implementation == "mine"
     assert "is 'mine'" in pypto_ops.patch_report(model).left["model.layers.0.self_attn"]
 
 

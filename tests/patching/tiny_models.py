@@ -28,6 +28,7 @@ OPTIONS = {
     "qwen3_moe": EXPERTS | {"num_experts": 6},
     "gemma3_text": WINDOWS,
     "deepseek_v3": EXPERTS | MLA | ROUTING,
+    "deepseek_v32": EXPERTS | MLA | ROUTING,  # whose masks depend on the attention's name
     "gpt_oss": WINDOWS | {"num_local_experts": 6, "num_experts_per_tok": 2},
     "gemma2": WINDOWS | {"attn_logit_softcapping": 2.0},
     "mistral": {"sliding_window": 6},

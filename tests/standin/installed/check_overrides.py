@@ -133,3 +133,13 @@ def test_zeros_that_have_no_storage():
     x = torch.randn(4, device="npu", requires_grad=True)
     x.sgn().sum().backward()
     assert x.grad.tolist() == [0] * 4
+
+
+def test_tied_weights_stay_tied_when_a_module_moves():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+    weight = model[1].weight = model[0].weight
+    for device in ("npu", "cpu"):
+        model.zero_grad()
+        model.to(device)(torch.ones(3, device=device)).sum().backward()
+        assert model[1].weight is model[0].weight is weight
+        assert weight.grad.device.type == device
