@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "host/base/elements.h"
+#include "host/base/minifloat_lanes.h"
 
 namespace pypto {
 namespace {
@@ -85,6 +86,33 @@ void minifloat_to_float(const Runs& given) {
   }
 }
 
+// Keeps the low byte of each word that `encode` gives.
+template <class From, Words (*encode)(Floats)>
+void float_to_bytes(const Runs& given) {
+  const Runs runs = given.local_copy();
+  for (int64_t line = 0; line < runs.lines; ++line) {
+    const char* from = runs.from + line * runs.from_stride;
+    for_each_vector<kLanes>(runs.length, [&](int64_t i, int64_t count) {
+      const Words words = encode(load_lanes<From>(from + i * sizeof(From), count));
+      store_bytes(runs.to + line * runs.to_stride + i,
+                  __builtin_convertvector(words, Vector<std::uint8_t, kLanes>), count);
+    });
+  }
+}
+
+// A value past the largest takes the next code. NaN has no sign.
+template <class Format>
+Words encode_fp8(Floats values) {
+  const Words codes = Format::encode(values, Format::kLargest + 1);
+  return values != values || codes == 0xff ? Words{} + 0x7f : codes;
+}
+
+// The sum's last place is 1, so its low byte is the rounded value.
+Words encode_int8(Floats values) {
+  const Floats clamped = values < -128 ? splat(-128) : values > 127 ? splat(127) : values;
+  return values == values ? Words(clamped + 0x1.8p23f) : Words{};
+}
+
 float round_to_format(Exact value, DataType format, RoundMode mode) {
   if (is_minifloat(format)) {
     return decode_minifloat(encode_minifloat(float(value), format, mode), format);
@@ -137,6 +165,12 @@ Converter::Converter(DataType to, DataType from, RoundMode mode)
   const bool to_nearest = mode == RoundMode::CAST_NONE || mode == RoundMode::CAST_RINT;
   if (to == from) {
     fast_ = with_type(to, [](auto type) { return &copy_bits<sizeof(type)>; });
+  } else if (to == DataType::FP8E4M3FN && from == DataType::FP32 && to_nearest) {
+    fast_ = float_to_bytes<float, encode_fp8<E4m3Lanes>>;
+  } else if (to == DataType::FP8E5M2 && from == DataType::FP32 && to_nearest) {
+    fast_ = float_to_bytes<float, encode_fp8<E5m2Lanes>>;
+  } else if (to == DataType::INT8 && from == DataType::FP16 && to_nearest) {
+    fast_ = float_to_bytes<Fp16, encode_int8>;
   } else if (is_minifloat(from) || is_minifloat(to)) {
     if (to != DataType::FP32) return;
     if (from == DataType::FP8E4M3FN) fast_ = minifloat_to_float<DataType::FP8E4M3FN>;

@@ -52,16 +52,34 @@ Tile beside(Tile scale_tile, const Tile& operand) {
 }
 
 // Two scales are multiplied in fp64, since either can be out of range where their product is not.
+// Both `sums` and `group` lie in whole fractals.
 void add_scaled(const View& sums, const View& group, const View& left_scales,
                 const View& right_scales, int64_t index) {
   const float* values = minifloat_values(DataType::FP8E8M0);
-  for (int64_t col = 0; col < sums.cols; ++col) {
-    const double column_scale = values[std::uint8_t(*right_scales.at(index, col))];
-    for (int64_t row = 0; row < sums.rows; ++row) {
-      const double scale = column_scale * values[std::uint8_t(*left_scales.at(row, index))];
-      char* const sum = sums.at(row, col);
-      store_bytes(sum,
-                  float(load_bytes<float>(sum) + scale * load_bytes<float>(group.at(row, col))));
+  thread_local std::vector<double> row_scales;
+  row_scales.resize(sums.rows);
+  for (int64_t row = 0; row < sums.rows; ++row)
+    row_scales[row] = values[std::uint8_t(*left_scales.at(row, index))];
+  using Line = Vector<float, kFractal * sizeof(float)>;
+  using WideLine = Vector<double, kFractal * sizeof(double)>;
+  for (int64_t col = 0; col < sums.cols; col += kFractal) {
+    const int64_t count = std::min(kFractal, sums.cols - col), bytes = count * sizeof(float);
+    WideLine column_scales = {};
+    for (int64_t i = 0; i < count; ++i)
+      column_scales[i] = values[std::uint8_t(*right_scales.at(index, col + i))];
+    char* to = sums.at(0, col);
+    const char* from = group.at(0, col);
+    for (const double row_scale : row_scales) {
+      Line sum, term;
+      std::memcpy(&sum, to, sizeof(Line));
+      std::memcpy(&term, from, sizeof(Line));
+      sum = __builtin_convertvector(
+          __builtin_convertvector(sum, WideLine) +
+              column_scales * row_scale * __builtin_convertvector(term, WideLine),
+          Line);
+      count == kFractal ? std::memcpy(to, &sum, sizeof(Line)) : std::memcpy(to, &sum, bytes);
+      to += sizeof(Line);
+      from += sizeof(Line);
     }
   }
 }

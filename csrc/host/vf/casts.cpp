@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "host/base/convert.h"
+#include "host/base/minifloat_lanes.h"
 #include "host/vf/lanes.h"
 
 namespace pypto::vf {
@@ -28,6 +29,63 @@ void widen(Register& out, const Register& src, const Mask& mask, int layout) {
     const Words flags = load_bytes<Words>(mask.bytes + at) >> 16 * layout;
     store_bytes<Floats>(out.bytes + at, flags & 1 ? values : Floats{});
   }
+}
+
+// Sets each word of `out` from that word of `src`, and from the mask's bytes for it.
+template <class Convert>
+void by_words(Register& out, const Register& src, const Mask& mask, Convert convert) {
+  for (int at = 0; at < kBytes; at += kVectorBytes) {
+    store_bytes<Words>(out.bytes + at, convert(load_bytes<Words>(src.bytes + at),
+                                               load_bytes<Words>(mask.bytes + at)));
+  }
+}
+
+// The same for 16-bit results. `widen` gives the values of the source lanes in the words' low
+// halves, and `skipped` counts the bits below them.
+template <class Half, class Widen>
+void by_halves(Register& out, const Register& src, const Mask& mask, int skipped, Widen widen) {
+  by_words(out, src, mask, [&](Words words, Words flags) {
+    const auto half = [&](int shift) {
+      const Words bits = extend(Lanes<Half>::pack(widen(words >> (shift + skipped))));
+      return flags >> (shift + skipped) & 1 ? bits << shift : Words{};
+    };
+    return half(0) | half(16);
+  });
+}
+
+// The conversions of quantized models, where they round to even. Returns whether this is one.
+bool convert_quantized(DataType dtype, Register& out, const Register& src, const Mask& mask,
+                       DataType target, int layout, bool saturates) {
+  const auto to_fp8 = [&](auto format) {
+    by_words(out, src, mask, [&](Words words, Words flags) {
+      return flags & 1 ? format.saturate(Floats(words)) << 8 * layout : Words{};
+    });
+  };
+  if (dtype == DataType::FP32 && target == DataType::FP8E4M3FN && saturates) {
+    to_fp8(E4m3Lanes{});
+  } else if (dtype == DataType::FP32 && target == DataType::FP8E5M2 && saturates) {
+    to_fp8(E5m2Lanes{});
+  } else if (dtype == DataType::BF16 && target == DataType::FP4E2M1) {
+    by_words(out, src, mask, [&](Words words, Words flags) {
+      const Words pair = E2m1Lanes::saturate(Floats(words << 16)) |
+                         E2m1Lanes::saturate(Floats(words & 0xffff0000)) << 4;
+      return flags & 1 ? pair << 8 * layout : Words{};
+    });
+  } else if (dtype == DataType::INT32 && target == DataType::FP32) {
+    by_words(out, src, mask, [](Words words, Words flags) {
+      return flags & 1 ? Words(__builtin_convertvector(Ints(words), Floats)) : Words{};
+    });
+  } else if (dtype == DataType::INT8 && target == DataType::FP16) {
+    by_halves<Fp16>(out, src, mask, 8 * layout, [](Words words) {
+      return __builtin_convertvector(Ints(words << 24) >> 24, Floats);
+    });
+  } else if (dtype == DataType::FP16 && target == DataType::BF16 && !saturates) {
+    by_halves<Bf16>(out, src, mask, 0,
+                    [](Words words) { return Lanes<Fp16>::unpack(shorten(words)); });
+  } else {
+    return false;
+  }
+  return true;
 }
 
 Exact read_lane(const Register& src, DataType dtype, int lane) {
@@ -101,6 +159,10 @@ void astype(DataType dtype, Register& out, const Register& src, const Mask& mask
   }
   if (is_16_bit_float(dtype) && target == DataType::FP32) {
     return (dtype == DataType::FP16 ? widen<Fp16> : widen<Bf16>)(out, src, mask, layout);
+  }
+  if (mode == RoundMode::CAST_RINT &&
+      convert_quantized(dtype, out, src, mask, target, layout, saturates)) {
+    return;
   }
   convert_by_lanes(dtype, out, src, mask, target, layout, mode, saturates);
 }
