@@ -1,0 +1,121 @@
+"""Turns a block of an 8-bit or 4-bit weight into `(w - zero) * scale`, in fractals for the cube.
+
+It works on *strips* of 128 columns, which fill a register in 16 bits. The arithmetic has the dtype
+of the scales. Each lane picks its group's scale out of a register, so groups need not fit strips.
+`every` selects all lanes of 16 bits, and with them all lanes of 32.
+"""
+
+import pypto_ops.language as pl
+
+vf = pl.Vf
+
+STRIP = 128
+BLOCK_ROWS = 64  # of one vector core
+# With one spare row, the pieces of a register go to different banks of the UB.
+FRACTAL_PITCH = BLOCK_ROWS + 1
+LOADED_GROUPS = 32  # whose scales a tile holds
+DEFAULT_ZERO = 8  # for 4 bits
+
+
+@pl.vector_function
+def store_fractals(out, value, every, col, row, dtype):
+    fractal_width = 8 if dtype == pl.DT_FP32 else 16
+    vf.store_align(
+        out + (col * FRACTAL_PITCH + row * fractal_width),
+        value,
+        every,
+        data_copy_mode=pl.DataCopyMode.DATA_BLOCK_COPY,
+        block_stride=FRACTAL_PITCH,
+    )
+
+
+@pl.vector_function
+def scale_in_16_bits(out, codes, scales, zeros, index, every, col, row, has_zeros, dtype):
+    all_scales = vf.load_align(scales, [row, 0])
+    scale = vf.gather(all_scales, index)
+    if has_zeros:
+        all_zeros = vf.load_align(zeros, [row, 0])
+        zero = vf.gather(all_zeros, index)
+        value = vf.sub(codes, zero, every)
+        value = vf.mul(value, scale, every)
+    else:
+        value = vf.mul(codes, scale, every)
+    store_fractals(out, value, every, col, row, dtype)
+
+
+@pl.vector_function
+def scale_in_fp32(out, codes, scales, zeros, index, every, col, row, has_zeros, dtype):
+    """Widening parts the even columns from the odd ones. `index` serves both."""
+    even = vf.astype(codes, every, dtype=pl.DT_FP32, layout=pl.CastLayout.ZERO)
+    odd = vf.astype(codes, every, dtype=pl.DT_FP32, layout=pl.CastLayout.ONE)
+    if has_zeros:
+        all_zeros = vf.load_align(zeros, [row, 0])
+        zero = vf.gather(all_zeros, index)
+        even = vf.sub(even, zero, every)
+        odd = vf.sub(odd, zero, every)
+    all_scales = vf.load_align(scales, [row, 0])
+    scale = vf.gather(all_scales, index)
+    even = vf.mul(even, scale, every)
+    odd = vf.mul(odd, scale, every)
+    if dtype == pl.DT_FP32:
+        low, high = vf.interleave(even, odd)
+        store_fractals(out, low, every, col, row, dtype)
+        store_fractals(out, high, every, col + STRIP // 2, row, dtype)
+    else:
+        evens = vf.astype(even, every, dtype=dtype, layout=pl.CastLayout.ZERO)
+        odds = vf.astype(odd, every, dtype=dtype, layout=pl.CastLayout.ONE)
+        both = vf.or_(evens, odds, every)
+        store_fractals(out, both, every, col, row, dtype)
+
+
+@pl.vector_function
+def dequantize(out, stored, scales, zeros, part, has_zeros, dtype, weight_dtype, scale_dtype):
+    """Column c takes column `part.first + (part.skipped + c) // part.size` of the scales."""
+    is_wide = scale_dtype == pl.DT_FP32
+    code_dtype = pl.DT_FP16 if is_wide else scale_dtype
+    lane_dtype = pl.DT_UINT32 if is_wide else pl.DT_UINT16
+    # The last place of this number is 1, so a code that is put in its low bits is added to it.
+    carrier = 128.0 if code_dtype == pl.DT_BF16 else 1024.0
+    carrier_bits = 0x43004300 if code_dtype == pl.DT_BF16 else 0x64006400
+    offset = carrier if has_zeros else carrier + DEFAULT_ZERO
+
+    every = vf.create_mask(dtype=pl.DT_INT16)
+    doubler = vf.full(0x1001, every, dtype=pl.DT_INT32)
+    low_nibbles = vf.full(0x000F000F, every, dtype=pl.DT_INT32)
+    carriers = vf.full(carrier_bits, every, dtype=pl.DT_INT32)
+    offsets = vf.full(offset, every, dtype=code_dtype)
+    size = vf.full(part.size, every, dtype=lane_dtype)
+    first = vf.full(part.first, every, dtype=lane_dtype)
+    columns = vf.arange(0, dtype=lane_dtype)
+    if is_wide:
+        columns = vf.add(columns, columns, every)
+    for strip in pl.range(0, part.strips):
+        col = strip * STRIP
+        index = vf.full(part.skipped + col, every, dtype=lane_dtype)
+        index = vf.add(index, columns, every)
+        index = vf.div(index, size, every)
+        index = vf.add(index, first, every)
+        for row in pl.range(0, part.rows):
+            if weight_dtype == pl.DT_UINT8:
+                # Each byte gets a word, and its high nibble is copied to the word's high half.
+                words = vf.load_align(
+                    stored, [row, strip * (STRIP // 2)], dist=pl.LoadDist.UNPK4, dtype=pl.DT_INT32
+                )
+                words = vf.mul(words, doubler, every)
+                words = vf.and_(words, low_nibbles, every)
+                words = vf.or_(words, carriers, every)
+                codes = vf.bit_cast(words, dtype=code_dtype)
+                codes = vf.sub(codes, offsets, every)
+            elif code_dtype == pl.DT_FP16:
+                spread = vf.load_align(stored, [row, col], dist=pl.LoadDist.UNPK)
+                codes = vf.astype(spread, every, dtype=pl.DT_FP16)
+            else:
+                spread = vf.load_align(stored, [row, col], dist=pl.LoadDist.UNPK)
+                halves = vf.astype(spread, every, dtype=pl.DT_FP16)
+                codes = vf.astype(halves, every, dtype=pl.DT_BF16)
+            if is_wide:
+                scale_in_fp32(out, codes, scales, zeros, index, every, col, row, has_zeros, dtype)
+            else:
+                scale_in_16_bits(
+                    out, codes, scales, zeros, index, every, col, row, has_zeros, dtype
+                )
