@@ -95,7 +95,8 @@ def _tiling(
         key=lambda cols: ceil_div(down * ceil_div(n, cols), cores) * (cols + _TILE_OVERHEAD),
     )
     count = down * ceil_div(n, cols)
-    pitches = [x.stride(0) for x in inputs] + [0] * (12 - len(inputs))
+    # A single row may have any stride, but MX scales need an even one.
+    pitches = [x.stride(0) if len(x) > 1 else x.size(1) for x in inputs] + [0] * (12 - len(inputs))
     tiling = GemmTiling(1, 1, m, n, k, TILE_ROWS, cols, k, pitches, last_k=k, uncut=count)
     return policy_for(plan.target).cube_blocks(count), tiling
 

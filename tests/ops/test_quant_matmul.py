@@ -85,10 +85,22 @@ def test_opcheck_with_a_bias_and_scales_that_are_matrices():
 
 @pytest.mark.cpu_only
 def test_the_npu_peer():
-    def npu_quant_matmul(a, b, scale, *, pertoken_scale, output_dtype):
-        return (a.float() @ b.float() * scale * pertoken_scale[:, None]).to(output_dtype)
+    def npu_quant_matmul(
+        a, b, scale, *, pertoken_scale, output_dtype, group_sizes=None, **scale_dtypes
+    ):
+        if group_sizes is None:
+            return (a.float() @ b.float() * scale * pertoken_scale[:, None]).to(output_dtype)
+        if scale_dtypes:  # pairs of MX scales, as [M, K / 64, 2] and [K / 64, N, 2]
+            pertoken_scale = pertoken_scale.flatten(1).view(scale_dtypes["pertoken_scale_dtype"])
+            scale = scale.mT.flatten(0, 1).view(scale_dtypes["scale_dtype"])
+        (k, n), (_, across, along) = b.shape, group_sizes
+        left = a.float() * pertoken_scale.float().repeat_interleave(along, 1)[:, :k]
+        spread = scale.float().repeat_interleave(along, 0).repeat_interleave(across, 1)
+        return (left @ (b.float() * spread[:k, :n])).to(output_dtype)
 
-    check_npu_peers("quant_matmul", npu_quant_matmul=npu_quant_matmul)
+    check_npu_peers(
+        "quant_matmul", npu_quant_matmul=npu_quant_matmul, float8_e8m0fnu=torch.float8_e8m0fnu
+    )
 
 
 def test_bad_input():
