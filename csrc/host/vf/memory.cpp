@@ -64,6 +64,26 @@ void for_each_index(DataType dtype, const Register& indices, DataType index_type
   }
 }
 
+// Fills the lanes of `out` from consecutive elements, which are widened with zeros.
+template <class Wide, class Narrow>
+void widen_with_zeros(Register& out, const unsigned char* from) {
+  constexpr int kNarrowBytes = kVectorBytes / sizeof(Wide) * sizeof(Narrow);
+  for (int at = 0; at < kBytes; at += kVectorBytes, from += kNarrowBytes) {
+    const auto narrow = load_bytes<Vector<Narrow, kNarrowBytes>>(from);
+    store_bytes(out.bytes + at, __builtin_convertvector(narrow, Vector<Wide>));
+  }
+}
+
+Register low_bytes_of_words(const Register& src) {
+  Register result{};
+  for (int at = 0; at < kBytes; at += kVectorBytes) {
+    const Words words = load_bytes<Words>(src.bytes + at);
+    store_bytes(result.bytes + at / 4,
+                __builtin_convertvector(words, Vector<std::uint8_t, kLanes>));
+  }
+  return result;
+}
+
 int64_t bytes_of(DataType dtype, int64_t count) {
   if (count < 0 || count > kBytes / size_of(dtype)) {
     fail(FaultKind::Invalid, kNoArgument, "a register holds 0 to %ld lanes, got %ld",
@@ -162,13 +182,18 @@ void Call::load(DataType, Place place, Register& out, Form form, int width) {
                     : form == Form::UNPK4 ? kBytes / 4
                                           : kBytes / 2;
   const unsigned char* from = read(place, bytes, std::min(bytes, kBlock));
+  if (form == Form::UNPK4) return widen_with_zeros<std::uint32_t, std::uint8_t>(out, from);
+  if (form == Form::UNPK) {
+    return (width == 1   ? widen_with_zeros<std::uint16_t, std::uint8_t>
+            : width == 2 ? widen_with_zeros<std::uint32_t, std::uint16_t>
+                         : widen_with_zeros<std::uint64_t, std::uint32_t>)(out, from);
+  }
   const int ratio = kBytes / bytes;
-  const bool pads = form == Form::UNPK || form == Form::UNPK4;
   with_width(width, [&](auto bits) {
     using T = decltype(bits);
     for (int i = 0; i < kLaneCount<T>; ++i) {
       const int source = form == Form::BLK ? i % (kBlock / sizeof(T)) : i >> __builtin_ctz(ratio);
-      lanes<T>(out)[i] = pads && i & (ratio - 1) ? 0 : reinterpret_cast<const T*>(from)[source];
+      lanes<T>(out)[i] = reinterpret_cast<const T*>(from)[source];
     }
   });
 }
@@ -228,8 +253,9 @@ void Call::store(DataType, Place place, const Register& src, const Mask& mask, F
 
   const int kept = form == Form::NORM ? width : form == Form::PK ? width / 2 : width / 4;
   const int count = kBytes / width;
-  Register packed = src;
-  for (int size = width; size > kept; size /= 2) pack(unsigned_type(size), packed, packed, 0);
+  Register packed = form == Form::PK4 ? low_bytes_of_words(src) : src;
+  if (form == Form::PK) pack(unsigned_type(width), packed, packed, 0);
+  if (has_every_lane(mask, width)) return write(place, packed.bytes, count * kept);
   for (int first = 0, end; first < count; first = end + 1) {
     for (end = first; end < count && mask.bytes[end * width];) ++end;
     write(moved(place, first * kept), packed.bytes + first * kept, (end - first) * kept);
