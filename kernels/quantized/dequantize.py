@@ -18,65 +18,55 @@ DEFAULT_ZERO = 8  # for 4 bits
 
 
 @pl.vector_function
-def store_fractals(out, value, every, col, row, dtype):
-    fractal_width = 8 if dtype == pl.DT_FP32 else 16
-    vf.store_align(
-        out + (col * FRACTAL_PITCH + row * fractal_width),
-        value,
-        every,
-        data_copy_mode=pl.DataCopyMode.DATA_BLOCK_COPY,
-        block_stride=FRACTAL_PITCH,
-    )
+def store_fractals(address, value, every):
+    mode = pl.DataCopyMode.DATA_BLOCK_COPY
+    vf.store_align(address, value, every, data_copy_mode=mode, block_stride=FRACTAL_PITCH)
 
 
 @pl.vector_function
-def scale_in_16_bits(out, codes, scales, zeros, index, every, col, row, has_zeros, dtype):
-    all_scales = vf.load_align(scales, [row, 0])
-    scale = vf.gather(all_scales, index)
+def scale_in_16_bits(address, codes, scale, zero, every, has_zeros):
     if has_zeros:
-        all_zeros = vf.load_align(zeros, [row, 0])
-        zero = vf.gather(all_zeros, index)
         value = vf.sub(codes, zero, every)
         value = vf.mul(value, scale, every)
     else:
         value = vf.mul(codes, scale, every)
-    store_fractals(out, value, every, col, row, dtype)
+    store_fractals(address, value, every)
 
 
 @pl.vector_function
-def scale_in_fp32(out, codes, scales, zeros, index, every, col, row, has_zeros, dtype):
-    """Widening parts the even columns from the odd ones. `index` serves both."""
+def scale_in_fp32(address, codes, scale, zero, every, has_zeros, dtype):
+    """Widening parts the even columns from the odd ones. A pair has one scale."""
     even = vf.astype(codes, every, dtype=pl.DT_FP32, layout=pl.CastLayout.ZERO)
     odd = vf.astype(codes, every, dtype=pl.DT_FP32, layout=pl.CastLayout.ONE)
     if has_zeros:
-        all_zeros = vf.load_align(zeros, [row, 0])
-        zero = vf.gather(all_zeros, index)
         even = vf.sub(even, zero, every)
         odd = vf.sub(odd, zero, every)
-    all_scales = vf.load_align(scales, [row, 0])
-    scale = vf.gather(all_scales, index)
     even = vf.mul(even, scale, every)
     odd = vf.mul(odd, scale, every)
     if dtype == pl.DT_FP32:
         low, high = vf.interleave(even, odd)
-        store_fractals(out, low, every, col, row, dtype)
-        store_fractals(out, high, every, col + STRIP // 2, row, dtype)
+        store_fractals(address, low, every)
+        store_fractals(address + STRIP // 2 * FRACTAL_PITCH, high, every)
     else:
         evens = vf.astype(even, every, dtype=dtype, layout=pl.CastLayout.ZERO)
         odds = vf.astype(odd, every, dtype=dtype, layout=pl.CastLayout.ONE)
         both = vf.or_(evens, odds, every)
-        store_fractals(out, both, every, col, row, dtype)
+        store_fractals(address, both, every)
 
 
 @pl.vector_function
 def dequantize(out, stored, scales, zeros, part, has_zeros, dtype, weight_dtype, scale_dtype):
-    """Column c takes column `part.first + (part.skipped + c) // part.size` of the scales."""
+    """Column c takes column `part.first + (part.skipped + c) // part.size` of the scales.
+
+    The helpers get addresses, since Huawei's compiler would lock a tile again for each.
+    """
     is_wide = scale_dtype == pl.DT_FP32
     code_dtype = pl.DT_FP16 if is_wide else scale_dtype
     lane_dtype = pl.DT_UINT32 if is_wide else pl.DT_UINT16
     # The last place of this number is 1, so a code that is put in its low bits is added to it.
     carrier = 128.0 if code_dtype == pl.DT_BF16 else 1024.0
     carrier_bits = 0x43004300 if code_dtype == pl.DT_BF16 else 0x64006400
+    fractal_width = 8 if dtype == pl.DT_FP32 else 16
     offset = carrier if has_zeros else carrier + DEFAULT_ZERO
 
     every = vf.create_mask(dtype=pl.DT_INT16)
@@ -84,6 +74,7 @@ def dequantize(out, stored, scales, zeros, part, has_zeros, dtype, weight_dtype,
     low_nibbles = vf.full(0x000F000F, every, dtype=pl.DT_INT32)
     carriers = vf.full(carrier_bits, every, dtype=pl.DT_INT32)
     offsets = vf.full(offset, every, dtype=code_dtype)
+    zero = vf.full(0.0, every, dtype=scale_dtype)
     size = vf.full(part.size, every, dtype=lane_dtype)
     first = vf.full(part.first, every, dtype=lane_dtype)
     columns = vf.arange(0, dtype=lane_dtype)
@@ -113,9 +104,13 @@ def dequantize(out, stored, scales, zeros, part, has_zeros, dtype, weight_dtype,
                 spread = vf.load_align(stored, [row, col], dist=pl.LoadDist.UNPK)
                 halves = vf.astype(spread, every, dtype=pl.DT_FP16)
                 codes = vf.astype(halves, every, dtype=pl.DT_BF16)
+            row_scales = vf.load_align(scales, [row, 0])
+            scale = vf.gather(row_scales, index)
+            if has_zeros:
+                row_zeros = vf.load_align(zeros, [row, 0])
+                zero = vf.gather(row_zeros, index)
+            position = col * FRACTAL_PITCH + row * fractal_width
             if is_wide:
-                scale_in_fp32(out, codes, scales, zeros, index, every, col, row, has_zeros, dtype)
+                scale_in_fp32(out + position, codes, scale, zero, every, has_zeros, dtype)
             else:
-                scale_in_16_bits(
-                    out, codes, scales, zeros, index, every, col, row, has_zeros, dtype
-                )
+                scale_in_16_bits(out + position, codes, scale, zero, every, has_zeros)

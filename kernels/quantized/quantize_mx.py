@@ -72,7 +72,7 @@ def find_mx_scales(codes, reciprocals, maxima, registers, top_exponent):
 
 
 @pl.vector_function
-def store_fp4(out, scaled, index, every, first_half):
+def store_fp4(address, scaled, every, first_half):
     """The way to FP4 leads through BF16. Rounding to odd there leaves the last rounding right."""
     bits = vf.bit_cast(scaled, dtype=pl.DT_UINT16)
     dropped, kept = vf.de_interleave(bits, bits)
@@ -81,22 +81,23 @@ def store_fp4(out, scaled, index, every, first_half):
     narrow = vf.bit_cast(kept, dtype=pl.DT_BF16)
     pairs = vf.astype(narrow, every, dtype=pl.DT_FP4E2M1)
     packed = vf.bit_cast(pairs, dtype=pl.DT_UINT8)
-    vf.store_align(out, packed, first_half, index * (LANES // 2), dist=pl.StoreDist.PACK4)
+    vf.store_align(address, packed, first_half, dist=pl.StoreDist.PACK4)
 
 
 @pl.vector_function
-def store_fp8(out, scaled, index, every, out_dtype):
+def store_fp8(address, scaled, every, out_dtype):
     """A cast saturates only in one mode of the control register, which not every compiler sets."""
     largest = 448.0 if out_dtype == pl.DT_FP8E4M3FN else 57344.0
     clamped = vf.mins(scaled, largest, every)
     clamped = vf.maxs(clamped, -largest, every)
     narrow = vf.astype(clamped, every, dtype=out_dtype)
     packed = vf.bit_cast(narrow, dtype=pl.DT_UINT8)
-    vf.store_align(out, packed, every, index * LANES, dist=pl.StoreDist.PACK4)
+    vf.store_align(address, packed, every, dist=pl.StoreDist.PACK4)
 
 
 @pl.vector_function
 def scale_and_round(out, x, reciprocals, registers, out_dtype):
+    """The helpers get addresses, since Huawei's compiler would lock a tile again for each."""
     every = vf.create_mask(dtype=pl.DT_UINT16)  # which selects all lanes of 32 bits too
     first_block = vf.create_mask(pattern=pl.MaskPattern.H, dtype=pl.DT_FP32)
     for i in pl.range(0, registers):
@@ -107,9 +108,9 @@ def scale_and_round(out, x, reciprocals, registers, out_dtype):
         value = vf.load_align(x, i * LANES)
         value = vf.mul(value, factor, is_finite)
         if out_dtype == pl.DT_FP4E2M1:
-            store_fp4(out, value, i, every, first_block)
+            store_fp4(out + i * (LANES // 2), value, every, first_block)
         else:
-            store_fp8(out, value, i, every, out_dtype)
+            store_fp8(out + i * LANES, value, every, out_dtype)
 
 
 def make_words(count):

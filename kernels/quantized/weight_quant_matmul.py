@@ -120,7 +120,7 @@ def widen_share(w, block, mine, has_zeros, dtype, weight_dtype, scale_dtype):
     if has_zeros != 0:
         dequantize(out, stored, scales, zeros, part, True, dtype, weight_dtype, scale_dtype)
     else:
-        dequantize(out, stored, scales, scales, part, False, dtype, weight_dtype, scale_dtype)
+        dequantize(out, stored, scales, zeros, part, False, dtype, weight_dtype, scale_dtype)
 
 
 def multiply_block(sums, l0, x, wide, at, k, length, step):
