@@ -104,7 +104,8 @@ def _sharding(
     x: Size, weight: Size, scales: Size, zeros: Size | None, bias: Size | None
 ) -> Sharding:
     rows = axis_labels(len(x))[:-1]
-    inputs = [[*rows, "k"], *_weight_labels(scales, zeros), None if bias is None else ["n"]]
+    inputs: list[Labels | None] = [[*rows, "k"], *_weight_labels(scales, zeros)]
+    inputs.append(None if bias is None else ["n"])
     return Sharding(inputs, [[*rows, "n"]], addends=(4,), evenly="k")
 
 
