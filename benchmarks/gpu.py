@@ -20,8 +20,9 @@ HEAD_SIZE = 128
 
 def cases(layer: Layer) -> Iterator[Case]:
     for case in op_cases(public_ops(), layer, DEVICE):
-        # The reference of a quantized op works in fp32, which would be no fair peer.
-        if case.args[0].dtype == layer.dtype:
+        # The reference of a quantized op works in fp32, which would be no fair peer. Triton
+        # refuses `varlen_attention`.
+        if case.op and "quant" not in case.op.name and case.op.name != "varlen_attention":
             yield case
     yield feed_forward_case(layer, DEVICE)
 

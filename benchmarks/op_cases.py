@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pypto_ops.registry.op import OPS, Op
-from pypto_ops.registry.samples import Layer, layer_samples
+from pypto_ops.registry.samples import FLOATS, Layer, layer_samples
 
 Function = Callable[..., Any]
 
@@ -47,7 +47,7 @@ class Case:
 def _copy(value: Any, dtype: torch.dtype | None) -> Any:
     if isinstance(value, Tensor):
         return value.to(dtype if value.is_floating_point() else None, copy=True)
-    return dtype if dtype and isinstance(value, torch.dtype) else value
+    return dtype if dtype and value in FLOATS else value
 
 
 def op_cases(ops: Iterable[str], layer: Layer, device: str) -> Iterator[Case]:

@@ -20,7 +20,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M"
 PAGES, PAGE_SIZE, MOST_RUNNING = 12, 16, 3
 PROMPTS = {  # with the number of tokens to generate
     "The capital of France is": 6,
-    "A matrix is cut into tiles so that each tile fits in a small, fast memory. This helps because": 24,
+    "A matrix is cut into tiles so that each one fits in a fast memory. This helps because": 24,
     "def fibonacci(n):": 30,
     "Once upon a time, in a village by the sea,": 16,
 }

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from op_checks import NOT_ON_TRITON
 
 import pypto_ops
 from pypto_ops.runtime.plan_cache import plans
@@ -57,6 +58,8 @@ def pytest_generate_tests(metafunc):
 def each_device(request):
     """Where there is a GPU, the test runs again with that as the default device."""
     device = getattr(request, "param", "cpu")
+    if device == "cuda" and request.node.callspec.params.get("op") in NOT_ON_TRITON:
+        pytest.skip("the triton target refuses this op")
     with contextlib.nullcontext() if device == "cpu" else torch.device(device):
         yield
 

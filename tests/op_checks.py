@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pypto_ops.registry.op import OPS
 from pypto_ops.registry.samples import Layer, layer_samples
 
+NOT_ON_TRITON = ("quantize_mx", "varlen_attention", "weight_quant_linear")
+
 
 def small_layer(dtype=torch.float32, tokens=19, batch=(2,)):
     """Tests that keep to one width and head size share their kernel variants."""
@@ -59,8 +61,10 @@ def floats_of(outputs):
     return [x for x in pytree.tree_leaves(outputs) if is_float(x)]
 
 
-def with_grad(*args):
-    return [x.detach().requires_grad_() if is_float(x) else x for x in args]
+def with_grad(*args, trained=None):
+    """The floats among the first `trained` arguments, or among all, require gradients."""
+    leading = [x.detach().requires_grad_() if is_float(x) else x for x in args[:trained]]
+    return [*leading, *args[len(leading) :]]
 
 
 def assert_all_match(ours, eager, exact):
@@ -73,11 +77,11 @@ def check_outputs(op, reference, *args):
     assert_all_match(op(*args), reference(*args), reference(*map(to_double, args)))
 
 
-def gradients(function, args, seeds):
-    args = with_grad(*args)
+def gradients(function, args, seeds, trained=None):
+    args = with_grad(*args, trained=trained)
     outputs = floats_of(function(*args))
     seeds = [seed.to(out.dtype) for seed, out in zip(seeds, outputs, strict=True)]
-    return torch.autograd.grad(outputs, [x for x in args if is_float(x)], seeds)
+    return torch.autograd.grad(outputs, [x for x in args[:trained] if is_float(x)], seeds)
 
 
 def check_gradients(op, reference, *args, seed=torch.randn_like):
@@ -101,9 +105,9 @@ def check_sample(sample, layout=lambda x: x, seed=0):
         assert_matches_eager(ours, *others)
 
 
-def opcheck(op, *args, needs_grad=True, **keywords):
+def opcheck(op, *args, needs_grad=True, trained=None, **keywords):
     """`torch.library.opcheck`, and the strides of the fake, which it skips on a CPU."""
-    torch.library.opcheck(op, with_grad(*args) if needs_grad else args, keywords)
+    torch.library.opcheck(op, with_grad(*args, trained=trained) if needs_grad else args, keywords)
     meta = pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, keywords))
     fake, real = op(*meta[0], **meta[1]), op(*args, **keywords)
     strides = (pytree.tree_map_only(torch.Tensor, torch.Tensor.stride, x) for x in (fake, real))
@@ -123,13 +127,13 @@ class PrivateCalls(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def opcheck_with_private_ops(op, *args, **keywords):
+def opcheck_with_private_ops(op, *args, trained=None, **keywords):
     """Also checks the ops that this call and its backward pass make, given transposed gradients."""
-    opcheck(op, *args, **keywords)
+    opcheck(op, *args, trained=trained, **keywords)
     op = functools.partial(op, **keywords)
     seeds = [reversed_axes(torch.randn_like(out)) for out in floats_of(op(*args))]
     with PrivateCalls() as calls:
-        gradients(op, args, seeds)
+        gradients(op, args, seeds, trained)
     for name, private in calls.args.items():
         detached = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, private)
         opcheck(OPS[name].overload, *detached, needs_grad=bool(OPS[name].backward))

@@ -47,6 +47,7 @@ def threads(count):
 
 def to_double(value):
     is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+    is_float = is_float and value.dtype is not torch.float4_e2m1fn_x2  # which PyTorch cannot cast
     return value.detach().double().requires_grad_(value.requires_grad) if is_float else value
 
 
@@ -54,13 +55,16 @@ def assert_matches_eager(ours, eager, exact):
     """No more than twice as far from the fp64 result as eager is.
 
     Over a handful of elements eager can be exact by luck, so there a distance of one unit in the
-    last place also passes. Integers must be equal.
+    last place also passes. Integers and quantized values must be eager's, bit for bit.
     """
     assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype)
     if not ours.is_floating_point():
         torch.testing.assert_close(ours.cpu(), eager.cpu(), rtol=0, atol=0)
         return
     ours, eager, exact = (x.detach().cpu() for x in (ours, eager, exact))
+    if ours.itemsize == 1:
+        assert torch.equal(ours.view(torch.uint8), eager.view(torch.uint8))
+        return
     error, eager_error = ((x.double() - exact).norm() for x in (ours, eager))
     last_place = torch.finfo(ours.dtype).eps * exact.norm() if ours.numel() < 64 else 0
     assert error <= max(2 * eager_error, last_place), (error, eager_error)

@@ -28,6 +28,7 @@ def patch_model(model: nn.Module) -> PatchReport:
             offer(functools.partial(attention.patch_attention, owner=_owner(modules, name)))
             offer(rotary.patch_rotary)
             offer(products.redirect_products)
+            offer(products.note_other_products)
     _note_the_rest(modules, report)
     return report
 

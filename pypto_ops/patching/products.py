@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from pypto_ops.patching.classes import Mixin, add_mixin, original_class, original_forward
 from pypto_ops.patching.operands import suit
+from pypto_ops.patching.report import Left
 from pypto_ops.planning.attention import MAX_HEAD_SIZE
 
 ops = torch.ops.pypto
@@ -112,24 +114,30 @@ def redirect_products(module: nn.Module) -> list[str]:
     return sorted(map(str, names))
 
 
-def _words(cls: type[nn.Module]) -> Iterator[str]:
+def note_other_products(module: nn.Module) -> list[str]:
+    if found := sorted({"einsum", "baddbmm"} & _words(original_class(module))):
+        raise Left(f"no op stands for its {' and '.join(found)}")
+    return []
+
+
+@functools.cache
+def _words(cls: type[nn.Module]) -> set[str]:
     """The names and operators in `forward`, and in the methods and functions that it mentions."""
-    waiting, seen = (
-        [vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base)],
-        set(),
-    )
+    waiting = [vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base)]
+    words, seen = set[str](), set()
     while waiting:
         function = inspect.unwrap(waiting.pop())
         if function in seen or not inspect.isfunction(function):
             continue
         seen.add(function)
         for word in _words_in(function.__code__):
-            yield word
+            words.add(word)
             # The eager attention that a model falls back on is `attention.py`'s to decide.
             if not word.endswith("eager_attention_forward") and word not in vars(nn.Module):
                 found = function.__globals__.get(word) or getattr(cls, word, None)
                 is_its_own = getattr(found, "__module__", None) == function.__module__
                 waiting += [found] if is_its_own and inspect.isfunction(found) else []
+    return words
 
 
 def _words_in(code: CodeType) -> Iterator[str]:

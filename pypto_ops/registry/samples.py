@@ -47,6 +47,9 @@ class Operand:
         return f"{dtype}{list(self.shape)}{' by columns' * self.transposed}"
 
     def make(self, generator: torch.Generator) -> Tensor:
+        if self.values and self.transposed:
+            turned = (*self.shape[:-2], self.shape[-1], self.shape[-2])
+            return self.values(turned, generator).to(self.dtype).mT
         if self.values:
             return self.values(self.shape, generator).to(self.dtype)
         if self.indexes:

@@ -19,6 +19,9 @@ from pypto_ops.runtime.npu_terms import NpuTerms
 from pypto_ops.runtime.tally import tally
 from pypto_ops.targets.base import Executable
 
+# PyTorch can neither fill nor transpose these, and in deterministic mode not even allocate them.
+_FP4 = torch.float4_e2m1fn_x2
+
 
 class Layout(NamedTuple):
     shape: tuple[int, ...]
@@ -28,6 +31,12 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> Layout:
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    def empty(self, device: torch.device) -> Tensor:
+        shape, strides, dtype = self
+        if dtype is _FP4:
+            return torch.empty_strided(shape, strides, dtype=torch.uint8, device=device).view(dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 class View(NamedTuple):
@@ -62,13 +71,17 @@ class LaunchStep:
         self.executable.launch(values, block_dim, stream)
 
 
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8) if tensor.dtype is _FP4 else tensor
+
+
 @dataclass(frozen=True)
 class CopyStep:
     target: View
     source: View
 
     def __call__(self, tensors: Sequence[Tensor], stream: Any) -> None:
-        self.target.of(tensors).copy_(self.source.of(tensors))
+        _as_bytes(self.target.of(tensors)).copy_(_as_bytes(self.source.of(tensors)))
 
 
 @dataclass(frozen=True)
@@ -77,7 +90,7 @@ class FillStep:
     value: float
 
     def __call__(self, tensors: Sequence[Tensor], stream: Any) -> None:
-        self.target.of(tensors).fill_(self.value)
+        _as_bytes(self.target.of(tensors)).fill_(self.value)
 
 
 @dataclass(frozen=True)
@@ -104,10 +117,7 @@ class CompiledPlan:
     last_use: ctypes.c_int64 = field(default_factory=ctypes.c_int64)  # as `tally.launches` was
 
     def run(self, inputs: Sequence[Tensor], stream: Any = None) -> Any:
-        made = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
-            for shape, strides, dtype in self.allocations
-        ]
+        made = [layout.empty(self.device) for layout in self.allocations]
         tensors = [*inputs, *made]
         for step in self.steps:
             step(tensors, stream)

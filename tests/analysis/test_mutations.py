@@ -75,6 +75,22 @@ def rotate():
         )
 
 
+def multiply_quantized():
+    ops.quant_matmul(int8(300, 900), int8(900, 300), randn(300), randn(300), randn(300))
+    # With a short K, only their own ids guard the rings of MX scales.
+    for k, dtype in ((1152, torch.float32), (256, torch.float16)):
+        a, b = (randn(rows, k).to(torch.float8_e4m3fn) for rows in (130, 270))
+        mx = [torch.ones(rows, k // 32, dtype=torch.float8_e8m0fnu) for rows in (130, 270)]
+        for scale_a, scale_b in (mx, (randn(130, k // 128), randn(3, k // 128))):
+            ops.quant_matmul(a, b.t(), scale_a, scale_b.t(), randn(270, dtype=dtype), dtype)
+
+
+def multiply_by_a_quantized_weight():
+    weight, scales = int8(270, 768).byte(), half(270, 96).detach()
+    and_backward(ops.weight_quant_linear(half(20, 1536), weight, scales, scales, half(270)))
+    ops.weight_quant_linear(half(20, 64), int8(270, 64), scales[:, :1], None, randn(270))
+
+
 # Each is large enough for one core to go round each ring more than once.
 WORKLOADS = {
     op: layer_sample(op, Layer(torch.float16, tokens=33, width=4096, head_size=128)).run
@@ -86,9 +102,8 @@ WORKLOADS = {
     "linear_backward": lambda: and_backward(
         ops.linear(half(600, 600), half(600, 600), half(600), "gelu")
     ),
-    "quant_matmul": lambda: ops.quant_matmul(
-        int8(300, 900), int8(900, 300), randn(300), randn(300), randn(300)
-    ),
+    "quant_matmul": multiply_quantized,
+    "weight_quant_linear": multiply_by_a_quantized_weight,
     "attention": attend,
     "attention_options": attend_with_options,
     "varlen_attention": attend_packed,
@@ -107,8 +122,11 @@ QUICK = ("add", "linear")
 JUSTIFIED = [
     # A column has the id of its line, and the vector pipe has waited for that id already.
     r"(attention|attention_dq|merge_parts) vector: ids of \S*(logsumexp|p_sums).columns",
+    # In L0, MX scales share their operand's id, which the moves on either side take too.
+    r"mx_matmul cube: ids of (l0.rights|scales.lefts)",
     # Other loads on the same pipe come just after these, and their ids order both.
     r"quant_matmul vector: ids of scale_ring",
+    r"weight_quant_matmul vector: ids of w.zero_ring",
     r"attention_dq cube: ids of cube.grads",
     r"attention_dk_dv cube: ids of cube.(keys|values)",
 ]

@@ -47,7 +47,13 @@ def test_a_move_has_mutexes_on_both_tiles_or_neither(op):
         assert half_locked_moves(variant.translate()) == [], variant
 
 
-@pytest.mark.parametrize("op", ["matmul", pytest.param("attention", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "op",
+    [
+        "matmul",
+        *(pytest.param(op, marks=pytest.mark.slow) for op in ("attention", "varlen_attention")),
+    ],
+)
 def test_a_tensor_is_loaded_in_one_order(op):
     """That compiler would use the transposing order for all of them."""
     orders = {}

@@ -106,7 +106,7 @@ def test_opcheck(op):
         args = sample.arguments(lambda x: reversed_axes(x.to(torch.get_default_device())))
         args, keywords = record.with_keywords(args)
         if sample.trained:
-            opcheck_with_private_ops(record.overload, *args, **keywords)
+            opcheck_with_private_ops(record.overload, *args, trained=sample.trained, **keywords)
         else:
             opcheck(record.overload, *args, needs_grad=False, **keywords)
 

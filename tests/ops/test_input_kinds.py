@@ -52,7 +52,8 @@ def test_gradients_with_strides_of_zero(op):
     seeds = [randn(*out.shape[-1:]).expand(out.shape) for out in outputs]
     for grads in (seeds, [torch.ones(()).expand(seed.shape) for seed in seeds]):
         dense = [grad.contiguous() for grad in grads]
-        torch.testing.assert_close(*(gradients(function, args, g) for g in (grads, dense)))
+        results = (gradients(function, args, g, max(OPS[op].trained)) for g in (grads, dense))
+        torch.testing.assert_close(*results)
 
 
 @every_op

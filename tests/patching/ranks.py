@@ -76,4 +76,5 @@ if __name__ == "__main__":
         if name == "llama":
             check_that_fsdp_averages_two_batches(eager)
         print(name)
+    dist.barrier()
     dist.destroy_process_group()

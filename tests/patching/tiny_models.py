@@ -1,5 +1,7 @@
 """Small transformers models with random weights, and what the tests of `patch` do with them."""
 
+import re
+
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -94,5 +96,5 @@ class OpNames(TorchDispatchMode):
 
     @property
     def aten_products(self):
-        words = ("mm", "matmul", "linear", "attention", "log_softmax")
-        return {x for x in self.names if x.startswith("aten::") and any(w in x for w in words)}
+        pattern = "aten::.*(mm$|matmul|linear|attention|log_softmax)"
+        return {name for name in self.names if re.match(pattern, name)}

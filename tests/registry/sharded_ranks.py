@@ -44,6 +44,15 @@ def loss(op, reduction):
     return call
 
 
+def quantize_mx(x):
+    """gloo cannot gather floats of 8 bits."""
+    return [y.float() for y in ops.quantize_mx(x.detach(), torch.float8_e4m3fn)]
+
+
+def weight_quant_linear(x, weight, scales, bias):
+    return ops.weight_quant_linear(x, (9 * weight).char(), scales.detach() / 64, None, bias)
+
+
 # An op, its tensors' shapes, and placements of inputs and then outputs that need no communication.
 CASES = [
     (ops.add, [(5, 6), (1, 6)], [[S(0), R, S(0)], [S(1), S(1), S(1)]]),
@@ -68,6 +77,20 @@ CASES = [
         [(4, 6), (6, 4), (4,), (1, 4)],
         [[S(0), R, S(0), R, S(0)], [R, S(1), R, S(1), S(1)]],
     ),
+    (
+        quant_matmul,
+        [(4, 130), (130, 256), (4, 2), (2, 2)],
+        [[S(0), R, S(0), R, S(0)], [R, S(1), R, S(1), S(1)]],
+    ),
+    (quant_matmul, [(4, 130), (130, 200), (4, 2), (2, 2)], [[S(0), R, S(0), R, S(0)]]),
+    (quantize_mx, [(4, 64)], [[S(0), S(0), S(0)]]),
+    (
+        weight_quant_linear,
+        [(4, 64), (6, 64), (6, 2), (6,)],
+        [[S(0), R, R, R, S(0)], [R, S(0), S(0), S(0), S(1)], [S(1), S(1), S(1), R, P]],
+    ),
+    (weight_quant_linear, [(4, 48), (6, 48), (6, 3), (6,)], []),
+    (weight_quant_linear, [(4, 6), (6, 6), (6, 1), (6,)], [[S(1), S(1), R, R, P]]),
     (ops.attention, [(2, 4, 5, 8), *[(2, 2, 5, 8)] * 2, (5, 5)], [[S(1), S(1), S(1), R, S(1)]]),
     (ops.attention, [(2, 6, 5, 8), *[(2, 3, 5, 8)] * 2], [[S(0), S(0), S(0), S(0)]]),
 ]
@@ -134,5 +157,6 @@ if __name__ == "__main__":
     cases += [layer_case(op) for op in public_ops() if OPS[op].sharding and op not in covered]
     for case in cases:
         check(mesh, *case, depth == "exhaustive")
+    dist.barrier()  # or one rank may close a connection that the other still uses
     dist.destroy_process_group()
     print(f"checked {len(cases)} cases")

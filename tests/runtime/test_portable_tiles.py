@@ -178,7 +178,7 @@ def test_the_librarys_kernels(op, every, tmp_path):
     if not every:
         variants = list({variant.name: variant for variant in variants}.values())
     for text in assert_copies_translate_alike(variants, tmp_path):
-        assert bool(re.search(r"bar_m\b", text)) == ("matmul_acc" in text)
+        assert bool(re.search(r"bar_m\b", text)) == bool(re.search("matmul_(mx_)?acc", text))
 
 
 @pytest.mark.parametrize("graph", graphs.GRAPHS)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 import pypto_ops
+from pypto_ops.ops.quantize import from_fp4
+from pypto_ops.planning.quantized import FP4
 from pypto_ops.registry.samples import Operand, Sample
 
 # The two sum in different orders and approximate exp differently, so last places differ.
@@ -21,7 +23,7 @@ def problems(samples: Sequence[Sample]) -> Iterator[str]:
             with pypto_ops.target("sim"):
                 expected = sample.run()
             with pypto_ops.target("ascend"):
-                actual = [x.cpu() for x in sample.run(lambda x: x.to("npu"))]
+                actual = [_moved(x, "cpu") for x in sample.run(lambda x: _moved(x, "npu"))]
         except (pypto_ops.PyptoError, RuntimeError) as error:  # torch_npu raises the second
             yield f"{type(error).__name__}: {error}"
         else:
@@ -32,7 +34,7 @@ def mismatch(sample: Sample, actual: Sequence[Tensor], expected: Sequence[Tensor
     dtypes = {x.dtype for x in (*sample.args, *expected) if isinstance(x, Operand | Tensor)}
     limit = max(torch.finfo(d).eps * _LAST_PLACES[d] for d in dtypes if d in _LAST_PLACES)
     for position, pair in enumerate(zip(actual, expected, strict=True)):
-        ours, theirs = (x.double() for x in pair)
+        ours, theirs = (_as_doubles(x) for x in pair)
         distance, size = (ours - theirs).norm(), theirs.norm()
         if not distance <= limit * size:
             return (
@@ -40,6 +42,17 @@ def mismatch(sample: Sample, actual: Sequence[Tensor], expected: Sequence[Tensor
                 + _first_wrong(ours, theirs, limit)
             )
     return ""
+
+
+def _moved(tensor: Tensor, device: str) -> Tensor:
+    """PyTorch cannot copy fp4 in every layout and mode, so that travels as bytes."""
+    return (
+        tensor.view(torch.uint8).to(device).view(FP4) if tensor.dtype is FP4 else tensor.to(device)
+    )
+
+
+def _as_doubles(tensor: Tensor) -> Tensor:
+    return from_fp4(tensor, torch.float64) if tensor.dtype is FP4 else tensor.double()
 
 
 def _first_wrong(actual: Tensor, expected: Tensor, limit: float) -> str:

@@ -31,5 +31,6 @@ def test_every_case_is_checked_and_tabled():
     rows = result.stdout.splitlines()[4:]
     peers = {row.split(" | ")[0][2:]: row.count("1.00") for row in rows}
     assert peers["linear"] == peers["attention"] == peers["compiled feed-forward block"] == 2
-    calls = [name for op in vector_ops() for name in layer_samples(op, small_layer())]
+    timed = [op for op in vector_ops() if "quant" not in op]
+    calls = [name for op in timed for name in layer_samples(op, small_layer())]
     assert list(peers.values()).count(3) == len(calls)  # these are also held to a copy

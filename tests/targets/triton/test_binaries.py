@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from catalog import graphs
+from op_checks import NOT_ON_TRITON, small_layer
 from targets.triton.mock_gpu import H100_SHARED_BYTES, disassembled
 
 from pypto_ops.registry.op import OPS, public_ops
@@ -120,7 +121,9 @@ def test_cross_entropy_moves_its_rows_16_bytes_at_a_time(gpu):
     assert not any(binary.n_spills for binary in launches.values())
 
 
-@pytest.mark.parametrize("op", [op for op in vector_ops() if op != "cross_entropy"])
+@pytest.mark.parametrize(
+    "op", [op for op in vector_ops() if op != "cross_entropy" and "quant" not in op]
+)
 def test_vector_ops_move_16_bytes_at_a_time(gpu, op):
     args = layer_sample(op, Layer(BF16, 512, 4096, head_size=128)).arguments()
     OPS[op].call(*args)
@@ -147,9 +150,12 @@ def test_the_gradient_of_a_mask_compiles(gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", [op for op in public_ops() if op != "attention"])
+@pytest.mark.parametrize(
+    "op", [op for op in public_ops() if op not in ("attention", *NOT_ON_TRITON)]
+)
 def test_every_other_op_and_its_gradient_compile(gpu, op):
-    for sample in few_samples(op, 2):
+    # Of the quantized ops, Triton has only some forms.
+    for sample in [layer_sample(op, small_layer())] if "quant" in op else few_samples(op, 2):
         gpu.launches.clear()
         sample.run()
         assert gpu.launches, sample

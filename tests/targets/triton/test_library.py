@@ -3,10 +3,20 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from op_checks import check_gradients, check_outputs, check_sample, sliced, small_layer, transposed
+from op_checks import (
+    NOT_ON_TRITON,
+    check_gradients,
+    check_outputs,
+    check_sample,
+    sliced,
+    small_layer,
+    transposed,
+)
 from support import assert_matches_eager, randn
 
-from pypto_ops.registry.samples import layer_sample, vector_ops
+import pypto_ops
+from pypto_ops.registry.op import public_ops
+from pypto_ops.registry.samples import Layer, layer_sample, layer_samples, vector_ops
 
 pytestmark = pytest.mark.usefixtures("on_triton", "poisoned_allocations")
 ops = torch.ops.pypto
@@ -35,7 +45,7 @@ def check(op, reference, *args):
 
 
 @every_dtype
-@pytest.mark.parametrize("op", vector_ops())
+@pytest.mark.parametrize("op", [op for op in vector_ops() if op not in NOT_ON_TRITON])
 def test_the_layer_call_of_each_vector_op(dtype, op):
     check_sample(layer_sample(op, small_layer(dtype)))
 
@@ -122,6 +132,14 @@ def test_masked_attention(queries, kind):
     added = randn(queries, 150, dtype=FP16)
     masks = {"none": None, "bool": added > -1, "added": added, "added to keys": added[:1]}
     check_attention(FP16, 64, queries, 150, masks[kind], False)
+
+
+@pytest.mark.parametrize("op", [op for op in public_ops() if "quant" in op])
+def test_the_other_quantized_calls_are_refused(op):
+    first, *others = layer_samples(op, Layer(BF16, tokens=5, width=256)).values()
+    for sample in [first, *others] if op in NOT_ON_TRITON else others:
+        with pytest.raises(pypto_ops.CompileError, match="triton target cannot express"):
+            sample.run()
 
 
 @every_dtype

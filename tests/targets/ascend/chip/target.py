@@ -28,6 +28,8 @@ def tolerance(tensors):
 def assert_matches_sim(ours, sims, limit, name):
     """Floats match to within `limit` of their norm, with the same NaNs and infinities."""
     if ours.dtype not in _LAST_PLACES:
+        if ours.itemsize == 1:  # PyTorch cannot copy fp4 in every layout and mode
+            ours, sims = ours.view(torch.uint8), sims.view(torch.uint8)
         ours, sims = (x.contiguous().view(-1).view(torch.uint8) for x in (ours, sims))
         assert torch.equal(ours, sims), f"{name}: {(ours != sims).sum()} bytes differ from sim's"
         return
@@ -88,7 +90,11 @@ def _copies(values):
     def copy(x):
         storage = x.untyped_storage()
         twin = storages.setdefault(storage.data_ptr(), storage.clone())
-        return x.new_empty(0).set_(twin, x.storage_offset(), x.shape, x.stride())
+        return (
+            x.new_empty(0, dtype=torch.uint8)
+            .view(x.dtype)
+            .set_(twin, x.storage_offset(), x.shape, x.stride())
+        )
 
     return [copy(x) if isinstance(x, torch.Tensor) else x for x in values]
 

@@ -16,7 +16,7 @@ ops = torch.ops.pypto
 
 def assert_ran(chip, result):
     """The `chip` fixture has compared each launch with sim."""
-    assert chip.launches and result.isfinite().all()
+    assert chip.launches and result.float().isfinite().all()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

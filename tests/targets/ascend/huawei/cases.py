@@ -112,7 +112,8 @@ def test_every_variant_is_generated_with_the_chips_two_rules(op, monkeypatch):
         with pypto_ops.target("ascend"):
             variant.launcher(*args)
         source = board.sources.pop()
-        assert source.count("pipe_barrier(PIPE_M)") == source.count("TMATMUL_ACC("), variant
+        sums = re.findall(r"TMATMUL_ACC\(|TMATMUL_MX_IMPL\(([^,]+), \1,", source)
+        assert source.count("pipe_barrier(PIPE_M)") == len(sums), variant
         for before in re.split(r"TMOV<.*AccToVecMode", source)[:-1]:
             assert re.search(r"(\w+) = \(\w+ \* 8\);\n.*\n.*SetValidShape\(.*, \1\)", before), (
                 variant
