@@ -11,7 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import boards
+import roofline_attention
 import roofline_cases as cases
+import roofline_experts
+import roofline_losses
+import roofline_quantized
 import torch
 import user_kernels
 from roofline_cases import HEAD, LAUNCH, PEAK_BYTES, PEAK_FLOPS, Case
@@ -73,6 +77,13 @@ def against_huawei(path: Path, lengths: list[int]) -> Iterator[str]:
         yield row(case.name, ours, theirs, f"{theirs / ours:.2f}")
 
 
+def against_dense() -> Iterator[str]:
+    yield from heading("Packed causal prefill", "Case", "Packed (us)", "Dense (us)", "Ratio")
+    for pair in roofline_attention.packed_and_dense():
+        packed, dense = (case.profile().microseconds for case in pair)
+        yield row(pair[0].name, packed, dense, f"{dense / packed:.2f}")
+
+
 def against_vf() -> Iterator[str]:
     yield from heading("Tile ops against `vf`", "Kernel", "Tile ops (us)", "`vf` (us)", "Ratio")
     x = torch.randn(7168, user_kernels.COLS).bfloat16()
@@ -108,7 +119,7 @@ def plot(points: list[_Point], path: Path) -> None:
 
 
 def main() -> None:
-    parts = ("boards", "library", "decode", "vf")
+    parts = ("boards", "library", "decode", "vf", "attention", "experts", "quantized", "losses")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="*", choices=parts, default=parts)
     parser.add_argument(
@@ -129,6 +140,18 @@ def main() -> None:
         "library": itertools.chain(library, large_product()),
         "decode": against_roofline("Decoding", steps, []),
         "vf": against_vf(),
+        "attention": itertools.chain(
+            against_roofline("Pages and windows", roofline_attention.cases(), []), against_dense()
+        ),
+        "experts": against_roofline("Experts", roofline_experts.cases(), []),
+        "quantized": itertools.chain(
+            against_roofline("Quantization", roofline_quantized.cases(), []),
+            [""],
+            roofline_quantized.against_published_mx(),
+            [""],
+            roofline_quantized.against_bf16_linear(),
+        ),
+        "losses": against_roofline("Losses", roofline_losses.cases(), []),
     }
     peer = against_huawei(args.huawei, args.lengths) if args.huawei else ()
     with args.out.with_suffix(".md").open("w") as file:

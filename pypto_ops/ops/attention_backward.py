@@ -78,7 +78,7 @@ def _plan(plan: Plan, grads: tuple[Tensor, ...], *args: Any) -> None:
             plan.fill(x, 0)
         return
     scoring = Scoring(*options).simplified(q.size(2), k.size(2))
-    grad, out = (strides.with_dense_rows(plan, x) for x in (grad, out))
+    grad, out = (strides.for_l1(plan, x) for x in (grad, out))
     part = attention_part(plan, q, k, v, mask, out, grad, scoring)
     dmask = grads[3] if needs_mask_grad else None
     sink_grads = None if scoring.sinks is None else grads[4]

@@ -55,7 +55,10 @@ def _plan(plan: Plan, out: Tensor, a: Tensor, b: Tensor, offs: Tensor) -> None:
         return
     m, (groups, k, n) = a.size(0), b.shape
     trans_b = b.stride(1) == 1 and (n == 1 or b.stride(2) != 1)
-    a, b = strides.with_dense_rows(plan, a), b if trans_b else strides.with_dense_rows(plan, b)
+    a, b = (
+        strides.for_l1(plan, a),
+        strides.for_l1(plan, b.mT).mT if trans_b else strides.for_l1(plan, b),
+    )
     # The plan cannot know the groups. Its tiles suit even ones, but are tall enough for skew.
     policy, live = policy_for(plan.target), min(groups, m)
     rows = min(m, ceil_div(m, live * MAX_TILE) * MAX_TILE)
@@ -82,7 +85,7 @@ def _plan_weight_grad(plan: Plan, out: Tensor, a: Tensor, b: Tensor, offs: Tenso
         plan.fill(out, 0)
         return
     k, (groups, m, n) = a.size(0), out.shape
-    a, b = (strides.with_dense_rows(plan, x) for x in (a, b))
+    a, b = (strides.for_l1(plan, x) for x in (a, b))
     policy = policy_for(plan.target)
     problem = GemmProblem(groups, m, n, ceil_div(k, groups), a.dtype, 0, True, False)
     rows, cols, depth = policy.gemm_tile(plan, problem)

@@ -21,7 +21,7 @@ from pypto_ops.ops import cross_entropy
 from pypto_ops.ops.add import plan_add
 from pypto_ops.planning.gemm import gemm_parts
 from pypto_ops.planning.losses import Labels, Slab, per_row_inputs, plan_logit_grads, plan_losses
-from pypto_ops.planning.strides import with_dense_rows
+from pypto_ops.planning.strides import for_product
 from pypto_ops.registry import autocast, checks
 from pypto_ops.registry.define import define
 from pypto_ops.registry.op import Op
@@ -52,8 +52,7 @@ def _prepare(
     """Makes here, once, any copy that each slab's products would make."""
     rows = target.numel()
     x, weight = (
-        matrix if matrix.stride(0) == 1 else with_dense_rows(plan, matrix)
-        for matrix in (plan.reshape(x, (rows, x.size(-1))), weight)
+        for_product(plan, matrix) for matrix in (plan.reshape(x, (rows, x.size(-1))), weight)
     )
     width = min(MAX_WIDTH, max(1, _SLAB_LOGITS // rows // _SLAB_STEP) * _SLAB_STEP)
     labels = Labels(plan.contiguous(target), weight.size(0), ignore_index, smoothing, width)

@@ -23,7 +23,7 @@ from pypto_ops.ops.attention import (
 )
 from pypto_ops.planning.attention import MAX_PAGED_HEAD_SIZE, Scoring
 from pypto_ops.planning.attention_backward import plan_backward
-from pypto_ops.planning.strides import with_dense_rows
+from pypto_ops.planning.strides import for_l1
 from pypto_ops.planning.varlen_attention import Lengths, as_batch, packed_part, plan_packed_forward
 from pypto_ops.registry import autocast, checks
 from pypto_ops.registry.define import define
@@ -162,7 +162,7 @@ def _backward_plan(plan: Plan, grads: tuple[Tensor, ...], *args: Any) -> None:
             plan.fill(x, 0)
     if out.numel() == 0 or k.size(0) == 0:
         return
-    grad, out = (with_dense_rows(plan, x) for x in (grad, out))
+    grad, out = (for_l1(plan, x, 2) for x in (grad, out))
     part, readable = packed_part(plan, q, k, v, out, grad, lengths, scoring)
     results = *map(as_batch, grads[:3]), None, None if scoring.sinks is None else grads[3]
     saved = as_batch(grad), as_batch(out), logsumexp.unsqueeze(0)

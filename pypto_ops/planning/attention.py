@@ -87,10 +87,11 @@ def attention_part(
     scoring: Scoring,
     form: int | None = None,
 ) -> AttentionPart:
-    """`out` and its `grad` have dense rows and are not empty, and there is at least one key."""
+    """`out` and its `grad` are fit for L1 and not empty, and there is at least one key."""
     if q.size(3) == 0:
         q, k = (plan.zeros((1,), x.dtype).expand(*x.shape[:3], 1) for x in (q, k))
-    q, k, v = (strides.with_dense_rows(plan, x) for x in (q, k, v))
+    # In decoding, heads are rows too.
+    q, k, v = strides.for_l1(plan, q, 2), strides.for_l1(plan, k), strides.for_l1(plan, v)
     batches, heads, queries, head_size = q.shape
     # The kernels do not touch an absent mask, so anything can stand in for it.
     readable, mask_step = (q, 0) if mask is None else _readable_mask(plan, mask, k.size(2))

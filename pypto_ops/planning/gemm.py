@@ -40,7 +40,7 @@ def gemm_parts(
     strides.require_contiguous(outputs)
     if a.size(-1) == 0:
         a, b = plan.zeros((m, 1), a.dtype), plan.zeros((1, n), b.dtype)
-    a, b = (_as_operand(plan, x.expand(*batch, *x.shape[-2:])) for x in (a, b))
+    a, b = (strides.for_product(plan, x.expand(*batch, *x.shape[-2:])) for x in (a, b))
     extras = [strides.with_dense_rows(plan, extra.expand(shape)) for extra in extras]
     extras += [column.expand(*batch, m, 1) for column in columns]
     return list(_parts(plan, [a, b, *extras], list(outputs), vector_ops))
@@ -63,7 +63,7 @@ def plan_split_k(
         return False
     depth = ceil_div(k, most * MAX_TILE // 4) * MAX_TILE // 4  # whole steps of L0
     count = ceil_div(k, depth)
-    a, b = _as_operand(plan, plan.reshape(a, (m, k))), _as_operand(plan, b)
+    a, b = strides.for_product(plan, plan.reshape(a, (m, k))), strides.for_product(plan, b)
     parts = plan.empty((count, m, n), torch.float32)
     for part in _parts(
         plan, [a[:, :depth], b[:depth]], [parts], 0, (count, k - (count - 1) * depth)
@@ -76,10 +76,6 @@ def plan_split_k(
     block_dim = min(count_segments(tiling), plan.target.workers(CoreKind.VECTOR))
     plan.launch(sum_parts, block_dim, key, parts, *extras, out, tiling)
     return True
-
-
-def _as_operand(plan: Plan, matrix: Tensor) -> Tensor:
-    return matrix if matrix.stride(-2) == 1 else strides.with_dense_rows(plan, matrix)
 
 
 def _parts(
@@ -96,7 +92,7 @@ def _parts(
     batch = strides.collapse(strides.axes_of(inputs, a.dim() - 2))
     rows = strides.Axis(a.size(-2), (a.stride(-2), 0, *(extra.stride(-2) for extra in extras)))
     # A batch that shares one B is one taller product.
-    if batch and not trans_a and batch[-1].strides[1] == 0:
+    if batch and not trans_a and batch[-1].strides[1] == 0 and batch[-1].strides[0]:
         if taller := strides.merge(batch[-1], rows):
             batch, rows = batch[:-1], taller
     if len(batch) > 2:

@@ -83,12 +83,6 @@ def plan_quantize_mx(plan: Plan, values: Tensor, scales: Tensor, x: Tensor) -> N
 # Products
 
 
-def _for_l1(plan: Plan, matrix: Tensor) -> Tensor:
-    """A load into fractals takes no pitch of zero, so broadcast rows are copied too."""
-    is_ready = strides.is_dense_along(matrix, -1) and (matrix.stride(0) or len(matrix) == 1)
-    return matrix if is_ready else plan.contiguous(matrix)
-
-
 def _tiling(
     plan: Plan, out: Tensor, k: int, widest: int, inputs: Sequence[Tensor]
 ) -> tuple[int, GemmTiling]:
@@ -136,7 +130,7 @@ def plan_mx_matmul(
     if _plan_empty_product(plan, out, a.size(-1), bias):
         return
     operands = _as_matrix(plan, a), b.t()
-    inputs = [_for_l1(plan, _padded(plan, x, PAIR // per_byte(a.dtype))) for x in operands]
+    inputs = [strides.for_l1(plan, _padded(plan, x, PAIR // per_byte(a.dtype))) for x in operands]
     inputs += [
         plan.contiguous(_padded(plan, x, 2)) for x in (_as_matrix(plan, scale_a), scale_b.t())
     ]
@@ -160,7 +154,7 @@ def plan_block_scaled_matmul(
 ) -> None:
     if _plan_empty_product(plan, out, a.size(-1), bias):
         return
-    inputs = [_for_l1(plan, x) for x in (_as_matrix(plan, a), b.t())]
+    inputs = [strides.for_l1(plan, x) for x in (_as_matrix(plan, a), b.t())]
     scales = _as_matrix(plan, scale_a), scale_b.t()
     inputs += [_with_dense_rows_in(plan, x, torch.float32) for x in scales]
     shift = 0 if scale_b.size(1) == b.size(1) else SCALED_BLOCK.bit_length() - 1
@@ -188,7 +182,7 @@ def plan_weight_quant_matmul(
     if _plan_empty_product(plan, out, x.size(-1), bias):
         return
     dtype, groups = dequantizing_dtype(x, scales, zeros), scales.size(1)
-    inputs = [_for_l1(plan, _as_matrix(plan, x)), strides.with_dense_rows(plan, weight)]
+    inputs = [strides.for_l1(plan, _as_matrix(plan, x)), strides.with_dense_rows(plan, weight)]
     inputs.append(_with_dense_rows_in(plan, scales, dtype))
     inputs.append(inputs[-1] if zeros is None else _with_dense_rows_in(plan, zeros, dtype))
 

@@ -60,10 +60,27 @@ def with_dense_rows(plan: Plan, tensor: torch.Tensor) -> torch.Tensor:
     """A tensor with stride 1 on its last axis, as transfers need. Broadcast rows stay broadcast."""
     if is_dense_along(tensor, -1):
         return tensor
-    distinct = [
-        1 if step == 0 else size for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    ]
-    compact = tensor.as_strided((*distinct[:-1], tensor.size(-1)), tensor.stride())
+    return _spelled_out(plan, tensor, 1)
+
+
+def for_l1(plan: Plan, tensor: torch.Tensor, row_axes: int = 1) -> torch.Tensor:
+    """As `with_dense_rows`, but a load into L1 cannot repeat a row. Rows may lie along more axes."""
+    pairs = list(zip(tensor.shape, tensor.stride(), strict=True))[-1 - row_axes : -1]
+    if is_dense_along(tensor, -1) and all(step or size == 1 for size, step in pairs):
+        return tensor
+    return _spelled_out(plan, tensor, 1 + row_axes)
+
+
+def for_product(plan: Plan, matrix: torch.Tensor) -> torch.Tensor:
+    """`for_l1`, for an operand that may be transposed."""
+    return for_l1(plan, matrix.mT).mT if matrix.stride(-2) == 1 else for_l1(plan, matrix)
+
+
+def _spelled_out(plan: Plan, tensor: torch.Tensor, count: int) -> torch.Tensor:
+    """A copy in which only the axes before the last `count` can be broadcast."""
+    pairs = zip(tensor.shape[:-count], tensor.stride(), strict=False)
+    distinct = [1 if step == 0 else size for size, step in pairs]
+    compact = tensor.as_strided((*distinct, *tensor.shape[-count:]), tensor.stride())
     return plan.contiguous(compact).expand(tensor.shape)
 
 

@@ -8,6 +8,7 @@ from catalog.random_kernels import random_kernel
 from support import randn
 
 import pypto_ops
+from pypto_ops.registry.op import OPS, public_ops
 from pypto_ops.registry.samples import Layer, layer_sample, vector_ops
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("poisoned_allocations")]
@@ -55,6 +56,18 @@ def test_each_vector_op(chip, op, tokens, width):
     sample = layer_sample(op, Layer(torch.bfloat16, tokens, width, head_size=2 * width))
     for result in replace(sample, trained=0).run():
         assert_ran(chip, result)
+
+
+@pytest.mark.parametrize("op", [op for op in public_ops() if op not in vector_ops()])
+@pytest.mark.parametrize("axis", [-1, -2, 0])
+def test_no_load_into_l1_repeats_a_row(chip, op, axis):
+    """The gradient of a sum is broadcast in this way."""
+    sample = layer_sample(op, Layer(torch.bfloat16, tokens=5, width=64, head_size=32))
+    args = sample.arguments(lambda x: x.narrow(axis, 0, 1).expand_as(x) if x.dim() > 1 else x)
+    leaves = [x.requires_grad_() for x in args[: min(sample.trained, 2)] if x.is_floating_point()]
+    result = OPS[op].call(*args)
+    for each in (result, *(torch.autograd.grad(result.sum(), leaves) if leaves else ())):
+        assert_ran(chip, each)
 
 
 @pytest.mark.parametrize("seed", range(12))
