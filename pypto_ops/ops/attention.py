@@ -203,7 +203,7 @@ def forward_sharding(q: Size, k: Size, v: Size, mask: Size | None, *options: Any
 
 def general_sharding(q: Size, k: Size, v: Size, mask: Size | None, *options: Any) -> Sharding:
     scoring, plain = Scoring(*options), forward_sharding(q, k, v, mask)
-    inputs = [*plain.inputs, None if scoring.sinks is None else [-3], None]
+    inputs: list[Labels | None] = [*plain.inputs, None if scoring.sinks is None else [-3], None]
     if not scoring.dropout_p:
         return Sharding(inputs, plain.outputs, evenly=plain.evenly)
     # Dropout's choices go by the places of batches and heads, so it needs them all.

@@ -174,7 +174,8 @@ def _sharding(q: Size, k: Size, v: Size, *args: Any) -> Sharding:
     rows: Labels = [None, "head", None]
     keys: Labels = [None] * (len(k) - 3) + rows
     whole: list[Labels | None] = [None if x is None else [None] * len(x) for x in lengths]
-    inputs = [rows, keys, keys, *whole, None if scoring.sinks is None else ["head"]]
+    sinks: Labels | None = None if scoring.sinks is None else ["head"]
+    inputs = [rows, keys, keys, *whole, sinks]
     return Sharding(inputs, [rows, ["head", None]], evenly="head" if q[1] != k[-2] else None)
 
 

@@ -24,7 +24,8 @@ class Mixin:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle could not find the subclass by its name."""
-        mixins, base = [], type(self)
+        mixins: list[type] = []
+        base = type(self)
         while "_pypto_bases" in vars(base):
             mixin, base = base._pypto_bases
             mixins.insert(0, mixin)
@@ -80,7 +81,8 @@ def add_mixin(module: nn.Module, mixin: type) -> None:
     if isinstance(module, mixin):
         return
     repoint = _finder_of_forward(module)
-    module.__class__ = _subclass(mixin, type(module))
+    cls: type = type(module)
+    module.__class__ = _subclass(mixin, cls)
     repoint(MethodType(type(module).forward, module))
 
 
@@ -98,7 +100,7 @@ def _finder_of_forward(module: nn.Module) -> Callable[[Any], None]:
     raise Left("something else has replaced its forward")
 
 
-def original_class(module: nn.Module) -> type[nn.Module]:
+def original_class(module: nn.Module) -> Any:
     return next(cls for cls in type(module).__mro__ if not issubclass(cls, Mixin))
 
 

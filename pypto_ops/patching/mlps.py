@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from pypto_ops.patching.probes import agree, attempt, bare_copy, probing
 from pypto_ops.patching.report import Left
 
 ops = torch.ops.pypto
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "none": F.gelu,
     "tanh": functools.partial(F.gelu, approximate="tanh"),
@@ -125,7 +126,7 @@ def _projections(x: fx.Node, gate: Any, up: Any, node_count: int) -> tuple[str, 
     if not (gate.target is up.target is operator.getitem and node_count == 8):
         return None
     halves = gate.args[0]
-    both, *how = *halves.args, *halves.kwargs.values()
+    both, how = halves.args[0], [*halves.args[1:], *halves.kwargs.values()]
     is_split = halves.target in ("chunk", torch.chunk) and how == [2, -1]
     is_in_order = (gate.args, up.args) == ((halves, 0), (halves, 1))
     return (both.target, both.target) if is_split and is_in_order and is_layer(both) else None

@@ -121,7 +121,7 @@ def note_other_products(module: nn.Module) -> list[str]:
 
 
 @functools.cache
-def _words(cls: type[nn.Module]) -> set[str]:
+def _words(cls: type) -> set[str]:
     """The names and operators in `forward`, and in the methods and functions that it mentions."""
     waiting = [vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base)]
     words, seen = set[str](), set()

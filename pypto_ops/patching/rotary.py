@@ -58,7 +58,8 @@ class _Form(NamedTuple):
 @functools.cache
 def _form_of(function: Any) -> _Form | None:
     """It must agree wherever the function works: with a whole table, or a narrower one."""
-    rope, calls, usual = OPS["rope"].eager, [], None
+    rope, calls = OPS["rope"].eager, []
+    usual: Any = None  # a call that works without `unsqueeze_dim`
     with probing():
         for width, axis, scale, is_told in product((16, 8, 4), (1, 2), (1, 1e4), (True, False)):
             q, k = (scale * torch.randn(2, n, 5, 16).transpose(1, axis) for n in (4, 3))

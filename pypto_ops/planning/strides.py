@@ -64,7 +64,7 @@ def with_dense_rows(plan: Plan, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def for_l1(plan: Plan, tensor: torch.Tensor, row_axes: int = 1) -> torch.Tensor:
-    """As `with_dense_rows`, but a load into L1 cannot repeat a row. Rows may lie along more axes."""
+    """As `with_dense_rows`, but a load into L1 cannot repeat a row along any of `row_axes`."""
     pairs = list(zip(tensor.shape, tensor.stride(), strict=True))[-1 - row_axes : -1]
     if is_dense_along(tensor, -1) and all(step or size == 1 for size, step in pairs):
         return tensor

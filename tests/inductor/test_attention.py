@@ -220,4 +220,4 @@ def test_dynamic_shapes_and_a_scale_that_depends_on_them():
 
 def test_dropout_is_left(op_by_op):
     report = pypto_ops.explain(lambda *x: F.scaled_dot_product_attention(*x, dropout_p=0.5), *qkv())
-    assert report.ops == [] and "no dropout" in report.skipped[0][1]
+    assert report.ops == [] and "would not drop" in report.skipped[0][1]

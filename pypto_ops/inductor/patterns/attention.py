@@ -123,7 +123,7 @@ def claim_flash(node: Node) -> list[Node]:
 
 def _check_dropout(probability: Any) -> None:
     if probability is not None and not guard_or_false(value_of(probability) == 0):
-        raise Unfusable("the attention kernel has no dropout")
+        raise Unfusable("the kernel's dropout would not drop what eager's does")
 
 
 def _check_shapes(q: Any, k: Any, v: Any) -> None:

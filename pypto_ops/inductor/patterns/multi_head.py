@@ -38,7 +38,7 @@ def claim(node: Node) -> list[Node] | None:
     if call.need_weights:
         raise Unfusable("need_weights asks for the weights, so they must be stored")
     if call.training and not guard_or_false(value_of(call.dropout_p) == 0):
-        raise Unfusable("the attention kernel has no dropout")
+        raise Unfusable("the kernel's dropout would not drop what eager's does")
     if not guard_or_false(
         value_of(call.query).size(-1) <= MAX_HEAD_SIZE * value_of(call.num_heads)
     ):
