@@ -9,10 +9,10 @@ from pypto_ops.kernels.common.functions import (
     TANH_SCALE,
     gelu,
     gelu_tanh,
-    gelu_tanh_denominator,
+    gelu_tanh_exponential,
     horner_step,
     normal_tails,
-    sigmoid_denominator,
+    sigmoid,
     silu,
 )
 
@@ -58,13 +58,17 @@ def differentiate(out, grad, x, kind, t0, t1, mask):
     else:
         # With f(x) = x * s and s = sigmoid(z), the derivative is s * (1 + x * z' * (1 - s)).
         if kind == SILU:
-            sigmoid_denominator(t0, x)
+            sigmoid(t0, x)
+            pl.neg(out, t0)
+            horner_step(out, 1.0, x)
         else:
-            gelu_tanh_denominator(t0, x)
-        pl.recip(t0, t0)
-        pl.neg(out, t0)
-        horner_step(out, 1.0, x)
-        if kind == GELU_TANH:
+            # Here z' is large, so 1 - s is taken as exp(-z) * s, which does not cancel.
+            gelu_tanh_exponential(out, x)
+            pl.add(t0, out, 1.0)
+            pl.recip(t0, t0)
+            pl.minimum(out, out, 1e30)
+            pl.mul(out, out, t0)
+            pl.mul(out, out, x)
             pl.mul(t1, x, x)
             pl.minimum(t1, t1, 10000.0)  # avoids 0 * inf; s is already 0 or 1 by then
             pl.mul(t1, t1, 3 * TANH_CUBIC)

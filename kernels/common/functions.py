@@ -50,19 +50,19 @@ def silu(out, x, t0):
     pl.div(out, x, t0)
 
 
-def gelu_tanh_denominator(out, x):
-    """out = 1 + exp(-z), where gelu_tanh(x) = x * sigmoid(z)"""
+def gelu_tanh_exponential(out, x):
+    """out = exp(-z), where gelu_tanh(x) = x * sigmoid(z)"""
     pl.mul(out, x, x)
     pl.mul(out, out, TANH_CUBIC)
     horner_step(out, 1.0, x)
     pl.mul(out, out, -TANH_SCALE)
     pl.exp(out, out)
-    pl.add(out, out, 1.0)
 
 
 def gelu_tanh(out, x, t0):
     """`out` may be `x`."""
-    gelu_tanh_denominator(t0, x)
+    gelu_tanh_exponential(t0, x)
+    pl.add(t0, t0, 1.0)
     pl.div(out, x, t0)
 
 

@@ -71,6 +71,10 @@ class Op:
         return [argument.name for argument in self.overload._schema.arguments]
 
     @functools.cached_property
+    def positional_count(self) -> int:
+        return sum(not argument.kwarg_only for argument in self.overload._schema.arguments)
+
+    @functools.cached_property
     def written(self) -> list[int]:
         """The positions of the arguments that the schema marks with `!`."""
         arguments = enumerate(self.overload._schema.arguments)
@@ -86,9 +90,10 @@ class Op:
 
     def with_keywords(self, args: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Takes arguments that are all given by position to the form that the dispatcher needs."""
-        pairs = list(zip(self.overload._schema.arguments, args, strict=False))
-        keywords = {x.name: value for x, value in pairs if x.kwarg_only}
-        return tuple(args[: len(args) - len(keywords)]), keywords
+        count = self.positional_count
+        return tuple(args[:count]), dict(
+            zip(self.argument_names[count:], args[count:], strict=False)
+        )
 
     def call(self, *args: Any) -> Any:
         """Calls the op as its record's functions are called."""

@@ -158,7 +158,8 @@ def test_a_torch_module_in_evaluation():
 
 @slow
 @pytest.mark.parametrize(
-    ("dropout", "need_weights", "reason"), [(0.5, False, "would not drop"), (0, True, "need_weights")]
+    ("dropout", "need_weights", "reason"),
+    [(0.5, False, "would not drop"), (0, True, "need_weights")],
 )
 def test_a_torch_module_that_is_left(dropout, need_weights, reason):
     function = multi_head(nn.MultiheadAttention(32, 2, dropout), need_weights=need_weights)

@@ -417,9 +417,14 @@ def test_the_sanitizer_finds_nothing(dtype, size, mask_shape):
 
 @pytest.mark.cpu_only
 def test_the_npu_peers():
-    def attend(q, k, v, heads, input_layout, scale):
+    def attend(q, k, v, heads, input_layout, scale, **band):
         assert (heads, input_layout) == (q.size(1), "BNSD")
-        return [sdpa(q, k, v, scale=scale)]
+        mask = None
+        if band:
+            assert band["sparse_mode"] == 4 and band["atten_mask"].shape == (2048, 2048)
+            mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool)
+            mask = mask.triu(-band["pre_tockens"]).tril(band["next_tockens"])
+        return [sdpa(q, k, v, mask, scale=scale)]
 
     check_npu_peers(
         "attention",

@@ -12,6 +12,7 @@ import pypto_ops
 pytestmark = pytest.mark.usefixtures("each_device")
 attention = torch.ops.pypto.attention
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+MANY_HEADS = (32, 8)
 
 
 def eager(q, k, v, mask=None, sinks=None, *, kept=None, **options):
@@ -49,6 +50,11 @@ def check(q, k, v, mask=None, sinks=None, **options):
         checker(ours, lambda *args: eager(*args, **options), q, k, v, mask, sinks)
 
 
+def many_sinks(dtype=FP32):
+    """Each has one gradient. Among a few, or with one far the largest, eager is closer by luck."""
+    return torch.rand(MANY_HEADS[0]).to(dtype)
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -74,14 +80,8 @@ def test_a_window_and_is_causal_both_hide(queries, keys):
 def test_every_option_with_a_mask(queries, kind):
     added = randn(2, 1, queries, 300)
     mask = {"bool": added > -1, "added": added, "added to keys": added[:, :, :1]}[kind]
-    heads = (64, 8) if queries == 1 else (16, 2)  # the error of a few sinks' gradients is luck
-    check(
-        *operands(queries, 300, heads=heads),
-        mask,
-        randn(heads[0]),
-        window_size=(100, 5),
-        softcap=2.0,
-    )
+    args = *operands(queries, 300, heads=MANY_HEADS), mask, many_sinks()
+    check(*args, window_size=(100, 5), softcap=2.0)
 
 
 @pytest.mark.parametrize("softcap", [0.5, 3.0, 50.0, 1e6])
@@ -91,25 +91,29 @@ def test_soft_caps(softcap):
 
 @pytest.mark.parametrize("queries, keys", [(150, 170), (170, 30), (1, 300)])
 def test_sinks(queries, keys):
-    sinks = torch.tensor([-3.0, 0.5, 6.0, -math.inf])
-    check(*operands(queries, keys), None, sinks, window_size=(-1, 0))
+    sinks = 4 + many_sinks()
+    sinks[:2] = torch.tensor([-3.0, -math.inf])
+    check(*operands(queries, keys, heads=MANY_HEADS), None, sinks, window_size=(-1, 0))
 
 
 @pytest.mark.parametrize(
     "dtype, size", [slow(BF16, 64), slow(FP16, 100), slow(FP32, 127), slow(BF16, 256)]
 )
 def test_dtypes_and_head_sizes(dtype, size):
-    args = *operands(197, 261, dtype, size=size), randn(197, 261, dtype=dtype)
-    check(*args, randn(4, dtype=dtype), window_size=(150, 0), softcap=5.0)
+    args = (
+        *operands(197, 261, dtype, size=size, heads=MANY_HEADS, batches=1),
+        randn(197, 261, dtype=dtype),
+    )
+    check(*args, many_sinks(dtype), window_size=(150, 0), softcap=5.0)
 
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("queries, keys", [(200, 300), (1, 2000)])
 def test_the_sanitizer_finds_nothing(queries, keys):
     """One query's keys are split between cores, and its sink must count once."""
-    q, k, v = operands(queries, keys, heads=(8, 2) if queries > 1 else (4, 1))
+    q, k, v = operands(queries, keys, heads=(32, 8 if queries > 1 else 1), batches=1)
     with pypto_ops.target("sim"), pypto_ops.findings("raise"):
-        check(q, k, v, None, randn(q.size(1)), window_size=(keys // 2, 0), softcap=3.0)
+        check(q, k, v, None, many_sinks(), window_size=(keys // 2, 0), softcap=3.0)
 
 
 def kept_by(seed, shape, dropout_p):
@@ -122,27 +126,25 @@ def kept_by(seed, shape, dropout_p):
     return torch.cat(kept, -1)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("queries", [1, 150])
-def test_dropout_makes_the_same_choices_in_the_backward_pass(queries, host_target):
-    args = *operands(queries, 170), randn(queries, 170), randn(4)
+@pytest.mark.parametrize("target", ["cpu", slow("sim"), slow("triton")])
+def test_dropout_makes_the_same_choices_on_each_target_and_backward(queries, target):
+    args = *operands(queries, 170, heads=MANY_HEADS), randn(queries, 170), many_sinks()
     options = {"dropout_p": 0.3, "window_size": (140, 0), "softcap": 4.0}
-    with pypto_ops.target("cpu"), torch.device("cpu"):
-        kept = kept_by(7, (2, 4, queries, 170), 0.3)
+    kept = kept_by(7, (2, 32, queries, 170), 0.3)
 
     def ours(q, k, v, mask, sinks):
         torch.manual_seed(7)
         return attention(q, k, v, mask, sinks=sinks, **options)
 
     def reference(*args):
-        return eager(*args, kept=kept.to(args[0].device), **options)
+        return eager(*args, kept=kept, **options)
 
-    seeds = [randn(2, 4, queries, 24)]
-    assert_all_match(
-        *(
-            [f(*given), *gradients(f, given, seeds)]
-            for f, given in [(ours, args), (reference, args), (reference, [*map(to_double, args)])]
-        )
-    )
+    seeds = [randn(2, 32, queries, 24)]
+    runs = [(ours, args), (reference, args), (reference, [*map(to_double, args)])]
+    with pypto_ops.target(target):
+        assert_all_match(*([f(*given), *gradients(f, given, seeds)] for f, given in runs))
 
 
 def test_dropouts_choices_are_independent():
@@ -151,7 +153,7 @@ def test_dropouts_choices_are_independent():
     centred = (kept - 0.75) / math.sqrt(0.1875)
     others = [centred.roll(step, axis) for axis in range(4) for step in (1, 3, 127)]
     others += [centred.mT, centred.roll((1, 1), (2, 3)), centred.roll((1, -1), (2, 3))]
-    others.append((kept_by(1, kept.shape, 0.25) - 0.75) / math.sqrt(0.1875))
+    others.append((kept_by(1, kept.shape, 0.25).double() - 0.75) / math.sqrt(0.1875))
     limit = 5 / math.sqrt(kept.numel() / 2)
     # A transpose shares the diagonal, which is one element in 256.
     assert all(abs((centred * other).mean()) < limit + 1 / 256 for other in others)

@@ -124,7 +124,7 @@ def test_aten_computes_nothing():
         out = ops.linear(ops.layer_norm(normed), w, bias, "gelu")
         torch.autograd.grad(out, leaves, x.detach())
     names = {event.name for event in profile.events() if event.name.startswith("aten::")}
-    views = "alias as_strided atleast_1d detach expand movedim permute reshape t transpose view"
+    views = "alias as_strided atleast_1d detach expand mT movedim permute reshape t transpose view"
     allocations = "empty empty_like empty_strided new_empty fill_ zeros new_zeros zero_"
     dtypes = "promote_types result_type"
     copies = "clone contiguous copy_ to"
@@ -137,10 +137,17 @@ def test_aten_computes_nothing():
 @torch.fx.experimental._config.patch(use_duck_shape=False)  # sizes here are equal only by chance
 def test_one_dynamic_graph_trains_at_every_size(op):
     torch.compiler.reset()
-    function = OPS[op].call
-    compiled = torch.compile(
-        lambda *args: function(*args), backend="aot_eager", fullgraph=True, dynamic=True
+    function = OPS[op].overload
+    graph = torch.compile(
+        lambda args, keywords: function(*args, **keywords),
+        backend="aot_eager",
+        fullgraph=True,
+        dynamic=True,
     )
+
+    def compiled(*args):
+        return graph(*OPS[op].with_keywords(args))
+
     with torch._dynamo.config.patch(error_on_recompile=True):
         for tokens in (5, 19, 130):
             sample = layer_sample(op, small_layer(tokens=tokens))
