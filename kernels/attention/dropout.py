@@ -15,9 +15,8 @@ BY_KEY, BY_QUERY, BY_HEAD = 0x2C1B3C6D, 0x61C88647, 0x297A2D39
 FIRST_MIX, SECOND_MIX = 0x21F0AAAD, 0x735A2D97
 
 
-def make_numbers(owner, tile):
+def make_numbers(index, tile):
     """A line of integers, as `fill_index` takes it, as arithmetic does, and as a column."""
-    index = pl.make_tile(pl.TileType(shape=[1, tile], dtype=pl.DT_INT32), addr=owner)
     line_type = pl.TileType(shape=[1, tile], dtype=pl.DT_INT32, valid_shape=[-1, -1])
     column_type = pl.TileType(
         shape=[tile, 1], dtype=pl.DT_INT32, layout=pl.DN, valid_shape=[-1, -1]
@@ -35,7 +34,8 @@ def set_up_dropout(vec, seed, is_forward):
         kind = pl.TileType(shape=shape, dtype=pl.DT_INT32, valid_shape=[-1, -1])
         shifted = pl.make_tile(kind, addr=vec.scratch)
         keys = make_numbers(vec.integers, vec.tile)
-        queries = make_numbers(vec.key_index, vec.tile)
+        integers = pl.make_tile(pl.TileType(shape=[1, vec.tile], dtype=pl.DT_INT32))
+        queries = make_numbers(integers, vec.tile)
         if is_forward:
             # The UB is full, and the choices are spent before P reaches that tile.
             is_kept = borrow_buffer(vec.fractals, [vec.rows, 32], pl.DT_UINT8)
@@ -61,7 +61,7 @@ def mix(dropout, shift, multiplier):
 
 
 def draw_kept(dropout, t, at):
-    """Fills `is_kept`. It overwrites all of the vector core's scratch tiles."""
+    """Fills `is_kept`. It overwrites the vector core's `spare`, `scratch` and `integers`."""
     seed = pl.getval(dropout.seed, 0)
     head_key = (at.batch * t.heads + at.head) % RANGE * BY_HEAD
     pl.set_validshape(dropout.hashes, [at.my_rows, at.cols])

@@ -66,6 +66,8 @@ def cross_entropy_backward(
             given = pl.getval(grads, part.row * grad_stride)
             row_max = pl.getval(row_maxima, part.row)
             row_sum = pl.getval(row_sums, part.row)
+            if target < 0 or target >= tiling.classes:
+                given = 0.0 / (row_sum - row_sum)  # NaN, like the loss where nothing could trap
             row = pl.make_tuple(
                 max=row_max,
                 reciprocal_sum=1.0 / row_sum,

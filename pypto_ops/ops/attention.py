@@ -168,8 +168,9 @@ def _general_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None,
     *grads, mask_grad, sink_grads = torch.ops.pypto._general_attention_backward(
         grad, *tensors, *ctx.scoring._replace(sinks=sinks, seed=seed), needs_mask_grad
     )
-    dsinks = sum_sink_grads(sink_grads, sinks) if ctx.needs_input_grad[9] else None
-    return *grads, mask_grad if needs_mask_grad else None, *[None] * 5, dsinks, None, None
+    dsinks = None if sinks is None else sum_sink_grads(sink_grads, sinks)
+    options = [dsinks if name == "sinks" else None for name in Scoring._fields]
+    return *grads, mask_grad if needs_mask_grad else None, *options
 
 
 def sum_sink_grads(terms: Tensor, sinks: Tensor) -> Tensor:
@@ -203,12 +204,15 @@ def forward_sharding(q: Size, k: Size, v: Size, mask: Size | None, *options: Any
 
 def general_sharding(q: Size, k: Size, v: Size, mask: Size | None, *options: Any) -> Sharding:
     scoring, plain = Scoring(*options), forward_sharding(q, k, v, mask)
-    inputs: list[Labels | None] = [*plain.inputs, None if scoring.sinks is None else [-3], None]
+    inputs: list[Labels | None] = [*plain.inputs, None if scoring.sinks is None else [-3]]
     if not scoring.dropout_p:
-        return Sharding(inputs, plain.outputs, evenly=plain.evenly)
+        return Sharding([*inputs, None], plain.outputs, evenly=plain.evenly)
+
+    def uncut(labels: Labels | None) -> Labels | None:
+        return None if labels is None else [None] * len(labels)
+
     # Dropout's choices go by the places of batches and heads, so it needs them all.
-    uncut: list[Labels | None] = [x and [None] * len(x) for x in (*inputs[:-1], *plain.outputs)]
-    return Sharding([*uncut[:-2], []], uncut[-2:])
+    return Sharding([*map(uncut, inputs), []], [*map(uncut, plain.outputs)])
 
 
 def _attention(

@@ -12,7 +12,7 @@ import torch
 from torch import Size, Tensor
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.kernels.attention.blocks import FRACTAL_KEYS, MAX_VALUE_WIDTH
+from pypto_ops.kernels.attention.blocks import FRACTAL_KEYS, MAX_VALUE_WIDTH, UNBOUNDED
 from pypto_ops.ops.attention import (
     check_heads,
     check_scoring,
@@ -41,7 +41,9 @@ _ARGUMENTS = (
 
 
 def _split(args: Sequence[Any]) -> tuple[Lengths, Scoring]:
-    return Lengths(*args[:4]), Scoring(False, *args[4:9])
+    """The arguments that follow v."""
+    scale, left, right, softcap, sinks, *_ = args[4:]
+    return Lengths(*args[:4]), Scoring(False, scale, left, right, softcap, sinks)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, scoring: Scoring) -> None:
@@ -123,9 +125,9 @@ def _plan(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, sinks = inputs[:7] + inputs[11:12]
-    ctx.options = inputs[7:11]
-    ctx.save_for_backward(*output, *tensors, sinks)
+    lengths, s = _split(inputs[3:])
+    ctx.options = s.scale, s.left, s.right, s.softcap
+    ctx.save_for_backward(*output, *inputs[:3], *lengths, s.sinks)
     ctx.mark_non_differentiable(output[1])
 
 
@@ -134,8 +136,8 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     *grads, sink_grads = torch.ops.pypto._varlen_attention_backward(
         grad, *tensors, *ctx.options, sinks
     )
-    dsinks = sum_sink_grads(sink_grads, sinks) if ctx.needs_input_grad[11] else None
-    return *grads, *[None] * 8, dsinks, None, None
+    dsinks = None if sinks is None else sum_sink_grads(sink_grads, sinks)
+    return *grads, *[None] * (len(Lengths._fields) + len(ctx.options)), dsinks, None, None
 
 
 def _backward_outputs(
@@ -189,14 +191,16 @@ def _backward_sharding(*args: Any) -> Sharding:
 def _varlen_attention(*args: Any) -> Tensor:
     q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, scale, window, softcap, sinks, used, table = args
     lengths, options = (cu_seq_q, cu_seq_k, used, table), (*sides_of(_OP, window), softcap, sinks)
-    # These only tune the launch. Rounded up, they let one plan serve many steps.
-    longest = (_rounded_up(x) if type(x) is int else x for x in (max_q, max_k))
+    longest = _rounded_up(max_q), _rounded_up(max_k)
     forward = torch.ops.pypto._varlen_attention_forward.default
     return forward(q, k, v, *lengths, scale, *options, *longest)[0]
 
 
-def _rounded_up(length: int) -> int:
-    return 1 << min(max(length - 1, 0).bit_length(), 40)
+def _rounded_up(length: int | torch.SymInt) -> int:
+    """It only tunes the launch, and must not ask for a new plan at every step."""
+    if isinstance(length, torch.SymInt):
+        return UNBOUNDED
+    return min(1 << max(length - 1, 0).bit_length(), UNBOUNDED)
 
 
 def _reference(*args: Any) -> Tensor:

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.utils.output_capturing import _active_collector
 
 from pypto_ops.patching.classes import WithGlobals, add_mixin, original_forward
-from pypto_ops.patching.masks import window_around
+from pypto_ops.patching.masks import Turn, window_around
 from pypto_ops.patching.products import suits_attention
 from pypto_ops.patching.report import Left
 
@@ -27,25 +28,28 @@ _FLAGS = ("_supports_sdpa", "_supports_attention_backend")
 
 
 class _Interface(AttentionInterface):
-    def __init__(self, original: AttentionInterface):
+    def __init__(self, original: AttentionInterface, package: str):
         super().__init__()
-        self._original = original
+        self._original, self._package = original, package
 
     def get_interface(self, name: str, default: Callable[..., Any]) -> Callable[..., Any]:
         theirs = self._original.get_interface(name, default)
-        is_known = theirs is sdpa_attention_forward or theirs is default
+        # A user may have put another function in the place of the model's eager attention.
+        is_own = getattr(default, "__module__", "").startswith(self._package)
+        is_known = theirs is sdpa_attention_forward or (theirs is default and is_own)
         return functools.partial(_attend, theirs) if is_known else theirs
 
 
 class Attention(WithGlobals):
     @staticmethod
     def changed_globals(forward: Any) -> dict[str, Any]:
-        return {_INTERFACE: _Interface(forward.__globals__[_INTERFACE])}
+        scope = forward.__globals__
+        return {_INTERFACE: _Interface(scope[_INTERFACE], scope["__package__"] or "")}
 
 
 def _attend(
     theirs: Callable[..., Any],
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -54,8 +58,11 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     mask, is_eager = attention_mask, theirs is not sdpa_attention_forward
-    by_config = getattr(getattr(module, "config", None), "output_attentions", False)
-    wants_weights = is_eager and options.get("output_attentions", by_config)
+    # Some models collect the weights by hooks, and pass no keyword.
+    wants_weights = is_eager and (
+        options.get("output_attentions")
+        or any("attentions" in name for name in _active_collector.get() or ())
+    )
     if others or wants_weights or not suits_attention(query, key, value):
         return theirs(module, query, key, value, mask, *others, **options)
 
@@ -64,22 +71,33 @@ def _attend(
     if (bias := options.get("position_bias")) is not None:
         mask = bias if mask is None else _with_bias(mask, bias)
     elif mask is not None and is_causal and mask.shape[-2:] == (query.size(2), key.size(2)):
-        window_size = window_around(mask, options.get("sliding_window"), module)
-    if mask is not None and mask.dtype not in (torch.bool, query.dtype):
-        mask = mask.float()
-    out = torch.ops.pypto.attention.default(
-        query,
-        key,
-        value,
-        mask,
-        bool(is_causal and attention_mask is None and not is_eager and query.size(2) > 1),
-        options.get("scaling"),
-        window_size=window_size,
-        softcap=options.get("softcap"),
-        sinks=options.get("s_aux", options.get("sinks")),
-        dropout_p=options.get("dropout", 0.0) if module.training or not is_eager else 0.0,
-    )
+        window_size = window_around(mask, options.get("sliding_window"), module._pypto_turn)
+    device = query.device.type
+    if torch.is_autocast_enabled(device):
+        query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
+    # Autocast would round a mask's lowest value to -inf.
+    with torch.autocast(device, enabled=False):
+        out = torch.ops.pypto.attention.default(
+            query,
+            key,
+            value,
+            None if mask is None else _for_fp32_scores(mask, query.dtype),
+            bool(is_causal and attention_mask is None and not is_eager and query.size(2) > 1),
+            options.get("scaling"),
+            window_size=window_size,
+            softcap=options.get("softcap"),
+            sinks=options.get("s_aux", options.get("sinks")),
+            dropout_p=options.get("dropout", 0.0) if module.training or not is_eager else 0.0,
+        )
     return out.transpose(1, 2), None
+
+
+def _for_fp32_scores(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A dtype's lowest value must swallow a score, and fp16's does so only in fp16."""
+    if mask.dtype is torch.float16:
+        is_lowest = mask == torch.finfo(mask.dtype).min
+        return mask.float().masked_fill(is_lowest, torch.finfo(torch.float32).min)
+    return mask if mask.dtype in (torch.bool, dtype) else mask.float()
 
 
 def _with_bias(mask: Tensor, bias: Tensor) -> Tensor:
@@ -87,7 +105,7 @@ def _with_bias(mask: Tensor, bias: Tensor) -> Tensor:
     return bias.where(mask, lowest) if mask.dtype is torch.bool else bias + mask
 
 
-def patch_attention(module: nn.Module, owner: Any) -> list[str]:
+def patch_attention(module: nn.Module, owner: Any, turn: Turn) -> list[str]:
     """`owner` is the nearest `PreTrainedModel` around the module."""
     forward = original_forward(module)
     words = set(getattr(getattr(forward, "__code__", None), "co_names", ()))
@@ -102,4 +120,5 @@ def patch_attention(module: nn.Module, owner: Any) -> list[str]:
     if not any(getattr(owner, flag, False) for flag in _FLAGS):
         raise Left("its model supports no attention but its own")
     add_mixin(module, Attention)
+    vars(module)["_pypto_turn"] = turn
     return ["attention"]

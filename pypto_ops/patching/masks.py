@@ -5,7 +5,7 @@ With padding or a sliding window, transformers spells the whole mask out.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,20 +16,28 @@ from pypto_ops.planning.policy.base import MAX_ATTENTION_TILE
 _NO_WINDOW = (-1, -1)
 
 
-def window_around(mask: Tensor, sliding_window: int | None, user: Any) -> tuple[int, int]:
+class Turn(NamedTuple):
+    """An attention module's place in its model."""
+
+    model: object
+    number: int
+
+
+def window_around(mask: Tensor, sliding_window: int | None, turn: Turn) -> tuple[int, int]:
     """A `window_size` that hides only what the mask hides too.
 
-    Looking makes the host wait for the device, so the layers of one forward pass share the answer.
-    A `user` that comes again shows that another pass has begun, and the mask may have changed.
+    Looking makes the host wait for the device, so a later layer of the same forward pass takes the
+    answer from an earlier one.
     """
-    if mask.size(-2) <= MAX_ATTENTION_TILE or is_tracing(mask) or _is_capturing(mask.device):
+    if is_tracing(mask) or mask.size(-2) <= MAX_ATTENTION_TILE or _is_capturing(mask.device):
         return _NO_WINDOW
     window = (sliding_window - 1 if sliding_window else -1, 0)
+    state = turn.model, None if mask.is_inference() else mask._version
     answers = vars(mask).setdefault("_pypto_windows", {})
-    if window not in answers or id(user) in answers[window][1]:
-        answers[window] = _fits(mask, window[0]), set()
-    fits, users = answers[window]
-    users.add(id(user))
+    last_state, last_number, fits = answers.get(window, (None, 0, False))
+    if last_state != state or last_number >= turn.number:
+        fits = _fits(mask, window[0])
+    answers[window] = state, turn.number, fits
     return window if fits else _NO_WINDOW
 
 

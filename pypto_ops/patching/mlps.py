@@ -31,14 +31,16 @@ class _Wiring(NamedTuple):
     up: str
     down: str
     activation: str  # one of `_ACTIVATIONS`
-    activation_module: str | None
+    child: str | None  # the name of the module that computes it, if one does
+    activation_module: Any
 
 
 class GatedMlp(Mixin):
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1:
+        wiring: Any = getattr(self, "_pypto_wiring", None)
+        is_as_traced = wiring and self._modules.get(wiring.child) is wiring.activation_module
+        if kwargs or len(args) != 1 or not is_as_traced:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        wiring = self._pypto_wiring
         gate = getattr(self, wiring.gate)(*args)
         if wiring.gate == wiring.up:
             gate, up = gate.chunk(2, -1)
@@ -111,7 +113,8 @@ def _trace(module: nn.Module, training: bool) -> _Wiring | None:
         layers = _projections(x, activated.args[0], up, len(graph.nodes))
         function = function if is_module else functools.partial(function, **activated.kwargs)
         if layers and (name := activation_name(function)):
-            return _Wiring(*layers, down.target, name, activated.target if is_module else None)
+            child = (activated.target, function) if is_module else (None, None)
+            return _Wiring(*layers, down.target, name, *child)
     return None
 
 

@@ -24,6 +24,7 @@ class _Formula(NamedTuple):
     op: str
     eps: str | float  # the name of the module's attribute, or a constant of its code
     adds_one: bool  # to the weight
+    is_pytorchs: bool  # the module is a plain nn.LayerNorm
 
     def eps_of(self, module: nn.Module) -> float:
         return getattr(module, self.eps) if isinstance(self.eps, str) else self.eps
@@ -32,12 +33,15 @@ class _Formula(NamedTuple):
 class Norm(Mixin):
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         weight, bias = _vectors(self)
-        if kwargs or len(args) != 1 or not suit(x := args[0], weight, bias):
+        found = getattr(self, "_pypto_norm", None)
+        if not found or kwargs or len(args) != 1 or not suit(x := args[0], weight, bias):
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        formula, dtypes = self._pypto_norm
+        formula, dtypes = found
         dtype = dtypes.get((x.dtype, None if weight is None else weight.dtype))
         if dtype is None or (weight is not None and weight.shape != x.shape[-1:]):
             return super().forward(x)  # type: ignore[misc]
+        if formula.is_pytorchs and not x.is_cpu and torch.is_autocast_enabled(x.device.type):
+            dtype = torch.float32  # as autocast has it for F.layer_norm
         weight = weight.float() + 1 if formula.adds_one else weight
         x, eps = x.float() if dtype is torch.float32 else x, formula.eps_of(self)
         if formula.op == "rms_norm":
@@ -90,9 +94,9 @@ def _identify(module: nn.Module, width: int, names: list[str]) -> Any:
     results = [(x, run(x, training=training)) for x in inputs for training in (False, True)]
     epsilons: list[Any] = [name for name, value in vars(module).items() if type(value) is float]
     epsilons += [x for x in original_forward(module).__code__.co_consts if type(x) is float]
-    for formula in map(
-        _Formula._make, product(["rms_norm", "layer_norm"], epsilons, [False, True])
-    ):
+    is_pytorchs = original_forward(module) is nn.LayerNorm.forward
+    choices = product(["rms_norm", "layer_norm"], epsilons, [False, True], [is_pytorchs])
+    for formula in map(_Formula._make, choices):
         eps = formula.eps_of(module)
         if all(agree(y, attempt(_apply, formula, x, eps, **vectors)) for x, y in results):
             pairs = product(FLOAT_DTYPES, FLOAT_DTYPES if "weight" in names else [None])

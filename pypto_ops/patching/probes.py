@@ -23,7 +23,10 @@ def probing() -> Iterator[None]:
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
         warnings.catch_warnings(),
+        contextlib.ExitStack() as undo,
     ):
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
         yield

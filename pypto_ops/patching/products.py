@@ -114,10 +114,14 @@ def redirect_products(module: nn.Module) -> list[str]:
     return sorted(map(str, names))
 
 
-def note_other_products(module: nn.Module) -> list[str]:
+def note_products(module: nn.Module) -> None:
+    if _SPELLINGS.keys() & _words(original_class(module)):
+        raise Left("the products in its own forward stay with PyTorch")
+
+
+def note_other_products(module: nn.Module) -> None:
     if found := sorted({"einsum", "baddbmm"} & _words(original_class(module))):
         raise Left(f"no op stands for its {' and '.join(found)}")
-    return []
 
 
 @functools.cache

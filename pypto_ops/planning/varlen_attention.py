@@ -78,7 +78,8 @@ def plan_packed_forward(
 ) -> None:
     """The `longest` queries and keys only tune the launch, so they need not be right."""
     policy, t, (q, k, v, *_) = policy_for(plan.target), part.tiling, part.inputs
-    max_q, max_k = (max(1, x) for x in longest)
+    room = t.table_width * t.page_size if t.page_size else t.keys
+    max_q, max_k = longest[0], max(1, min(longest[1], room))
     problem = AttentionProblem(
         t.heads, min(max_q, t.queries), max_k, part.key["Width"], q.dtype, 0, True
     )

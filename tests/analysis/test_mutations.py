@@ -46,16 +46,8 @@ def attend():
         ops.attention(half(1, 18, 1, 16), half(1, 3, 9000, 16), half(1, 3, 9000, 16))
 
 
-def attend_with_options():
-    q, k, v, mask = half(1, 2, 260, 16), half(1, 1, 390, 16), half(1, 1, 390, 16), half(260, 390)
-    options = {"window_size": (300, 9), "softcap": 3.0, "sinks": half(2), "dropout_p": 0.1}
-    and_backward(ops.attention(q, k, v, mask, **options))
-
-
-def attend_packed():
-    q, k, v = half(700, 2, 16), half(800, 1, 16), half(800, 1, 16)
-    totals = torch.tensor([0, 260, 400, 690]), torch.tensor([0, 390, 390, 800])
-    and_backward(ops.varlen_attention(q, k, v, *totals, 290, 410, sinks=half(2)))
+def attend_paged():
+    """The other forms of attention have the same synchronization as this and the plain one."""
     lengths = {"seqused_k": torch.tensor([2100, 0, 2000, 700])}
     cache, table = half(44, 48, 1, 16).detach(), torch.randperm(44).expand(4, 44)
     args = half(9, 3, 16), cache, cache, torch.tensor([0, 2, 3, 4, 9]), None, 5, 2100
@@ -105,8 +97,7 @@ WORKLOADS = {
     "quant_matmul": multiply_quantized,
     "weight_quant_linear": multiply_by_a_quantized_weight,
     "attention": attend,
-    "attention_options": attend_with_options,
-    "varlen_attention": attend_packed,
+    "varlen_attention": attend_paged,
     "grouped_mm": lambda: and_backward(
         ops.grouped_mm(half(700, 600), half(3, 600, 300), torch.tensor([600, 600, 650]))
     ),

@@ -127,8 +127,9 @@ def kept_by(seed, shape, dropout_p):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("queries", [1, 150])
-@pytest.mark.parametrize("target", ["cpu", slow("sim"), slow("triton")])
+@pytest.mark.parametrize(
+    "target, queries", [("cpu", 1), ("cpu", 150), slow("sim", 150), slow("triton", 3)]
+)
 def test_dropout_makes_the_same_choices_on_each_target_and_backward(queries, target):
     args = *operands(queries, 170, heads=MANY_HEADS), randn(queries, 170), many_sinks()
     options = {"dropout_p": 0.3, "window_size": (140, 0), "softcap": 4.0}

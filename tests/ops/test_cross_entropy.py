@@ -135,7 +135,8 @@ def test_on_triton():
     pytest.importorskip("triton")
     with pypto_ops.target("triton"):
         check(randn(5, 8300, dtype=torch.bfloat16), targets(5, classes=8300), -100, "mean", 0.1)
-        assert cross_entropy(randn(2, 9), torch.tensor([1, 9])).isnan()
+        loss = cross_entropy(logits := randn(2, 9).requires_grad_(), torch.tensor([1, 9]))
+        assert loss.isnan() and torch.autograd.grad(loss, logits)[0][1].isnan().all()
 
 
 @pytest.mark.cpu_only

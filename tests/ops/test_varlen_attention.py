@@ -145,6 +145,18 @@ def test_one_plan_serves_every_step():
     assert tally.plans == plans
 
 
+def test_one_plan_serves_every_step_of_a_compiled_graph():
+    args, cache = paged([1, 1], [200, 150])
+    compiled = torch.compile(
+        lambda *args: varlen(*args, **cache), backend="aot_eager", dynamic=True
+    )
+    compiled(*args)
+    plans = tally.plans
+    for max_k in (201, 300):
+        assert torch.equal(compiled(*args[:6], max_k), compiled(*args))
+    assert tally.plans == plans
+
+
 def test_the_longest_lengths_need_not_be_right():
     args, cache = paged([1, 140], [600, 150])
     check_paged([*args[:5], 0, 0], cache)

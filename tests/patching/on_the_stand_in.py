@@ -22,3 +22,7 @@ for name in sys.argv[1:]:
     assert_close(grads, loss_and_gradients(eager))
     assert not ran.aten_products, ran.aten_products
     print(name)
+
+norm, x = torch.nn.LayerNorm(72).to("npu"), torch.ones(3, 72, dtype=torch.bfloat16, device="npu")
+with torch.autocast("npu", torch.bfloat16):
+    assert norm(x).dtype is pypto_ops.patch(norm)(x).dtype

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from patching.tiny_models import (
     OPTIONS,
     OpNames,
@@ -89,6 +90,7 @@ def test_a_mask_that_changes_in_place_is_looked_at_again():
     mask = torch.ones(1, 1, 140, 140, dtype=torch.bool).tril()
     assert windows_of(models, tokens, mask) == [(-1, 0)] * 2
     mask[..., 3, 9] = True
+    assert windows_of(with_patched_copy(tiny("llama")), tokens, mask) == [None] * 2
     assert windows_of(models, tokens, mask) == [None] * 2
 
 
@@ -104,11 +106,16 @@ def joined(grads):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text"])
-@pytest.mark.parametrize("uses_autocast", [False, True])
-def test_bf16_matches_eager(name, uses_autocast):
-    eager, patched = with_patched_copy(tiny(name).bfloat16())
-    exact = joined(loss_and_gradients(copy.deepcopy(eager).double()))
+@pytest.mark.parametrize("name", ["qwen3", "gemma3_text"])
+@pytest.mark.parametrize("attention", [None, "eager"])
+@pytest.mark.parametrize(
+    "dtype, uses_autocast",
+    [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float16, False)],
+)
+def test_16_bits_match_eager(name, attention, dtype, uses_autocast):
+    """Eager attention gives NaN for padding in fp64, so fp32 stands for the exact result."""
+    eager, patched = with_patched_copy(tiny(name, attention).to(dtype))
+    exact = joined(loss_and_gradients(copy.deepcopy(eager).float())).double()
     results = []
     for model in (patched, eager):
         with torch.autocast("cpu", enabled=uses_autocast):
@@ -134,6 +141,26 @@ def test_the_attention_weights_can_still_be_asked_for():
     )
     assert len(ours) == 2
     torch.testing.assert_close(ours, theirs)
+
+
+def test_weights_that_are_collected_by_hooks():
+    sizes = {"hidden_size": 72, "intermediate_size": 72, "num_attention_heads": 3}
+    config = transformers.SiglipVisionConfig(**sizes, num_hidden_layers=1, image_size=32)
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    pixels = torch.randn(1, 3, 32, 32)
+    ours, theirs = (x(pixels, output_attentions=True).attentions for x in with_patched_copy(model))
+    assert len(ours) == 1
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.slow
+def test_export_with_any_length():
+    eager, patched = with_patched_copy(tiny("llama", use_cache=False))
+    length = {1: torch.export.Dim("length", max=1024)}
+    shapes = {"input_ids": length, "attention_mask": length}
+    program = torch.export.export(patched, (), left_padded(), dynamic_shapes=shapes).module()
+    inputs = {name: x.repeat(1, 13) for name, x in left_padded().items()}
+    assert_close(program(**inputs), eager(**inputs))
 
 
 def test_gradient_checkpointing():

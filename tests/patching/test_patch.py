@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import io
 import subprocess
 import sys
@@ -179,6 +180,70 @@ def test_an_attention_implementation_that_the_user_chose_stays():
     transformers.AttentionInterface.register("mine", lambda module, q, *args, **_: (q.mT, None))
     model = pypto_ops.patch(tiny("llama", "mine"))
     assert "is 'mine'" in pypto_ops.patch_report(model).left["model.layers.0.self_attn"]
+
+
+def logits_of(model):
+    return {"logits": model(**left_padded()).logits}
+
+
+@pytest.mark.parametrize("patches_again", [False, True])
+def test_an_activation_that_is_changed_afterwards(patches_again):
+    eager = tiny("llama")
+    model = pypto_ops.patch(copy.deepcopy(eager))
+    for each in (eager, model):
+        each.model.layers[0].mlp.act_fn = nn.ReLU()
+    assert_close(logits_of(pypto_ops.patch(model) if patches_again else model), logits_of(eager))
+
+
+@pytest.mark.parametrize(
+    "name, function",
+    [
+        ("apply_rotary_pos_emb", lambda q, k, cos, sin: (2 * q, k)),
+        ("eager_attention_forward", lambda module, q, *_, **__: (q.transpose(1, 2), None)),
+    ],
+)
+def test_a_function_of_the_models_file_that_the_user_replaced(name, function, monkeypatch):
+    pypto_ops.patch(tiny("llama", "eager"))
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, name, function)
+    eager = tiny("llama", "eager")
+    assert_close(logits_of(pypto_ops.patch(copy.deepcopy(eager))), logits_of(eager))
+
+
+def test_patching_again_takes_what_was_left_the_first_time():
+    transformers.AttentionInterface.register("mine", lambda *_, **__: None)
+    model = pypto_ops.patch(tiny("gpt2", "mine"))
+    model.set_attn_implementation("sdpa")
+    assert "pypto::_attention_forward" in ops_of(pypto_ops.patch(model)).names
+
+
+def test_a_copy_of_a_compiled_module_has_its_own_weights():
+    layer = pypto_ops.patch(nn.Linear(72, 72, bias=False))
+    layer.compile(backend="eager")
+    twin = copy.deepcopy(layer)
+    twin.weight.data.zero_()
+    assert not twin(torch.ones(72)).any()
+
+
+def test_signatures_stay():
+    class Similarity(nn.Module):
+        def forward(self, queries, documents, labels=None):
+            return queries @ documents.T
+
+    model = nn.Sequential(Similarity(), tiny("qwen3_moe"))
+    before = [inspect.signature(x.forward) for x in model.modules()]
+    assert pypto_ops.patch_report(pypto_ops.patch(model)).replaced["0"] == ["matmul"]
+    assert [inspect.signature(x.forward) for x in model.modules()] == before
+
+
+def test_the_default_dtype_does_not_matter():
+    model = tiny("qwen3")
+    expected = pypto_ops.patch_report(pypto_ops.patch(copy.deepcopy(model)))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert pypto_ops.patch_report(pypto_ops.patch(model)) == expected
+        assert torch.get_default_dtype() is torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_the_report():

@@ -30,7 +30,10 @@ def assert_matches_sim(ours, sims, limit, name):
     if ours.dtype not in _LAST_PLACES:
         if ours.itemsize == 1:  # PyTorch cannot copy fp4 in every layout and mode
             ours, sims = ours.view(torch.uint8), sims.view(torch.uint8)
-        ours, sims = (x.contiguous().view(-1).view(torch.uint8) for x in (ours, sims))
+        ours, sims = (
+            x.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+            for x in (ours, sims)
+        )
         assert torch.equal(ours, sims), f"{name}: {(ours != sims).sum()} bytes differ from sim's"
         return
     ours, sims = ours.detach().double(), sims.detach().double()

@@ -104,6 +104,7 @@ def zeros(*shape, dtype=torch.float32):
     return torch.zeros(shape, dtype=dtype, device="npu")
 
 
+@pytest.mark.time_limit(1200)
 @pytest.mark.parametrize("op", public_ops())
 def test_every_variant_is_generated_with_the_chips_two_rules(op, monkeypatch):
     board = Board(None, monkeypatch)

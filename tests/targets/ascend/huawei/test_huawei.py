@@ -7,6 +7,7 @@ import pytest
 
 
 @pytest.mark.slow
+@pytest.mark.time_limit(7200)
 @pytest.mark.usefixtures("a5")
 def test_huaweis_own_package_builds_and_launches_our_kernels():
     """The cases have a process of their own, as the other tests take our alias for `pypto_pro`."""
