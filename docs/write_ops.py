@@ -18,10 +18,7 @@ TABLES: dict[str, Callable[[Op], list[str]]] = {
         "yes" if any(op.trained) else "no",
     ],
     "| Op | Rules |": lambda op: [f"`{op.name}`", op.operands],
-    "| Op | Can be sharded along |": lambda op: [
-        f"`{op.name}`",
-        "none: it takes no DTensors" if op.written else op.sharded_along,
-    ],
+    "| Op | Can be sharded along |": lambda op: [f"`{op.name}`", op.sharded_along],
 }
 
 

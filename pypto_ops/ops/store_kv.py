@@ -18,6 +18,7 @@ from pypto_ops.registry import checks
 from pypto_ops.registry.define import define
 from pypto_ops.registry.op import Op
 from pypto_ops.registry.samples import FLOATS, Layer, Operand
+from pypto_ops.registry.sharding import Labels, Sharding
 from pypto_ops.runtime.plan import Plan
 
 
@@ -62,6 +63,12 @@ def _plan(
             plan.copy(cache, pages)
 
 
+def _sharding(*shapes: torch.Size) -> Sharding:
+    tokens: Labels = [None, "head", None]
+    cache: Labels = [None, *tokens]
+    return Sharding([tokens, tokens, cache, cache, [None]], [])
+
+
 def _reference(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
     live, page_size = slots >= 0, k_cache.size(1)
     for tokens, cache in [(k, k_cache), (v, v_cache)]:
@@ -95,6 +102,7 @@ define(
         "store_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots) -> ()",
         _outputs,
         _plan,
+        sharding=_sharding,
         reference=_reference,
         samples=_samples,
         layer_calls=_layer_calls,
@@ -107,5 +115,6 @@ define(
             "end stops the launch, which is a `LaunchError` on `cpu` and `sim`. On a GPU it is "
             "skipped. A cache whose last axis does not have stride 1 costs a copy each way"
         ),
+        sharded_along="the heads. The caches are never redistributed, so other axes are an error",
     )
 )

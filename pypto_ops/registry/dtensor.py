@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from pypto_ops._torch import OpOverload
+from pypto_ops.errors import LaunchError
 from pypto_ops.registry.sharding import Labels, Sharding
 
 _DTENSOR = "torch.distributed.tensor"
@@ -38,9 +39,37 @@ def _register_waiting() -> None:
 
     while _waiting:
         op, rule = _waiting.pop()
+        if op._schema.is_mutable:
+            DTensor._op_dispatcher._custom_op_handlers[op] = functools.partial(_in_place, rule)
+            continue
         DTensor._op_dispatcher.sharding_propagator.register_op_strategy(
             op, functools.partial(_strategy, rule), RuntimeSchemaInfo(static_argnum=1)
         )
+
+
+def _in_place(rule: Callable[..., Sharding], op: OpOverload, args: Any, kwargs: Any) -> None:
+    """A write to a redistributed copy would be lost, so the written tensors decide the cut."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    sharding = rule(*(x.shape if isinstance(x, torch.Tensor) else x for x in args))
+    tensors = [at for at, x in enumerate(args) if isinstance(x, torch.Tensor)]
+    labels = dict(zip(tensors, (x for x in sharding.inputs if x is not None), strict=True))
+    written = [at for at in tensors if op._schema.arguments[at].is_write]
+    if not all(isinstance(args[at], DTensor) for at in written):
+        raise LaunchError(f"{op} writes to a plain tensor, so its other operands must be plain too")
+    mesh, first = args[written[0]].device_mesh, written[0]
+    cuts = [labels[first][x.dim] if x.is_shard() else None for x in args[first].placements]
+    local = list(args)
+    for at in tensors:
+        wanted = [
+            Shard(labels[at].index(x)) if x and x in labels[at] else Replicate() for x in cuts
+        ]
+        x = args[at] if isinstance(args[at], DTensor) else DTensor.from_local(args[at], mesh)
+        if at in written and list(x.placements) != wanted:
+            name = op._schema.arguments[at].name
+            raise LaunchError(f"{op} cannot write to {name} as {x.placements}: it needs {wanted}")
+        local[at] = (x if at in written else x.redistribute(mesh, wanted))._local_tensor
+    op(*local, **kwargs)
 
 
 def _strategy(rule: Callable[..., Sharding], schema: Any) -> Any:

@@ -3,10 +3,12 @@
 import itertools
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
+import pypto_ops
 from pypto_ops.registry.op import OPS, public_ops
 from pypto_ops.registry.samples import Layer, layer_sample
 
@@ -147,16 +149,57 @@ def check(mesh, op, tensors, free_choices, is_exhaustive):
         )
 
 
+def check_store_kv(mesh):
+    shapes = [(4, 3, 6), (4, 3, 6), (2, 5, 3, 6), (2, 5, 3, 6)]
+    tensors = [*map(torch.randn, shapes), torch.tensor([7, -1, 0, 3])]
+    expected = [x.clone() for x in tensors]
+    ops.store_kv(*expected)
+    for placements in (
+        [S(1), S(1), S(2), S(2), R],
+        [S(0), R, S(2), S(2), S(0)],
+        [S(1), R, R, R, R],
+    ):
+        sharded = distribute(mesh, [x.clone() for x in tensors], placements)
+        ops.store_kv(*sharded)
+        torch.testing.assert_close([x.full_tensor() for x in sharded], expected, rtol=0, atol=0)
+    for caches in ([S(0), S(0)], [S(2), R]):
+        with pytest.raises(pypto_ops.LaunchError, match=r"cannot write to ._cache as"):
+            ops.store_kv(*distribute(mesh, tensors, [R, R, *caches, R]))
+
+
+def check_attention_with_options(mesh):
+    def windowed(q, k, v, sinks):
+        return ops.attention(q, k, v, window_size=(2, 0), softcap=2.0, sinks=sinks)
+
+    def dropped(q, k, v):
+        torch.manual_seed(1)
+        return ops.attention(q, k, v, dropout_p=0.4)
+
+    def packed(q, k, v, sinks):
+        totals = torch.tensor([0, 2, 5])
+        if hasattr(q, "placements"):
+            (totals,) = distribute(mesh, [totals], [R])
+        return ops.varlen_attention(q, k, v, totals, totals, 3, 3, sinks=sinks)
+
+    qkv = [torch.randn(2, heads, 5, 8) for heads in (4, 2, 2)]
+    check(mesh, windowed, [*qkv, torch.randn(4)], [[S(1), S(1), S(1), S(0), S(1)]], False)
+    check(mesh, dropped, qkv, [], False)
+    tokens = [x[0].transpose(0, 1).contiguous() for x in qkv]
+    check(mesh, packed, [*tokens, torch.randn(4)], [[S(1), S(1), S(1), S(0), S(1)]], False)
+
+
 if __name__ == "__main__":
     rank, store, depth = sys.argv[1:]
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=2)
     torch.manual_seed(0)
     mesh = init_device_mesh("cpu", (2,))
     cases = [(op, list(map(torch.randn, shapes)), free) for op, shapes, free in CASES]
-    covered = {"linear", *(op.__name__ for op, _, _ in CASES)}
+    covered = {"linear", "store_kv", "varlen_attention", *(op.__name__ for op, _, _ in CASES)}
     cases += [layer_case(op) for op in public_ops() if OPS[op].sharding and op not in covered]
     for case in cases:
         check(mesh, *case, depth == "exhaustive")
+    check_store_kv(mesh)
+    check_attention_with_options(mesh)
     dist.barrier()  # or one rank may close a connection that the other still uses
     dist.destroy_process_group()
     print(f"checked {len(cases)} cases")

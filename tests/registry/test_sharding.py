@@ -27,9 +27,8 @@ def test_two_ranks_match_one(depth, tmp_path):
 
 
 def test_every_library_op_has_a_rule():
-    # The backend only ever sees local tensors, and a write to a redistributed copy would be lost.
-    exempt = {"fused", *(name for name, op in OPS.items() if op.written)}
-    assert {name for name, op in OPS.items() if op.plan and not op.sharding} == exempt
+    # The backend only ever sees local tensors.
+    assert {name for name, op in OPS.items() if op.plan and not op.sharding} == {"fused"}
 
 
 @pytest.mark.parametrize(
