@@ -7,6 +7,7 @@ import pypto_ops.language as pl
 from pypto_ops.kernels.attention.blocks import (
     BOOL_MASK,
     FP32_MASK,
+    GENERAL,
     MASK_STRIDES,
     NARROW_MASK,
     NO_MASK,
@@ -59,7 +60,10 @@ def set_up_vector(mask, dtype, t, tile, form, mask_kind, split, qk_slots=1):
     float_mask = dtype if mask_kind == NARROW_MASK else pl.DT_FP32
     mask_dtype = pl.DT_UINT8 if mask_kind == BOOL_MASK else float_mask
     qk = open_products(shape, FIRST_UB_CHANNEL, split, qk_slots)
-    scratch = make_scratch(shape)
+    if form == GENERAL:
+        scratch = make_buffer(shape, pl.DT_FP32)  # dropout moves it
+    else:
+        scratch = make_scratch(shape)
     if form == PLAIN:
         mask_tile = make_buffer(shape, mask_dtype)
         spare = scratch  # which that form does not use

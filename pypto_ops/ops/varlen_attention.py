@@ -234,7 +234,7 @@ def _decoding(q: Operand, cache: Operand, values: Operand, *options: Any) -> tup
     most = pages // max(1, batch) * page_size
 
     def table(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        return torch.randperm(pages, generator=generator)[: math.prod(shape)].view(shape)
+        return torch.randperm(math.prod(shape), generator=generator).view(shape)
 
     def lengths(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         return torch.randint(most // 2, most + 1, shape, generator=generator)
