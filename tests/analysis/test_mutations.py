@@ -48,9 +48,9 @@ def attend():
 
 def attend_paged():
     """The other forms of attention have the same synchronization as this and the plain one."""
-    lengths = {"seqused_k": torch.tensor([2100, 0, 2000, 700])}
-    cache, table = half(44, 48, 1, 16).detach(), torch.randperm(44).expand(4, 44)
-    args = half(9, 3, 16), cache, cache, torch.tensor([0, 2, 3, 4, 9]), None, 5, 2100
+    lengths = {"seqused_k": torch.tensor([4200, 0, 4000, 700])}
+    cache, table = half(88, 48, 1, 16).detach(), torch.randperm(88).expand(4, 88)
+    args = half(9, 3, 16), cache, cache, torch.tensor([0, 2, 3, 4, 9]), None, 5, 4200
     ops.varlen_attention(*args, sinks=half(3), block_table=table, **lengths)
 
 
