@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -26,7 +27,9 @@ def patch_model(model: nn.Module) -> PatchReport:
     for number, (name, module) in enumerate(modules.items()):
         offer = functools.partial(_offer, report, name, module)
         offer(remove_mixins)
-        if isinstance(module, PreTrainedModel):
+        if isinstance(module, torch.jit.ScriptModule):
+            report.left[name] = "it is TorchScript"
+        elif isinstance(module, PreTrainedModel):
             offer(loss.patch_loss)
             offer(products.note_products)  # its class stays, since that is saved with it
         elif isinstance(modules[name.rpartition(".")[0]], nn.MultiheadAttention) and name:

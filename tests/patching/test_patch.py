@@ -170,6 +170,13 @@ def test_an_mlp_is_known_by_what_it_does(formula, op):
     assert report.replaced.get("") == (op and [op]) and ("" in report.left) == (op is None)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_modules_that_are_out_of_reach_stay():
+    model = nn.Sequential(torch.jit.script(nn.Linear(3, 3)), nn.MultiheadAttention(4, 2))
+    report = pypto_ops.patch_report(pypto_ops.patch(model))
+    assert report.replaced == {} and report.left.keys() == {"0", "1", "1.out_proj"}
+
+
 def test_a_forward_that_something_else_replaced_stays():
     layer = nn.Linear(3, 3)
     layer.forward = lambda x: x
