@@ -7,7 +7,6 @@ import pypto_ops.language as pl
 from pypto_ops.kernels.attention.blocks import (
     BOOL_MASK,
     FP32_MASK,
-    GENERAL,
     MASK_STRIDES,
     NARROW_MASK,
     NO_MASK,
@@ -60,14 +59,12 @@ def set_up_vector(mask, dtype, t, tile, form, mask_kind, split, qk_slots=1):
     float_mask = dtype if mask_kind == NARROW_MASK else pl.DT_FP32
     mask_dtype = pl.DT_UINT8 if mask_kind == BOOL_MASK else float_mask
     qk = open_products(shape, FIRST_UB_CHANNEL, split, qk_slots)
-    if form == GENERAL:
-        scratch = make_buffer(shape, pl.DT_FP32)  # dropout moves it
-    else:
-        scratch = make_scratch(shape)
     if form == PLAIN:
+        scratch = make_scratch(shape)
         mask_tile = make_buffer(shape, mask_dtype)
         spare = scratch  # which that form does not use
     else:
+        scratch = make_buffer(shape, pl.DT_FP32)  # dropout moves it
         # The UB is full, so the mask passes through a tile that has other uses before and after.
         spare = make_buffer(shape, pl.DT_FP32)
         mask_tile = borrow_buffer(spare, shape, mask_dtype)

@@ -8,7 +8,7 @@ import pypto_ops.language as pl
 from pypto_ops.kernels.common.chunks import make_ring, make_scratch, read, write
 from pypto_ops.kernels.common.indices import read_index, view_indices
 from pypto_ops.kernels.common.share import my_share
-from pypto_ops.kernels.losses.parts import (
+from pypto_ops.kernels.losses.row_parts import (
     BLOCK,
     MAX_WIDTH,
     LossTiling,

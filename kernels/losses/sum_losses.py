@@ -2,7 +2,7 @@
 
 import pypto_ops.language as pl
 from pypto_ops.kernels.common.chunks import load, make_ring, write
-from pypto_ops.kernels.losses.parts import BLOCK, place_in_line, view_line
+from pypto_ops.kernels.losses.row_parts import BLOCK, place_in_line, view_line
 from pypto_ops.kernels.rows.row_stats import accumulate_sum, finish_sum, make_statistic, reset
 
 WIDTH = 4096

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Size, Tensor
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.kernels.losses.parts import MAX_WIDTH
+from pypto_ops.kernels.losses.row_parts import MAX_WIDTH
 from pypto_ops.kernels.products.matmul import matmul
 from pypto_ops.ops import cross_entropy
 from pypto_ops.ops.add import plan_add

@@ -13,7 +13,7 @@ from pypto_ops.ir.enums import CoreKind
 from pypto_ops.kernels.common.share import ceil_div
 from pypto_ops.kernels.losses.cross_entropy import MERGED_ROWS, merge_losses, scan_logits
 from pypto_ops.kernels.losses.cross_entropy_backward import cross_entropy_backward
-from pypto_ops.kernels.losses.parts import MAX_WIDTH, LossTiling, count_jobs
+from pypto_ops.kernels.losses.row_parts import MAX_WIDTH, LossTiling, count_jobs
 from pypto_ops.planning import strides
 from pypto_ops.planning.policy import policy_for
 from pypto_ops.runtime.plan import Plan

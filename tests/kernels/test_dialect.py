@@ -1,8 +1,13 @@
 """The kernels must mean the same to Huawei's compiler, whose rules differ from ours in places."""
 
+import re
+from collections import Counter
+from pathlib import Path
+
 import pytest
 from support import tile
 
+import pypto_ops
 import pypto_ops.language as pl
 from pypto_ops.ir.nodes import Op, walk
 from pypto_ops.registry.op import public_ops
@@ -65,3 +70,12 @@ def test_a_tensor_is_loaded_in_one_order(op):
                     order = load.args["order"]
                     assert orders.setdefault(key, order) == order, load.location
     assert orders
+
+
+def test_no_two_files_or_kernels_share_a_name():
+    """The copy for that compiler is one flat package, and it builds in a folder for each kernel."""
+    files = list((Path(pypto_ops.__file__).parent / "kernels").glob("*/[a-z]*.py"))
+    sources = "".join(file.read_text() for file in files)
+    kernels = re.findall(r"@pl\.jit\(.*?\)\ndef (\w+)", sources, re.DOTALL)
+    for names in ([file.name for file in files], kernels):
+        assert names and [name for name, count in Counter(names).items() if count > 1] == []
