@@ -69,3 +69,10 @@ def test_kernels_that_compute_rightly_pass(tmp_path, monkeypatch):
     result = on_the_stand_in("selftest", "--ops", "matmul", "--report", tmp_path / "report")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "2 of 2 calls match sim" in result.stdout
+
+
+def test_an_overflow_matches_only_the_same_overflow():
+    sample, expected = Sample("add", (), 0), torch.tensor([1.0, torch.inf])
+    assert not mismatch(sample, [expected.clone()], [expected])
+    for wrong in ([1.0, -torch.inf], [1.0, 2.0], [2.0, torch.inf]):
+        assert mismatch(sample, [torch.tensor(wrong)], [expected])

@@ -35,8 +35,10 @@ def mismatch(sample: Sample, actual: Sequence[Tensor], expected: Sequence[Tensor
     limit = max(torch.finfo(d).eps * _LAST_PLACES[d] for d in dtypes if d in _LAST_PLACES)
     for position, pair in enumerate(zip(actual, expected, strict=True)):
         ours, theirs = (_as_doubles(x) for x in pair)
+        overflows_alike = (ours == theirs) & theirs.isinf()
+        ours, theirs = (x.masked_fill(overflows_alike, 0) for x in (ours, theirs))
         distance, size = (ours - theirs).norm(), theirs.norm()
-        if not distance <= limit * size:
+        if not (distance.isfinite() and distance <= limit * size):
             return (
                 f"result {position} is off by {distance / size:.1e} of its norm, over {limit:.1e}. "
                 + _first_wrong(ours, theirs, limit)
