@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pypto_ops.generate.primitives import PRIMITIVES, REDUCTIONS, ROW_BROADCASTS, SHARED_TILES
-from pypto_ops.generate.spec import DTYPES, PER_ROW, PRODUCT, Spec
+from pypto_ops.generate.spec import DTYPES, PER_ROW, Spec
 
 _STATISTIC_LINES = 4  # a statistic's tiles, each of at most one line
 
@@ -28,7 +28,7 @@ class Allocation:
     """Gives each full value a tile from when it is computed until its last use.
 
     Tensor `x0` or `y0` has its chunk in the tile `x0_chunk` or `y0_chunk`. An fp32 input is read
-    there, and an fp32 output is computed there. The product is in `value`, which is then reused.
+    there, and an fp32 output is computed there. A product is in `value` or `value1`, to be reused.
     A per-row value `v0` is small, so it keeps the tile `v0_row` for the whole band.
     """
 
@@ -77,7 +77,7 @@ class Allocation:
         self._outputs = {f"y{i}": spec.outputs[i] for i in outputs}
         self._last_use = {name: i for i in steps for name in spec.steps[i].operands}
         self._free = self._scratch[::-1]
-        self._tiles = {PRODUCT: "value"}
+        self._tiles = {name: f"value{name[1:]}" for name in spec.product_names}
         computed = {f"v{i}" for i in steps}
         for name in dict.fromkeys(y.value for y in self._outputs.values()):
             if name not in computed:
@@ -167,7 +167,7 @@ class Allocation:
         return self._scratch[-1]
 
     def _release(self, tiles: list[str]) -> None:
-        self._free += [tile for tile in tiles if tile == "value" or tile in self._scratch]
+        self._free += [tile for tile in tiles if tile.startswith("value") or tile in self._scratch]
 
     # The work on a band's per-row values
 

@@ -2,7 +2,7 @@
 
 The text is JSON with single quotes, because Inductor's C++ wrapper does not escape double ones. It
 is stored in users' files, so it has a version, and it is only ever parsed and checked, never run.
-`docs/compile.md` describes the format.
+`docs/fusion.md` describes the format.
 """
 
 from __future__ import annotations
@@ -58,6 +58,11 @@ class Spec:
     outputs: tuple[Output, ...]
     ranks: tuple[int, ...] = ()  # of frames 1, 2...
     order: tuple[int, ...] = ()  # the outputs' axes in memory, unless they are contiguous
+    products: int = 1  # with two, `p1` is `a @ b1`, where `b1` follows `b` and has its shape
+
+    @property
+    def product_names(self) -> list[str]:
+        return [PRODUCT, f"{PRODUCT}1"][: self.products] if self.product else []
 
     @functools.cached_property
     def tensors(self) -> dict[str, Input | Output]:
@@ -87,7 +92,8 @@ class Spec:
     def is_bare_product(self) -> bool:
         """Then the cube core can store the result by itself."""
         stored = [x.value for x in self.outputs if x.dtype != "bool"]
-        return not (self.steps or self.inputs) and len(self.outputs) == 1 and stored == [PRODUCT]
+        is_alone = len(self.outputs) == self.products == 1
+        return not (self.steps or self.inputs) and is_alone and stored == [PRODUCT]
 
     @property
     def vector_ops(self) -> int:
@@ -125,6 +131,7 @@ class Spec:
             tuple(Output(*x) for x in fields["outputs"]),
             tuple(fields["ranks"]),
             tuple(fields["order"]),
+            fields.get("products", 1),
         )
         spec._check_tensors()
         spec._check_values()
@@ -137,6 +144,8 @@ class Spec:
             raise ValueError(f"it needs an output, and at most {MAX_TENSORS} tensors in all")
         if self.product not in (None, *FLOAT_NAMES.values()):
             raise ValueError(f"a product cannot be {self.product}")
+        if type(self.products) is not int or self.products not in (1, 1 + bool(self.product)):
+            raise ValueError(f"it cannot have {self.products} products")
         if unknown := [x.dtype for x in tensors if x.dtype not in DTYPES]:
             raise ValueError(f"unknown dtype {unknown[0]}")
         if unknown := [x.shape for x in tensors if x.shape not in (FULL, PER_ROW)]:
@@ -160,7 +169,7 @@ class Spec:
         if not all(type(constant) is float for constant in self.constants):
             raise ValueError("constants are floats")
         constants = {f"c{i}" for i in range(len(self.constants))}
-        tiles = {f"x{i}" for i in range(len(self.inputs))} | ({PRODUCT} if self.product else set())
+        tiles = {f"x{i}" for i in range(len(self.inputs))} | set(self.product_names)
         for i, (function, operands) in enumerate(self.steps):
             if function not in PRIMITIVES:
                 raise ValueError(f"unknown function {function}")

@@ -6,14 +6,13 @@ Sizes, strides and constants all travel in the TilingData, so the text depends o
 from __future__ import annotations
 
 import ast
-import dataclasses
 import inspect
 import textwrap
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.frontend.source import parse
 from pypto_ops.generate.kinds.base import PL_DTYPES, Kind, indent
-from pypto_ops.generate.spec import PRODUCT, Spec
+from pypto_ops.generate.spec import Spec
 from pypto_ops.kernels.common import chunks, functions
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
@@ -46,12 +45,8 @@ def write_module(kind: Kind) -> str:
     spec = kind.spec
     if kind.chunk is None:
         raise LaunchError("this kernel spec has more live values than fit the UB")
-    dtypes = dict.fromkeys(kind.operands, spec.product or "")
-    dtypes |= {name: tensor.dtype for name, tensor in spec.tensors.items()}
-    # Huawei's compiler does not see a base class's fields, so the shared ones are written out.
-    fields = [f"{x.name}: int" for x in dataclasses.fields(kind.tiling) if x.name != "strides"]
-    fields.append(f'strides: "int[{kind.stride_count}]"')
-    fields += [f"c{i}: float" for i in range(len(spec.constants))]
+    dtypes = kind.parameters()
+    fields = [*kind.fields(), *(f"c{i}: float" for i in range(len(spec.constants)))]
     key, body = kind.key.__name__, kind.body()
     return _MODULE.format(
         formula=_formula(spec),
@@ -81,7 +76,7 @@ def _formula(spec: Spec) -> str:
     """For people. A value that is used more than once is named, and one that runs long is cut."""
     uses = [name for step in spec.steps for name in step.operands]
     uses += [output.value for output in spec.outputs]
-    texts, parts = {PRODUCT: "(a @ b)"}, []
+    texts, parts = {name: f"(a @ b{name[1:]})" for name in spec.product_names}, []
 
     def bare(name: str) -> str:
         text = texts.get(name, name)

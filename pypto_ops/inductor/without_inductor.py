@@ -20,9 +20,9 @@ from pypto_ops._torch.compiler import (
     make_boxed_func,
     min_cut_rematerialization_partition,
 )
+from pypto_ops.inductor import passes
 from pypto_ops.inductor.captures import GraphedFunction, check_capturable, warn_not_captured
 from pypto_ops.inductor.corrections import copies, extrema
-from pypto_ops.inductor.fusion.fuse import fuse_products_and_pointwise
 from pypto_ops.inductor.fusion.lowering import COMPOSITES
 from pypto_ops.inductor.graph.nodes import Unfusable, graph_modules, tensors_of
 from pypto_ops.inductor.patterns import claims, matmuls
@@ -39,11 +39,11 @@ def compile_without_inductor(
     captures = settings.get("triton.cudagraphs", False)  # which "reduce-overhead" sets
 
     def compile_part(part: GraphModule, inputs: Sequence[Any]) -> Any:
-        _fuse(part, report)
+        passes.optimize(part, report)
         return make_boxed_func(part.forward)
 
     def compile_for_replay(part: GraphModule, inputs: Sequence[Any]) -> Any:
-        _fuse(part, report)
+        passes.optimize(part, report)
         try:
             check_capturable(part)
         except Unfusable as reason:
@@ -83,7 +83,7 @@ def fuse_program(program: ExportedProgram) -> ExportedProgram:
     for module in graph_modules(program.graph_module):
         _drop_metadata_checks(module)
         matmuls.decompose(module.graph)
-    _fuse(program.graph_module, None)
+    passes.fuse(program.graph_module, None)
     _rename_outputs(program)
     return program
 
@@ -102,13 +102,6 @@ def _claim(root: GraphModule, report: Explanation | None) -> None:
     for module in graph_modules(root):
         claims.claim_attention(module.graph, report)
         claims.claim_norms(module.graph, report)
-        module.recompile()
-
-
-def _fuse(root: GraphModule, report: Explanation | None) -> None:
-    for module in graph_modules(root):
-        claims.claim_flash_attention(module.graph, report)
-        fuse_products_and_pointwise(module.graph, report)
         module.recompile()
 
 

@@ -38,7 +38,7 @@ def _parse(text: str) -> Kind:
 
 
 @functools.cache
-def _load(source: str) -> Any:
+def load_module(source: str) -> Any:
     """Imports generated source. Only the writer's own words are in it, whatever a spec holds."""
     name = f"pypto_generated_{cache_key(source)}"
     file = f"<{name}>"
@@ -52,7 +52,7 @@ def _load(source: str) -> Any:
 def _prepare(text: str) -> tuple[Any, Any, list[Any]]:
     """The kernel, its TilingData class, and its constants in fp32."""
     kind = _parse(text)
-    module = _load(write_module(kind))
+    module = load_module(write_module(kind))
     constants = [terms.rounded(constant, "fp32") for constant in kind.spec.constants]
     return getattr(module, kind.name), module.Tiling, constants
 
@@ -69,6 +69,8 @@ def _frames(args: Sequence[Tensor], sizes: Sequence[int], kind: Kind) -> list[Sh
         a, b = args[:2]
         if a.dim() < 2 or not checks.same_shape((*a.shape[:-2], a.size(-1)), b.shape[:-1]):
             raise LaunchError(f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
+        if not checks.same_shape(b.shape, (other := args[len(kind.operands) - 1]).shape):
+            raise LaunchError(f"b is {list(b.shape)}, so b1 cannot be {list(other.shape)}")
         own = (*a.shape[:-1], b.size(-1))
     else:
         shapes = (x.shape for x, known in zip(args, spec.inputs, strict=True) if known.frame == 0)

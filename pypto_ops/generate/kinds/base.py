@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import textwrap
 from collections.abc import Iterable
 from types import ModuleType
@@ -34,7 +35,7 @@ class Kind(abc.ABC):
     key: ClassVar[type]  # its tiling key
     tiling: ClassVar[type]  # the TilingData that its planner fills in
     helpers: ClassVar[tuple[ModuleType, ...]]  # the modules whose functions its body calls
-    operands: ClassVar[tuple[str, ...]] = ()  # the tensors that come before the spec's inputs
+    operands: tuple[str, ...] = ()  # the tensors that come before the spec's inputs
     strides_per_input: ClassVar[int] = 3
     room: ClassVar[int] = UB_BYTES  # for the tiles of a chunk
 
@@ -48,6 +49,16 @@ class Kind(abc.ABC):
         return self.strides_per_input * (len(self.operands) + len(self.spec.inputs))
 
     # The kernel's source
+
+    def parameters(self) -> dict[str, str]:
+        """The dtype of each pointer that the kernel takes, in order."""
+        dtypes = dict.fromkeys(self.operands, self.spec.product or "")
+        return dtypes | {name: tensor.dtype for name, tensor in self.spec.tensors.items()}
+
+    def fields(self) -> list[str]:
+        """Of its TilingData, before the constants. Huawei's compiler does not see a base class."""
+        sizes = [f"{x.name}: int" for x in dataclasses.fields(self.tiling) if x.name != "strides"]
+        return [*sizes, f'strides: "int[{self.stride_count}]"']
 
     @property
     def chunk(self) -> int | None:
