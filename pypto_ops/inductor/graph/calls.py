@@ -59,9 +59,19 @@ def function_of(node: Node) -> Any:
 
 
 def only_user(node: Node) -> Node | None:
-    """The node's one user, if it has one. `x.type_as(node)` reads no data, so is not counted."""
-    users = [x for x in node.users if name_of(x) != "to" or x.args[0] is node]
+    """The node's one user, if it has one. Those that read no data are not counted."""
+    users = [x for x in node.users if _reads_data(x, node)]
     return users[0] if len(users) == 1 else None
+
+
+def _reads_data(user: Node, node: Node) -> bool:
+    if name_of(user) == "to":  # as in `x.type_as(node)`
+        return user.args[0] is node
+    return name_of(user) not in ("size", "sym_size")
+
+
+def is_in_place(node: Node) -> bool:
+    return bool(node.args) and value_of(node) is value_of(node.args[0])
 
 
 def is_forward_mode(node: Node) -> bool:
@@ -109,12 +119,35 @@ def check_saved(result: Node, *operands: Any) -> None:
     """Our op saves its operands for the backward pass, where eager may save copies or nothing."""
     tensors = [x for x in operands if x is not None]
     check_sizes(*tensors)
-    changed = [x for x in tensors if value_of(result).requires_grad and may_be_written(value_of(x))]
-    node = result
-    while changed and (node := node.next).op != "output":
-        for x in changed:
-            if any(share_memory(x, y) for y in node.all_input_nodes) and may_have_effects(node):
-                raise Unfusable(f"{node} may change {x} before the backward pass")
+    for x in tensors if value_of(result).requires_grad else ():
+        if node := first_change([x], result):
+            raise Unfusable(f"{node} may change {x} before the backward pass")
+
+
+def first_change(tensors: Collection[Node], start: Node, end: Node | None = None) -> Node | None:
+    """The first node between `start` and `end` that may change one of these tensors."""
+    written, node = [x for x in tensors if may_be_written(value_of(x))], start
+    while written and (node := node.next) is not end and node.op != "output":
+        is_touched = any(share_memory(x, y) for x in written for y in node.all_input_nodes)
+        if is_touched and may_have_effects(node):
+            return node
+    return None
+
+
+def users_of_memory(*nodes: Node) -> set[Node]:
+    """The nodes that take one of these tensors, or a view that the graph makes of one."""
+    views, pending = set(nodes), list(nodes)
+    while pending:
+        node = pending.pop()
+        new = [x for x in node.users if x not in views and share_memory(x, node)]
+        views.update(new)
+        pending += new
+    return {user for node in views for user in node.users}
+
+
+def may_be_overwritten(node: Node) -> bool:
+    """Whether this new tensor may be changed later, by the graph or by its caller."""
+    return any(x.op == "output" or may_have_effects(x) for x in users_of_memory(node))
 
 
 def is_last_axis(axis: Any, node: Node) -> bool:

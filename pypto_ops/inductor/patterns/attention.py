@@ -21,11 +21,10 @@ from pypto_ops.inductor.graph.nodes import (
     Unfusable,
     argument,
     erase_unused,
-    is_contiguous,
     known_equal,
     value_of,
 )
-from pypto_ops.inductor.patterns import masks, scores, shards
+from pypto_ops.inductor.patterns import heads, masks, scores, shards
 from pypto_ops.ops.attention import MAX_HEAD_SIZE
 
 aten, pypto = torch.ops.aten, torch.ops.pypto
@@ -91,7 +90,7 @@ def claim_written_out(softmax: Node) -> list[Node] | None:
 
     insert = Inserter(last)
     options = _Options(steps.mask(insert), False, steps.scale, is_sdpa=False)
-    k = insert(aten.transpose.int, k_transposed, -1, -2)
+    k = heads.transposed(insert, k_transposed)
     _replace(last, _attend(insert, last, [q, k, v], options), insert)
     erase_unused(chain)
     return chain
@@ -142,7 +141,7 @@ def _attend(insert: Inserter, old: Node, qkv: list[Any], options: _Options) -> N
     """Under autocast, the old node's dtype is not its operands'."""
     mask, is_causal, scale, is_sdpa = options
     dtype, missing = value_of(old).dtype, 4 - value_of(old).dim()
-    q, k, v = (insert.cast(x, dtype) for x in qkv)
+    q, k, v = (insert.cast(x, dtype) for x in (qkv[0], *heads.unrepeated(insert, old, *qkv[1:])))
     for _ in range(missing):
         q, k, v = (insert(aten.unsqueeze.default, x, -3) for x in (q, k, v))
     is_added = mask is not None and (is_sdpa or value_of(mask).dtype is not torch.bool)
@@ -152,7 +151,7 @@ def _attend(insert: Inserter, old: Node, qkv: list[Any], options: _Options) -> N
     else:
         if is_added and value_of(mask).dtype is torch.bool:
             # SDPA adds minus infinity, which unlike a fill lets a NaN through.
-            zero = insert(aten.new_zeros.default, q, [])
+            zero = insert(aten.full.default, [], 0, dtype=dtype, device=value_of(mask).device)
             mask = insert(aten.where.ScalarOther, mask, zero, -math.inf)
         elif is_added and value_of(mask).dtype != dtype:
             mask = insert.cast(mask, torch.float32)
@@ -186,28 +185,12 @@ def _may_skip_blocks(old: Node, q: Node, k: Node, options: _Options) -> bool:
 
 
 def _replace(old: Node, new: Node, insert: Inserter) -> None:
-    if value_of(old).dim() == 4 and all(map(_merges_heads, old.users)):
-        result = insert.with_order(new, (0, 2, 1, 3))  # our op's own layout, so no copy is made
-    else:
-        result = insert.with_layout_of(new, old)
-    if result is new and value_of(old).requires_grad:
-        result = insert(aten.clone.default, new)  # the model may overwrite what our op saves
+    copy = heads.merging_copy(old)
+    # Merged heads are our op's own layout, so the model's copy of them becomes a view.
+    result = insert.with_order(new, (0, 2, 1, 3)) if copy else insert.with_layout_of(new, old)
+    if result is new and value_of(old).requires_grad and calls.may_be_overwritten(copy or old):
+        result = insert(aten.clone.default, new)  # our op saves its result
     old.replace_all_uses_with(result)
-
-
-def _merges_heads(node: Node) -> bool:
-    """Whether `node` is only transposed and then made a contiguous [B, S, H, D] tensor."""
-    if not (_swaps_heads_back(node) and len(node.users) == len(node.args[0].users) == 1):  # type: ignore[union-attr]
-        return False
-    (user,) = node.users
-    is_copy = name_of(user) in ("contiguous", "reshape", "flatten", "clone")
-    return is_copy and user.args[:1] == (node,) and is_contiguous(value_of(user))
-
-
-def _swaps_heads_back(node: Node) -> bool:
-    axes = [x for arg in node.args[1:] for x in (arg if isinstance(arg, list | tuple) else [arg])]
-    swaps = {"transpose": ([1, 2], [2, 1]), "permute": ([0, 2, 1, 3],)}
-    return axes in swaps.get(name_of(node), ())
 
 
 def _trace_weights(node: Node) -> list[Node]:

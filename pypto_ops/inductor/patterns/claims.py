@@ -27,12 +27,13 @@ _NORMS: dict[str, Claim] = {
     "rms_norm": ("rms_norm", norms.claim_rms_norm),
     "rsqrt": ("rms_norm", norms.claim_written_out_rms_norm),
 }
-_FLASH: dict[str, Claim] = {
+_AFTER_AUTOGRAD: dict[str, Claim] = {
     "_scaled_dot_product_flash_attention_for_cpu": ("attention", attention.claim_flash),
     "_scaled_dot_product_flash_attention_for_cpu_backward": (
         "attention's backward",
         attention.claim_flash,
     ),
+    "add": ("norm's backward", norms.claim_gradient_sum),
 }
 
 
@@ -48,7 +49,8 @@ def claim_norms(graph: Graph, report: Explanation | None) -> None:
 
 def claim_flash_attention(graph: Graph, report: Explanation | None) -> None:
     """Runs after autograd, which exposes the attention inside modules and tensor subclasses."""
-    _claim(graph, _FLASH, report)
+    _claim(graph, _AFTER_AUTOGRAD, report)
+    norms.expose_copies(graph)
 
 
 def find_norms(graph: Graph) -> list[Node]:

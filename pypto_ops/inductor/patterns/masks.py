@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate
 
 from pypto_ops._torch import tree_leaves, unset_fake_temporarily
 from pypto_ops.inductor.graph import calls
-from pypto_ops.inductor.graph.nodes import Inserter, is_one, known_equal, share_memory, value_of
+from pypto_ops.inductor.graph.nodes import Inserter, is_one, known_equal, value_of
 
 aten = torch.ops.aten
 _MAX_BYTES = 128 << 20  # for each tensor from which the mask is computed
@@ -119,16 +119,8 @@ def _is_small_constant(node: Node) -> bool:
 
 def _are_never_mutated(sources: list[Node]) -> bool:
     """Whether nothing in the graph can change these tensors, through a view or otherwise."""
-    seen, pending = set(sources), list(sources)
-    while pending:
-        node = pending.pop()
-        for user in node.users:
-            if user.op != "output" and calls.may_have_effects(user):
-                return False
-            if user not in seen and share_memory(user, node):
-                seen.add(user)
-                pending.append(user)
-    return True
+    users = calls.users_of_memory(*sources)
+    return not any(x.op != "output" and calls.may_have_effects(x) for x in users)
 
 
 def _evaluate(sources: list[Node]) -> Tensor:

@@ -1,7 +1,7 @@
 """Decomposes `matmul` and `matmul_backward`, which torch_npu keeps whole, into `mm` and `bmm`.
 
 This happens while AOTAutograd traces, so it also reaches those inside `linear`, `einsum` and the
-like. Results are contiguous, as torch_npu's are.
+like. A product is contiguous, as torch_npu's is. A gradient is transposed if its operand is.
 """
 
 from __future__ import annotations
@@ -78,6 +78,9 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 def _summed_product(a: Tensor, b: Tensor, like: Tensor) -> Tensor:
     """`a @ b`, summed over the batch axes that `like` lacks."""
+    if is_one(like.stride(-2)) and not (is_one(like.stride(-1)) or is_one(like.size(-1))):
+        # Autograd would copy a gradient whose layout is not that of its parameter.
+        return _summed_product(b.mT, a.mT, like.mT).mT
     if is_one(math.prod(like.shape[:-2])) and known_equal(a.shape[:-2], b.shape[:-2]):
         return torch.mm(_as_rows(a.mT).mT, _as_rows(b))  # the batch joins the inner axis
     return _product(a, b).sum_to_size(like.shape)

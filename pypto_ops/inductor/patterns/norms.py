@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from pypto_ops.inductor.graph import calls
 from pypto_ops.inductor.graph.calls import name_of
@@ -14,7 +14,9 @@ from pypto_ops.inductor.graph.nodes import (
     Unfusable,
     argument,
     erase_unused,
+    is_contiguous,
     known_equal,
+    memory_order,
     specialized,
     value_of,
 )
@@ -84,6 +86,57 @@ def claim_written_out_rms_norm(rsqrt: Node) -> list[Node] | None:
     nodes, tensors, eps = found
     calls.check_nothing_changes(nodes)
     return _replace(sorted(nodes), pypto.rms_norm.default, tensors, eps)
+
+
+def claim_gradient_sum(node: Node) -> list[Node] | None:
+    """After autograd, has a norm's backward op add the gradient that went around the norm."""
+    if node.target is not aten.add.Tensor or node.kwargs or len(node.args) != 2:
+        return None
+    item: Any
+    extra: Any
+    for item, extra in (node.args[::-1], node.args):
+        if not _is_gradient_of_norm(item) or item is extra or not _is_like(item, extra, node):
+            continue
+        call, items = item.args[0], list(item.args[0].users)
+        if call < extra:
+            if any(user < node for x in items for user in x.users):
+                continue
+            for moved in (call, *items):
+                node.prepend(moved)
+        call.update_arg(2, extra)
+        node.replace_all_uses_with(item)
+        erase_unused([node])
+        return [node]
+    return None
+
+
+def expose_copies(graph: Graph) -> None:
+    """Spells out a backward op's copy of its gradient, so that another kernel can absorb it."""
+    for node in graph.find_nodes(op="call_function", target=pypto._norm_backward.default):
+        grad: Any = node.args[0]
+        if (order := memory_order(value_of(grad))) and list(order) != sorted(order):
+            insert = Inserter(node.prev, origin=node)
+            copy = insert(aten.clone.default, grad, memory_format=torch.contiguous_format)
+            node.update_arg(0, copy)
+
+
+def _is_gradient_of_norm(item: Any) -> bool:
+    if name_of(item) != "getitem" or item.args[1] != 0 or len(item.users) != 1:
+        return False
+    call = item.args[0]
+    is_read_once = sum(x.args[1:] == (0,) for x in call.users) == 1
+    return call.target is pypto._norm_backward.default and call.args[2] is None and is_read_once
+
+
+def _is_like(model: Node, *nodes: Any) -> bool:
+    like = value_of(model)
+    return all(
+        isinstance(x, torch.Tensor)
+        and (x.dtype, x.device) == (like.dtype, like.device)
+        and known_equal(x.shape, like.shape)
+        and is_contiguous(x)
+        for x in map(value_of, nodes)
+    )
 
 
 def _is_square(node: Any) -> bool:
