@@ -13,9 +13,10 @@ from torch import Tag, Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from pypto_ops._torch import HigherOrderOperator
+from pypto_ops._torch import HigherOrderOperator, OpOverload, tree_leaves
 from pypto_ops.inductor.graph.nodes import (
     Unfusable,
+    argument,
     base_of,
     memory_order,
     share_memory,
@@ -27,11 +28,12 @@ from pypto_ops.runtime.selection import is_target_forced
 from pypto_ops.targets.ascend.device import core_limit, npu
 
 MAX_CAPTURES = 64  # for each graph, since a capture keeps a copy of its arguments and results
+_STORAGE_OPS = ("set_", "resize_", "resize_storage_bytes_")
 _UNSAFE_TAGS = {Tag.nondeterministic_seeded, Tag.data_dependent_output, Tag.cudagraph_unsafe}
 
 
 def check_capturable(module: GraphModule) -> None:
-    """Raises `Unfusable` if a replay could differ from a run. `module` must be functional."""
+    """Raises `Unfusable` if a replay could differ from a run."""
     for node in module.graph.nodes:
         if node.op == "output":
             _check_results(node.all_input_nodes)
@@ -41,6 +43,27 @@ def check_capturable(module: GraphModule) -> None:
             raise Unfusable(f"{node} draws random numbers or waits for the device")
         elif _reads_layout(node):
             raise Unfusable(f"{node} depends on memory that a copy of the arguments would not have")
+        elif changes_storage(node):
+            raise Unfusable(f"{node} gives a tensor other memory")
+
+
+def changes_storage(node: Node) -> bool:
+    """Whether it is one of the ops, other than writes, that AOTAutograd applies to an input."""
+    return isinstance(node.target, OpOverload) and node.target._opname in _STORAGE_OPS
+
+
+def written_inputs(module: GraphModule) -> list[int]:
+    """The positions of the inputs that the graph changes in place."""
+    bases = {base_of(x) for node in module.graph.nodes for x in _written_by(node)}
+    return [i for i, node in enumerate(module.graph.find_nodes(op="placeholder")) if node in bases]
+
+
+def _written_by(node: Node) -> list[Node]:
+    if not isinstance(node.target, OpOverload):
+        return []
+    declared = enumerate(node.target._schema.arguments)
+    written = [argument(node, i, x.name) for i, x in declared if x.is_write]
+    return [x for x in tree_leaves(written) if isinstance(x, Node)]
 
 
 def _is_decided_at_run_time(node: Node) -> bool:
@@ -52,7 +75,8 @@ def _is_decided_at_run_time(node: Node) -> bool:
 
 def _reads_layout(node: Node) -> bool:
     if node.op != "placeholder":
-        return "as_strided" in str(node.target)
+        is_strided = "as_strided" in str(node.target)
+        return is_strided and base_of(node.all_input_nodes[0]).op == "placeholder"
     return any(statically_known_true(step == 0) for x in tensors_of(node) for step in x.stride())
 
 
@@ -71,7 +95,8 @@ def warn_not_captured(reason: Exception) -> None:
 class GraphedFunction:
     """Captures an NPU graph when it is called twice with the same layouts, and then replays it.
 
-    `fixed` holds the positions of the parameters, which are read in place and not copied.
+    `fixed` holds the positions of the arguments that are used where they are, and not copied:
+    parameters, and whatever the function writes. Each set of their addresses has its own capture.
     """
 
     def __init__(self, run: Callable[..., Any], fixed: Collection[int]):

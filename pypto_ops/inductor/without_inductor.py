@@ -21,7 +21,12 @@ from pypto_ops._torch.compiler import (
     min_cut_rematerialization_partition,
 )
 from pypto_ops.inductor import passes
-from pypto_ops.inductor.captures import GraphedFunction, check_capturable, warn_not_captured
+from pypto_ops.inductor.captures import (
+    GraphedFunction,
+    check_capturable,
+    warn_not_captured,
+    written_inputs,
+)
 from pypto_ops.inductor.corrections import copies, extrema
 from pypto_ops.inductor.fusion.lowering import COMPOSITES
 from pypto_ops.inductor.graph.nodes import Unfusable, graph_modules, tensors_of
@@ -50,9 +55,8 @@ def compile_without_inductor(
             warn_not_captured(reason)
             return make_boxed_func(part.forward)
         metadata: Any = TracingContext.get().fw_metadata
-        return make_boxed_func(
-            GraphedFunction(part.forward, metadata.static_input_indices).__call__
-        )
+        fixed = {*metadata.static_input_indices, *written_inputs(part)}
+        return make_boxed_func(GraphedFunction(part.forward, fixed).__call__)
 
     overwritten = copies.overwritten_inputs(module)
 
@@ -67,6 +71,7 @@ def compile_without_inductor(
         inference_compiler=compile_for_replay if captures else compile_part,
         decompositions=_decompositions(module),
         partition_fn=partition,
+        keep_inference_input_mutations=True,
     )(module, example_inputs)
 
 

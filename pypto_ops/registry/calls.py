@@ -66,7 +66,7 @@ def entry_point(op: Op) -> Callable[..., Any]:
 
 def run(op: Op, args: Sequence[Any], site: CallSite) -> Any:
     args = [_readable(op, at, value) for at, value in enumerate(args)]
-    if op.written:
+    if op.written and not op.allows_aliasing:
         args = _apart_from_written(op, args)
     tensors: list[Tensor] = []
     key = call_key(op, args, tensors)

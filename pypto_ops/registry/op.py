@@ -29,6 +29,9 @@ class Op:
     # In place of those two, an op may be a function that calls other ops. Only such an op can have
     # keyword-only arguments, and under `torch.vmap` it follows the rules of the ops that it calls.
     composite: Callable[..., Any] | None = None
+    # An input that shares storage with a written argument is copied first. With this it is not, and
+    # the caller must see to it that no element is overwritten before it is read.
+    allows_aliasing: bool = False
 
     # As `setup_context` and `backward` of `torch.library.register_autograd`.
     save: Callable[..., None] | None = None

@@ -228,6 +228,28 @@ def test_reduce_overhead_replays_and_keeps_earlier_results():
         assert_same_results(compiled(xs[0], up, down), block, xs[0], up, down)
 
 
+@pytest.fixture
+def replays(monkeypatch):
+    seen, replay = [], torch.npu.NPUGraph.replay
+    monkeypatch.setattr(torch.npu.NPUGraph, "replay", lambda x: seen.append(x) or replay(x))
+    return seen
+
+
+def test_a_replay_writes_the_tensor_that_it_is_given(replays):
+    def step(total, x):
+        total[1:].add_(x)
+        return x * 2
+
+    compiled, x, totals = reduce_overhead(step), npu(3, 8), [npu(4, 8), npu(4, 8) + 1]
+    expected = [total.clone() for total in totals]
+    for i in (0, 0, 0, 1, 0, 1, 1):
+        version = totals[i]._version
+        torch.testing.assert_close(compiled(totals[i], x), step(expected[i], x))
+        torch.testing.assert_close(totals, expected)
+        assert totals[i]._version > version
+    assert len(replays) == 5 and len(set(replays)) == 2
+
+
 @slow
 def test_reduce_overhead_with_sizes_that_change_and_a_cache_that_is_written():
     def step(x, weight, cache, at):
