@@ -49,19 +49,19 @@ def input_tensor(pointer, dtype, tiling, number):
     return input_matrices(pointer, dtype, tiling, number, tiling.m, tiling.n)
 
 
-def chunk_shape(rows, split):
-    return [rows if split else MAX_TILE, MAX_TILE]
+def chunk_shape(rows, split, width=MAX_TILE):
+    return [rows if split else MAX_TILE, width]
 
 
-def open_product(dtype, split):
+def open_product(dtype, split, width=MAX_TILE, flag=FIRST_UB_CHANNEL):
     """The channel through which each vector core receives its share of an output tile."""
-    kind = pl.TileType(shape=[product_rows(MAX_TILE, split), MAX_TILE], dtype=dtype)
+    kind = pl.TileType(shape=[product_rows(MAX_TILE, split), width], dtype=dtype)
     memory = pl.make_tile(kind)
     with pl.section_cube():
         tile = pl.make_tile_group(type=kind, addrs=memory, mutex_ids="auto", depth=1).current()
     with pl.section_vector():
         tile = memory
-    return open_ub_channel(tile, FIRST_UB_CHANNEL, split)
+    return open_ub_channel(tile, flag, split)
 
 
 def produce(product, cube, tiling, index):
@@ -83,9 +83,12 @@ def produce(product, cube, tiling, index):
     with pl.section_vector():
         wait_ub(product)
     is_tall = cube.overlap and at.rows > HALF_TILE
-    mine = rows_from(
-        at.rows, upper_rows(at.rows) if is_tall else first_share(at.rows, product.split)
-    )
+    return share_of(at, upper_rows(at.rows) if is_tall else first_share(at.rows, product.split))
+
+
+def share_of(at, first_rows):
+    """This vector core's part of the tile at `at`, if the first core gets `first_rows`."""
+    mine = rows_from(at.rows, first_rows)
     return pl.make_tuple(
         outer=at.outer,
         inner=at.inner,

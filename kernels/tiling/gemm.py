@@ -12,6 +12,7 @@ The `Overlap` key is for a chip whose cores, and whose pipes, run side by side:
   its blocks share their operands through L2.
 - If the last wave would leave most blocks idle, its tiles are cut into pieces.
 - The inner batch axis may count parts of K, of which the last may be shorter.
+- A launch may hold several products. The tiles of each carry on the last wave of the one before.
 """
 
 from dataclasses import dataclass
@@ -66,11 +67,17 @@ def count_pieces(tiling):
     return tiling.uncut + cut * tiling.pieces_down * tiling.pieces_across
 
 
+def my_turn(first_block):
+    """This block's place in each wave of a product whose first tile falls to `first_block`."""
+    return (my_block() + pl.get_block_num() - first_block) % pl.get_block_num()
+
+
 def my_tiles(cube, tiling):
     """The range of the indices that this block gives to `locate_tile`."""
     if cube.overlap:
         first = 0
-        end = ceil_div(count_pieces(tiling) - my_block(), pl.get_block_num())
+        turn = my_turn(tiling.first_block) if cube.follows else my_block()
+        end = ceil_div(count_pieces(tiling) - turn, pl.get_block_num())
     else:
         first, end = my_share(count_tiles(tiling))
     return first, end
@@ -78,7 +85,11 @@ def my_tiles(cube, tiling):
 
 def locate_tile(cube, tiling, index):
     """Where an output tile lies, and its `k`."""
-    return locate_in_wave(tiling, index) if cube.overlap else locate_in_run(cube, tiling, index)
+    return (
+        locate_in_wave(tiling, index, cube.follows)
+        if cube.overlap
+        else locate_in_run(cube, tiling, index)
+    )
 
 
 def locate_in_run(cube, tiling, index):
@@ -106,8 +117,8 @@ def piece_of(tile, side, size, piece, pieces):
     return pl.make_tuple(start=tile * side + start, size=length * (piece + 1) // pieces - start)
 
 
-def locate_in_wave(tiling, wave):
-    place = wave * pl.get_block_num() + my_block()
+def locate_in_wave(tiling, wave, follows=False):
+    place = wave * pl.get_block_num() + (my_turn(tiling.first_block) if follows else my_block())
     pieces_down = 1 if place < tiling.uncut else tiling.pieces_down
     pieces_across = 1 if place < tiling.uncut else tiling.pieces_across
     past = pl.max(place - tiling.uncut, 0)
@@ -147,8 +158,17 @@ def output_tensor(pointer, dtype, tiling):
     return output_matrices(pointer, dtype, tiling, tiling.m, tiling.n)
 
 
-def set_up_cube(a, b, dtype, tiling, trans_a, trans_b, overlap):
-    """The operands as tensors, and the cube core's tiles. L1 holds `k1` of K, and L0 `k0`."""
+def operand_matrices(pointer, dtype, tiling, number, rows, cols, transposed):
+    return input_matrices(
+        pointer, dtype, tiling, number, cols if transposed else rows, rows if transposed else cols
+    )
+
+
+def set_up_cube(a, b, dtype, tiling, trans_a, trans_b, overlap, products=1):
+    """The operands as tensors, and the cube core's tiles. L1 holds `k1` of K, and L0 `k0`.
+
+    For two `products`, the tiles of B and the accumulators are half as wide, and twice as many.
+    """
     element_bytes = (
         4 if dtype == pl.DT_FP32 else 2 if dtype == pl.DT_FP16 or dtype == pl.DT_BF16 else 1
     )
@@ -156,23 +176,24 @@ def set_up_cube(a, b, dtype, tiling, trans_a, trans_b, overlap):
     k1 = L1_SLOT_BYTES // column_bytes
     k0 = L0_SLOT_BYTES // column_bytes
     a_l1 = tail_type([MAX_TILE, k1], dtype, pl.MemorySpace.Mat, pl.ZN if trans_a else pl.NZ)
-    b_l1 = tail_type([k1, MAX_TILE], dtype, pl.MemorySpace.Mat, pl.ZN if trans_b else pl.NZ)
-    height = HALF_TILE if overlap else MAX_TILE
+    width = MAX_TILE // products
+    b_l1 = tail_type([k1, width], dtype, pl.MemorySpace.Mat, pl.ZN if trans_b else pl.NZ)
+    height = HALF_TILE if overlap and products == 1 else MAX_TILE
     a_l0 = tail_type([height, k0], dtype, pl.MemorySpace.Left, pl.NZ)
-    b_l0 = tail_type([k0, MAX_TILE], dtype, pl.MemorySpace.Right, pl.ZN)
+    b_l0 = tail_type([k0, width], dtype, pl.MemorySpace.Right, pl.ZN)
     sum_dtype = pl.DT_INT32 if dtype == pl.DT_INT8 else pl.DT_FP32
-    sums = tail_type([height, MAX_TILE], sum_dtype, pl.MemorySpace.Acc, pl.NZ)
+    sums = tail_type([height, width], sum_dtype, pl.MemorySpace.Acc, pl.NZ)
 
     a_ring = pl.make_tile_group(type=a_l1, depth=2)
-    b_ring = pl.make_tile_group(type=b_l1, depth=2)
+    b_ring = pl.make_tile_group(type=b_l1, depth=2 * products)
     left_ring = pl.make_tile_group(type=a_l0, depth=2)
     right_ring = pl.make_tile_group(type=b_l0, depth=2)
-    accumulators = pl.make_tile_group(type=sums, depth=MAX_TILE // height)
+    accumulators = pl.make_tile_group(type=sums, depth=products * MAX_TILE // height)
 
-    m, n, k = tiling.m, tiling.n, tiling.k
     return pl.make_tuple(
-        a=input_matrices(a, dtype, tiling, 0, k if trans_a else m, m if trans_a else k),
-        b=input_matrices(b, dtype, tiling, 1, n if trans_b else k, k if trans_b else n),
+        a=operand_matrices(a, dtype, tiling, 0, tiling.m, tiling.k, trans_a),
+        b=operand_matrices(b, dtype, tiling, 1, tiling.k, tiling.n, trans_b),
+        follows=False,
         trans_a=trans_a,
         trans_b=trans_b,
         overlap=overlap,
@@ -183,6 +204,25 @@ def set_up_cube(a, b, dtype, tiling, trans_a, trans_b, overlap):
         left_ring=left_ring,
         right_ring=right_ring,
         accumulators=accumulators,
+    )
+
+
+def next_product(cube, a, b, dtype, tiling):
+    """The same tiles, for a product that follows another. Its `tiling` has a `first_block`."""
+    return pl.make_tuple(
+        a=operand_matrices(a, dtype, tiling, 0, tiling.m, tiling.k, cube.trans_a),
+        b=operand_matrices(b, dtype, tiling, 1, tiling.k, tiling.n, cube.trans_b),
+        follows=True,
+        trans_a=cube.trans_a,
+        trans_b=cube.trans_b,
+        overlap=cube.overlap,
+        k1=cube.k1,
+        k0=cube.k0,
+        a_ring=cube.a_ring,
+        b_ring=cube.b_ring,
+        left_ring=cube.left_ring,
+        right_ring=cube.right_ring,
+        accumulators=cube.accumulators,
     )
 
 

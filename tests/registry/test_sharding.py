@@ -28,7 +28,10 @@ def test_two_ranks_match_one(depth, tmp_path):
 
 def test_every_library_op_has_a_rule():
     # The backend only ever sees local tensors.
-    assert {name for name, op in OPS.items() if op.plan and not op.sharding} == {"fused"}
+    assert {name for name, op in OPS.items() if op.plan and not op.sharding} == {
+        "fused",
+        "_fused_siblings",
+    }
 
 
 @pytest.mark.parametrize(

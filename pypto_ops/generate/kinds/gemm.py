@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pypto_ops.generate.kinds.base import PL_DTYPES, UB_BYTES, Kind, Shape, indent
 from pypto_ops.kernels.common import handoff
-from pypto_ops.kernels.tiling import epilogue, gemm
+from pypto_ops.kernels.tiling import epilogue, gemm, gemm_pair
 from pypto_ops.planning.gemm import gemm_parts
 from pypto_ops.planning.part import Part
 from pypto_ops.runtime.plan import Plan
@@ -33,13 +33,34 @@ for index in pl.range(first, end):
         release_ub(product)
 close_ub_channel(product)"""
 
+_PAIR_BODY = """\
+cube = set_up_cube(a, b, {dtype}, tiling, TransA, TransB, Overlap, 2)
+{tensors}
+pair = open_pair(cube, b1, {dtype}, tiling, Split)
+shape = chunk_shape({chunk_rows}, Split, {width})
+{tiles}
+
+first, end = my_tiles(cube, tiling)
+for index in pl.range(first, end):
+    share = produce_pair(pair, cube, tiling, index)
+    with pl.section_vector():
+        for row in pl.range(0, share.rows, shape[0]):
+            place = locate_chunk(share, row, shape)
+            value = product_chunk(pair.first, pl.DT_FP32, shape, row, place)
+            value1 = product_chunk(pair.second, pl.DT_FP32, shape, row, place)
+{steps}
+        release_ub(pair.first)
+        release_ub(pair.second)
+close_ub_channel(pair.first)
+close_ub_channel(pair.second)"""
+
 
 class Gemm(Kind):
     name = "fused_matmul"
     key: ClassVar[type] = epilogue.EpilogueKey
     tiling = gemm.GemmTiling
-    helpers = (handoff, epilogue, gemm)
-    operands = ("a", "b")
+    helpers = (handoff, epilogue, gemm, gemm_pair)
+    operands: tuple[str, ...] = ("a", "b")
     room = UB_BYTES - gemm.MAX_TILE // 2 * gemm.MAX_TILE * 4  # beside half of the fp32 product
 
     def body(self) -> str:
@@ -66,10 +87,32 @@ class Gemm(Kind):
     def parts(
         self, plan: Plan, shape: Shape, inputs: list[Tensor], outputs: list[Tensor]
     ) -> list[Part]:
-        a, b, *extras = inputs
-        a = plan.reshape(a, (*shape[:-1], a.size(-1)))
-        b = b if b.dim() == 2 else plan.reshape(b, (*shape[:-2], *b.shape[-2:]))
-        return gemm_parts(plan, a, b, extras, outputs, vector_ops=self.spec.vector_ops)
+        count = len(self.operands)
+        a = plan.reshape(inputs[0], (*shape[:-1], inputs[0].size(-1)))
+        b, *others = (
+            x if x.dim() == 2 else plan.reshape(x, (*shape[:-2], *x.shape[-2:]))
+            for x in inputs[1:count]
+        )
+        b1 = others[0] if others else None
+        return gemm_parts(plan, a, b, inputs[count:], outputs, (), self.spec.vector_ops, b1)
+
+
+class GemmPair(Gemm):
+    """Two products that share `a` and an epilogue, as in a gated MLP."""
+
+    name = "fused_matmul_pair"
+    operands = ("a", "b", "b1")
+
+    def body(self) -> str:
+        assert self.chunk and self.spec.product
+        return _PAIR_BODY.format(
+            dtype=PL_DTYPES[self.spec.product],
+            tensors=Kind._tensors(self),
+            chunk_rows=self.chunk // gemm.HALF_TILE,
+            width=gemm.HALF_TILE,
+            tiles=self._tiles(),
+            steps=indent(self.steps, 3),
+        )
 
 
 class BareGemm(Gemm):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -41,6 +41,11 @@ class AscendPolicy(Policy):
 
     def gemm_pieces(self, problem: GemmProblem, rows: int, cols: int) -> tuple[int, int]:
         return _pieces(problem, rows, cols, self.target.workers(CoreKind.CUBE))
+
+    def gains_by_merging(self, merged: GemmProblem, apart: Sequence[GemmProblem]) -> bool:
+        cores = self.target.workers(CoreKind.CUBE)
+        cycles = sum(costs.LAUNCH + _best_tile(problem, cores)[0] for problem in apart)
+        return costs.LAUNCH + _best_tile(merged, cores)[0] <= cycles
 
     def k_parts(self, problem: GemmProblem) -> int:
         cores = self.target.workers(CoreKind.CUBE)
@@ -100,7 +105,9 @@ def _load_rate(uses: int) -> float:
 @functools.lru_cache(maxsize=4096)
 def _best_tile(problem: GemmProblem, cores: int) -> tuple[float, tuple[int, int]]:
     """Its cycles, and its rows and columns."""
-    sides = (dict.fromkeys(min(x, size) for x in _TILE_SIDES) for size in (problem.m, problem.n))
+    tallest, widest = map(max, zip(*problem.shapes, strict=True))
+    limits = tallest, min(widest, problem.widest_tile)
+    sides = (dict.fromkeys(min(x, limit) for x in _TILE_SIDES) for limit in limits)
     times = ((_cycles(problem, m, n, cores), (m, n)) for m, n in itertools.product(*sides))
     return min(times, key=lambda pair: pair[0])
 
@@ -111,7 +118,8 @@ def _pieces(problem: GemmProblem, rows: int, cols: int, cores: int) -> tuple[int
     most = cores // left if waves and left else 1
     across = 4 if most >= 16 else 2 if most >= 4 else 1
     # No piece of the smallest tile may be empty.
-    least_rows, least_cols = (problem.m - 1) % rows + 1, (problem.n - 1) % cols + 1
+    least_rows = min((m - 1) % rows + 1 for m, _ in problem.shapes)
+    least_cols = min((n - 1) % cols + 1 for _, n in problem.shapes)
     across = across if across <= least_cols else 1
     return min(most // across, least_rows, ceil_div(rows, 16)), across
 
@@ -128,28 +136,36 @@ def _cycles(problem: GemmProblem, rows: int, cols: int, cores: int) -> float:
     busy = waves * max(_tile_cycles(problem, rows, cols, rate))
     busy += max(last_loading, last_multiplying) if left else 0
     # Each byte of an operand comes from HBM once, and from L2 after that.
-    operands = problem.batch * (problem.m + problem.n) * problem.k * problem.dtype.itemsize
-    first_load = (rows + cols) * min(problem.k * problem.dtype.itemsize, 512) / _load_rate(1)
+    line_bytes = problem.k * problem.dtype.itemsize
+    operands = problem.batch * _operand_lines(problem) * line_bytes
+    first_load = (rows + cols) * min(line_bytes, 512) / _load_rate(1)
     return max(first_load + busy, operands / _HBM_RATE) + last_draining
+
+
+def _operand_lines(problem: GemmProblem) -> int:
+    """The rows of A and the columns of B. A follower shares the operand whose size it has."""
+    own = sum(n if m == problem.m else m for m, n in problem.followers)
+    return problem.m + problem.products * problem.n + own
 
 
 def _tile_cycles(
     problem: GemmProblem, rows: int, cols: int, load_rate: float
 ) -> tuple[float, float, float]:
     """To load one tile's operands, to multiply them, and to drain and finish the result."""
-    size = problem.dtype.itemsize
+    size, products = problem.dtype.itemsize, problem.products
     loads = ceil_div(problem.k * size * MAX_GEMM_TILE, L1_SLOT_BYTES)
     steps = ceil_div(problem.k * size * MAX_GEMM_TILE, L0_SLOT_BYTES)
     # An operand whose runs cross K has short ones in a narrow tile.
     shortest = costs.SHORTEST_RUN // size
-    lines = max(rows, shortest * problem.trans_a) + max(cols, shortest * (not problem.trans_b))
-    loading = lines * problem.k * size / load_rate + 2 * loads * costs.MOVE_START
-    fractals = 256 * ceil_div(rows, 16) * ceil_div(cols, 16)
+    lines = max(rows, shortest * problem.trans_a)
+    lines += products * max(cols, shortest * (not problem.trans_b))
+    loading = lines * problem.k * size / load_rate + (1 + products) * loads * costs.MOVE_START
+    fractals = products * 256 * ceil_div(rows, 16) * ceil_div(cols, 16)
     multiplying = fractals * problem.k / costs.CUBE_RATES[size]
-    multiplying += ceil_div(rows, HALF_TILE) * steps * costs.MATMUL_START
+    multiplying += max(products, ceil_div(rows, HALF_TILE)) * steps * costs.MATMUL_START
     # L1 has two slots, so each load and the product before it must end before the next can start.
     loading = max(loading, (loading + multiplying + loads * costs.HBM_LATENCY) / 2)
-    draining = 4 * rows * cols / costs.ON_CHIP_BYTES_PER_CYCLE[PipeType.FIX]
+    draining = 4 * products * rows * cols / costs.ON_CHIP_BYTES_PER_CYCLE[PipeType.FIX]
     registers = ceil_div(rows, 2) * ceil_div(4 * cols, costs.REGISTER_BYTES)
     finishing = registers * max(problem.vector_ops * costs.ARITHMETIC, 3 * bool(problem.vector_ops))
     return loading, multiplying, draining + finishing

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,9 +31,19 @@ class GemmProblem(NamedTuple):
     vector_ops: int  # that an epilogue applies to each chunk
     trans_a: bool
     trans_b: bool
+    products: int = 1  # that each tile holds side by side
+    followers: tuple[tuple[int, int], ...] = ()  # the M and N of later products in the launch
+
+    @property
+    def shapes(self) -> tuple[tuple[int, int], ...]:
+        return ((self.m, self.n), *self.followers)
+
+    @property
+    def widest_tile(self) -> int:
+        return MAX_GEMM_TILE // self.products
 
     def tiles(self, rows: int, cols: int) -> int:
-        return self.batch * ceil_div(self.m, rows) * ceil_div(self.n, cols)
+        return self.batch * sum(ceil_div(m, rows) * ceil_div(n, cols) for m, n in self.shapes)
 
 
 class AttentionProblem(NamedTuple):
@@ -89,6 +99,10 @@ class Policy(abc.ABC):
     def gemm_pieces(self, problem: GemmProblem, rows: int, cols: int) -> tuple[int, int]:
         """The grid of pieces into which the last wave's tiles are cut."""
         return 1, 1
+
+    def gains_by_merging(self, merged: GemmProblem, apart: Sequence[GemmProblem]) -> bool:
+        """Whether one launch is quicker than a launch for each of these products."""
+        return True
 
     def k_parts(self, problem: GemmProblem) -> int:
         """The most parts to split one product's K into. It needs `overlaps_products`."""

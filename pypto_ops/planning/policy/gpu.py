@@ -46,6 +46,10 @@ class GpuPolicy(Policy):
             options[2:] = [(_fitted(128, problem.m), _fitted(256, problem.n), depth)]
         return _tuned(plan, problem, options, problem.tiles(*sizes[-1][:2]))
 
+    def gains_by_merging(self, merged: GemmProblem, apart: Sequence[GemmProblem]) -> bool:
+        """Tiles are tuned for one product at a time."""
+        return False
+
     def attention_key(self, problem: AttentionProblem) -> Key:
         """The largest block that stays in registers in the backward pass."""
         return {
