@@ -99,7 +99,7 @@ class GraphedFunction:
     parameters, and whatever the function writes. Each set of their addresses has its own capture.
     """
 
-    def __init__(self, run: Callable[..., Any], fixed: Collection[int]):
+    def __init__(self, run: Callable[[list[Any]], Any], fixed: Collection[int]):
         self._run, self._fixed = run, frozenset(fixed)
         self._recent: deque[Any] = deque(maxlen=MAX_CAPTURES)
         self._captures: dict[Any, _Capture] = {}
@@ -110,20 +110,20 @@ class GraphedFunction:
 
     def __call__(self, *args: Any) -> Any:
         if self._has_failed or not _may_replay():
-            return self._run(*args)
+            return self._run(list(args))
         stream = npu().current_stream().stream_id
         key = stream, torch.is_inference_mode_enabled(), *map(self._describe, enumerate(args))
         with self._lock:
             if key not in self._captures:
                 if key not in self._recent or len(self._captures) == MAX_CAPTURES:
                     self._recent.append(key)
-                    return self._run(*args)
+                    return self._run(list(args))
                 try:
                     capture = _Capture(self._run, args, self._fixed, self._pools[stream])
                 except RuntimeError as error:  # a custom op may wait for the device
                     self._has_failed = True
                     warn_not_captured(error)
-                    return self._run(*args)
+                    return self._run(list(args))
                 self._captures[key] = capture
             return self._captures[key].replay(args)
 
@@ -142,7 +142,11 @@ def _may_replay() -> bool:
 
 class _Capture:
     def __init__(
-        self, run: Callable[..., Any], args: Sequence[Any], fixed: Collection[int], pool: Any
+        self,
+        run: Callable[[list[Any]], Any],
+        args: Sequence[Any],
+        fixed: Collection[int],
+        pool: Any,
     ):
         self._inputs = {
             i: x.new_empty_strided(x.shape, x.stride())
@@ -151,7 +155,7 @@ class _Capture:
         }
         self._graph = npu().NPUGraph()
         with npu().graph(self._graph, pool):
-            self._results = run(*(self._inputs.get(i, x) for i, x in enumerate(args)))
+            self._results = run([self._inputs.get(i, x) for i, x in enumerate(args)])
 
     def replay(self, args: Sequence[Any]) -> list[Any]:
         for i, copy in self._inputs.items():

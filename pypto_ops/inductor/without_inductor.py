@@ -1,4 +1,4 @@
-"""Graphs that run op by op: those on npu tensors, and exported programs.
+"""Graphs that Inductor does not see: those on npu tensors, and exported programs.
 
 Inductor generates code for an NPU only with triton-ascend. So here our kernels take all that they
 can, and every other op stays whole, for torch_npu to run.
@@ -6,6 +6,7 @@ can, and every other op stays whole, for torch_npu to run.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ from pypto_ops.inductor.fusion.lowering import COMPOSITES
 from pypto_ops.inductor.graph.nodes import Unfusable, graph_modules, tensors_of
 from pypto_ops.inductor.patterns import claims, matmuls
 from pypto_ops.inductor.report import Explanation
+from pypto_ops.inductor.segments import as_plans
 
 
 def compile_without_inductor(
@@ -43,20 +45,20 @@ def compile_without_inductor(
     _claim(module, report)
     captures = settings.get("triton.cudagraphs", False)  # which "reduce-overhead" sets
 
-    def compile_part(part: GraphModule, inputs: Sequence[Any]) -> Any:
+    def compile_part(part: GraphModule, inputs: Sequence[Any], is_backward: bool = False) -> Any:
         passes.optimize(part, report)
-        return make_boxed_func(part.forward)
+        return as_plans(part, is_backward)
 
     def compile_for_replay(part: GraphModule, inputs: Sequence[Any]) -> Any:
-        passes.optimize(part, report)
+        run = compile_part(part, inputs)
         try:
             check_capturable(part)
         except Unfusable as reason:
             warn_not_captured(reason)
-            return make_boxed_func(part.forward)
+            return run
         metadata: Any = TracingContext.get().fw_metadata
         fixed = {*metadata.static_input_indices, *written_inputs(part)}
-        return make_boxed_func(GraphedFunction(part.forward, fixed).__call__)
+        return make_boxed_func(GraphedFunction(run, fixed).__call__)
 
     overwritten = copies.overwritten_inputs(module)
 
@@ -68,6 +70,7 @@ def compile_without_inductor(
 
     return aot_autograd(
         fw_compiler=compile_part,
+        bw_compiler=functools.partial(compile_part, is_backward=True),
         inference_compiler=compile_for_replay if captures else compile_part,
         decompositions=_decompositions(module),
         partition_fn=partition,

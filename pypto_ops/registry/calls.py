@@ -32,6 +32,7 @@ from pypto_ops.runtime.tensors import (
     copy_with_storage,
     is_abstract,
     is_on_npu,
+    overlaps_itself,
     shared_device,
 )
 from pypto_ops.targets.ascend.device import in_base_format
@@ -67,7 +68,7 @@ def entry_point(op: Op) -> Callable[..., Any]:
 def run(op: Op, args: Sequence[Any], site: CallSite) -> Any:
     args = [_readable(op, at, value) for at, value in enumerate(args)]
     if op.written and not op.allows_aliasing:
-        args = _apart_from_written(op, args)
+        args = apart_from_written(op, args, Tensor.clone)
     tensors: list[Tensor] = []
     key = call_key(op, args, tensors)
     # The engine does not look for inputs that share memory.
@@ -98,6 +99,24 @@ def run(op: Op, args: Sequence[Any], site: CallSite) -> Any:
     return compiled.run(tensors)
 
 
+def plan_on(
+    device: torch.device, op: Op, args: Sequence[Any], tensors: list[Tensor]
+) -> CompiledPlan | None:
+    """The plan of a call whose meta tensors stand for tensors on `device`. It fills in `tensors`.
+
+    There is none if it has to be tuned, which takes real tensors.
+    """
+    key = call_key(op, args, tensors, device)
+    if compiled := plans.get(key, None, args, tensors):
+        return compiled
+    tally.plans += 1
+    plan = make_plan(op, args, target_on(device))
+    if plan.choices:
+        return None
+    plans.put(key, compiled := plan.compile(device, _written_slots(op, args)))
+    return compiled
+
+
 def _tune(op: Op, plan: Plan, args: Sequence[Any], device: torch.device) -> int | None:
     def prepare(candidate: int) -> Callable[[], Any]:
         written, tensors = _written_slots(op, args), named_tensors(op, args).values()
@@ -125,13 +144,13 @@ def _written_slots(op: Op, args: Sequence[Any]) -> list[int]:
     return [slot for slot, name in enumerate(names) if name.partition("[")[0] in written]
 
 
-def _apart_from_written(op: Op, args: Sequence[Any]) -> list[Any]:
+def apart_from_written(op: Op, args: Sequence[Any], clone: Callable[[Tensor], Tensor]) -> list[Any]:
     """Copies each input whose storage the op writes, since it could change before it is read."""
     written = tree_leaves([args[at] for at in op.written if at < len(args)])
     storages = [x.untyped_storage() for x in written if isinstance(x, Tensor)]
 
     def apart(tensor: Tensor) -> Tensor:
-        return tensor.clone() if tensor.untyped_storage() in storages else tensor
+        return clone(tensor) if tensor.untyped_storage() in storages else tensor
 
     return [x if at in op.written else _map_tensors(apart, [x])[0] for at, x in enumerate(args)]
 
@@ -180,5 +199,5 @@ def _check_written(tensor: Tensor, plain: Tensor) -> None:
             "it is written in place, so it must be an ordinary tensor: no lazy negation, and none "
             "of torch_npu's private formats"
         )
-    if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
+    if overlaps_itself(tensor):
         raise LaunchError("it is written in place, but some of its elements share their memory")

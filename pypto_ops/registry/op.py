@@ -91,6 +91,19 @@ class Op:
         """The dispatcher drops trailing arguments that have their defaults."""
         return (*args, *self.defaults[len(args) :])
 
+    def by_position(self, args: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
+        """The arguments as the dispatcher would pass them on."""
+        given = list(map(keywords.get, self.argument_names, self.with_defaults(args)))
+        for argument in reversed(self.overload._schema.arguments):
+            if not argument.has_default_value() or type(given[-1]) is not type(
+                argument.default_value
+            ):
+                break
+            if given[-1] != argument.default_value:
+                break
+            given.pop()
+        return given
+
     def with_keywords(self, args: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Takes arguments that are all given by position to the form that the dispatcher needs."""
         count = self.positional_count

@@ -121,6 +121,9 @@ class CompiledPlan:
         tensors = [*inputs, *made]
         for step in self.steps:
             step(tensors, stream)
+        return self.results(made)
+
+    def results(self, made: list[Tensor]) -> Any:
         if self.result_type is None:
             return None
         return (

@@ -1,4 +1,4 @@
-"""The one cache of compiled plans, which serves ops, generated kernels and users' launches."""
+"""The one cache of compiled plans, which serves ops, whole graphs and users' launches."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.runtime.call_site import CallSite
@@ -20,25 +21,31 @@ from pypto_ops.targets.base import Target
 _CPU = torch.device("cpu")
 
 
-def call_key(callee: Hashable, args: Sequence[Any], tensors: list[Tensor]) -> Hashable:
-    """Equal for calls that differ only in their tensors' data. It appends those to `tensors`."""
+def call_key(
+    callee: Hashable, args: Sequence[Any], tensors: list[Tensor], device: torch.device | None = None
+) -> Hashable:
+    """Equal for calls that differ only in their tensors' data. It appends those to `tensors`.
+
+    With `device`, it is the key that the call would have if its tensors were there.
+    """
     parts: list[Any] = [callee]
-    _describe(args, parts, tensors)
-    target = target_on(tensors[0].device if tensors else _CPU)
+    _describe(args, parts, tensors, device and (device == _CPU or device))
+    target = target_on(device or (tensors[0].device if tensors else _CPU))
     return (target, target.workers(CoreKind.CUBE), target.workers(CoreKind.VECTOR), *parts)
 
 
-def _describe(args: Sequence[Any], parts: list[Any], tensors: list[Tensor]) -> None:
+def _describe(args: Sequence[Any], parts: list[Any], tensors: list[Tensor], place: Any) -> None:
     for arg in args:
         kind = type(arg)
         if kind is int or kind is str or arg is None:
             parts.append(arg)
         elif kind is Tensor or isinstance(arg, Tensor):  # the first test is much quicker
             tensors.append(arg)
-            parts += (kind, arg.shape, arg.stride(), arg.dtype, arg.is_cpu or arg.device)
+            kind = Tensor if kind is Parameter else kind
+            parts += (kind, arg.shape, arg.stride(), arg.dtype, place or arg.is_cpu or arg.device)
         elif kind is list or kind is tuple:
             parts += (kind, len(arg))
-            _describe(arg, parts, tensors)
+            _describe(arg, parts, tensors, place)
         elif kind is float or isinstance(arg, numbers.Number):
             parts += (kind, repr(arg))  # -0.0 equals 0.0, True equals 1, and NaN equals nothing
         else:
@@ -79,14 +86,14 @@ class PlanCache:
             return
         if len(self._entries) >= self.capacity:
             by_age = sorted(self._entries.copy().items(), key=lambda x: x[1][0].last_use.value)
-            self._evict([old for old, _ in by_age[: max(1, self.capacity // 8)]])
+            self.evict([old for old, _ in by_age[: max(1, self.capacity // 8)]])
         plan.last_use.value = tally.launches
         self._entries[key] = plan, set()
 
     def clear(self) -> None:
-        self._evict(list(self._entries))
+        self.evict(list(self._entries))
 
-    def _evict(self, keys: list[Hashable]) -> None:
+    def evict(self, keys: list[Hashable]) -> None:
         for key in keys:
             if entry := self._entries.pop(key, None):  # another thread may have got there first
                 for site in list(entry[1]):

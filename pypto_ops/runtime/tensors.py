@@ -18,6 +18,12 @@ def span(tensor: Tensor) -> int:
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
+def overlaps_itself(tensor: Tensor | None) -> bool:
+    """Whether it is a broadcast."""
+    axes = () if tensor is None else zip(tensor.shape, tensor.stride(), strict=True)
+    return any(size > 1 and not step for size, step in axes)
+
+
 def is_abstract(tensor: Tensor) -> bool:
     """Whether it has a shape and no data."""
     return tensor.is_meta or (type(tensor) is not Tensor and isinstance(tensor, FakeTensor))

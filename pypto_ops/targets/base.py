@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.nodes import Kernel
@@ -13,7 +13,38 @@ MAX_BLOCK_DIM = 65535
 EMPTY_ADDRESS = 512
 
 
+class Place(NamedTuple):
+    """Where a tensor starts, and the memory that it may reach, in bytes from a slot's address."""
+
+    slot: int
+    start: int
+    begin: int
+    end: int
+
+
+class Packed(NamedTuple):
+    """A launch's arguments as its entry reads them, but for the addresses of slots."""
+
+    cells: bytes
+    patches: list[
+        tuple[int, int]
+    ]  # the offset of a cell, and the slot whose address is to be added
+
+
+class PackedValues:
+    """The values of a launch in a graph's plan: a sequence that makes each tensor on demand."""
+
+    __slots__ = ("cells", "stream_handle")
+    cells: int | None  # the address of what `pack` gave, with its patches made
+    stream_handle: int  # on an NPU, whose device is then the current one
+
+
 class Executable(Protocol):
+    """It may also have `pack(values, block_dim, places) -> Packed | None`, for graphs' plans.
+
+    `places` has a `Place` for the position of each tensor, or None if the tensor is empty.
+    """
+
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
         """Runs the kernel on one value per parameter: a tensor or None, a number, or a list."""
 

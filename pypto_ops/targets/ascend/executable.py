@@ -17,7 +17,7 @@ from pypto_ops.ir.nodes import Kernel, Param
 from pypto_ops.ir.ops.sync import synchronizes_blocks
 from pypto_ops.targets.ascend.codegen import is_address
 from pypto_ops.targets.ascend.device import get_platform_info, limiting_core, npu, torch_npu
-from pypto_ops.targets.base import EMPTY_ADDRESS
+from pypto_ops.targets.base import EMPTY_ADDRESS, Packed, PackedValues, Place
 
 _FORMATS = dict(zip((*SIGNED, *UNSIGNED, DataType.FP32, DataType.BOOL), "bhiqBHIQf?", strict=True))
 _ARRAY_DTYPES = {
@@ -37,7 +37,9 @@ class AscendExecutable:
         self._captured: list[torch.Tensor] = []
         self._has_arrays = any(param.length for param in kernel.params)
         # With native alignment, as the stub's PyptoArguments has.
-        self._pack = struct.Struct("@" + "".join(map(_format, kernel.params))).pack
+        formats = list(map(_format, kernel.params))
+        self._pack = struct.Struct("@" + "".join(formats)).pack
+        self._offsets = {i: struct.calcsize(f"@{''.join(formats[:i])}0P") for i in self._addresses}
         try:
             self._library = ctypes.CDLL(str(library))
         except OSError as error:
@@ -45,7 +47,7 @@ class AscendExecutable:
                 f"cannot load {kernel.name}: {error}. Source CANN's set_env.sh first."
             ) from error
         self._launch = self._library.pypto_launch
-        self._launch.argtypes = (ctypes.c_uint32, ctypes.c_void_p, ctypes.c_char_p)
+        self._launch.argtypes = (ctypes.c_uint32, ctypes.c_void_p, ctypes.c_void_p)
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
         if block_dim > self._most_blocks:
@@ -53,7 +55,35 @@ class AscendExecutable:
                 f"{self._name}: its blocks wait for each other, so block_dim cannot exceed the "
                 f"{self._most_blocks} that run at once, got {block_dim}"
             )
+        if isinstance(values, PackedValues) and values.cells:
+            status = self._launch(block_dim, values.stream_handle, values.cells)
+        else:
+            status = self._pack_and_launch(list(values), block_dim, stream)
+        if status:
+            self._library.aclGetRecentErrMsg.restype = ctypes.c_char_p
+            reason = (self._library.aclGetRecentErrMsg() or b"").decode(errors="replace")
+            raise LaunchError(
+                f"{self._name}: CANN's runtime refused the launch with error {status}. {reason}"
+            )
+
+    def pack(
+        self, values: Sequence[Any], block_dim: int, places: dict[int, Place | None]
+    ) -> Packed | None:
+        if self._uploads:
+            return None
         cells = list(values)
+        for i in self._addresses:
+            place = places.get(i)
+            cells[i] = place.start if place else EMPTY_ADDRESS if i in places else 0
+        patches = [(self._offsets[i], place.slot) for i, place in places.items() if place]
+        return Packed(self._packed(cells), patches)
+
+    def _packed(self, cells: list[Any]) -> bytes:
+        if self._has_arrays:
+            cells = [x for cell in cells for x in (cell if type(cell) is list else [cell])]
+        return self._pack(*cells)
+
+    def _pack_and_launch(self, cells: list[Any], block_dim: int, stream: Any) -> int:
         tensors = [cells[i] for i in self._addresses if isinstance(cells[i], torch.Tensor)]
         device = launch_device(self._name, tensors, stream)
         with npu().device(device.index):
@@ -67,21 +97,13 @@ class AscendExecutable:
                 tensors.append(cells[i])
             for i in self._addresses:
                 cells[i] = 0 if cells[i] is None else cells[i].data_ptr() or EMPTY_ADDRESS
-            if self._has_arrays:
-                cells = [x for cell in cells for x in (cell if type(cell) is list else [cell])]
             # Reading the handle drains torch_npu's task queue, so it comes after the last torch op
             # and is never kept. Otherwise this launch could overtake the ops that make its inputs.
             if stream is None:
                 handle = torch_npu()._C._npu_getCurrentRawStream(device.index)
             else:
                 handle = stream.npu_stream
-            status = self._launch(block_dim, handle, self._pack(*cells))
-        if status:
-            self._library.aclGetRecentErrMsg.restype = ctypes.c_char_p
-            reason = (self._library.aclGetRecentErrMsg() or b"").decode(errors="replace")
-            raise LaunchError(
-                f"{self._name}: CANN's runtime refused the launch with error {status}. {reason}"
-            )
+            return self._launch(block_dim, handle, self._packed(cells))
 
     def _upload(
         self, items: list[Any], dtype: torch.dtype, device: torch.device, stream: Any

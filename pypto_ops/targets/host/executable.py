@@ -14,7 +14,7 @@ from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.nodes import Param
 from pypto_ops.ir.ops.debug import prints
 from pypto_ops.ir.trace import Fault, Garbage, Legend, Tables, Trace
-from pypto_ops.targets.base import EMPTY_ADDRESS
+from pypto_ops.targets.base import EMPTY_ADDRESS, Packed, PackedValues, Place
 from pypto_ops.targets.host.printing import print_callback, raise_print_failure
 
 _PYTHON_FUNCTIONS = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch")
@@ -48,14 +48,26 @@ class HostExecutable:
         self._library = library
         self._kernel = ctypes.addressof(ctypes.c_char.in_dll(library, "pypto_kernel"))
         self._launch = library.pypto_launch
-        self._launch.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_void_p] * 3)
+        self._launch.argtypes = (ctypes.c_void_p,) * 5
         self._print = print_callback(legend) if prints(legend.kernel) else None
         self._launch.restype = ctypes.c_void_p
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
-        cells = self._cells(values, block_dim)
+        cells = values.cells if isinstance(values, PackedValues) else self._cells(values, block_dim)
         if fault := self._launch(self._kernel, cells, _HOST, None, self._print):
             self.raise_fault(fault)
+
+    def pack(
+        self, values: Sequence[Any], block_dim: int, places: dict[int, Place | None]
+    ) -> Packed:
+        cells, patches = [block_dim], []
+        for position in self._pointer_positions:
+            if place := places.get(position):
+                patches += [(8 * (len(cells) + i), place.slot) for i in range(3)]
+                cells += (place.start, place.begin, place.end)
+            else:
+                cells += (EMPTY_ADDRESS if position in places else 0,) * 3
+        return Packed(self._pack(*cells, *self._scalars(values)), patches)
 
     def raise_fault(self, address: int) -> None:
         raise LaunchError(self.legend.explain(_read_fault(address)))
