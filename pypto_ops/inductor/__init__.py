@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from pypto_ops.inductor.estimates import noting_calls
 from pypto_ops.inductor.report import Explanation
 
 
@@ -26,7 +27,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     backend = functools.partial(compile_graph, report=report)
     torch.compiler.reset()
     try:
-        torch.compile(function, backend=backend, dynamic=False)(*args, **kwargs)
+        with noting_calls(report.calls):
+            torch.compile(function, backend=backend, dynamic=False)(*args, **kwargs)
     finally:
         torch.compiler.reset()
     return report

@@ -21,7 +21,7 @@ from pypto_ops._torch.compiler import (
     make_boxed_func,
     min_cut_rematerialization_partition,
 )
-from pypto_ops.inductor import passes
+from pypto_ops.inductor import leftovers, passes
 from pypto_ops.inductor.captures import (
     GraphedFunction,
     check_capturable,
@@ -46,7 +46,8 @@ def compile_without_inductor(
     captures = settings.get("triton.cudagraphs", False)  # which "reduce-overhead" sets
 
     def compile_part(part: GraphModule, inputs: Sequence[Any], is_backward: bool = False) -> Any:
-        passes.optimize(part, report)
+        with leftovers.explained(part, report):
+            passes.optimize(part, report)
         return as_plans(part, is_backward)
 
     def compile_for_replay(part: GraphModule, inputs: Sequence[Any]) -> Any:

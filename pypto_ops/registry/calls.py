@@ -89,6 +89,8 @@ def run(op: Op, args: Sequence[Any], site: CallSite) -> Any:
         best = _tune(op, plan, args, device)
         plan, is_settled = make_plan(op, args, plan.target, best or 0), best is not None
     if watch:
+        if watch.report_call:
+            watch.report_call(op, args)
         for launch in plan.launches:
             watch.report(*launch)
         if watch.rehearsed:

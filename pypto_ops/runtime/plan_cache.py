@@ -57,6 +57,7 @@ class Watch(NamedTuple):
 
     report: Callable[[Any, tuple[Any, ...]], None]  # takes a launcher and its arguments
     rehearsed: Target | None  # if there is one, calls are planned for it and nothing runs
+    report_call: Callable[[Any, Sequence[Any]], None] | None = None  # an op's record and arguments
 
 
 class PlanCache:
