@@ -2,6 +2,8 @@
 
 python -m inductor.differential 0 500                    # on the CPU, beside Inductor
 pypto-ops run -m inductor.differential 0 500             # on the stand-in npu
+
+Seeds from 100000 on have the views, caches, losses and shared inputs of a model's layers.
 """
 
 import argparse
@@ -12,9 +14,10 @@ import warnings
 from typing import Any, NamedTuple
 
 import torch
-from inductor.random_graphs import from_seed, lay_out
+from inductor.random_graphs import LEAVES, from_seed, lay_out
 from torch._dynamo.exc import TorchRuntimeError
 from torch.autograd import forward_ad
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 POOLED_DRAWS = 24
@@ -39,12 +42,7 @@ def run(graph, function, values, device, is_exact=False):
     for name, x in zip(graph.names, values, strict=True):
         if isinstance(x, torch.Tensor):
             x = x.double() if is_exact and x.is_floating_point() else x.to(device, copy=True)
-            if graph.derivative in ("backward", "second") and name in (
-                "x0",
-                "x2",
-                "weight",
-                "bias",
-            ):
+            if graph.derivative in ("backward", "second") and name in LEAVES:
                 leaves.append(x.requires_grad_())
             x = lay_out(x, graph.layouts.get(name)) if isinstance(x, torch.Tensor) else x
         args.append(x)
@@ -128,12 +126,15 @@ def compare(graph, compiled, values, device):
     if ours.tensors.keys() != eager.tensors.keys():
         raise Difference(f"it gives {list(ours.tensors)}, not {list(eager.tensors)}")
 
-    with sdpa_kernel(SDPBackend.MATH):  # which has every derivative
+    # This kernel has every derivative. Autocast saves a cast, which a later write does not reach.
+    with sdpa_kernel(SDPBackend.MATH), saved_tensors_hooks(torch.clone, lambda x: x):
         exact, errors = run(graph, graph.function(torch.float64), values, "cpu", True), {}
     for name, x in ours.tensors.items():
         y, z = eager.tensors[name], exact.tensors[name]
         if (x.shape, x.dtype) != (y.shape, y.dtype):
             raise Difference(f"{name} is {x.dtype} {x.shape}, not {y.dtype} {y.shape}")
+        if not x.is_floating_point() and not torch.equal(x, y):
+            raise Difference(f"{name} has {x[x != y][0]} for {y[x != y][0]}")
         x, y, z = x.double(), y.double(), z.double()
         # Where eager's own rounding made a NaN or an infinity, fp64's answer is as good.
         found, *accepted = (_kinds(tensor, name) for tensor in (x, y, z))

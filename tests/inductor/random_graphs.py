@@ -1,6 +1,7 @@
 """Writes a small random function from a seed: the backend's patterns, and near misses of them.
 
-Every value in the function is [B, H, S, D], so any block can follow any other.
+Every value in the function is [B, H, S, D], so any block can follow any other. From seed
+`LAYER_SEEDS` on, the function starts with each of `layer_blocks.py` in turn.
 """
 
 import math
@@ -9,6 +10,7 @@ import re
 from dataclasses import dataclass
 
 import torch
+from inductor import layer_blocks
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
@@ -118,7 +120,9 @@ ENDINGS = (
     "t = {x}.transpose(1, 2)\nkept += [t, t.contiguous().mul_(2)]",
 )
 NAMES = ["x0", "x1", "x2", "fixed", "weight", "row", "bias", "position", "padding", "hidden"]
-NAMES += ["scalar", "heat"]
+NAMES += ["scalar", "heat", *layer_blocks.NAMES]
+LEAVES = ["x0", "x2", "weight", "bias", *layer_blocks.WEIGHTS]
+LAYER_SEEDS = 100_000
 DERIVATIVES = (*[None] * 7, *["backward"] * 3, "second", "tangent inside", "tangent outside")
 
 
@@ -136,11 +140,14 @@ class Graph:
 
     @property
     def writes_in_place(self):
-        return bool(re.search(r"\w_\(|\] = ", self.source))
+        return bool(
+            re.search(r"\w_\(|\] \+?= |length \+=|accumulate|exchange|store_kv", self.source)
+        )
 
     def function(self, wide=torch.float32):
         scope = {"torch": torch, "F": F, "math": math, "forward_ad": forward_ad, "wide": wide}
         scope |= {"sdpa": F.scaled_dot_product_attention, "causal": causal, "__name__": __name__}
+        scope |= layer_blocks.SCOPE
         exec(self.source, scope)
         return scope["function"]
 
@@ -167,7 +174,9 @@ class Graph:
             "scalar": randn().abs() + 0.5,
             "heat": 0.25 * (1 + draw % 3),
         }
-        used = [name for name in self.names if name not in ("heat", "scalar", "position")]
+        values |= layer_blocks.values((b, h, s, d), draw, randn, generator)
+        finite = ("heat", "scalar", "position", *layer_blocks.INDICES)
+        used = [name for name in self.names if name not in finite]
         for name in [] if is_finite else rng.sample(used, min(len(used), rng.randint(1, 2))):
             _spoil(name, values[name], rng)
         return [values[name] for name in self.names]
@@ -197,15 +206,22 @@ def lay_out(tensor, layout):
     return torch._neg_view(-tensor) if layout == "negated" else tensor.clone()
 
 
+def _layer_block(seed, number, rng):
+    blocks = layer_blocks.BLOCKS
+    return rng.choice(blocks * 3 + BLOCKS) if number else blocks[(seed - LAYER_SEEDS) % len(blocks)]
+
+
 def from_seed(seed):
     rng = random.Random(seed)
-    derivative = rng.choice(DERIVATIVES)
+    is_layer = seed >= LAYER_SEEDS
+    # A graph with tangents runs eagerly, and the earlier seeds check that.
+    derivative = rng.choice(DERIVATIVES[:-2] if is_layer else DERIVATIVES)
     lines, values = ["kept = []"], ["x0", "x1", "x2"]
     for number in range(rng.choice([1, 1, 1, 2])):
         x, y, z = [values[-1], *rng.sample(values[:-1], 2)] if number else values
         if number and rng.random() < 0.3:
             x, y = y, x
-        for line in rng.choice(BLOCKS):
+        for line in _layer_block(seed, number, rng) if is_layer else rng.choice(BLOCKS):
             lines += (
                 (line if isinstance(line, str) else rng.choice(line))
                 .format(x=x, y=y, z=z)
@@ -232,8 +248,8 @@ def from_seed(seed):
         dtype,
         autocast=dtype is torch.float32 and rng.random() < 0.3,
         # Dynamo cannot trace `make_dual` with symbolic sizes, whatever the backend.
-        dynamic=rng.random() < 0.04 and derivative != "tangent inside",
+        dynamic=rng.random() < (0.12 if is_layer else 0.04) and derivative != "tangent inside",
         derivative=derivative,
         shape=(2, rng.choice([1, 3, 3, 3]), rng.choice([*[9] * 8, 3, 140]), 16),
-        layouts={name: rng.choice([*layouts, "negated"]) for name in NAMES[:3]},
+        layouts={name: rng.choice([*layouts, "negated"]) for name in (*NAMES[:3], "cache")},
     )
