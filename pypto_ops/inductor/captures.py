@@ -13,10 +13,10 @@ from torch import Tag, Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from pypto_ops._torch import HigherOrderOperator, OpOverload, tree_leaves
+from pypto_ops._torch import HigherOrderOperator, OpOverload
+from pypto_ops.inductor.graph.memory import written_by
 from pypto_ops.inductor.graph.nodes import (
     Unfusable,
-    argument,
     base_of,
     memory_order,
     share_memory,
@@ -24,6 +24,7 @@ from pypto_ops.inductor.graph.nodes import (
     value_of,
 )
 from pypto_ops.ir.enums import CoreKind
+from pypto_ops.runtime.executor import Layout, View
 from pypto_ops.runtime.selection import is_target_forced
 from pypto_ops.targets.ascend.device import core_limit, npu
 
@@ -36,7 +37,7 @@ def check_capturable(module: GraphModule) -> None:
     """Raises `Unfusable` if a replay could differ from a run."""
     for node in module.graph.nodes:
         if node.op == "output":
-            _check_results(node.all_input_nodes)
+            _check_results(node.all_input_nodes, _written(module))
         elif any(x.device.type != "npu" for x in tensors_of(node)):
             raise Unfusable(f"{node} is not on the NPU")
         elif _is_decided_at_run_time(node):
@@ -54,16 +55,12 @@ def changes_storage(node: Node) -> bool:
 
 def written_inputs(module: GraphModule) -> list[int]:
     """The positions of the inputs that the graph changes in place."""
-    bases = {base_of(x) for node in module.graph.nodes for x in _written_by(node)}
+    bases = _written(module)
     return [i for i, node in enumerate(module.graph.find_nodes(op="placeholder")) if node in bases]
 
 
-def _written_by(node: Node) -> list[Node]:
-    if not isinstance(node.target, OpOverload):
-        return []
-    declared = enumerate(node.target._schema.arguments)
-    written = [argument(node, i, x.name) for i, x in declared if x.is_write]
-    return [x for x in tree_leaves(written) if isinstance(x, Node)]
+def _written(module: GraphModule) -> set[Node]:
+    return {base_of(x) for node in module.graph.nodes for x in written_by(node)}
 
 
 def _is_decided_at_run_time(node: Node) -> bool:
@@ -80,11 +77,15 @@ def _reads_layout(node: Node) -> bool:
     return any(statically_known_true(step == 0) for x in tensors_of(node) for step in x.stride())
 
 
-def _check_results(results: Sequence[Node]) -> None:
+def _check_results(results: Sequence[Node], written: Collection[Node]) -> None:
     """A replay returns copies of the results, which would lose any aliasing or gaps."""
     for node in filter(tensors_of, results):
+        base = base_of(node)
+        if base.op == "placeholder" and base in written:
+            if value_of(base).dtype == value_of(node).dtype:
+                continue  # such an input is not copied, so a view of it need not be
         is_shared = any(x is not node and share_memory(x, node) for x in results)
-        if is_shared or base_of(node).op != "call_function" or memory_order(value_of(node)) is None:
+        if is_shared or base.op != "call_function" or memory_order(value_of(node)) is None:
             raise Unfusable(f"the result {node} shares its memory, or has gaps")
 
 
@@ -102,7 +103,7 @@ class GraphedFunction:
     def __init__(self, run: Callable[[list[Any]], Any], fixed: Collection[int]):
         self._run, self._fixed = run, frozenset(fixed)
         self._recent: deque[Any] = deque(maxlen=MAX_CAPTURES)
-        self._captures: dict[Any, _Capture] = {}
+        self._captures: dict[Any, _Capture] = {}  # the one that was used last comes last
         # Replays on one stream run in turn, so their intermediates can share memory.
         self._pools: dict[int, Any] = defaultdict(npu().graph_pool_handle)
         self._lock = threading.Lock()
@@ -115,7 +116,7 @@ class GraphedFunction:
         key = stream, torch.is_inference_mode_enabled(), *map(self._describe, enumerate(args))
         with self._lock:
             if key not in self._captures:
-                if key not in self._recent or len(self._captures) == MAX_CAPTURES:
+                if key not in self._recent:
                     self._recent.append(key)
                     return self._run(list(args))
                 try:
@@ -125,7 +126,17 @@ class GraphedFunction:
                     warn_not_captured(error)
                     return self._run(list(args))
                 self._captures[key] = capture
-            return self._captures[key].replay(args)
+                self._evict()
+            self._captures[key] = capture = self._captures.pop(key)
+            return capture.replay(args)
+
+    def _evict(self) -> None:
+        """Each new KV cache has new addresses, so the oldest captures are seldom wanted again."""
+        if len(self._captures) > MAX_CAPTURES:
+            npu().synchronize()  # the capture may still be replaying
+            del self._captures[oldest := next(iter(self._captures))]
+            if oldest in self._recent:
+                self._recent.remove(oldest)
 
     def _describe(self, argument: tuple[int, Any]) -> Any:
         position, x = argument
@@ -155,7 +166,16 @@ class _Capture:
         }
         self._graph = npu().NPUGraph()
         with npu().graph(self._graph, pool):
-            self._results = run([self._inputs.get(i, x) for i, x in enumerate(args)])
+            results = run([self._inputs.get(i, x) for i, x in enumerate(args)])
+        owners = {args[i].untyped_storage(): i for i in fixed if isinstance(args[i], Tensor)}
+
+        def kept(x: Any) -> Any:
+            """A view of an argument is made anew each time, or it would keep the argument alive."""
+            if not isinstance(x, Tensor) or (i := owners.get(x.untyped_storage())) is None:
+                return x
+            return View(i, x.storage_offset() - args[i].storage_offset(), Layout.of(x))
+
+        self._results = list(map(kept, results))
 
     def replay(self, args: Sequence[Any]) -> list[Any]:
         for i, copy in self._inputs.items():
@@ -163,4 +183,4 @@ class _Capture:
         self._graph.replay()
         # The next replay overwrites the results.
         copies = {id(x): x.clone() for x in self._results if isinstance(x, Tensor)}
-        return [copies.get(id(x), x) for x in self._results]
+        return [x.of(args) if isinstance(x, View) else copies.get(id(x), x) for x in self._results]

@@ -238,7 +238,7 @@ def replays(monkeypatch):
 def test_a_replay_writes_the_tensor_that_it_is_given(replays):
     def step(total, x):
         total[1:].add_(x)
-        return x * 2
+        return x * 2, total[2:]
 
     compiled, x, totals = reduce_overhead(step), npu(3, 8), [npu(4, 8), npu(4, 8) + 1]
     expected = [total.clone() for total in totals]
@@ -248,6 +248,58 @@ def test_a_replay_writes_the_tensor_that_it_is_given(replays):
         torch.testing.assert_close(totals, expected)
         assert totals[i]._version > version
     assert len(replays) == 5 and len(set(replays)) == 2
+
+
+def test_the_capture_that_was_used_longest_ago_makes_room(replays, monkeypatch):
+    monkeypatch.setattr("pypto_ops.inductor.captures.MAX_CAPTURES", 2)
+    compiled, totals = reduce_overhead(lambda x: x.add_(1)), [npu(8) * 0 for _ in range(3)]
+    replayed = []
+    for i in (0, 0, 1, 1, 0, 2, 2, 0, 1):
+        count = len(replays)
+        assert compiled(totals[i]) is totals[i]
+        replayed.append(len(replays) - count)
+    assert replayed == [0, 1, 0, 1, 1, 0, 1, 1, 0]
+    assert [x.tolist() for x in totals] == [[4] * 8, [3] * 8, [2] * 8]
+
+
+def test_a_plan_reads_a_weight_that_turns_up_in_a_private_format():
+    import torch_npu
+
+    compiled, x, weight = torch.compile(torch.mm, backend="pypto"), npu(16, 32), npu(32, 32)
+    for w in (weight, weight, torch_npu.npu_format_cast(weight, 29), weight):
+        assert_same_results(compiled(x, w), torch.mm, x, weight)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:this graph is not captured")  # of the prompt
+@pytest.mark.parametrize("compiles_prompt", [False, True])
+def test_generate_replays_each_step(replays, compiles_prompt, monkeypatch):
+    monkeypatch.setenv("PYPTO_TARGET", "cpu")  # whose kernels build sooner
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        vocab_size=64,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        initializer_range=0.3,
+        eos_token_id=None,
+        pad_token_id=0,
+    )
+    torch.manual_seed(0)
+    model, prompt = transformers.LlamaForCausalLM(config).eval().npu(), torch.randint(64, (2, 5))
+    mask = torch.arange(5) >= torch.tensor([[2], [0]])
+    options = {"attention_mask": mask.long().npu(), "do_sample": False, "max_new_tokens": 6}
+    expected = model.generate(prompt.npu(), **options)
+    if compiles_prompt:
+        model.forward = torch.compile(model.forward, backend="pypto", mode="reduce-overhead")
+    else:
+        options["compile_config"] = transformers.CompileConfig(backend="pypto")
+        options["compile_config"]._compile_all_devices = True
+    tokens = model.generate(prompt.npu(), cache_implementation="static", **options)
+    assert tokens.tolist() == expected.tolist()
+    assert len(replays) == 4  # all but the prompt and the first step
 
 
 @slow

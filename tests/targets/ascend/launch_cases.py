@@ -123,6 +123,31 @@ def test_a_compiled_graph_launches_its_generated_kernel():
     assert {x.data_ptr(), weight.data_ptr()} < set(launch)
 
 
+def test_a_graphs_launches_share_one_look_at_the_stream_and_keep_to_its_limit(limited):
+    def function(x, y):
+        return torch.ops.pypto.add(torch.ops.pypto.add(x, x)[1024:], y[1024:])
+
+    compiled, stream = torch.compile(function, backend="pypto"), WatchedStream()
+    for x, y in [(npu(4096, 1024), npu(4096, 1024)) for _ in range(2)]:
+        with torch.npu.stream(stream):
+            out = compiled(x, y)
+        drain, first, second = log()[-3:]
+        assert (drain, first[:4]) == ("drain", [56, stream.handle, x.data_ptr(), x.data_ptr()])
+        assert second[:5] == [
+            56,
+            stream.handle,
+            first[4] + 2**22,
+            y[1024].data_ptr(),
+            out.data_ptr(),
+        ]
+    with torch.npu.stream(stream):
+        function(x, y)
+    assert [log()[-3][5:], log()[-1][5:]] == [first[5:], second[5:]]
+    with torch.npu.stream(limited):
+        compiled(x, y)
+    assert [launch[0] for launch in log()[-2:]] == [9, 9]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("op", public_ops())
 def test_every_op_and_its_gradient_launch_on_npu_tensors(op):
