@@ -133,19 +133,24 @@ def _cycles(problem: GemmProblem, rows: int, cols: int, cores: int) -> float:
     last_loading, last_multiplying, last_draining = _tile_cycles(
         problem, last_rows, last_cols, rate
     )
-    busy = waves * max(_tile_cycles(problem, rows, cols, rate))
-    busy += max(last_loading, last_multiplying) if left else 0
-    # Each byte of an operand comes from HBM once, and from L2 after that.
     line_bytes = problem.k * problem.dtype.itemsize
-    operands = problem.batch * _operand_lines(problem) * line_bytes
     first_load = (rows + cols) * min(line_bytes, 512) / _load_rate(1)
-    return max(first_load + busy, operands / _HBM_RATE) + last_draining
+    whole = first_load + waves * max(_tile_cycles(problem, rows, cols, rate))
+    last = max(last_loading, last_multiplying) if left else 0
+    # Each byte of an operand comes from HBM once, and from L2 after that.
+    from_hbm = problem.batch * _operand_lines(problem, cols) * line_bytes / _HBM_RATE
+    # If HBM holds the whole waves back, the last one still has all its own work to do.
+    whole = max(whole, from_hbm * waves * cores / (waves * cores + left))
+    return max(whole + last, from_hbm) + last_draining
 
 
-def _operand_lines(problem: GemmProblem) -> int:
+def _operand_lines(problem: GemmProblem, cols: int) -> float:
     """The rows of A and the columns of B. A follower shares the operand whose size it has."""
-    own = sum(n if m == problem.m else m for m, n in problem.followers)
-    return problem.m + problem.products * problem.n + own
+    rows = problem.m + sum(m for m, _ in problem.followers if m != problem.m)
+    columns = problem.products * sum(n for m, n in problem.shapes if m == problem.m)
+    # A narrow tile cuts the rows of B into runs, and a short run costs HBM as much as a longer one.
+    is_cut = not problem.trans_b and cols < problem.n
+    return rows + columns * max(1, is_cut * costs.SHORTEST_RUN / (cols * problem.dtype.itemsize))
 
 
 def _tile_cycles(
