@@ -14,6 +14,7 @@ import boards
 import roofline_attention
 import roofline_cases as cases
 import roofline_experts
+import roofline_layer
 import roofline_losses
 import roofline_quantized
 import torch
@@ -120,6 +121,7 @@ def plot(points: list[_Point], path: Path) -> None:
 
 def main() -> None:
     parts = ("boards", "library", "decode", "vf", "attention", "experts", "quantized", "losses")
+    parts += ("layer",)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="*", choices=parts, default=parts)
     parser.add_argument(
@@ -152,6 +154,7 @@ def main() -> None:
             roofline_quantized.against_bf16_linear(),
         ),
         "losses": against_roofline("Losses", roofline_losses.cases(), []),
+        "layer": roofline_layer.table(),
     }
     peer = against_huawei(args.huawei, args.lengths) if args.huawei else ()
     with args.out.with_suffix(".md").open("w") as file:
