@@ -49,6 +49,7 @@ EMPTIES = (
     *(aten.empty, aten.empty_strided, aten.empty_permuted, aten.empty_like),
     *(aten.new_empty, aten.new_empty_strided),
 )
+_CORES = tuple(CoreKind)
 MAX_KEYS = 64  # for each graph
 # After this many new keys in a row, sizes are taken to be growing. A plan would then never be used
 # again, so a key is planned only when it comes back.
@@ -122,8 +123,9 @@ class PlannedGraph:
 
     def _settings(self, numbers: Sequence[Any]) -> Hashable:
         target = target_on(self._device)
-        limits = [core_limit(core) for core in CoreKind] if self._is_on_npu else ()
-        return target, *map(target.workers, CoreKind), *limits, repr(numbers)
+        # The other targets' counts of workers already show the stream's limits.
+        limits = map(core_limit, _CORES) if self._is_on_npu and target.name == "cpu" else ()
+        return target, *map(target.workers, _CORES), *limits, repr(numbers)
 
     def _look_up(self, tensors: list[Tensor], settings: Hashable) -> _Key | None:
         layouts = settings, *((x.shape, x.stride(), x.dtype) for x in tensors)
