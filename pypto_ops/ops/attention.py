@@ -127,17 +127,18 @@ def _plan(
 
 
 def _general_outputs(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *scoring: Any
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor]:
     outputs = _outputs(q, k, v, mask, False, None, False)
-    check_scoring("attention", Scoring(*scoring), q.size(1))
+    check_scoring("attention", Scoring(*options[:-1]), q.size(1))
     return outputs
 
 
 def _general_plan(
-    plan: Plan, outputs: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *scoring: Any
+    plan: Plan, outputs: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any
 ) -> None:
-    plan_forward(plan, outputs, q, k, v, mask, Scoring(*scoring))
+    *scoring, nan_if_hidden = options
+    plan_forward(plan, outputs, q, k, v, mask, Scoring(*scoring), nan_if_hidden)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -156,7 +157,7 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
 
 def _general_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     q, k, v, mask = inputs[:4]
-    scoring = Scoring(*inputs[4:])
+    scoring = Scoring(*inputs[4:-1])
     ctx.scoring = scoring._replace(sinks=None, seed=None)
     ctx.save_for_backward(q, k, v, *output, mask, scoring.sinks, scoring.seed)
     ctx.mark_non_differentiable(output[1])
@@ -170,7 +171,7 @@ def _general_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None,
     )
     dsinks = None if sinks is None else sum_sink_grads(sink_grads, sinks)
     options = [dsinks if name == "sinks" else None for name in Scoring._fields]
-    return *grads, mask_grad if needs_mask_grad else None, *options
+    return *grads, mask_grad if needs_mask_grad else None, *options, None
 
 
 def sum_sink_grads(terms: Tensor, sinks: Tensor) -> Tensor:
@@ -203,7 +204,7 @@ def forward_sharding(q: Size, k: Size, v: Size, mask: Size | None, *options: Any
 
 
 def general_sharding(q: Size, k: Size, v: Size, mask: Size | None, *options: Any) -> Sharding:
-    scoring, plain = Scoring(*options), forward_sharding(q, k, v, mask)
+    scoring, plain = Scoring(*options[:-1]), forward_sharding(q, k, v, mask)
     inputs: list[Labels | None] = [*plain.inputs, None if scoring.sinks is None else [-3]]
     if not scoring.dropout_p:
         return Sharding([*inputs, None], plain.outputs, evenly=plain.evenly)
@@ -350,8 +351,8 @@ define(
 )
 define(
     Op(
-        f"_general_attention_forward(Tensor q, Tensor k, Tensor v, Tensor? mask, {SCORING}) "
-        "-> (Tensor out, Tensor logsumexp)",
+        f"_general_attention_forward(Tensor q, Tensor k, Tensor v, Tensor? mask, {SCORING}, "
+        "bool nan_if_hidden=False) -> (Tensor out, Tensor logsumexp)",
         _general_outputs,
         _general_plan,
         save=_general_save,

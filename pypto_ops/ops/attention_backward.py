@@ -95,7 +95,7 @@ def _sharding(grad: Size, q: Size, k: Size, v: Size, *args: Any) -> Sharding:
 
 def _general_sharding(*args: Any) -> Sharding:
     _, q, k, v, _, _, mask, *options, needs_mask_grad = args
-    forward = general_sharding(q, k, v, mask, *options)
+    forward = general_sharding(q, k, v, mask, *options, False)
     *operands, scores, sinks, seed = forward.inputs
     inputs = [operands[0], *operands, *forward.outputs, scores, sinks, seed]
     outputs = [*operands, scores if needs_mask_grad else None, sinks and forward.outputs[1]]

@@ -99,6 +99,45 @@ def test_a_constant_mask(name):
     assert found == [expected]
 
 
+def band(queries, lowest, highest):
+    return torch.ones(queries, L, dtype=torch.bool).triu(lowest).tril(highest)
+
+
+@pytest.mark.parametrize("is_added", [True, False])
+@pytest.mark.parametrize(
+    ("queries", "lowest", "highest", "expected"),
+    [
+        (L, -20, 0, (True, 20, -1)),
+        (L, -7, 9, (False, 7, 9)),
+        (S, L - S - 30, L - S, (False, 30, 0)),
+        (1, L - 31, L, (False, 30, -1)),
+        (S, 5, 20, None),  # which lies wholly before the queries
+        (L, -100, 100, None),  # which hides too little
+    ],
+)
+def test_a_window_keeps_the_nans_that_its_mask_gives(queries, lowest, highest, expected, is_added):
+    def function(q, k, v):
+        mask = band(queries, lowest, highest)
+        if is_added:
+            return (q @ k.mT + torch.where(mask, 0.0, -math.inf)).softmax(-1) @ v
+        return (q @ k.mT).masked_fill(~mask, -math.inf).softmax(-1) @ v
+
+    found = []
+
+    def backend(module, _):
+        claim_attention(module.graph, None)
+        module.recompile()
+        op = torch.ops.pypto._general_attention_forward.default
+        found.extend((x.args[4], *x.args[6:8]) for x in module.graph.nodes if x.target is op)
+        return module
+
+    q, k, v = qkv(queries)
+    v[0, 0, 3, 1], v[0, 1, L - 1, 2], k[1, 0, 3, 1] = math.inf, math.nan, math.nan
+    ours = torch.compile(function, backend=backend, fullgraph=True)(q, k, v)
+    torch.testing.assert_close(ours, function(q, k, v), equal_nan=True)
+    assert found == [expected] * bool(expected)
+
+
 def test_training_keeps_a_causal_mask():
     def function(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, lower())

@@ -7,6 +7,7 @@ Dynamo's graphs call `torch.add`, `operator.iadd` or the method `add_`, and expo
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -31,9 +32,14 @@ _SYNONYMS = {
     **dict.fromkeys(["truediv", "itruediv"], "div"),
     **dict.fromkeys(["type", "type_as", "float", "half", "bfloat16", "_to_copy"], "to"),
     **dict.fromkeys(["bmm", "mm"], "matmul"),
+    **dict.fromkeys(["concat", "concatenate"], "cat"),
+    "nll_loss_nd": "nll_loss",
+    "cross_entropy_loss": "cross_entropy",
     "iadd": "add",
     "imul": "mul",
 }
+# Where PyTorch's own op cannot be compiled, `transformers` calls this one.
+_GROUPED_MM = ("transformers.grouped_mm_fallback", "transformers.grouped_mm_fallback.default")
 _FORWARD_MODE = ("_enter_dual_level", "_make_dual", "_unpack_dual")
 # These change arguments that they do not return.
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm", "fake_quant", "rrelu")
@@ -46,6 +52,8 @@ def name_of(node: Any) -> str:
     target: Any = node.target
     if node.op == "call_method":
         name = target
+    elif str(target) in _GROUPED_MM:
+        name = "_grouped_mm"
     elif isinstance(target, OpOverload):
         name = target.overloadpacket.__name__ if target.namespace == "aten" else ""
     else:
@@ -84,6 +92,41 @@ def is_cast(node: Any) -> bool:
         return False
     before, after = value_of(node.args[0]), value_of(node)
     return before.device == after.device and {before.dtype, after.dtype} <= FLOAT_NAMES.keys()
+
+
+def widens(node: Any) -> bool:
+    """Whether the node is a cast that changes no value."""
+    return is_cast(node) and value_of(node).dtype in (torch.float32, value_of(node.args[0]).dtype)
+
+
+def stops_gradient(node: Node) -> bool:
+    """Whether the node was made under `no_grad` from a tensor that has a gradient."""
+    before, after = value_of(node.args[0]), value_of(node)
+    return before.requires_grad and after is not before and after.grad_fn is None
+
+
+def operand_beside(name: str, node: Any, known: Any) -> Any:
+    """The other operand, if the node is this binary op, has `known` as one, and is not in place."""
+    if name_of(node) != name or len(node.args) != 2 or node.kwargs or is_in_place(node):
+        return None
+    first, second = node.args
+    return second if first is known else first if second is known else None
+
+
+def last_axis_slice(node: Any) -> tuple[Any, Any, Any] | None:
+    """The start, stop and step, if the node slices a tensor's last axis and does nothing else."""
+    if name_of(node) not in ("getitem", "slice") or not is_plain(node.args[0]):
+        return None
+    if name_of(node) == "slice":
+        is_last = is_last_axis(argument(node, 1, "dim", 0), node)
+        part = slice(*(argument(node, *x) for x in enumerate(("start", "end", "step"), 2)))
+    else:
+        *leading, part = node.args[1] if isinstance(node.args[1], tuple) else [node.args[1]]
+        is_last = ... in leading or len(leading) == value_of(node).dim() - 1
+        is_last &= all(x is ... or x == slice(None) for x in leading)
+    if not (is_last and isinstance(part, slice)):
+        return None
+    return part.start or 0, None if part.stop == sys.maxsize else part.stop, part.step or 1
 
 
 def is_plain(node: Any) -> bool:
@@ -163,10 +206,17 @@ def is_inactive_dropout(node: Node) -> bool:
 
 def check_nothing_changes(nodes: Collection[Node]) -> None:
     """One op will replace these nodes at the last one, so nothing between them may mutate."""
+    if node := first_effect(nodes):
+        raise Unfusable(f"{node}, in the midst of it, may change a tensor or a mode")
+
+
+def first_effect(nodes: Collection[Node]) -> Node | None:
+    """The first other node in the midst of these that may change a tensor or a mode."""
     node, last = min(nodes), max(nodes)
     while (node := node.next) < last:
         if node not in nodes and may_have_effects(node):
-            raise Unfusable(f"{node}, in the midst of it, may change a tensor or a mode")
+            return node
+    return None
 
 
 def may_have_effects(node: Node) -> bool:

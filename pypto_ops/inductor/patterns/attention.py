@@ -24,37 +24,39 @@ from pypto_ops.inductor.graph.nodes import (
     known_equal,
     value_of,
 )
-from pypto_ops.inductor.patterns import heads, masks, scores, shards
+from pypto_ops.inductor.patterns import dropout, heads, masks, scores, shards, sinks
 from pypto_ops.ops.attention import MAX_HEAD_SIZE
+from pypto_ops.planning.attention import Scoring
 
 aten, pypto = torch.ops.aten, torch.ops.pypto
 FLASH_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
 FLASH_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
-_FEW_KEYS = 128  # with no more keys, restoring masked NaNs costs all that `is_causal` saves
+_FEW_KEYS = 128  # with no more keys, restoring masked NaNs costs all that skipping blocks saves
 
 
 class _Options(NamedTuple):
     mask: Any
-    is_causal: bool
-    scale: Any
+    scoring: Scoring  # whose tensors are nodes, and which has no seed yet
     is_sdpa: bool  # False for attention that is written out by hand
 
 
 def claim_sdpa(node: Node) -> list[Node]:
-    q, k, v, mask, dropout, is_causal, scale = (argument(node, *x) for x in enumerate(_SDPA))
+    q, k, v, mask, dropout_p, is_causal, scale = (argument(node, *x) for x in enumerate(_SDPA))
     if not (is_sharded := shards.is_on_npu_mesh(node)):
         calls.check_operands(q, k, v, node)
-    _check_dropout(dropout)
+    dropout_p = dropout.probability(dropout_p, value_of(node).device)
     _check_shapes(*(value_of(x).shape for x in (q, k, v)))
     if is_sharded:
+        _check_dropout(dropout_p)
         shards.claim(node, q, k, v, mask, is_causal or False, scale)
         return [node]
     if mask is not None and not calls.is_plain(mask):
         raise Unfusable(f"{mask} is a tensor subclass")
     calls.check_result(node)
     calls.check_saved(node, q, k, v, mask, node)
-    insert, options = Inserter(node), _Options(mask, is_causal or False, scale, is_sdpa=True)
+    scoring = Scoring(is_causal or False, scale, dropout_p=dropout_p)
+    insert, options = Inserter(node), _Options(mask, scoring, is_sdpa=True)
     _replace(node, _attend(insert, node, [q, k, v], options), insert)
     erase_unused([node])
     return [node]
@@ -62,23 +64,25 @@ def claim_sdpa(node: Node) -> list[Node]:
 
 def claim_written_out(softmax: Node) -> list[Node] | None:
     """Claims a matmul, its scales and masks, a softmax and a matmul. None if that is not there."""
-    before, after = scores.trace(argument(softmax, 0, "input")), _trace_weights(softmax)
-    if not before or not after:
+    sink = sinks.find(softmax)
+    before = scores.trace(sink.scores if sink else argument(softmax, 0, "input"))
+    weights = sink.weights if sink else softmax
+    if not before or not (after := _trace_weights(weights)):
         return None
-    first, last, chain = before[0], after[-1], [*before, softmax, *after]
+    first, last, line = before[0], after[-1], [*before, weights, *after]
+    chain = sorted({*line, *(sink.nodes if sink else ())})
     (q, k_transposed), v = first.args, last.args[1]
-    calls.check_operands(q, k_transposed, v, *chain)  # type: ignore[arg-type]
+    calls.check_operands(q, k_transposed, v, softmax, *line)  # type: ignore[arg-type]
     if not calls.is_last_axis(argument(softmax, 1, "dim"), softmax):
         raise Unfusable("its softmax is not over the keys")
-    for node in chain[:-1]:
+    for node in line[:-1]:
         if calls.only_user(node) is None:
             raise Unfusable(f"{node} is also used elsewhere, so it must be stored")
         if not known_equal(value_of(node).shape, value_of(first).shape):
             raise Unfusable(f"{node} broadcasts the scores")
         if value_of(node).dtype not in (value_of(first).dtype, torch.float32):
             raise Unfusable(f"{node} rounds to {value_of(node).dtype}, which the kernel would not")
-        if name_of(node) == "dropout" and not calls.is_inactive_dropout(node):
-            _check_dropout(argument(node, 1, "p", 0.5))
+    dropout_p = _dropout_in(after)
     if value_of(first).dtype != value_of(last).dtype:
         raise Unfusable("its two products differ in dtype")
     shape = value_of(k_transposed).shape
@@ -86,10 +90,16 @@ def claim_written_out(softmax: Node) -> list[Node] | None:
     calls.check_nothing_changes(chain)
     calls.check_result(last)
     steps = scores.read(before, shape[-2])
-    calls.check_saved(last, q, k_transposed, v, *(x for x, _ in steps.addends + steps.fills))
+    logits: Any = sink and sink.logits
+    calls.check_operands(*[logits] * bool(sink))
+    calls.check_saved(
+        last, q, k_transposed, v, logits, *(x for x, _ in steps.addends + steps.fills)
+    )
 
     insert = Inserter(last)
-    options = _Options(steps.mask(insert), False, steps.scale, is_sdpa=False)
+    logits = logits and insert.cast(insert(aten.flatten.using_ints, logits), torch.float32)
+    scoring = Scoring(False, steps.scale, softcap=steps.softcap, sinks=logits, dropout_p=dropout_p)
+    options = _Options(steps.mask(insert), scoring, is_sdpa=False)
     k = heads.transposed(insert, k_transposed)
     _replace(last, _attend(insert, last, [q, k, v], options), insert)
     erase_unused(chain)
@@ -120,6 +130,13 @@ def claim_flash(node: Node) -> list[Node]:
     return [node]
 
 
+def _dropout_in(nodes: list[Node]) -> float:
+    active = [x for x in nodes if name_of(x) == "dropout" and not calls.is_inactive_dropout(x)]
+    if len(active) > 1:
+        raise Unfusable("it has dropout twice")
+    return sum(dropout.probability(argument(x, 1, "p", 0.5), value_of(x).device) for x in active)
+
+
 def _check_dropout(probability: Any) -> None:
     if probability is not None and not guard_or_false(value_of(probability) == 0):
         raise Unfusable("the kernel's dropout would not drop what eager's does")
@@ -139,15 +156,15 @@ def _check_shapes(q: Any, k: Any, v: Any) -> None:
 
 def _attend(insert: Inserter, old: Node, qkv: list[Any], options: _Options) -> Node:
     """Under autocast, the old node's dtype is not its operands'."""
-    mask, is_causal, scale, is_sdpa = options
+    mask, scoring, is_sdpa = options
     dtype, missing = value_of(old).dtype, 4 - value_of(old).dim()
     q, k, v = (insert.cast(x, dtype) for x in (qkv[0], *heads.unrepeated(insert, old, *qkv[1:])))
     for _ in range(missing):
         q, k, v = (insert(aten.unsqueeze.default, x, -3) for x in (q, k, v))
     is_added = mask is not None and (is_sdpa or value_of(mask).dtype is not torch.bool)
-    skips_blocks = _may_skip_blocks(old, q, k, options)
-    if mask is None or skips_blocks or masks.hides_nothing(mask):
-        mask, is_causal = None, is_causal or skips_blocks
+    band = _band_for_mask(old, q, k, options)
+    if mask is None or band or masks.hides_nothing(mask):
+        mask, scoring = None, scoring._replace(**band._asdict()) if band else scoring
     else:
         if is_added and value_of(mask).dtype is torch.bool:
             # SDPA adds minus infinity, which unlike a fill lets a NaN through.
@@ -157,31 +174,45 @@ def _attend(insert: Inserter, old: Node, qkv: list[Any], options: _Options) -> N
             mask = insert.cast(mask, torch.float32)
         if missing and value_of(mask).dim() == 3:
             mask = insert(aten.unsqueeze.default, mask, 1)
-    if is_sdpa:
-        result = insert(pypto.attention.default, q, k, v, mask, is_causal, scale)
-    else:  # autocast would round the public op's mask, as it does SDPA's
-        pair = insert(pypto._attention_forward.default, q, k, v, mask, is_causal, scale, True)
-        result = insert(operator.getitem, pair, 0)
-    if skips_blocks:
-        result = masks.restore_masked_nans(insert, result, q, k, v, is_added)
+    result = _call(insert, [q, k, v], _Options(mask, scoring, is_sdpa))
+    if band:
+        result = masks.restore_masked_nans(insert, result, [q, k, v], band, is_added)
     for _ in range(missing):
         result = insert(aten.squeeze.dim, result, -3)
     return result
 
 
-def _may_skip_blocks(old: Node, q: Node, k: Node, options: _Options) -> bool:
-    """Whether `is_causal` can stand for the mask. NaNs are restored only in the forward pass."""
+def _call(insert: Inserter, qkv: list[Node], options: _Options) -> Node:
+    mask, scoring, is_sdpa = options
+    if scoring.dropout_p and is_sdpa:
+        return insert(dropout.sdpa, *qkv, mask, *scoring[:2], scoring.dropout_p)
+    if scoring.dropout_p:
+        scoring = scoring._replace(seed=insert(dropout.draw_seed, value_of(qkv[0]).device))
+    if not scoring.is_plain:
+        pair = insert(pypto._general_attention_forward.default, *qkv, mask, *scoring, not is_sdpa)
+    elif is_sdpa:
+        return insert(pypto.attention.default, *qkv, mask, scoring.is_causal, scoring.scale)
+    else:  # autocast would round the public op's mask, as it does SDPA's
+        pair = insert(pypto._attention_forward.default, *qkv, mask, *scoring[:2], True)
+    return insert(operator.getitem, pair, 0)
+
+
+def _band_for_mask(old: Node, q: Node, k: Node, options: _Options) -> masks.Band | None:
+    """The band that can stand for the mask. NaNs are restored only in the forward pass."""
+    mask, scoring, _ = options
     queries, keys = value_of(q).size(2), value_of(k).size(2)
-    return (
-        options.mask is not None
-        and not (options.is_causal or value_of(old).requires_grad)
+    may_skip = (
+        mask is not None
+        and not (scoring.is_causal or scoring.softcap or scoring.dropout_p)
+        and not value_of(old).requires_grad
         and all(type(size) is int for size in (value_of(q).size(1), value_of(k).size(1)))
-        and masks.is_causal(options.mask, queries, keys)
         and type(queries) is type(keys) is int
         and keys > _FEW_KEYS
         and guard_or_false(value_of(k).numel() > 0)
-        and (options.scale is None or (isinstance(options.scale, float) and options.scale > 0))
+        and (scoring.scale is None or (isinstance(scoring.scale, float) and scoring.scale > 0))
+        and not masks.hides_nothing(mask)
     )
+    return masks.band_of(mask, queries, keys) if may_skip else None
 
 
 def _replace(old: Node, new: Node, insert: Inserter) -> None:
@@ -199,7 +230,7 @@ def _trace_weights(node: Node) -> list[Node]:
         if user.args and user.args[0] is node:
             if name_of(user) == "matmul" and len(user.args) == 2:
                 return [user]
-            if calls.is_cast(user) or name_of(user) in ("dropout", "contiguous"):
+            if calls.is_cast(user) or name_of(user) in ("dropout", "contiguous", "clone"):
                 if chain := _trace_weights(user):
                     return [user, *chain]
     return []

@@ -9,7 +9,15 @@ from torch.fx import Graph, Node
 
 from pypto_ops.inductor.graph.calls import is_forward_mode, name_of
 from pypto_ops.inductor.graph.nodes import Unfusable, argument
-from pypto_ops.inductor.patterns import attention, multi_head, norms
+from pypto_ops.inductor.patterns import (
+    attention,
+    experts,
+    losses,
+    multi_head,
+    norms,
+    rotary,
+    written_norms,
+)
 from pypto_ops.inductor.report import Explanation
 
 # The name of a library op, and a function that replaces a node by it. The function returns the
@@ -26,6 +34,13 @@ _NORMS: dict[str, Claim] = {
     "layer_norm": ("layer_norm", norms.claim_layer_norm),
     "rms_norm": ("rms_norm", norms.claim_rms_norm),
     "rsqrt": ("rms_norm", norms.claim_written_out_rms_norm),
+}
+_OTHERS: dict[str, Claim] = {
+    "rsqrt": ("layer_norm", norms.claim_written_out_layer_norm),
+    "cross_entropy": ("cross_entropy", losses.claim_cross_entropy),
+    "nll_loss": ("cross_entropy", losses.claim_nll_loss),
+    "_grouped_mm": ("grouped_mm", experts.claim_grouped_mm),
+    "stack": ("rope", rotary.claim_interleaved),
 }
 _AFTER_AUTOGRAD: dict[str, Claim] = {
     "_scaled_dot_product_flash_attention_for_cpu": ("attention", attention.claim_flash),
@@ -44,7 +59,8 @@ def claim_attention(graph: Graph, report: Explanation | None) -> None:
 
 def claim_norms(graph: Graph, report: Explanation | None) -> None:
     """Takes softmax too. Runs before autograd, and after `claim_attention` has taken its own."""
-    _claim(graph, _NORMS, report, _higher_derivative(graph))
+    for claims in (_NORMS, _OTHERS):
+        _claim(graph, claims, report, _higher_derivative(graph))
 
 
 def claim_flash_attention(graph: Graph, report: Explanation | None) -> None:
@@ -58,8 +74,7 @@ def find_norms(graph: Graph) -> list[Node]:
     return [
         node
         for node in graph.nodes
-        if (name := name_of(node)) in _NORMS
-        and (name != "rsqrt" or norms.find_written_out_rms_norm(node))
+        if (name := name_of(node)) in _NORMS and (name != "rsqrt" or written_norms.find(node))
     ]
 
 

@@ -83,9 +83,7 @@ def _keeps_kind(node: Node) -> bool:
     """`view` may change the dtype, and a tensor made under `no_grad` stops gradients."""
     if not (calls.is_plain(node) and calls.is_plain(node.args[0])):
         return False
-    before, after = value_of(node.args[0]), value_of(node)
-    is_copy_or_view = after.grad_fn is not None or not (before.requires_grad or after.requires_grad)
-    return before.dtype == after.dtype and is_copy_or_view
+    return value_of(node).dtype == value_of(node.args[0]).dtype and not calls.stops_gradient(node)
 
 
 def _first_user(source: Node, node: Any) -> Node:

@@ -1,13 +1,14 @@
 """Constant-folds an attention mask that a graph makes from constants alone.
 
-Models often build a causal mask by hand. Passing `is_causal` instead lets the kernel skip the
-masked blocks.
+Models often build a causal mask or a sliding window by hand. Passing the band that it shows
+instead lets the kernel skip the masked blocks.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,74 +25,109 @@ _MAX_BYTES = 128 << 20  # for each tensor from which the mask is computed
 _PURE_CALLS = {
     *("arange", "ones", "zeros", "full", "new_ones", "new_zeros", "tril", "triu"),
     *("getitem", "unsqueeze", "expand", "view", "reshape", "to", "bool"),
-    *("add", "sub", "diff", "cumsum", "eq", "ne", "lt", "le", "gt", "ge"),
+    *("add", "sub", "diff", "abs", "cumsum", "eq", "ne", "lt", "le", "gt", "ge"),
     *("and", "or", "invert", "logical_not", "where", "masked_fill"),
 }
+_MAX_SHOWN = 2 / 3  # a window that shows more skips too little to pay for restoring its NaNs
 _META_KEY = "pypto_mask"
 
 
+class Band(NamedTuple):
+    """The keys that each query sees, as attention's kernel takes them. -1 is no bound."""
+
+    is_causal: bool = False
+    left: int = -1
+    right: int = -1
+
+
 def hides_nothing(mask: Node) -> bool:
-    return _cached_pattern_of(mask) == "open"
+    return _cached_band_of(mask) == Band()
 
 
-def is_causal(mask: Node, queries: Any, keys: Any) -> bool:
-    return _cached_pattern_of(mask) == "causal" and known_equal(
-        value_of(mask).shape[-2:], (queries, keys)
-    )
+def band_of(mask: Node, queries: Any, keys: Any) -> Band | None:
+    """The band that the mask shows, if it is one and is worth skipping blocks for."""
+    is_whole = known_equal(value_of(mask).shape[-2:], (queries, keys))
+    return _cached_band_of(mask) if is_whole else None
 
 
 def restore_masked_nans(
-    insert: Inserter, out: Node, q: Node, k: Node, v: Node, added: bool
+    insert: Inserter, out: Node, qkv: list[Node], band: Band, added: bool
 ) -> Node:
-    """Adds to `out`, which was computed with `is_causal`, the NaNs that the mask would give.
+    """Adds to `out`, which was computed in a band, the NaNs that the mask would give.
 
-    `is_causal` never reads masked keys and values, but attention with a mask does. It gives NaN
-    where a weight of 0 multiplies a value that is not finite. If the mask was `added`, it also
-    gives NaN where minus infinity is added to a score of NaN or infinity.
+    The kernel never reads keys and values outside the band, but attention with a mask does. It
+    gives NaN where a weight of 0 multiplies a value that is not finite. If the mask was `added`, it
+    also gives NaN where minus infinity is added to a score of NaN or infinity.
     """
+    q, k, v = qkv
+    queries, keys = value_of(q).size(2), value_of(k).size(2)
 
     def per_query_head(x: Node) -> Node:
         group = value_of(q).size(1) // value_of(k).size(1)
         return x if is_one(group) else insert(aten.repeat_interleave.self_int, x, group, 1)
 
-    def positions(x: Node) -> Node:
-        size, device = value_of(x).size(2), value_of(x).device
-        line = insert(aten.arange.default, size, dtype=torch.float32, device=device)
+    def positions(first: int, count: int) -> Node:
+        options = {"dtype": torch.float32, "device": value_of(q).device}
+        line = insert(aten.arange.start, first, first + count, **options)
         return insert(aten.unsqueeze.default, line, 1)
 
     is_finite = insert(aten.lt.Scalar, insert(aten.abs.default, v), math.inf)
-    bad_positions = insert(aten.where.ScalarSelf, is_finite, 0.0, positions(v))
-    last = per_query_head(insert(aten.amax.default, bad_positions, [2], True))
-    is_clean = insert(aten.ge.Tensor, positions(q), last)
+
+    def bad_position(end: Any, otherwise: float) -> Node:
+        found = insert(aten.where.ScalarSelf, is_finite, otherwise, positions(0, keys))
+        return per_query_head(insert(end, found, [2], True))
+
+    checks = []
+    if band.is_causal or band.right >= 0:
+        last_seen = positions(0 if band.is_causal else keys - queries + band.right, queries)
+        checks.append(insert(aten.ge.Tensor, last_seen, bad_position(aten.amax.default, -math.inf)))
+    if band.left >= 0:
+        first_seen = positions(keys - queries - band.left, queries)
+        checks.append(insert(aten.le.Tensor, first_seen, bad_position(aten.amin.default, math.inf)))
     if added:
         # Each term of a score is largest with the largest key, or with the smallest.
         ends = [insert(end, k, [2], True) for end in (aten.amax.default, aten.amin.default)]
         ends = [per_query_head(insert.cast(end, torch.float32)) for end in ends]
         terms = insert(aten.maximum.default, *(insert(aten.mul.Tensor, q, end) for end in ends))
-        is_bounded = insert(aten.lt.Scalar, insert(aten.amax.default, terms, [3], True), math.inf)
-        is_clean = insert(aten.logical_and.default, is_clean, is_bounded)
+        checks.append(insert(aten.lt.Scalar, insert(aten.amax.default, terms, [3], True), math.inf))
+    is_clean = functools.reduce(functools.partial(insert, aten.logical_and.default), checks)
     return insert(aten.where.ScalarOther, is_clean, out, math.nan)
 
 
-def _cached_pattern_of(mask: Node) -> str:
+def _cached_band_of(mask: Node) -> Band | None:
     if _META_KEY not in mask.meta:
-        mask.meta[_META_KEY] = _pattern_of(mask)
+        mask.meta[_META_KEY] = _evaluate_band(mask)
     return mask.meta[_META_KEY]
 
 
-def _pattern_of(mask: Node) -> str:
+def _evaluate_band(mask: Node) -> Band | None:
     sources = _constant_sources(mask)
     if not sources or not _are_never_mutated(sources):
-        return "unknown"
+        return None
     with unset_fake_temporarily(), torch.device("cpu"):
         value = _evaluate(sources)
         shown = value if value.dtype is torch.bool else value == 0
         if value.dtype is not torch.bool and not (shown | (value == -math.inf)).all():
-            return "unknown"
+            return None
         if shown.all():
-            return "open"
-        is_causal = shown.dim() >= 2 and (shown == shown.new_ones(shown.shape[-2:]).tril()).all()
-        return "causal" if is_causal else "unknown"
+            return Band()
+        return _fit_band(shown) if shown.dim() >= 2 and shown.any(-1).all() else None
+
+
+def _fit_band(shown: Tensor) -> Band | None:
+    """The last query shows how far the band reaches back, and the first how far it reaches on."""
+    queries, keys = shown.shape[-2:]
+    first = shown.flatten(0, -2)[:queries]
+    lowest, highest = int(first[-1].nonzero().min()) - (queries - 1), int(first[0].nonzero().max())
+    if not (shown == torch.ones_like(first).triu(lowest).tril(highest)).all():
+        return None
+    own = keys - queries  # the key at which the first query stands
+    left = -1 if lowest == 1 - queries else own - lowest
+    if highest == 0:
+        return Band(is_causal=True, left=left)
+    if highest < own or int(first.sum()) > _MAX_SHOWN * first.numel():
+        return None
+    return Band(left=left, right=-1 if highest == keys - 1 else highest - own)
 
 
 def _constant_sources(mask: Node) -> list[Node]:

@@ -19,7 +19,8 @@ from torch.nn import functional as F
 
 from pypto_ops.inductor.graph import calls
 from pypto_ops.inductor.graph.nodes import Unfusable, value_of
-from pypto_ops.ops.attention import MAX_HEAD_SIZE
+from pypto_ops.inductor.patterns import dropout
+from pypto_ops.planning.attention import MAX_HEAD_SIZE
 
 _SIGNATURE = inspect.signature(F.multi_head_attention_forward)
 
@@ -30,15 +31,15 @@ def claim(node: Node) -> list[Node] | None:
     bound = _SIGNATURE.bind(*node.args, **node.kwargs)
     bound.apply_defaults()
     call = types.SimpleNamespace(**bound.arguments)
-    if value_of(call.query).device.type != "npu":
+    if (device := value_of(call.query).device).type != "npu":
         return None
     masks = [x for x in (call.attn_mask, call.key_padding_mask) if x is not None]
     tensors = [x for x in node.all_input_nodes if isinstance(value_of(x), Tensor)]
     calls.check_operands(*(x for x in tensors if x not in masks))
     if call.need_weights:
         raise Unfusable("need_weights asks for the weights, so they must be stored")
-    if call.training and not guard_or_false(value_of(call.dropout_p) == 0):
-        raise Unfusable("the kernel's dropout would not drop what eager's does")
+    if call.training:
+        bound.arguments["dropout_p"] = dropout.probability(call.dropout_p, device)
     if not guard_or_false(
         value_of(call.query).size(-1) <= MAX_HEAD_SIZE * value_of(call.num_heads)
     ):
@@ -47,7 +48,7 @@ def claim(node: Node) -> list[Node] | None:
         raise Unfusable("a mask is a tensor subclass")
     for result in node.users:
         calls.check_saved(result, *masks, call.static_k, call.static_v)
-    node.target = multi_head_attention
+    node.target, node.args, node.kwargs = multi_head_attention, bound.args, bound.kwargs
     return [node]
 
 
@@ -58,6 +59,8 @@ def multi_head_attention(*args: Any, **kwargs: Any) -> Any:
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool
 ) -> Tensor:
+    if dropout_p:
+        return dropout.sdpa(q, k, v, mask, is_causal, None, dropout_p)
     return torch.ops.pypto.attention(q, k, v, mask, is_causal)
 
 

@@ -20,8 +20,10 @@ from pypto_ops.inductor.graph.nodes import (
     specialized,
     value_of,
 )
+from pypto_ops.inductor.patterns import layouts, written_norms
 
 aten, pypto = torch.ops.aten, torch.ops.pypto
+_POINTWISE = ("add", "sub", "mul", "div")
 
 
 def claim_softmax(node: Node) -> list[Node]:
@@ -44,48 +46,31 @@ def claim_rms_norm(node: Node) -> list[Node]:
     return _replace([node], pypto.rms_norm.default, tensors, eps)
 
 
-def find_written_out_rms_norm(rsqrt: Node) -> tuple[list[Node], list[Any], Any] | None:
-    """x * rsqrt(mean(x ** 2) + eps), with casts and a weight: its nodes, x and weight, and eps."""
-    add: Any = argument(rsqrt, 0, "input")
-    if name_of(add) != "add" or len(add.args) != 2 or add.kwargs:
-        return None
-    mean, eps = add.args
-    if name_of(mean) != "mean" or not isinstance(value_of(eps), float | torch.SymFloat):
-        return None
-    square, product = argument(mean, 0, "input"), calls.only_user(rsqrt)
-    if not (
-        _is_square(square)
-        and calls.is_last_axis(argument(mean, 1, "dim"), square)
-        and argument(mean, 2, "keepdim") is True
-        and all(calls.only_user(node) for node in (square, mean, add))
-        and product is not None
-    ):
-        return None
-    x = square.args[0]
-    sources = [x, x.args[0]] if calls.is_cast(x) and _widens(x) else [x]
-    if _factor_beside(product, rsqrt) not in sources:
-        return None
-
-    nodes, weight = [square, mean, add, rsqrt, product], None
-    narrow = value_of(sources[-1]).dtype
-    cast = calls.only_user(product)
-    if cast and calls.is_cast(cast) and value_of(cast).dtype == narrow:
-        nodes.append(cast)
-    scaled = calls.only_user(nodes[-1])
-    factor = _factor_beside(scaled, nodes[-1])
-    if scaled and calls.is_plain(factor) and value_of(factor).dtype == value_of(nodes[-1]).dtype:
-        if known_equal(value_of(factor).shape, value_of(x).shape[-1:]):
-            nodes, weight = [*nodes, scaled], factor
-    source = sources[-1] if value_of(nodes[-1]).dtype == narrow else x
-    return nodes + [x] * (source is not x), [source, weight], eps
-
-
 def claim_written_out_rms_norm(rsqrt: Node) -> list[Node] | None:
-    if (found := find_written_out_rms_norm(rsqrt)) is None:
+    norm = written_norms.find(rsqrt)
+    if norm is None or norm.is_centered:
         return None
-    nodes, tensors, eps = found
-    calls.check_nothing_changes(nodes)
-    return _replace(sorted(nodes), pypto.rms_norm.default, tensors, eps)
+    _check_written_out(norm)
+    return _replace(norm.nodes, pypto.rms_norm.default, [norm.x, norm.weight], norm.eps)
+
+
+def claim_written_out_layer_norm(rsqrt: Node) -> list[Node] | None:
+    norm = written_norms.find(rsqrt)
+    if norm is None or not norm.is_centered:
+        return None
+    _check_written_out(norm)
+    tensors = [norm.x, norm.weight, norm.bias]
+    return _replace(norm.nodes, pypto.layer_norm.default, tensors, norm.eps)
+
+
+def _check_written_out(norm: written_norms.Norm) -> None:
+    """In training the op always pays, since its backward pass takes only two launches."""
+    calls.check_nothing_changes(norm.nodes)
+    last, weight = norm.nodes[-1], norm.weight
+    is_pointwise = weight is not None and name_of(weight) in _POINTWISE
+    has_neighbour = is_pointwise or name_of(calls.only_user(last)) in _POINTWISE
+    if has_neighbour and not value_of(last).requires_grad:
+        raise Unfusable("a generated kernel takes it together with the pointwise ops around it")
 
 
 def claim_gradient_sum(node: Node) -> list[Node] | None:
@@ -139,25 +124,6 @@ def _is_like(model: Node, *nodes: Any) -> bool:
     )
 
 
-def _is_square(node: Any) -> bool:
-    name = name_of(node)
-    if not name or not node.args or value_of(node) is value_of(node.args[0]):
-        return False
-    x, *rest = node.args
-    return (name, rest) in [("pow", [2]), ("square", []), ("mul", [x])]
-
-
-def _widens(cast: Any) -> bool:
-    return value_of(cast).dtype in (torch.float32, value_of(cast.args[0]).dtype)
-
-
-def _factor_beside(product: Any, known: Node) -> Any:
-    if name_of(product) != "mul" or len(product.args) != 2:
-        return None
-    in_place = value_of(product) is value_of(product.args[0])
-    return None if in_place else next((x for x in product.args if x is not known), None)
-
-
 def _check_one_axis(node: Node) -> None:
     shape = value_of(argument(node, 1, "normalized_shape"))
     if isinstance(shape, list | tuple) and len(shape) != 1:
@@ -172,11 +138,16 @@ def _replace(nodes: list[Node], op: Any, tensors: list[Any], option: Any) -> lis
     calls.check_saved(last, *tensors)
     option = specialized(option)
     dtype = value_of(last).dtype
-    dtypes = {dtype, *(value_of(x).dtype for x in tensors if x is not None)}
-    common = dtype if len(dtypes) == 1 else torch.float32
     insert = Inserter(last)
-    operands = [None if x is None else insert.cast(x, common) for x in tensors]
-    result = insert(aten.to.dtype, insert(op, *operands, option), dtype)
-    last.replace_all_uses_with(insert.with_layout_of(result, last))
+    x, *vectors = tensors  # the kernels read a weight or a bias of any dtype
+    x = x if value_of(x).dtype == dtype else insert.cast(x, torch.float32)
+
+    def call(rows: Node) -> Node:
+        return insert(aten.to.dtype, insert(op, rows, *vectors, option), dtype)
+
+    if op is pypto.softmax.default:
+        last.replace_all_uses_with(insert.with_layout_of(call(x), last))
+    else:
+        last.replace_all_uses_with(layouts.call_on_rows(insert, call, last, x))
     erase_unused(nodes)
     return nodes

@@ -1,4 +1,4 @@
-"""Reads what hand-written attention does to `q @ k^T`, as one scale and one mask."""
+"""Reads what hand-written attention does to `q @ k^T`, as a scale, a soft cap and one mask."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ from pypto_ops.inductor.graph.calls import name_of
 from pypto_ops.inductor.graph.nodes import Inserter, Unfusable, specialized, value_of
 
 aten = torch.ops.aten
+_STEPS = ("add", "mul", "div", "tanh", "masked_fill", "where")
 _FP32 = torch.finfo(torch.float32)
 
 
 class Steps(NamedTuple):
     scale: float | None  # None for 1 / sqrt(head size)
+    softcap: float | None
     addends: list[tuple[Node, float]]  # each with the factor that it is later scaled by
     fills: list[tuple[Node, bool]]  # each with whether True keeps a score
 
@@ -38,13 +40,13 @@ class Steps(NamedTuple):
         return total
 
 
-def trace(node: Any, budget: int = 8) -> list[Node]:
-    """The nodes from a product to `node`, through casts, scales and masks, if there are such."""
+def trace(node: Any, budget: int = 10) -> list[Node]:
+    """The nodes from a product to `node`, through casts, scales, caps and masks. May be empty."""
     name = name_of(node)
     if name == "matmul" and len(node.args) == 2:
         return [node]
     positions = {"add": (0, 1), "mul": (0, 1), "where": (1, 2)}.get(name, (0,))
-    if budget and (name in ("add", "mul", "div", "masked_fill", "where") or calls.is_cast(node)):
+    if budget and (name in _STEPS or calls.is_cast(node)):
         for source in (node.args[i] for i in positions if i < len(node.args)):
             if chain := trace(source, budget - 1):
                 return [*chain, node]
@@ -52,14 +54,20 @@ def trace(node: Any, budget: int = 8) -> list[Node]:
 
 
 def read(chain: list[Node], head_size: Any) -> Steps:
-    """Folds the nodes that `trace` found into one scale and a list of masks."""
+    """Folds the nodes that `trace` found into one scale, a soft cap and a list of masks."""
     steps = [_read_step(node, x) for x, node in itertools.pairwise(chain) if name_of(node) != "to"]
     is_scaled_once = sum(kind in ("mul", "div") for kind, _ in steps) == 1
+    is_scaled_once &= all(kind != "tanh" for kind, _ in steps)
     has_default_scale = is_scaled_once and _is_default_scale(*steps[0], head_size)
     scale, addends, fills = 1.0, [], []
+    softcap: float | None = None
     for kind, operand in steps[has_default_scale:]:
         if kind == "add":
             addends.append((operand, 1.0))
+        elif kind == "tanh":
+            if softcap or addends or fills:
+                raise Unfusable("the kernel caps its scores once, and before it masks them")
+            softcap = 1.0
         elif kind in ("keep", "drop"):
             fills.append((operand, kind == "keep"))
         else:
@@ -68,11 +76,14 @@ def read(chain: list[Node], head_size: Any) -> Steps:
             if factor < 0 and (addends or fills):
                 raise Unfusable(f"its masked scores are scaled by {factor}")
             factor = factor if kind == "mul" else 1 / factor
-            scale = _checked(scale * factor)
+            # The kernel divides by its cap, so a factor after the tanh joins the scale too.
+            scale, softcap = _checked(scale * factor), softcap and softcap * factor
             addends = [(x, _checked(earlier * factor)) for x, earlier in addends]
     if addends and fills:
         raise Unfusable("the kernel has one mask, and an added one cannot hide NaN as a fill does")
-    return Steps(None if has_default_scale else scale, addends, fills)
+    if softcap is not None and not 1e-30 < softcap < 1e30:
+        raise Unfusable(f"its scores are capped at {softcap}")
+    return Steps(None if has_default_scale else scale, softcap, addends, fills)
 
 
 def _checked(factor: float) -> float:
@@ -92,10 +103,12 @@ def _is_default_scale(kind: str, operand: Any, head_size: Any) -> bool:
 
 
 def _read_step(node: Node, scores: Node) -> tuple[str, Any]:
-    """What `node` does to the scores (mul, div, add, or keep or drop by a mask), and with what."""
+    """What `node` does to the scores, and with what. A fill is named keep or drop, by its mask."""
     name, others = name_of(node), [arg for arg in node.args if arg is not scores]
     in_place = value_of(node) is value_of(node.args[0]) and node.args[0] is not scores
     is_simple = not (node.kwargs or in_place) and len(others) == len(node.args) - 1
+    if is_simple and name == "tanh":
+        return name, None
     if is_simple and name in ("mul", "div") and len(others) == 1:
         return name, others[0]
     if is_simple and name == "add" and len(others) == 1 and calls.is_plain(others[0]):

@@ -1,0 +1,85 @@
+"""Gives the rotary embedding of neighbouring pairs to `torch.ops.pypto.rope`.
+
+Generated kernels take the form that rotates halves, but cannot load every other element.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from pypto_ops.inductor.graph import calls
+from pypto_ops.inductor.graph.calls import name_of
+from pypto_ops.inductor.graph.nodes import (
+    Inserter,
+    Unfusable,
+    argument,
+    erase_unused,
+    known_equal,
+    value_of,
+)
+from pypto_ops.inductor.patterns import layouts
+
+pypto = torch.ops.pypto
+
+
+def claim_interleaved(stack: Node) -> list[Node] | None:
+    """Claims `x * cos + stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin`."""
+    if not (rotation := _find_rotation(stack)):
+        return None
+    x: Any = rotation[0].args[0]
+    turned: Any = calls.only_user(rotation[-1])
+    total: Any = turned and calls.only_user(turned)
+    kept = calls.operand_beside("add", total, turned)
+    cos, sin = (
+        calls.operand_beside("mul", kept, x),
+        calls.operand_beside("mul", turned, rotation[-1]),
+    )
+    if not (calls.is_plain(cos) and calls.is_plain(sin)):
+        return None
+    nodes = sorted([*rotation, turned, kept, total])
+    calls.check_operands(x, cos, sin, *nodes)
+    for node in nodes[:-1]:
+        if calls.only_user(node) is None:
+            raise Unfusable(f"{node} is also used elsewhere, so it must be stored")
+    shape = value_of(x).shape
+    covers_rows = all(known_equal(value_of(table).shape[-1:], shape[-1:]) for table in (cos, sin))
+    if not (covers_rows and known_equal(value_of(total).shape, shape)):
+        raise Unfusable("cos and sin must each have a whole row, and must not broadcast x")
+    calls.check_nothing_changes(nodes)
+
+    # The kernel computes in fp32, so casts to that and back are its own.
+    cast = calls.only_user(total)
+    if cast and calls.is_cast(cast) and calls.widens(x) and not calls.stops_gradient(x):
+        source, around = x.args[0], [x, *nodes, cast]
+        dtypes = (value_of(operand).dtype for operand in (source, cos, sin))
+        if functools.reduce(torch.promote_types, dtypes) == value_of(cast).dtype:
+            x, nodes = (x, nodes) if calls.first_effect(around) else (source, around)
+    calls.check_result(nodes[-1])
+    calls.check_saved(nodes[-1], x, cos, sin)
+    insert = Inserter(nodes[-1])
+    rope = functools.partial(insert, pypto.rope.default, interleaved=True)
+    nodes[-1].replace_all_uses_with(layouts.call_on_rows(insert, rope, nodes[-1], x, cos, sin))
+    erase_unused(nodes)
+    return nodes
+
+
+def _find_rotation(stack: Node) -> list[Node]:
+    """The nodes from a slice of x to the rotated x. Empty if they are not there."""
+    parts, merged = argument(stack, 0, "tensors"), calls.only_user(stack)
+    if len(parts) != 2 or not calls.is_last_axis(argument(stack, 1, "dim"), stack):
+        return []
+    negated, even = parts
+    if name_of(negated) != "neg" or not negated.args or calls.is_in_place(negated):
+        return []
+    odd = negated.args[0]
+    if [calls.last_axis_slice(x) for x in (even, odd)] != [(0, None, 2), (1, None, 2)]:
+        return []
+    if merged is None or name_of(merged) not in ("flatten", "reshape", "view"):
+        return []
+    x, result = value_of(even.args[0]), value_of(merged)
+    is_whole = known_equal(result.shape, x.shape) and result.dtype == x.dtype
+    return [even, odd, negated, stack, merged] if is_whole and even.args[0] is odd.args[0] else []

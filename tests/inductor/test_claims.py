@@ -1,0 +1,272 @@
+"""Losses, grouped products, rotary embeddings and norms that a graph spells out."""
+
+import math
+
+import pytest
+import torch
+from inductor.claiming import (
+    check_dynamic,
+    check_training,
+    compiled_and_report,
+    ops_of,
+    reasons_of,
+    trained,
+)
+from inductor.harness import assert_same_results, profiled
+from support import randn
+from torch.nn import functional as F
+
+import pypto_ops
+from pypto_ops.inductor.backend import compile_graph
+from pypto_ops.kernels.losses.row_parts import MAX_WIDTH
+
+
+def wide(x):
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def check_exported(function, op, *args):
+    module = type("Module", (torch.nn.Module,), {"forward": lambda self, *x: function(*x)})()
+    program = pypto_ops.fuse(torch.export.export(module, args))
+    assert op in str(program)
+    assert_same_results(program.module()(*args), function, *args)
+
+
+# Losses
+
+
+def scored(batch=3, tokens=5, classes=70, dtype=torch.float32):
+    target = torch.randint(classes, (batch, tokens))
+    target[0, 1] = -100
+    return randn(batch, tokens, classes, dtype=dtype), target
+
+
+def language_loss(x, t):
+    return F.cross_entropy(wide(x).view(-1, x.size(-1)), t.view(-1))
+
+
+def changes_the_logits(x, t):
+    x = x.clone()
+    logits = x.flatten(0, 1).clone()
+    x *= 2
+    return F.cross_entropy(logits, t.flatten()) + x[0, 0, 0]
+
+
+LOSSES = {
+    "language": language_loss,
+    "classes second": lambda x, t: F.cross_entropy(x.mT, t, reduction="none"),
+    "one row": lambda x, t: F.cross_entropy(x[0, 0], t[0, 0]),
+    "smoothed": lambda x, t: F.cross_entropy(x[0], t[0], reduction="sum", label_smoothing=0.1),
+    "module": lambda x, t: torch.nn.CrossEntropyLoss(ignore_index=3)(x[1], t[1].clamp(max=4)),
+    "in two steps": lambda x, t: F.nll_loss(x[0].log_softmax(-1), t[0], reduction="none"),
+    "changed": changes_the_logits,
+}
+LOSSES_LEFT = {
+    "no weights": lambda x, t: F.cross_entropy(x[0], t[0], x[1, 0].detach().abs()),
+    "class numbers": lambda x, t: F.cross_entropy(x[0], x[1].abs()),
+    "next to one another": lambda x, t: F.cross_entropy(x.mT.contiguous(), t),
+    "not over the classes": lambda x, t: F.nll_loss(x[0].log_softmax(0), t[0]),
+    "used elsewhere": lambda x, t: F.nll_loss(y := x[0].log_softmax(1), t[0]) + y[0, 0],
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss(name):
+    assert ops_of(check_training(LOSSES[name], *scored())) == ["cross_entropy"]
+
+
+@pytest.mark.parametrize("reason", LOSSES_LEFT)
+def test_a_loss_that_is_left(reason):
+    report = check_training(LOSSES_LEFT[reason], *scored())
+    assert not report.ops and reason in reasons_of(report)
+
+
+def test_a_loss_reads_narrow_logits_as_they_are():
+    args = scored(dtype=torch.bfloat16)
+    assert len(check_training(language_loss, *args).ops[0][1]) == 3  # with the cast and the view
+    assert ops_of(check_training(LOSSES["smoothed"], *args)) == ["cross_entropy"]
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_loss_of_values_that_are_not_finite(reduction):
+    def function(x, t):
+        return F.cross_entropy(x, t, reduction=reduction)
+
+    x, t = randn(6, 70), torch.tensor([-100, 1, 2, 3, 4, 5])
+    x[0, 0], x[1, 1], x[2, 0], x[3, 0], x[4] = math.nan, -math.inf, -math.inf, math.inf, -math.inf
+    compiled = compiled_and_report(function)[0]
+    for target in (t, torch.full_like(t, -100)):
+        ours, eager = trained(compiled)(x, target), trained(function)(x, target)
+        torch.testing.assert_close(ours, eager, equal_nan=True)
+
+
+def test_a_target_out_of_range_is_an_error():
+    x, t = scored()
+    with pytest.raises(pypto_ops.PyptoError):
+        compiled_and_report(language_loss)[0](x, t + 200)
+
+
+@pytest.mark.parametrize(
+    ("classes", "keeps_logits", "expected"),
+    [(MAX_WIDTH + 9, False, 1), (MAX_WIDTH + 9, True, 0), (70, False, 0)],
+)
+def test_logits_that_nothing_else_needs_are_not_stored(classes, keeps_logits, expected):
+    def function(x, weight, t):
+        logits = F.linear(x, weight)
+        return (language_loss(logits, t), *[logits] * keeps_logits)
+
+    x, t = scored(classes=20)
+    args = x, randn(classes, 20) / 4, t
+    ours, calls = profiled(trained(compiled_and_report(function)[0]), *args)
+    assert_same_results(ours, trained(function), *args)
+    assert calls["pypto::_linear_cross_entropy_backward"] == expected
+
+
+def test_a_loss_with_dynamic_sizes_and_exported(op_by_op):
+    assert ops_of(check_dynamic(language_loss, scored(), scored(4, 7, 90))) == ["cross_entropy"]
+    check_exported(LOSSES["smoothed"], "_cross_entropy_forward", *scored())
+
+
+# Grouped products
+
+
+def grouped(rows=21, experts=3, dtype=torch.bfloat16):
+    offs = torch.tensor([*[5] * (experts - 1), rows], dtype=torch.int32)
+    return randn(rows, 32, dtype=dtype), randn(experts, 48, 32, dtype=dtype), offs
+
+
+def grouped_mm(a, b, offs):
+    if a.dtype is torch.float64:
+        return torch.cat([x @ w.T for x, w in zip(a.tensor_split(offs.tolist()), b, strict=False)])
+    return F.grouped_mm(a, b.mT, offs=offs)
+
+
+def test_a_grouped_product(op_by_op):
+    assert ops_of(check_training(grouped_mm, *grouped())) == ["grouped_mm"]
+    assert ops_of(check_dynamic(grouped_mm, grouped(), grouped(30, 4))) == ["grouped_mm"]
+    check_exported(grouped_mm, "pypto.grouped_mm", *grouped())
+
+
+def test_autocast_does_not_lower_the_grouped_product_of_transformers():
+    pytest.importorskip("transformers.integrations.moe")
+
+    def function(a, b, offs):
+        with torch.autocast("cpu"):
+            return torch.ops.transformers.grouped_mm_fallback(a, b.mT, offs=offs)
+
+    assert ops_of(check_training(function, *grouped(dtype=torch.float32))) == ["grouped_mm"]
+
+
+def test_a_batch_of_products_is_not_grouped():
+    compiled, report = compiled_and_report(lambda b: F.grouped_mm(b, b.mT))
+    b = grouped()[1]
+    assert torch.equal(compiled(b), F.grouped_mm(b, b.mT))
+    assert not report.ops and "groups of rows" in reasons_of(report)
+
+
+# Rotary embeddings
+
+
+def rotated(batch=3, tokens=5, dtype=torch.float32):
+    x = randn(batch, tokens, 4, 26, dtype=dtype).transpose(1, 2)
+    return x, randn(tokens, 26, dtype=dtype), randn(1, 1, tokens, 26, dtype=dtype)
+
+
+def pairs(x):
+    return torch.stack([-x[..., 1::2], x[..., ::2]], dim=-1).flatten(-2)
+
+
+def rope(x, cos, sin):
+    y = wide(x)
+    return (y * cos + pairs(y) * sin).to(x.dtype)
+
+
+ROPES = {
+    "usual": (rope, 1),
+    "swapped": (lambda x, c, s: s * pairs(x) + c * x, 1),
+    "backwards": (lambda x, c, s: x * c - pairs(x) * s, 0),
+    "of another tensor": (lambda x, c, s: x.sin() * c + pairs(x) * s, 0),
+    "one angle": (lambda x, c, s: x * c[:, :1] + pairs(x) * s, 0),
+    "used twice": (lambda x, c, s: (x * c + (y := pairs(x)) * s) * y, 0),
+    "other sign": (
+        lambda x, c, s: x * c + torch.stack([-x[..., ::2], x[..., 1::2]], -1).flatten(-2) * s,
+        0,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ROPES)
+def test_interleaved_rope(name):
+    function, expected = ROPES[name]
+    assert ops_of(check_training(function, *rotated())) == ["rope"] * expected
+
+
+def test_interleaved_rope_needs_no_cast_or_copy(op_by_op):
+    args = rotated(dtype=torch.bfloat16)
+    compiled = compiled_and_report(rope)[0]
+    compiled(*args)
+    ours, calls = profiled(compiled, *args)
+    assert_same_results(ours, rope, *args)
+    assert calls["pypto::_rope"] == 1 and not {"aten::clone", "aten::_to_copy"} & calls.keys()
+    assert ops_of(check_dynamic(rope, rotated(), rotated(2, 7))) == ["rope"]
+    check_exported(rope, "pypto._rope", *args)
+
+
+# Norms
+
+
+def normalized(x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+
+def cohere(x, w):
+    y = wide(x)
+    mean = y.mean(-1, keepdim=True)
+    y = (y - mean) * torch.rsqrt((y - mean).pow(2).mean(-1, keepdim=True) + 1e-5)
+    return (wide(w) * y).to(x.dtype)
+
+
+def gemma(x, w):
+    return (normalized(wide(x)) * (1.0 + wide(w))).type_as(x)
+
+
+NORMS = {
+    "olmo": (lambda x, w: (w * normalized(wide(x))).to(x.dtype), "rms_norm"),
+    "gemma": (gemma, "rms_norm"),
+    "cohere": (cohere, "layer_norm"),
+    "with a bias": (lambda x, w: normalized(x - x.mean(-1, True)) * w + w, "layer_norm"),
+    "bias first": (lambda x, w: (normalized(x - x.mean(-1, True)) + w) * w, "layer_norm"),
+    "mean of columns": (lambda x, w: normalized(x - x.mean(-2, True)) * w, "rms_norm"),
+    "mean of another": (lambda x, w: normalized(x - w.mean(-1, True)) * w, "rms_norm"),
+}
+
+
+def heads(batch=3, tokens=5):
+    x = randn(batch, tokens, 4, 40, dtype=torch.bfloat16).transpose(1, 2)
+    return x, randn(40, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_in_training(name):
+    function, op = NORMS[name]
+    assert ops_of(check_training(function, *heads())) == [op]
+
+
+@pytest.mark.parametrize("name", ["olmo", "cohere"])
+def test_a_norm_needs_no_cast_or_copy(name, op_by_op):
+    (function, op), args = NORMS[name], heads()
+    compiled = compiled_and_report(function)[0]
+    compiled(*args)
+    calls = profiled(compiled, *args)[1]
+    assert calls[f"pypto::{op}"] == 1 and not {"aten::clone", "aten::_to_copy"} & calls.keys()
+    assert ops_of(check_dynamic(function, args, heads(2, 7))) == [op]
+
+
+def test_in_inference_a_norm_joins_its_neighbours(op_by_op):
+    def function(x, w):
+        return x + NORMS["olmo"][0](x, w)
+
+    args = heads()
+    compiled, report = compiled_and_report(function, compile_graph)
+    assert_same_results(compiled(*args), function, *args)
+    assert (len(report.kernels), report.ops) == (1, []) and "together with" in reasons_of(report)
