@@ -46,12 +46,13 @@ def norm(
     bias: pl.Ptr[pl.DT_UINT8],
     out: pl.Ptr[pl.DT_UINT8],
     eps: pl.DT_FP32,
+    adds_one: pl.DT_INT64,
     tiling: RowTiling,
 ):
     shape = chunk_shape(Width, CELLS, LINES)
     xs = open_input(x, dtype, tiling, 0, shape)
     result = open_output(out, dtype, tiling, shape)
-    weights = open_vector(weight, weight_dtype, tiling, shape)
+    weights = open_vector(weight, weight_dtype, tiling, shape, adds_one)
     biases = open_vector(bias, bias_dtype, tiling, shape)
     value = make_scratch(shape)
     t0 = make_scratch(shape)

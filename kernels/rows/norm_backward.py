@@ -80,6 +80,7 @@ def norm_backward(
     out: pl.Ptr[pl.DT_UINT8],
     parts: pl.Ptr[pl.DT_FP32],
     eps: pl.DT_FP32,
+    adds_one: pl.DT_INT64,
     tiling: RowTiling,
 ):
     shape = chunk_shape(Width, CELLS, LINES)
@@ -87,7 +88,7 @@ def norm_backward(
     xs = open_input(x, dtype, tiling, 1, shape)
     extras = pl.make_tuple(tensor=input_tensor(extra, dtype, tiling, 2), ring=grads.ring)
     result = open_output(out, dtype, tiling, shape)
-    weights = open_vector(weight, weight_dtype, tiling, shape)
+    weights = open_vector(weight, weight_dtype, tiling, shape, adds_one)
     part_ring = make_ring([1, Width], pl.DT_FP32)
     bands = count_bands(tiling)
     all_parts = pl.make_tensor(parts, [bands, tiling.cols], [tiling.cols, 1])

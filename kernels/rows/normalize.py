@@ -20,7 +20,7 @@ from pypto_ops.kernels.tiling.rowwise import WIDE, fetch_chunk, read_chunk, segm
 LARGEST = 3.4e38  # in fp32
 
 
-def open_vector(pointer, dtype, tiling, shape):
+def open_vector(pointer, dtype, tiling, shape, adds_one=0):
     """A stream of one value per column, such as a weight. It takes three lines of the UB."""
     width = shape[1]
     return pl.make_tuple(
@@ -29,6 +29,7 @@ def open_vector(pointer, dtype, tiling, shape):
         line=make_scratch([1, width]),
         cols=tiling.cols,
         width=width,
+        adds_one=adds_one,  # Gemma stores a weight's distance from one
     )
 
 
@@ -38,6 +39,8 @@ def read_vector(vector, dtype, col, is_loaded):
         cols = pl.min(vector.width, vector.cols - col)
         place = pl.make_tuple(offsets=[0, col], shape=[1, cols])
         fetch_chunk(vector.line, vector, dtype, place)
+        if vector.adds_one != 0:
+            pl.add(vector.line, vector.line, 1.0)
     return vector.line
 
 

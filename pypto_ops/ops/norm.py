@@ -1,4 +1,7 @@
-"""`torch.ops.pypto.layer_norm` and `rms_norm`, and the private op for their gradients."""
+"""`torch.ops.pypto.layer_norm` and `rms_norm`, and the private ops for their gradients.
+
+The private `_rms_norm_plus_one` scales by `1 + weight`, as Gemma does. The backend puts it in.
+"""
 
 from __future__ import annotations
 
@@ -56,17 +59,20 @@ def _plan_layer(
     bias: Tensor | None,
     eps: float,
     centered: bool = True,
+    adds_one: bool = False,
 ) -> None:
     key = {"Centered": centered, "HasWeight": weight is not None, "HasBias": bias is not None}
     weight, bias = (strides.dense_or(plan, vector, out) for vector in (weight, bias))
     is_narrow = all(tensor.itemsize == 2 for tensor in (x, weight, bias))
     for part in row_parts(plan, [x], [out], norm.CELLS, norm.LINES, fits_wide_rows=is_narrow):
-        args = *part.inputs, weight, bias, *part.outputs, eps, part.tiling
+        args = *part.inputs, weight, bias, *part.outputs, eps, int(adds_one), part.tiling
         plan.launch(norm.norm, part.block_dim, part.key | key, *args)
 
 
-def _plan_rms(plan: Plan, out: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> None:
-    _plan_layer(plan, out, x, weight, None, eps, centered=False)
+def _plan_rms(
+    plan: Plan, out: Tensor, x: Tensor, weight: Tensor | None, eps: float, adds_one: bool = False
+) -> None:
+    _plan_layer(plan, out, x, weight, None, eps, centered=False, adds_one=adds_one)
 
 
 def _backward_outputs(
@@ -95,6 +101,7 @@ def _plan_backward(
     eps: float,
     centered: bool,
     for_weight: bool,
+    adds_one: bool = False,
 ) -> None:
     out, grad_weight = outputs
     if out.numel() == 0:
@@ -112,7 +119,7 @@ def _plan_backward(
     )
     bands = rowwise.count_bands(part.tiling) if for_weight else 0
     sums = plan.empty((bands, x.size(-1)), torch.float32)
-    args = *part.inputs, weight, out, sums, eps, part.tiling
+    args = *part.inputs, weight, out, sums, eps, int(adds_one), part.tiling
     plan.launch(norm_backward.norm_backward, part.block_dim, part.key | key, *args)
     if for_weight:
         plan_sum_rows(plan, grad_weight, sums)
@@ -139,10 +146,10 @@ def _save_rms(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(x, weight)
 
 
-def _backward_rms(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward_rms(ctx: Any, grad: Tensor, op: str = "_norm_backward") -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     _, needs_weight = needed(ctx, 2)
-    grad_x, grad_weight = torch.ops.pypto._norm_backward(
+    grad_x, grad_weight = getattr(torch.ops.pypto, op)(
         grad, x, None, weight, ctx.eps, False, needs_weight
     )
     return grad_x, grad_weight if needs_weight else None, None
@@ -224,10 +231,21 @@ define(
 )
 define(
     Op(
-        "_norm_backward(Tensor grad, Tensor x, Tensor? extra, Tensor? weight, float eps, "
-        "bool centered, bool for_weight) -> (Tensor, Tensor)",
-        _backward_outputs,
-        _plan_backward,
-        sharding=_backward_sharding,
+        "_rms_norm_plus_one(Tensor x, Tensor weight, float eps) -> Tensor",
+        _rms_outputs,
+        functools.partial(_plan_rms, adds_one=True),
+        save=_save_rms,
+        backward=functools.partial(_backward_rms, op="_norm_plus_one_backward"),
+        sharding=sharding.rows,
     )
 )
+for _name, _adds_one in (("_norm_backward", False), ("_norm_plus_one_backward", True)):
+    define(
+        Op(
+            f"{_name}(Tensor grad, Tensor x, Tensor? extra, Tensor? weight, float eps, "
+            "bool centered, bool for_weight) -> (Tensor, Tensor)",
+            _backward_outputs,
+            functools.partial(_plan_backward, adds_one=_adds_one),
+            sharding=_backward_sharding,
+        )
+    )

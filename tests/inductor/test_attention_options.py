@@ -31,12 +31,13 @@ def capped(q, k, v, mask, sinks):
     return (torch.tanh(q @ k.mT * 0.3 / 2.5) * 2.5 + mask).softmax(-1) @ v
 
 
-def with_sinks(q, k, v, mask, sinks, cut=slice(None, -1), is_shifted=True):
+def with_sinks(q, k, v, mask, sinks, cuts_last=True, is_shifted=True):
     column = sinks.reshape(1, -1, 1, 1).expand(q.shape[0], -1, q.shape[-2], -1)
     logits = torch.cat([q @ k.mT * 0.3 + mask, column], dim=-1)
     if is_shifted:
         logits = logits - logits.max(dim=-1, keepdim=True).values
-    return F.dropout(F.softmax(logits, dim=-1)[..., cut], 0.0) @ v
+    weights = F.softmax(logits, dim=-1)
+    return F.dropout(weights[..., :-1] if cuts_last else weights[..., 1:], 0.0) @ v
 
 
 def with_sinks_for_each_query(q, k, v, mask, sinks):
@@ -64,7 +65,7 @@ LEFT = {
     ),
     "twice": (lambda q, k, v, m, s: (q @ k.mT).tanh().tanh().softmax(-1) @ v, "once"),
     "negative": (lambda q, k, v, m, s: ((q @ k.mT).tanh() * -2).softmax(-1) @ v, "capped at -2"),
-    "another cut": (lambda *x: with_sinks(*x, cut=slice(1, None)), ""),
+    "another cut": (lambda *x: with_sinks(*x, cuts_last=False), ""),
     "for each query": (with_sinks_for_each_query, ""),
     "weight is used": (with_the_sinks_weight, ""),
 }

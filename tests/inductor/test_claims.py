@@ -233,6 +233,7 @@ def gemma(x, w):
 NORMS = {
     "olmo": (lambda x, w: (w * normalized(wide(x))).to(x.dtype), "rms_norm"),
     "gemma": (gemma, "rms_norm"),
+    "plus two": (lambda x, w: normalized(x) * (w + 2), "rms_norm"),
     "cohere": (cohere, "layer_norm"),
     "with a bias": (lambda x, w: normalized(x - x.mean(-1, True)) * w + w, "layer_norm"),
     "bias first": (lambda x, w: (normalized(x - x.mean(-1, True)) + w) * w, "layer_norm"),
@@ -252,21 +253,27 @@ def test_a_norm_in_training(name):
     assert ops_of(check_training(function, *heads())) == [op]
 
 
-@pytest.mark.parametrize("name", ["olmo", "cohere"])
+@pytest.mark.parametrize("name", ["olmo", "gemma", "cohere"])
 def test_a_norm_needs_no_cast_or_copy(name, op_by_op):
     (function, op), args = NORMS[name], heads()
     compiled = compiled_and_report(function)[0]
     compiled(*args)
     calls = profiled(compiled, *args)[1]
-    assert calls[f"pypto::{op}"] == 1 and not {"aten::clone", "aten::_to_copy"} & calls.keys()
+    assert not {"aten::clone", "aten::_to_copy", "aten::add", "aten::mul"} & calls.keys()
     assert ops_of(check_dynamic(function, args, heads(2, 7))) == [op]
+
+
+@pytest.mark.parametrize("shape", [(70, 40), pytest.param((3, 9000), marks=pytest.mark.slow)])
+def test_one_is_added_once_to_each_weight_in_the_simulator(shape):
+    with pypto_ops.target("sim"):
+        check_training(gemma, randn(*shape), randn(shape[1]))
 
 
 def test_in_inference_a_norm_joins_its_neighbours(op_by_op):
     def function(x, w):
         return x + NORMS["olmo"][0](x, w)
 
-    args = heads()
+    args = [x.contiguous() for x in heads()]
     compiled, report = compiled_and_report(function, compile_graph)
     assert_same_results(compiled(*args), function, *args)
     assert (len(report.kernels), report.ops) == (1, []) and "together with" in reasons_of(report)

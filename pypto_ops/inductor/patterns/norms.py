@@ -23,6 +23,7 @@ from pypto_ops.inductor.graph.nodes import (
 from pypto_ops.inductor.patterns import layouts, written_norms
 
 aten, pypto = torch.ops.aten, torch.ops.pypto
+_BACKWARD_OPS = (pypto._norm_backward.default, pypto._norm_plus_one_backward.default)
 _POINTWISE = ("add", "sub", "mul", "div")
 
 
@@ -51,7 +52,8 @@ def claim_written_out_rms_norm(rsqrt: Node) -> list[Node] | None:
     if norm is None or norm.is_centered:
         return None
     _check_written_out(norm)
-    return _replace(norm.nodes, pypto.rms_norm.default, [norm.x, norm.weight], norm.eps)
+    op = pypto._rms_norm_plus_one if norm.adds_one else pypto.rms_norm
+    return _replace(norm.nodes, op.default, [norm.x, norm.weight], norm.eps)
 
 
 def claim_written_out_layer_norm(rsqrt: Node) -> list[Node] | None:
@@ -66,11 +68,11 @@ def claim_written_out_layer_norm(rsqrt: Node) -> list[Node] | None:
 def _check_written_out(norm: written_norms.Norm) -> None:
     """In training the op always pays, since its backward pass takes only two launches."""
     calls.check_nothing_changes(norm.nodes)
-    last, weight = norm.nodes[-1], norm.weight
-    is_pointwise = weight is not None and name_of(weight) in _POINTWISE
-    has_neighbour = is_pointwise or name_of(calls.only_user(last)) in _POINTWISE
-    if has_neighbour and not value_of(last).requires_grad:
-        raise Unfusable("a generated kernel takes it together with the pointwise ops around it")
+    last, x = norm.nodes[-1], value_of(norm.x)
+    is_one_kernel = not norm.adds_one and x.dim() > 1 and is_contiguous(x)
+    has_neighbour = name_of(calls.only_user(last)) in _POINTWISE
+    if is_one_kernel and has_neighbour and not value_of(last).requires_grad:
+        raise Unfusable("a generated kernel takes it together with the pointwise op after it")
 
 
 def claim_gradient_sum(node: Node) -> list[Node] | None:
@@ -97,7 +99,7 @@ def claim_gradient_sum(node: Node) -> list[Node] | None:
 
 def expose_copies(graph: Graph) -> None:
     """Spells out a backward op's copy of its gradient, so that another kernel can absorb it."""
-    for node in graph.find_nodes(op="call_function", target=pypto._norm_backward.default):
+    for node in [node for node in graph.nodes if node.target in _BACKWARD_OPS]:
         grad: Any = node.args[0]
         if (order := memory_order(value_of(grad))) and list(order) != sorted(order):
             insert = Inserter(node.prev, origin=node)
@@ -110,7 +112,7 @@ def _is_gradient_of_norm(item: Any) -> bool:
         return False
     call = item.args[0]
     is_read_once = sum(x.args[1:] == (0,) for x in call.users) == 1
-    return call.target is pypto._norm_backward.default and call.args[2] is None and is_read_once
+    return call.target in _BACKWARD_OPS and call.args[2] is None and is_read_once
 
 
 def _is_like(model: Node, *nodes: Any) -> bool:

@@ -19,6 +19,7 @@ class Norm(NamedTuple):
     bias: Node | None
     eps: Any
     is_centered: bool
+    adds_one: bool  # to the weight
 
 
 def find(rsqrt: Node) -> Norm | None:
@@ -42,11 +43,13 @@ def find(rsqrt: Node) -> Norm | None:
         return None
 
     tail, weight, bias = _read_tail(product, value_of(source).dtype, is_centered)
-    if weight and calls.widens(weight) and not calls.stops_gradient(weight):
-        nodes, weight = ([*nodes, weight], weight.args[0]) if weight > x else (nodes, weight)
+    if adds_one := not is_centered and (stored := _less_one(weight)) is not None and weight > x:
+        nodes, weight = [*nodes, weight], stored
+    if calls.widens(weight) and weight > x and not calls.stops_gradient(weight):
+        nodes, weight = [*nodes, weight], weight.args[0]
     if value_of((tail or [product])[-1]).dtype == value_of(source).dtype and source is not x:
         nodes, x = [*nodes, x], source
-    return Norm(sorted({*nodes, *tail}), x, weight, bias, eps, is_centered)
+    return Norm(sorted({*nodes, *tail}), x, weight, bias, eps, is_centered, adds_one)
 
 
 def _read_tail(product: Node, narrow: torch.dtype, has_bias: bool) -> tuple[list[Node], Any, Any]:
@@ -60,6 +63,17 @@ def _read_tail(product: Node, narrow: torch.dtype, has_bias: bool) -> tuple[list
             if value_of(user).dtype == value_of(nodes[-1]).dtype:
                 nodes, vectors[step] = [*nodes, user], other
     return nodes[1:], vectors["mul"], vectors["add"]
+
+
+def _less_one(weight: Any) -> Node | None:
+    """`w`, if the weight is `1 + w`."""
+    for stored in weight.all_input_nodes if weight else ():
+        one = calls.operand_beside("add", weight, stored)
+        if isinstance(one, int | float) and one == 1 and _is_vector(stored, weight):
+            return (
+                stored if value_of(stored).requires_grad == value_of(weight).requires_grad else None
+            )
+    return None
 
 
 def _is_vector(node: Any, rows: Node) -> bool:
