@@ -25,6 +25,16 @@ def gated(x, w, b):
     return F.silu(F.linear(x, w)) * F.linear(x, w, b).sigmoid()
 
 
+def projections(x, w, b):
+    """Products that share `x`, with epilogues. The gradients of their weights have none."""
+    q, k, v = F.linear(x, w, b) * 0.5, F.linear(x, w[:40] * 2), F.linear(x, w[:24] * 3, b[:24])
+    return torch.cat([q.flip(0), k.flip(0), v.flip(0)], 1)
+
+
+def bare_projections(x, w, b):
+    return torch.cat([F.linear(x, w).flip(0), F.linear(x, w[:40]).flip(0)], 1)
+
+
 def masked(x, w, b):
     scores = x @ w.T
     return torch.where(scores > b, scores.exp().rsqrt(), scores.abs().clamp(max=0.5)).float()
@@ -54,7 +64,19 @@ def reduced(x, w, b):
     return torch.where(is_low, b, shifted * scale)
 
 
-GRAPHS = [product, residual, mlp, gated, masked, pointwise, normed, functions, reduced]
+GRAPHS = [
+    projections,
+    bare_projections,
+    product,
+    residual,
+    mlp,
+    gated,
+    masked,
+    pointwise,
+    normed,
+    functions,
+    reduced,
+]
 
 
 def inputs(dtype):

@@ -119,7 +119,7 @@ def test_opcheck_reaches_every_private_op():
     names = (name.split("::") for name in torch._C._dispatch_get_all_op_names())
     registered = {name for space, name in names if space == "pypto"}
     # The backend's op takes a spec, and is checked with the backend.
-    assert registered == {*public_ops(), *calls.args, "fused", "_fused_siblings"}
+    assert registered == {*public_ops(), *calls.args, "fused", "_fused_siblings", "_fused_into"}
 
 
 @every_op

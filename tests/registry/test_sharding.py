@@ -31,6 +31,7 @@ def test_every_library_op_has_a_rule():
     assert {name for name, op in OPS.items() if op.plan and not op.sharding} == {
         "fused",
         "_fused_siblings",
+        "_fused_into",
     }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from pypto_ops._torch.compiler import dynamo_config
 
 aten = torch.ops.aten
 DEVICES = ("cpu", "npu", "cuda")
+PERMUTES = (aten.permute.default, aten.transpose.int, aten.t.default)
 _PROVENANCE = ("stack_trace", "nn_module_stack", "torch_fn", "custom")
 _MAX_SPECIALIZED = 4  # compiles of one function, which is half of Dynamo's limit
 
@@ -114,6 +115,17 @@ def is_contiguous(tensor: Tensor) -> bool:
     return memory_order(tensor) == tuple(range(tensor.dim()))
 
 
+def permutation_of(node: Node) -> list[int]:
+    """For one of `PERMUTES`: the source's axis that each of the result's is."""
+    axes = list(range(value_of(node).dim()))
+    if node.target is aten.permute.default:
+        return [axes[axis] for axis in argument(node, 1, "dims")]
+    first, second = (argument(node, i + 1, f"dim{i}", -i) for i in range(2))
+    if axes:
+        axes[first], axes[second] = axes[second], axes[first]
+    return axes
+
+
 class Inserter:
     """Adds calls to a graph, in order, just after `place`."""
 
@@ -151,6 +163,16 @@ class Inserter:
 def erase_unused(nodes: Iterable[Node]) -> None:
     for node in sorted(set(nodes), reverse=True):
         if not node.users:
+            node.graph.erase_node(node)
+
+
+def erase_dead(node: Node, kept: Collection[Node] = ()) -> None:
+    """Erases an unused node, and then the pure ones that only it used."""
+    waiting = [node]
+    while waiting:
+        node = waiting.pop()
+        if not (node._erased or node.users or node in kept or node.is_impure()):
+            waiting += node.all_input_nodes
             node.graph.erase_node(node)
 
 

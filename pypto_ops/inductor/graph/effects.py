@@ -1,0 +1,76 @@
+"""Says whether two nodes of an ATen graph can trade places, by what they read and write."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from pypto_ops.inductor.graph.memory import accesses, owner_of, written_by
+from pypto_ops.inductor.graph.nodes import value_of
+
+GROUPS = "pypto_groups"  # in a node's meta: a group for each tensor that it writes
+
+
+class Effect(NamedTuple):
+    tensor: Node
+    writes: bool
+    group: object = None  # writes of one group are known not to overlap
+
+
+def effects_of(node: Node) -> list[Effect]:
+    written = written_by(node)
+    groups = node.meta.get(GROUPS, [None] * len(written))
+    reads = [x for x in node.all_input_nodes if x not in written]
+    for source in node.all_input_nodes if _is_collective(node) else []:
+        reads += source.all_input_nodes if _is_collective(source) else []
+    return [*(Effect(x, False) for x in reads), *map(Effect, written, repeat(True), groups)]
+
+
+def accessors(node: Node) -> Iterator[Node]:
+    """The nodes that use its memory. A collective goes on reading until it is waited for."""
+    for user, _ in accesses(owner_of(node)):
+        yield user
+        yield from filter(_is_collective, user.users) if _is_collective(user) else ()
+
+
+def conflict(ours: Iterable[Effect], theirs: list[Effect]) -> bool:
+    """Whether their order matters."""
+    return any(
+        (x.writes or y.writes)
+        and (x.group is None or x.group is not y.group)
+        and owner_of(x.tensor) is owner_of(y.tensor)
+        and not _are_apart(value_of(x.tensor), value_of(y.tensor))
+        for x in ours
+        for y in theirs
+    )
+
+
+def may_cross(effects: Iterable[Effect], start: Node, end: Node) -> bool:
+    """Whether these effects can trade places with all the nodes between `start` and `end`."""
+    return not any(
+        start < user < end and conflict([x], effects_of(user))
+        for x in effects
+        for user in accessors(x.tensor)
+    )
+
+
+def _are_apart(x: Any, y: Any) -> bool:
+    """For views of one tensor: whether one ends before the other starts."""
+
+    def end(t: torch.Tensor) -> Any:
+        return t.storage_offset() + sum(
+            (n - 1) * s for n, s in zip(t.shape, t.stride(), strict=True)
+        )
+
+    if not (isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor) and x.dtype == y.dtype):
+        return False
+    return any(statically_known_true(end(a) < b.storage_offset()) for a, b in [(x, y), (y, x)])
+
+
+def _is_collective(node: Node) -> bool:
+    return "c10d_functional" in getattr(node.target, "namespace", "")
