@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pypto_ops.generate.primitives import PRIMITIVES, REDUCTIONS, ROW_BROADCASTS, SHARED_TILES
-from pypto_ops.generate.spec import DTYPES, PER_ROW, Spec
+from pypto_ops.generate.spec import DTYPES, INTEGERS, PER_ROW, SCALAR, Spec
 
 _STATISTIC_LINES = 4  # a statistic's tiles, each of at most one line
 
@@ -30,11 +30,12 @@ class Allocation:
     Tensor `x0` or `y0` has its chunk in the tile `x0_chunk` or `y0_chunk`. An fp32 input is read
     there, and an fp32 output is computed there. A product is in `value` or `value1`, to be reused.
     A per-row value `v0` is small, so it keeps the tile `v0_row` for the whole band.
+    Integers have tiles of their own, in int64, and a scalar input `x0` is the number `x0_value`.
     """
 
     def __init__(self, spec: Spec):
         self._spec = spec
-        self._scratch: list[str] = []
+        self._scratch: dict[str, str] = {}  # each tile's dtype
         self._words: set[str] = set()  # of all the statements so far
         self._statements: list[str] = []
 
@@ -50,8 +51,9 @@ class Allocation:
             *(
                 Buffer(name, x.dtype, 2, x.shape == PER_ROW)
                 for name, x in self._spec.tensors.items()
+                if x.shape != SCALAR
             ),
-            *(Buffer(name, "fp32", 1) for name in self._scratch),
+            *(Buffer(name, dtype, 1) for name, dtype in self._scratch.items()),
             *(buffer for buffer in others if buffer.name in self._words),
         ]
 
@@ -61,7 +63,9 @@ class Allocation:
 
     @property
     def bytes_per_row(self) -> int:
-        lines = len(self._spec.per_row_values) + _STATISTIC_LINES * len(self._spec.reductions)
+        spec = self._spec
+        lines = sum(1 + (name in spec.integers) for name in spec.per_row_values)
+        lines += _STATISTIC_LINES * len(spec.reductions)
         return 4 * lines + sum(x.itemsize for x in self.buffers if x.is_line)
 
     # The work on a chunk
@@ -76,7 +80,7 @@ class Allocation:
         spec, steps = self._spec, list(steps)
         self._outputs = {f"y{i}": spec.outputs[i] for i in outputs}
         self._last_use = {name: i for i in steps for name in spec.steps[i].operands}
-        self._free = self._scratch[::-1]
+        self._free = list(self._scratch)[::-1]
         self._tiles = {name: f"value{name[1:]}" for name in spec.product_names}
         computed = {f"v{i}" for i in steps}
         for name in dict.fromkeys(y.value for y in self._outputs.values()):
@@ -112,9 +116,10 @@ class Allocation:
         scratch = {field: self._take() for field in primitive.scratch}
         if primitive.in_place:
             self._release(dying[::-1])
-        direct = (y for y, known in self._outputs.items() if known[:2] == (name, "fp32"))
-        out = self._tiles[name] = next((f"{y}_chunk" for y in direct), None) or self._take()
-        shared = {tile: tile for tile in SHARED_TILES}
+        dtype = self._dtype_of(name)
+        direct = (y for y, known in self._outputs.items() if known[:2] == (name, dtype))
+        out = self._tiles[name] = next((f"{y}_chunk" for y in direct), None) or self._take(dtype)
+        shared = {word: word for word in (*SHARED_TILES, "groups")}
         self._statements += code.format(*operands, out=out, **scratch, **shared).splitlines()
         self._release([*scratch.values(), *([] if primitive.in_place else dying)])
 
@@ -138,16 +143,21 @@ class Allocation:
 
     def _read(self, name: str) -> str:
         """A narrow input is widened at its first use, and a per-row value is spread at each."""
-        if name.startswith("c"):
-            return f"tiling.{name}"
+        if name in self._spec.scalars:
+            return _scalar(name)
+        wide = self._dtype_of(name)
         if name in self._spec.per_row_values:
-            tile = self._take()
-            self._statements.append(f"spread({tile}, {name}_row)")
+            tile = self._take(wide)
+            self._statements.append(
+                f"spread_integers({tile}, {name}_row.line, Width, groups)"
+                if wide == "int64"
+                else f"spread({tile}, {name}_row)"
+            )
             return tile
         if name not in self._tiles:
             tile, dtype = f"{name}_chunk", self._spec.tensors[name].dtype
-            self._tiles[name] = tile if dtype == "fp32" else self._take()
-            if dtype != "fp32":
+            self._tiles[name] = tile if dtype == wide else self._take(wide)
+            if dtype != wide:
                 self._convert(self._tiles[name], tile, dtype, "CAST_NONE")
         return self._tiles[name]
 
@@ -160,11 +170,16 @@ class Allocation:
                 self._convert(f"{y}_chunk", tile, known.dtype, "CAST_RINT")
         self._release([tile] if name in self._spec.per_row_values else [])
 
-    def _take(self) -> str:
-        if self._free:
-            return self._free.pop()
-        self._scratch.append(f"t{len(self._scratch)}")
-        return self._scratch[-1]
+    def _dtype_of(self, name: str) -> str:
+        return "int64" if name in self._spec.integers else "fp32"
+
+    def _take(self, dtype: str = "fp32") -> str:
+        for tile in reversed(self._free):
+            if self._scratch.get(tile, "fp32") == dtype:
+                self._free.remove(tile)
+                return tile
+        self._scratch[tile := f"t{len(self._scratch)}"] = dtype
+        return tile
 
     def _release(self, tiles: list[str]) -> None:
         self._free += [tile for tile in tiles if tile.startswith("value") or tile in self._scratch]
@@ -177,6 +192,8 @@ class Allocation:
         for name in spec.per_row_values:
             if name in spec.reductions:
                 lines.append(f"reset({name}_row, band)")
+            elif name in spec.integers:
+                lines.append(f"pl.set_validshape({name}_row.line, rows.shape)")
             else:
                 lines.append(f"set_rows({name}_row, band)")
             if known := spec.tensors.get(name):
@@ -200,15 +217,19 @@ class Allocation:
 
     def _compute_row(self, index: int) -> None:
         function, names = self._spec.steps[index]
-        operands = (f"tiling.{x}" if x.startswith("c") else f"{x}_row.line" for x in names)
-        tiles = {tile: f"line_{tile}" for tile in ("t0", "t1", *SHARED_TILES)}
+        operands = (_scalar(x) if x in self._spec.scalars else f"{x}_row.line" for x in names)
+        tiles = {tile: f"line_{tile}" for tile in ("t0", "t1", *SHARED_TILES)} | {"groups": "1"}
         code = PRIMITIVES[function].code.format(*operands, out=f"v{index}_row.line", **tiles)
         self._statements += code.splitlines()
 
     # For both
 
     def _convert(self, to: str, source: str, dtype: str, mode: str, prefix: str = "") -> None:
-        """Between fp32 and a tensor's `dtype`. The vector unit converts bytes only through fp16."""
+        """Between a value and a tensor's `dtype`. Bytes are converted only through fp16."""
+        if dtype == "int64" or (dtype in INTEGERS and mode == "CAST_RINT"):
+            function = "copy_integers" if dtype == "int64" else "narrow_integers"
+            self._statements.append(f"{function}({to}, {source}, {1 if prefix else 'groups'})")
+            return
         if dtype == "fp32":
             # Huawei's compiler takes no mutex for a move from a tile that has none.
             self._statements.append(f"pl.mul({to}, {source}, 1.0)")
@@ -231,6 +252,11 @@ class Allocation:
             *(f"{x}_chunk = load({x}_ring, {x}s, {place})" for x in inputs),
             *(f"{y}_chunk = take({y}_ring, {place})" for y in outputs),
             *(f"pl.set_validshape({name}, place.shape)" for name in scratch),
+            *(["groups = count_groups(place.shape, shape[1])"] if "groups" in words else []),
             *statements,
             *(f"pl.store({y}s, {y}_chunk, {place}.offsets)" for y in outputs),
         ]
+
+
+def _scalar(name: str) -> str:
+    return f"{name}_value" if name.startswith("x") else f"tiling.{name}"

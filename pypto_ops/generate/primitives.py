@@ -10,18 +10,22 @@ from dataclasses import dataclass
 from pypto_ops.kernels.common.functions import VECTOR_OPS
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+COLUMN = "column"  # each element's position in its row
 # Tiles that any primitive may use for a moment, with their dtypes.
 SHARED_TILES = {"narrow_bf16": "bf16", "narrow_fp16": "fp16", "mask": "bool"}
 
 
 @dataclass(frozen=True)
 class Primitive:
-    """`code` has fields for the operands, `out`, scratch tiles `t0` and `t1`, and shared tiles."""
+    """`code` has fields for the operands, `out`, scratch `t0` and `t1`, shared tiles, `groups`."""
 
-    operands: str  # a letter for each: t for a tile, c for a constant, e for either
+    # A letter for each. Of reals, t is a tile, c a scalar and e either. Of integers, i is a tile
+    # and n a scalar.
+    operands: str
     code: str
     in_place: bool = True  # whether `out` may be an operand's tile
     vector_ops: int = 1  # roughly, for choosing a product's tiles
+    gives_integers: bool = False
 
     @property
     def scratch(self) -> list[str]:
@@ -32,6 +36,13 @@ def _helper(name: str, scratch: str = "") -> Primitive:
     """A function of `kernels/common/functions.py`."""
     code = f"{name}({{out}}, {{0}}{scratch})"
     return Primitive("t", code, in_place=False, vector_ops=VECTOR_OPS[name])
+
+
+def _on_integers(operands: str, function: str, gives_integers: bool = True) -> Primitive:
+    """A function of `kernels/common/integers.py`."""
+    fields = "".join(f"{{{at}}}, " for at in range(len(operands)))
+    code = f"{function}({{out}}, {fields}{{groups}})"
+    return Primitive(operands, code, gives_integers=gives_integers)
 
 
 PRIMITIVES = {
@@ -66,6 +77,19 @@ PRIMITIVES = {
     "log1p": _helper("log1p", ", {t0}, {t1}"),
     "tanh": _helper("tanh", ", {t0}, {t1}, {mask}"),
     "erf": _helper("erf", ", {t0}, {t1}, {mask}"),
+    "int_fill": _on_integers("n", "fill_integers"),
+    **{f"int_{x}": _on_integers("ii", f"{x}_integers") for x in ("add", "mul", "and", "xor")},
+    "int_eq": _on_integers("ii", "equal_integers", gives_integers=False),
+    "int_lt": _on_integers("ii", "less_integers", gives_integers=False),
+    "int_where": _on_integers("tii", "select_integers"),
+    "round_int32": _on_integers("i", "wrap_integers"),
+    "to_int": Primitive(
+        "t", "pl.cast({out}, {0}, mode=pl.RoundMode.CAST_TRUNC)", gives_integers=True
+    ),
+    "to_real": Primitive("i", "pl.cast({out}, {0}, mode=pl.RoundMode.CAST_RINT)"),
+    COLUMN: Primitive(
+        "", "number_columns({out}, place.offsets[3], Width, {groups})", gives_integers=True
+    ),
     # These add a chunk, which starts at the column `col`, to a statistic of its rows.
     "row_sum": Primitive("t", "accumulate_sum({out}, {0}, {col})"),
     "row_mean": Primitive("t", "accumulate_sum({out}, {0}, {col})"),

@@ -11,15 +11,20 @@ import torch
 
 from pypto_ops._torch import unset_fake_temporarily
 from pypto_ops.generate.primitives import PRIMITIVES
-from pypto_ops.generate.spec import DTYPES, Step
+from pypto_ops.generate.spec import DTYPES, INTEGERS, Step
 
 
 @dataclass(frozen=True, eq=False)
 class Leaf:
-    """The product or an input."""
+    """The product, an input or a symbol."""
 
     name: str
     dtype: str  # the narrowest that is known to hold its values
+    is_scalar: bool = False
+
+
+class Symbol(Leaf):
+    """A number that each call gives with its sizes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +33,8 @@ class Call:
     operands: tuple[Term, ...]
 
 
-# Truth values are 1.0 and 0.0.
-Term: TypeAlias = Leaf | Call | float
+# Truth values are 1.0 and 0.0. A constant's type says whether it is a real or an integer.
+Term: TypeAlias = Leaf | Call | float | int
 
 
 def call(function: str, *operands: Term) -> Term:
@@ -77,13 +82,17 @@ def where(condition: Term, if_true: Term, if_false: Term) -> Term:
         if choices in ([1.0, 0.0], [0.0, 1.0]):
             ordered = (if_true, if_false) if choices[0] else (if_false, if_true)
             return call(condition.function, left, right, *ordered)
-    if isinstance(if_true, float):  # only the last choice can be a scalar
+    if _is_scalar(if_true):  # only the last choice can be a scalar
         return call("where_eq", condition, 0.0, if_false, if_true)
     return call("where_ne", condition, 0.0, if_true, if_false)
 
 
 def rounded(term: Term, dtype: str) -> Term:
-    """The nearest value that `dtype` holds."""
+    """The nearest real that `dtype` holds, or else the integer's low bits."""
+    if dtype == "int64" or (dtype == "int32" and isinstance(term, Leaf) and term.dtype == dtype):
+        return term
+    if isinstance(term, int):
+        return (term + 2**31) % 2**32 - 2**31
     if isinstance(term, float):
         with unset_fake_temporarily():
             return float(torch.tensor(term, dtype=torch.float64, device="cpu").to(DTYPES[dtype]))
@@ -100,8 +109,19 @@ def unrounded(term: Term, dtype: str) -> Term:
     return term
 
 
+def is_integer(term: Term) -> bool:
+    if isinstance(term, Call):
+        return PRIMITIVES[term.function].gives_integers
+    return term.dtype in INTEGERS if isinstance(term, Leaf) else isinstance(term, int)
+
+
+def _is_scalar(term: Term) -> bool:
+    return isinstance(term, float | int) or (isinstance(term, Leaf) and term.is_scalar)
+
+
 def _constant_last(left: Term, right: Term) -> tuple[Term, Term]:
-    return (right, left) if isinstance(left, float) else (left, right)
+    is_swapped = isinstance(left, float) or (_is_scalar(left) and not _is_scalar(right))
+    return (right, left) if is_swapped else (left, right)
 
 
 def _unscaled(term: Term) -> tuple[Term, float]:
@@ -130,18 +150,19 @@ class Listing:
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self.constants: list[float] = []
+        self.constants: list[float | int | str] = []
+        self.symbols: list[Symbol] = []  # for each constant that is not a number
         self._names: dict[Hashable, str] = {}
 
     def tile(self, term: Term) -> str:
-        if isinstance(term, Leaf):
-            return term.name
-        if isinstance(term, float):
-            return self._step(Step("fill", (self._constant(term),)))
+        if _is_scalar(term):
+            return self._step(Step("int_fill" if is_integer(term) else "fill", (self._name(term),)))
+        if not isinstance(term, Call):
+            return self._name(term)
         if term not in self._names:
             kinds = PRIMITIVES[term.function].operands
             operands = tuple(
-                self._constant(x) if isinstance(x, float) and kind != "t" else self.tile(x)
+                self._name(x) if _is_scalar(x) and kind in "cen" else self.tile(x)
                 for x, kind in zip(term.operands, kinds, strict=True)
             )
             self._names[term] = self._step(Step(term.function, operands))
@@ -153,9 +174,16 @@ class Listing:
             self.steps.append(step)
         return self._names[step]
 
-    def _constant(self, constant: float) -> str:
-        key = repr(constant)  # tells -0.0 from 0.0, and finds a NaN
+    def _name(self, term: Term) -> str:
+        if isinstance(term, Leaf) and not isinstance(term, Symbol):
+            return term.name
+        assert not isinstance(term, Call)
+        key = repr(term)  # tells -0.0 from 0.0 and from 0, and finds a NaN
         if key not in self._names:
             self._names[key] = f"c{len(self.constants)}"
-            self.constants.append(constant)
+            if isinstance(term, Symbol):
+                self.symbols.append(term)
+                self.constants.append("int" if is_integer(term) else "float")
+            else:
+                self.constants.append(term)
         return self._names[key]

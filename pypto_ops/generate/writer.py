@@ -13,9 +13,9 @@ from pypto_ops.errors import LaunchError
 from pypto_ops.frontend.source import parse
 from pypto_ops.generate.kinds.base import PL_DTYPES, Kind, indent
 from pypto_ops.generate.spec import Spec
-from pypto_ops.kernels.common import chunks, functions
+from pypto_ops.kernels.common import chunks, functions, integers, scalars
 
-_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "int_add": "+", "int_mul": "*"}
 _LONGEST_TERM = 160
 
 _MODULE = '''\
@@ -46,7 +46,8 @@ def write_module(kind: Kind) -> str:
     if kind.chunk is None:
         raise LaunchError("this kernel spec has more live values than fit the UB")
     dtypes = kind.parameters()
-    fields = [*kind.fields(), *(f"c{i}: float" for i in range(len(spec.constants)))]
+    numbers = (name for name in spec.scalars if name not in spec.tensors)
+    fields = [*kind.fields(), *(f"{x}: {'int' if spec.scalars[x] else 'float'}" for x in numbers)]
     key, body = kind.key.__name__, kind.body()
     return _MODULE.format(
         formula=_formula(spec),
@@ -63,7 +64,7 @@ def _imports(kind: Kind, code: str) -> str:
     """Huawei's compiler takes only a bare name for a helper, and not `module.helper`."""
     names = {x.id for x in ast.walk(parse(code)) if isinstance(x, ast.Name)}
     lines = []
-    for module in (chunks, functions, *kind.helpers):
+    for module in (chunks, functions, integers, scalars, *kind.helpers):
         used = sorted(x for x in names if inspect.getmodule(vars(module).get(x)) is module)
         listed = ", ".join(used)
         if len(listed) > 60:

@@ -23,8 +23,18 @@ from pypto_ops.errors import LaunchError
 from pypto_ops.generate import terms
 from pypto_ops.generate.kinds import kind_of
 from pypto_ops.generate.kinds.base import Kind, Shape
-from pypto_ops.generate.spec import DTYPE_NAMES, DTYPES, PER_ROW, Input, Output, Spec
+from pypto_ops.generate.spec import (
+    DTYPE_NAMES,
+    DTYPES,
+    PER_ROW,
+    SCALAR,
+    SYMBOLS,
+    Input,
+    Output,
+    Spec,
+)
 from pypto_ops.generate.writer import write_module
+from pypto_ops.planning.part import Part
 from pypto_ops.registry import checks
 from pypto_ops.registry.define import define
 from pypto_ops.registry.op import Op
@@ -49,12 +59,21 @@ def load_module(source: str) -> Any:
 
 
 @functools.cache
-def _prepare(text: str) -> tuple[Any, Any, list[Any]]:
-    """The kernel, its TilingData class, and its constants in fp32."""
+def _prepare(text: str) -> tuple[Any, Any]:
+    """The kernel and its TilingData class."""
     kind = _parse(text)
     module = load_module(write_module(kind))
-    constants = [terms.rounded(constant, "fp32") for constant in kind.spec.constants]
-    return getattr(module, kind.name), module.Tiling, constants
+    return getattr(module, kind.name), module.Tiling
+
+
+def constants_of(spec: Spec, sizes: Sequence[int]) -> list[Any]:
+    """As the TilingData holds them: each symbol has its value, and each real is in fp32."""
+    given = iter(sizes[sum(spec.ranks) :])
+    numbers: list[Any] = [next(given) if x in SYMBOLS else x for x in spec.constants]
+    return [
+        x if spec.scalars[f"c{i}"] else terms.rounded(float(x), "fp32")
+        for i, x in enumerate(numbers)
+    ]
 
 
 def _frames(args: Sequence[Tensor], sizes: Sequence[int], kind: Kind) -> list[Shape]:
@@ -63,8 +82,10 @@ def _frames(args: Sequence[Tensor], sizes: Sequence[int], kind: Kind) -> list[Sh
     expected = [spec.product] * len(kind.operands) + [x.dtype for x in spec.inputs]
     if [DTYPE_NAMES.get(tensor.dtype) for tensor in args] != expected:
         raise LaunchError(f"this kernel takes {expected}, got {[tensor.dtype for tensor in args]}")
-    if len(sizes) != sum(spec.ranks):
-        raise LaunchError(f"this kernel takes {sum(spec.ranks)} sizes, got {len(sizes)}")
+    if not args:
+        raise LaunchError("this kernel has no input to give it a shape and a device")
+    if len(sizes) != spec.size_count:
+        raise LaunchError(f"this kernel takes {spec.size_count} sizes, got {len(sizes)}")
     if spec.product:
         a, b = args[:2]
         if a.dim() < 2 or not checks.same_shape((*a.shape[:-2], a.size(-1)), b.shape[:-1]):
@@ -108,10 +129,11 @@ def _outputs(args: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Te
 def _plan(
     plan: Plan, outputs: Sequence[Tensor], args: Sequence[Tensor], sizes: Sequence[int], text: str
 ) -> None:
-    kind, (kernel, tiling_class, constants) = _parse(text), _prepare(text)
+    kind, (kernel, tiling_class) = _parse(text), _prepare(text)
     if all(y.numel() == 0 for y in outputs):
         return
     frames, first = _frames(args, sizes, kind), len(kind.operands)
+    constants = constants_of(kind.spec, sizes)
     given = [
         (_broadcast(x, frames[known.frame], known), known)
         for x, known in zip(args[first:], kind.spec.inputs, strict=True)
@@ -124,10 +146,29 @@ def _plan(
     inputs = [*args[:first], *(plan.reshape(x, _shape_in(shape, known)) for x, known in given)]
     pairs = zip(outputs, kind.spec.outputs, strict=True)
     outputs = [y.view(_shape_in(shape, known)) for y, known in pairs]
-    for part in kind.parts(plan, shape, inputs, outputs):
+    for part in parts_of(kind, plan, shape, inputs, outputs):
         fields = (value for name, value in vars(part.tiling).items() if name != "strides")
-        tiling = tiling_class(*fields, part.tiling.strides[: kind.stride_count], *constants)
+        strides = part.tiling.strides[: kind.stride_count]
+        tiling = tiling_class(*fields, strides, *constants)
         plan.launch(kernel, part.block_dim, part.key, *part.inputs, *part.outputs, tiling)
+
+
+def parts_of(
+    kind: Kind, plan: Plan, shape: Shape, inputs: list[Tensor], outputs: list[Tensor]
+) -> list[Part]:
+    """A planner would copy a scalar along the rows, so it is shown a dense tensor instead."""
+    known = enumerate(kind.spec.inputs, len(kind.operands))
+    scalars = {at: inputs[at] for at, x in known if x.shape == SCALAR}
+    for x in scalars.values():
+        if any(size > 1 and step for size, step in zip(x.shape, x.stride(), strict=True)):
+            raise LaunchError(f"a scalar input is one number, got a tensor of {list(x.shape)}")
+    order = kind.spec.order or range(len(shape))
+    dense = torch.empty_permuted(shape, list(order), device="meta")
+    shown = [dense if at in scalars else x for at, x in enumerate(inputs)]
+    return [
+        part._replace(inputs=[scalars.get(at, x) for at, x in enumerate(part.inputs)])
+        for part in kind.parts(plan, shape, shown, outputs)
+    ]
 
 
 def _broadcast(tensor: Tensor, frame: Shape, known: Input) -> Tensor:

@@ -12,7 +12,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from pypto_ops.generate.allocation import Allocation
-from pypto_ops.generate.spec import Spec
+from pypto_ops.generate.spec import SCALAR, Spec
 from pypto_ops.ir.enums import MEMORIES, MemorySpace
 from pypto_ops.kernels.tiling.elementwise import CHUNK
 from pypto_ops.planning.part import Part
@@ -24,7 +24,11 @@ PL_DTYPES = {
     "bf16": "pl.DT_BF16",
     "fp16": "pl.DT_FP16",
     "bool": "pl.DT_UINT8",
+    "int32": "pl.DT_INT32",
+    "int64": "pl.DT_INT64",
 }
+_SCALAR_READERS = {"bf16": "read_widened", "fp16": "read_widened", "bool": "read_truth"}
+_SCALAR_BYTES = 96  # of the UB, for `read_widened`
 UB_BYTES = MEMORIES[MemorySpace.Vec].capacity
 # In elements. Below the last, an op costs more to issue than to run, and splitting the chain wins.
 CHUNKS = (CHUNK, CHUNK // 2, CHUNK // 4)
@@ -64,7 +68,12 @@ class Kind(abc.ABC):
     def chunk(self) -> int | None:
         """How many elements are computed at once. None if the tiles do not fit the UB."""
         needed = self.allocation.bytes_per_element
-        return next((chunk for chunk in CHUNKS if chunk * needed <= self.room), None)
+        room = self.room - self._scalar_bytes
+        return next((chunk for chunk in CHUNKS if chunk * needed <= room), None)
+
+    @property
+    def _scalar_bytes(self) -> int:
+        return _SCALAR_BYTES * sum(x.shape == SCALAR for x in self.spec.inputs)
 
     @abc.abstractmethod
     def body(self) -> str: ...
@@ -77,6 +86,7 @@ class Kind(abc.ABC):
         inputs = (
             f"x{i}s = input_tensor(x{i}, {PL_DTYPES[x.dtype]}, tiling, {len(self.operands) + i})"
             for i, x in enumerate(self.spec.inputs)
+            if x.shape != SCALAR
         )
         outputs = (
             f"y{i}s = output_tensor(y{i}, {PL_DTYPES[y.dtype]}, tiling)"
@@ -93,7 +103,16 @@ class Kind(abc.ABC):
                 lines.append(f"{name}_ring = make_ring({shape}, {dtype})")
             else:
                 lines.append(f"{name} = pl.make_tile(pl.TileType(shape={shape}, dtype={dtype}))")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._scalars()])
+
+    def _scalars(self) -> list[str]:
+        reads = [
+            f"{name}_value = {_SCALAR_READERS.get(x.dtype, 'read_element')}"
+            f"({name}, {PL_DTYPES[x.dtype]})"
+            for name, x in self.spec.tensors.items()
+            if x.shape == SCALAR and name in self.spec.used_values
+        ]
+        return ["with pl.section_vector():", indent(reads)] if reads else []
 
     # Its launches
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from pypto_ops.generate.kinds.base import CHUNKS, PL_DTYPES, Kind, Shape, indent
 from pypto_ops.generate.primitives import REDUCTIONS
-from pypto_ops.generate.spec import PER_ROW
+from pypto_ops.generate.spec import PER_ROW, SCALAR
+from pypto_ops.kernels.common.integers import GROUP
 from pypto_ops.kernels.rows import row_stats
 from pypto_ops.kernels.tiling import rowwise
 from pypto_ops.planning import strides
@@ -43,7 +44,8 @@ class Rows(Kind):
     def chunk(self) -> int | None:
         """Any size will do, since a band may have any number of rows."""
         line_bytes = self.allocation.bytes_per_row * rowwise.MAX_HEIGHT
-        chunk = (self.room - line_bytes) // self.allocation.bytes_per_element
+        chunk = (self.room - self._scalar_bytes - line_bytes) // self.allocation.bytes_per_element
+        chunk -= chunk % GROUP if self.spec.integers else 0
         return chunk if chunk >= CHUNKS[-1] else None
 
     def body(self) -> str:
@@ -57,7 +59,8 @@ class Rows(Kind):
 
     def _tensors(self) -> str:
         lines = super()._tensors().splitlines()
-        for at, (name, tensor) in enumerate(self.spec.tensors.items()):
+        tensors = {name: x for name, x in self.spec.tensors.items() if x.shape != SCALAR}
+        for at, (name, tensor) in enumerate(tensors.items()):
             if tensor.shape == PER_ROW:
                 lines[at] = f"{name}s = per_row_tensor({name}, {PL_DTYPES[tensor.dtype]}, tiling)"
         return "\n".join(lines)
@@ -66,7 +69,7 @@ class Rows(Kind):
         values = (
             f"{name}_row = make_statistic([{rowwise.MAX_HEIGHT}, Width], Streamed)"
             if name in self.spec.reductions
-            else f"{name}_row = make_row_value()"
+            else f"{name}_row = make_row_{'integers' if name in self.spec.integers else 'value'}()"
             for name in self.spec.per_row_values
         )
         return "\n".join([super()._tiles(), *values])
@@ -91,7 +94,7 @@ class Rows(Kind):
         spec, allocation, lines = self.spec, self.allocation, []
         depths: dict[str, int] = {}
         for i, step in enumerate(spec.steps):
-            deepest = max(depths.get(name, 0) for name in step.operands)
+            deepest = max((depths.get(name, 0) for name in step.operands), default=0)
             depths[f"v{i}"] = deepest + (step.function in REDUCTIONS)
         for depth in range(max(depths.values(), default=0) + 1):
             known = [x for x in spec.per_row_values if x in depths and depths[x] == depth]

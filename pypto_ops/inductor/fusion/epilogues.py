@@ -9,10 +9,10 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from pypto_ops.inductor.fusion import lowering
+from pypto_ops.inductor.fusion import lowering, operands
 from pypto_ops.inductor.fusion.matcher import Matcher
 from pypto_ops.inductor.fusion.region import VIEWS, Region
-from pypto_ops.inductor.graph.nodes import value_of
+from pypto_ops.inductor.graph.nodes import Unfusable, value_of
 
 aten = torch.ops.aten
 _REDUCTIONS = (aten.sum, aten.mean, aten.var_mean, aten.var, aten.amax, aten.amin)
@@ -20,6 +20,13 @@ _REDUCTIONS = (aten.sum, aten.mean, aten.var_mean, aten.var, aten.amax, aten.ami
 
 class EpilogueMatcher(Matcher):
     """For a graph whose other nodes go to Inductor."""
+
+    def _check_operands(self, node: Node) -> None:
+        """Inductor passes such a scalar for free, where we would need a fill or another plan."""
+        for source in node.all_input_nodes if node.target not in VIEWS else []:
+            is_number = not isinstance(value_of(source), torch.Tensor)
+            if is_number or operands.is_host_scalar(source, value_of(node).device):
+                raise Unfusable(f"the scalar {source} is not known at compile time")
 
     def _part_to_fuse(self, region: Region) -> Region:
         for node in reversed(list(region.members)[1:]):

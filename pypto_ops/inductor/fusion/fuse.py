@@ -10,11 +10,11 @@ from torch.fx import Graph, Node, map_arg
 
 from pypto_ops.generate.kinds import kind_of
 from pypto_ops.generate.writer import write_module
-from pypto_ops.inductor.fusion import lowering, rows
+from pypto_ops.inductor.fusion import factories, lowering, operands, rows
 from pypto_ops.inductor.fusion.epilogues import EpilogueMatcher
 from pypto_ops.inductor.fusion.matcher import Match, Matcher
-from pypto_ops.inductor.fusion.region import PRODUCTS, VIEWS
-from pypto_ops.inductor.graph.nodes import Inserter, Unfusable, erase_unused, value_of
+from pypto_ops.inductor.fusion.region import PRODUCTS, VIEWS, full_shape
+from pypto_ops.inductor.graph.nodes import Inserter, Unfusable, erase_unused, tensors_of, value_of
 from pypto_ops.inductor.report import Explanation, FusedKernel
 from pypto_ops.registry.calls import make_plan
 from pypto_ops.registry.op import OPS
@@ -31,6 +31,11 @@ def fuse_products(graph: Graph, report: Explanation | None) -> None:
 def fuse_products_and_pointwise(graph: Graph, report: Explanation | None) -> None:
     """Also makes a kernel of each chain of pointwise ops and reductions that the products leave."""
     others = [x for x in graph.nodes if lowering.is_pointwise(x) or x.target in rows.REDUCTIONS]
+    # These come last, since most have by then become values inside their users' kernels.
+    others += [x for x in graph.nodes if x.target in factories.FACTORIES]
+    if any(not x.is_cpu for node in graph.nodes for x in tensors_of(node)):
+        # The host's bookkeeping, such as an optimizer's count of steps, launches nothing.
+        others = [x for x in others if value_of(x).dim() or not value_of(x).is_cpu]
     _fuse(graph, _products(graph) + others, Matcher, report)
 
 
@@ -53,7 +58,8 @@ def _fuse(
         if _is_worth_a_kernel(match):
             call = _replace(match)
             if report is not None:
-                report.kernels.append(_describe(match, call))
+                call.meta["kernel"] = _describe(match, call)  # for later passes to replace
+                report.kernels.append(call.meta["kernel"])
     if report is not None:
         report.skipped += [(node.name, reasons[node]) for node in graph.nodes if node in reasons]
 
@@ -64,8 +70,16 @@ def _is_worth_a_kernel(match: Match) -> bool:
 
 
 def _replace(match: Match) -> Node:
-    tensors, sizes, spec, results = match.call
-    insert = Inserter(match.place, origin=match.region.seed)
+    sources, sizes, spec, results = match.call
+    seed, device = match.region.seed, value_of(match.region.seed).device
+    filled = {
+        x: operands.on_device(x, seed) for x in sources if x and operands.is_host_scalar(x, device)
+    }
+    insert = Inserter(max([match.place, *filled.values()]), origin=seed)
+    tensors = [
+        filled.get(x, x) if x else operands.shaped_like(full_shape(seed, None), seed, insert)
+        for x in sources
+    ]
     call = insert(torch.ops.pypto.fused.default, tensors, sizes, spec.to_text())
     for index, old in enumerate(results):
         new = insert(operator.getitem, call, index)
@@ -75,8 +89,9 @@ def _replace(match: Match) -> Node:
             new = insert(aten.squeeze.dim, new, -1)
         old.replace_all_uses_with(new)
     members = list(match.region.members)
-    sources = [x for node in members for x in node.all_input_nodes]
-    erase_unused([*members, *(x for x in sources if lowering.constant_of(x) is not None)])
+    chains = [factories.viewed_by(x) for node in members for x in node.all_input_nodes]
+    made = (x for chain in chains if chain[-1].target in factories.FACTORIES for x in chain)
+    erase_unused([*members, *made])
     for node in reversed([x for x in match.displaced if x.users]):
         insert.last.append(node)
     return call

@@ -10,14 +10,15 @@ import torch
 from torch.fx import Node
 
 from pypto_ops.generate import terms
-from pypto_ops.generate.primitives import COMPARISONS
-from pypto_ops.generate.spec import DTYPE_NAMES
+from pypto_ops.generate.primitives import COLUMN, COMPARISONS
+from pypto_ops.generate.spec import DTYPE_NAMES, INTEGER_NAMES, INTEGERS
 from pypto_ops.generate.terms import Term, call
-from pypto_ops.inductor.graph.nodes import Unfusable, argument, value_of
+from pypto_ops.inductor.fusion import factories, integers
+from pypto_ops.inductor.fusion.factories import constant_of
+from pypto_ops.inductor.graph.nodes import Unfusable, argument, is_one, value_of
 
 aten = torch.ops.aten
 CASTS = (torch.ops.prims.convert_element_type.default, aten._to_copy.default)
-_LITERAL_POSITIONS: dict[Any, int] = {aten.full.default: 1, aten.scalar_tensor.default: 0}
 _MAX_EXPONENT = 8
 
 # Composite ops that must be decomposed before they can be fused. Inductor does so itself.
@@ -49,7 +50,19 @@ def _divide(x: Term, y: Term, rounding_mode: str | None = None) -> Term:
     return terms.div(x, y)
 
 
+def _lerp(start: Term, end: Term, weight: Term) -> Term:
+    """From the nearer end, as eager does, so that a weight of 1 gives `end` exactly."""
+    span = terms.sub(end, start)
+    near = terms.add(start, terms.mul(span, weight))
+    if isinstance(weight, float):
+        return near if abs(weight) < 0.5 else terms.add(end, terms.mul(span, weight - 1))
+    far = terms.add(end, terms.mul(span, terms.sub(weight, 1.0)))
+    return call("where_lt", call("abs", weight), 0.5, near, far)
+
+
 def _truth(x: Term) -> Term:
+    if isinstance(x, float):
+        return float(x != 0)
     return terms.where(x, 1.0, 0.0)
 
 
@@ -81,11 +94,11 @@ _ARITHMETIC: dict[Any, Callable[..., Term]] = {
     aten.masked_fill: lambda x, mask, value: terms.where(mask, value, x),
     aten.addcmul: lambda x, y, z, value=1.0: terms.add(x, terms.mul(terms.mul(y, value), z)),
     aten.addcdiv: lambda x, y, z, value=1.0: terms.add(x, terms.div(terms.mul(y, value), z)),
+    aten.lerp: _lerp,
     aten.clone: lambda x, memory_format=None: x,
 }
 _COMPARISONS = {getattr(aten, name): functools.partial(_compare, name) for name in COMPARISONS}
 _LOGIC: dict[Any, Callable[..., Term]] = {
-    **_COMPARISONS,
     aten.isnan: lambda x: _compare("ne", x, x),
     **dict.fromkeys([aten.logical_not, aten.bitwise_not], lambda x: terms.where(x, 0.0, 1.0)),
     **dict.fromkeys(
@@ -94,6 +107,12 @@ _LOGIC: dict[Any, Callable[..., Term]] = {
     **dict.fromkeys(
         [aten.logical_or, aten.bitwise_or], lambda x, y: terms.where(x, 1.0, _truth(y))
     ),
+    **dict.fromkeys(
+        [aten.logical_xor, aten.bitwise_xor], lambda x, y: _compare("ne", _truth(x), _truth(y))
+    ),
+    aten.mul: lambda x, y: terms.where(x, _truth(y), 0.0),
+    **{packet: _ARITHMETIC[packet] for packet in (aten.where, aten.clone)},
+    aten.masked_fill: lambda x, mask, value: terms.where(mask, _truth(value), x),
 }
 _REDUCTIONS: dict[Any, Callable[[Term], Term]] = {
     aten.sum: functools.partial(call, "row_sum"),
@@ -108,46 +127,90 @@ def is_pointwise(node: Node) -> bool:
     return (is_tagged or node.target in CASTS) and isinstance(value_of(node), torch.Tensor)
 
 
-def constant_of(node: Node) -> float | None:
-    """The value of a tensor that has no axes and is made from a literal."""
-    position = _LITERAL_POSITIONS.get(node.target)
-    if position is None or value_of(node).dim() > 0:
-        return None
-    literal, dtype = node.args[position], DTYPE_NAMES.get(value_of(node).dtype)
-    if not isinstance(literal, int | float) or dtype is None:
-        return None
-    constant = terms.rounded(float(literal), dtype)
-    assert isinstance(constant, float)
-    return constant
+def as_term(arg: Any, term_of: Callable[[Node], Term], dtype: torch.dtype = torch.float32) -> Any:
+    """An op's argument as an integer of `dtype`, or else as a real.
 
-
-def as_term(arg: Any, term_of: Callable[[Node], Term]) -> Any:
-    """An op's argument as a term. One that is neither a number nor a tensor is returned as is."""
-    if isinstance(value_of(arg), torch.Tensor):
+    One that is neither a number nor a tensor is returned as is.
+    """
+    if isinstance(arg, Node):
         constant = constant_of(arg)
-        return term_of(arg) if constant is None else constant
-    if isinstance(arg, Node | complex):
-        raise Unfusable(f"the scalar {arg} is not a real number known at compile time")
-    return float(arg) if isinstance(arg, int | float) else arg
+        term = term_of(arg) if constant is None else constant
+    elif isinstance(arg, complex):
+        raise Unfusable(f"the scalar {arg} is not a real number")
+    elif not isinstance(arg, int | float):
+        return arg
+    elif dtype not in INTEGER_NAMES:
+        return float(arg)
+    elif not factories.fits(arg, dtype) or arg != int(arg):
+        raise Unfusable(f"{dtype} does not hold the scalar {arg}")
+    else:
+        return int(arg)
+    if dtype not in INTEGER_NAMES:
+        return _as_real(term)
+    is_exact = getattr(value_of(arg), "dtype", None) in (dtype, torch.bool)
+    term = term if terms.is_integer(term) else call("to_int", term)
+    return term if is_exact else terms.rounded(term, INTEGER_NAMES[dtype])
+
+
+def _as_real(term: Term) -> Term:
+    if isinstance(term, int):
+        return float(term)
+    return call("to_real", term) if terms.is_integer(term) else term
 
 
 def lower(node: Node, term_of: Callable[[Node], Term]) -> Term:
-    """The term for a pointwise node or a row reduction, whose dtype is in `DTYPE_NAMES`."""
-    dtype = DTYPE_NAMES[value_of(node).dtype]
+    """The term for a pointwise node, a factory or a row reduction, of a dtype in `DTYPE_NAMES`."""
+    result = value_of(node).dtype
+    dtype = DTYPE_NAMES[result]
+    if node.target in factories.FACTORIES:
+        return _factory(node, term_of)
     if node.target in CASTS:
-        source = as_term(argument(node, 0, "self"), term_of)
-        return _truth(source) if dtype == "bool" else terms.rounded(source, dtype)
+        return _cast(argument(node, 0, "self"), term_of, result)
     packet = getattr(node.target, "overloadpacket", None)
-    if packet in _REDUCTIONS and dtype != "bool":
+    if packet in _REDUCTIONS and result.is_floating_point:
         source = as_term(node.args[0], term_of)
         is_cast = node.kwargs.get("dtype") not in (None, value_of(node.args[0]).dtype)
         return _REDUCTIONS[packet](terms.rounded(source, dtype) if is_cast else source)
-    function = (_LOGIC if dtype == "bool" else _ARITHMETIC).get(packet)
-    if function is None:
-        raise Unfusable(f"kernels have no {packet} that gives {dtype}")
-    args = [as_term(arg, term_of) for arg in node.args]
     if packet in _COMPARISONS:
         # Eager compares in the operands' dtype, and one bit of rounding can flip the result.
-        common = DTYPE_NAMES.get(torch.result_type(*map(value_of, node.args)), "fp32")
-        args = [terms.rounded(arg, "fp32" if common == "bool" else common) for arg in args]
-    return function(*args, **{name: as_term(x, term_of) for name, x in node.kwargs.items()})
+        common = _common_dtype(node)
+        args = [as_term(arg, term_of, common) for arg in node.args]
+        if common in INTEGER_NAMES:
+            return integers.COMPARISONS[packet](*args)
+        name = "fp32" if common is torch.bool else DTYPE_NAMES[common]
+        return _COMPARISONS[packet](*(terms.rounded(arg, name) for arg in args))
+    table = integers.ARITHMETIC if dtype in INTEGERS else _LOGIC if dtype == "bool" else _ARITHMETIC
+    if packet not in table:
+        raise Unfusable(f"kernels have no {packet} that gives {dtype}")
+    args = [
+        as_term(arg, term_of, torch.bool if at == integers.CONDITIONS.get(packet) else result)
+        for at, arg in enumerate(node.args)
+    ]
+    term = table[packet](*args, **{k: as_term(x, term_of, result) for k, x in node.kwargs.items()})
+    return terms.rounded(term, dtype) if dtype in INTEGERS else term
+
+
+def _common_dtype(node: Node) -> torch.dtype:
+    examples = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+    common = torch.result_type(*(examples.get(type(x), x) for x in map(value_of, node.args)))
+    if common not in DTYPE_NAMES:
+        raise Unfusable(f"it compares in {common}")
+    return common
+
+
+def _cast(arg: Any, term_of: Callable[[Node], Term], dtype: torch.dtype) -> Term:
+    term = as_term(arg, term_of, dtype)
+    return _truth(term) if dtype is torch.bool else terms.rounded(term, DTYPE_NAMES[dtype])
+
+
+def _factory(node: Node, term_of: Callable[[Node], Term]) -> Term:
+    dtype = value_of(node).dtype
+    if (constant := constant_of(node)) is not None:
+        return constant
+    if node.target in factories.ARANGES:
+        start, step = (as_term(x, term_of, torch.int64) for x in factories.start_and_step(node))
+        term = start if is_one(value_of(node).size(0)) else integers.add(start, call(COLUMN), step)
+        return terms.rounded(term, DTYPE_NAMES[dtype]) if dtype in INTEGER_NAMES else _as_real(term)
+    if not isinstance(value_of(literal := factories.literal_of(node)), torch.SymInt):
+        raise Unfusable(f"kernels cannot fill a tensor of {dtype} with {literal}")
+    return _cast(literal, term_of, dtype)

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 
 from pypto_ops.generate.spec import MAX_STEPS
-from pypto_ops.inductor.fusion import lowering, rows
+from pypto_ops.inductor.fusion import factories, lowering, rows
 from pypto_ops.inductor.fusion.region import (
     RESHAPES,
     VIEWS,
@@ -75,8 +75,6 @@ class Matcher:
     def _check_seed(self, seed: Node) -> None:
         if memory_order(value_of(seed)) is None:
             raise Unfusable("its result has gaps in memory")
-        if not _tensor_inputs(seed):
-            raise Unfusable("it reads no tensor")
         if seed.target in rows.REDUCTIONS:
             rows.check_reduction(seed)
             if not is_contiguous(value_of(seed)):
@@ -140,6 +138,7 @@ class Matcher:
             raise Unfusable("its result has another memory layout than the kernel's")
         if not region.has_product:
             self._check_unit_stride(node)
+        self._check_operands(node)
         self._builder.add(node, frame)
         return frame
 
@@ -183,6 +182,9 @@ class Matcher:
         displaced = [x for x in grown.members if x.target in VIEWS or x not in region.members]
         return Match(region, call, place, [x for x in displaced if x <= place])
 
+    def _check_operands(self, node: Node) -> None:
+        """A subclass may refuse more than kernels do."""
+
     def _part_to_fuse(self, region: Region) -> Region:
         """A subclass may leave the region's last nodes in the graph."""
         return region
@@ -208,6 +210,7 @@ class Matcher:
                 ):
                     with contextlib.suppress(Unfusable):
                         self._check_unit_stride(source)
+                        self._check_operands(source)
                         Builder(region.seed).add(source, None)
                         members[source] = members[user]
                         waiting.append(source)
@@ -215,6 +218,9 @@ class Matcher:
 
 
 def _tensor_inputs(node: Node) -> list[Node]:
+    """Those whose values it reads from memory."""
+    if node.target in factories.FACTORIES:
+        return []
     tensors = (x for x in node.all_input_nodes if isinstance(value_of(x), torch.Tensor))
     return [x for x in tensors if lowering.constant_of(x) is None]
 

@@ -12,17 +12,21 @@ from pypto_ops.generate import terms
 from pypto_ops.generate.kinds import kind_of
 from pypto_ops.generate.spec import (
     DTYPE_NAMES,
+    DTYPES,
     FULL,
+    INTEGER_NAMES,
+    MAX_RANK,
     MAX_STEPS,
     MAX_TENSORS,
     PER_ROW,
     PRODUCT,
+    SCALAR,
     Input,
     Output,
     Spec,
 )
-from pypto_ops.generate.terms import Leaf, Term
-from pypto_ops.inductor.fusion import lowering, rows
+from pypto_ops.generate.terms import Leaf, Symbol, Term
+from pypto_ops.inductor.fusion import factories, lowering, operands, rows
 from pypto_ops.inductor.graph.nodes import (
     Unfusable,
     is_contiguous,
@@ -31,6 +35,7 @@ from pypto_ops.inductor.graph.nodes import (
     memory_order,
     value_of,
 )
+from pypto_ops.runtime.selection import chosen_name
 
 aten = torch.ops.aten
 _WITH_ADDEND = (aten.addmm.default, aten.baddbmm.default)
@@ -45,7 +50,7 @@ Frame = Node | None
 class Call(NamedTuple):
     """The arguments of `torch.ops.pypto.fused`, and the nodes that its results replace."""
 
-    tensors: list[Node]
+    tensors: list[Node | None]  # None for one that only has to give frame 0 its shape
     sizes: list[Any]
     spec: Spec
     results: list[Node]
@@ -100,14 +105,20 @@ class Region:
             value = listing.tile(terms.unrounded(builder.terms[node], dtype))
             shape = PER_ROW if self.is_per_row(node) else FULL
             outputs.append(Output(value, dtype, number(self.members[node]), shape))
-        operands = list(self.seed.args[-2:]) if self.has_product else []
+        tensors: list[Any] = list(self.seed.args[-2:]) if self.has_product else []
+        tensors += [x.node for x in builder.inputs]
+        inputs = [Input(x.dtype, number(key.frame), key.shape) for key, x in builder.inputs.items()]
+        own, in_frame_0 = full_shape(self.seed, None), [x for x in builder.inputs if not x.frame]
+        if not self.has_product and not operands.covers([x.node for x in in_frame_0], own):
+            for size in own:
+                operands.source_of(size, self.seed)
+            tensors.append(None)
+            inputs.append(Input("bool", 0, SCALAR))
         order = memory_order(value_of(self.seed)) or ()
         shapes: list[Any] = [view.args[1] for view in views]
         spec = Spec(
             product=DTYPE_NAMES[value_of(self.seed).dtype] if self.has_product else None,
-            inputs=tuple(
-                Input(leaf.dtype, number(x.frame), x.shape) for x, leaf in builder.inputs.items()
-            ),
+            inputs=tuple(inputs),
             constants=tuple(listing.constants),
             steps=tuple(listing.steps),
             outputs=tuple(outputs),
@@ -117,8 +128,9 @@ class Region:
         if spec.works_by_rows:
             self._check_rows()
         _check_fit(spec)
-        tensors: list[Any] = operands + [x.node for x in builder.inputs]
-        return Call(tensors, [size for shape in shapes for size in shape], spec, results)
+        sizes = [size for shape in shapes for size in shape]
+        nodes = {symbol: node for node, symbol in builder.symbols.items()}
+        return Call(tensors, sizes + [nodes[x] for x in listing.symbols], spec, results)
 
     def _check_rows(self) -> None:
         length = full_shape(self.seed, None)[-1:]
@@ -140,12 +152,19 @@ def _is_per_row(node: Node, seed: Node, frame: Frame) -> bool:
 
 def takes_per_row(seed: Node, node: Node, source: Node) -> bool:
     """Whether the kernel would read this operand of a full member as one value for each row."""
-    can_work_by_rows = seed.target not in PRODUCTS and is_contiguous(value_of(seed))
-    is_pointwise = node.target not in rows.REDUCTIONS
-    return can_work_by_rows and is_pointwise and rows.is_per_row_input(source, value_of(node))
+    is_pointwise = _can_work_by_rows(seed) and node.target not in rows.REDUCTIONS
+    return is_pointwise and rows.is_per_row_input(source, value_of(node))
+
+
+def _can_work_by_rows(seed: Node) -> bool:
+    return seed.target not in PRODUCTS and is_contiguous(value_of(seed))
 
 
 def _check_fit(spec: Spec) -> None:
+    if spec.product and spec.integers:
+        raise Unfusable("a product's epilogue has no integers")
+    if max((len(spec.order), *spec.ranks)) > MAX_RANK:
+        raise Unfusable(f"a kernel's tensors have at most {MAX_RANK} axes")
     if len(spec.steps) > MAX_STEPS:
         raise Unfusable(f"a kernel has at most {MAX_STEPS} steps")
     if len(spec.inputs) + len(spec.outputs) > MAX_TENSORS or kind_of(spec).chunk is None:
@@ -177,6 +196,7 @@ class Builder:
     def __init__(self, seed: Node):
         self.terms: dict[Node, Term] = {}
         self.inputs: dict[Operand, Leaf] = {}
+        self.symbols: dict[Node, Symbol] = {}
         self._seed = seed
         self._device = value_of(seed).device
 
@@ -188,13 +208,26 @@ class Builder:
         def term_of(arg: Any) -> Term:
             if arg in self.terms:
                 return self.terms[arg]
-            leaf = Leaf(f"x{len(self.inputs)}", self._dtype_of(arg))
-            shape = PER_ROW if is_per_row or takes_per_row(self._seed, node, arg) else FULL
+            if isinstance(value_of(arg), torch.SymInt):
+                return self._symbol(arg)
+            if operands.is_host_scalar(arg, self._device) and node.target not in lowering.CASTS:
+                dtype, shape = self._name_of(operands.dtype_on_device(arg), arg), SCALAR
+            elif not isinstance(value_of(arg), torch.Tensor):
+                raise Unfusable(f"the scalar {arg} is not a number")
+            elif not is_per_row and (arange := self._arange(node, arg)):
+                return lowering.lower(arange, term_of)
+            else:
+                dtype, shape = self._dtype_of(arg), self._class_of(node, arg, is_per_row)
+            leaf = Leaf(f"x{len(self.inputs)}", dtype, shape == SCALAR)
             return self.inputs.setdefault(Operand(arg, frame, shape), leaf)
 
+        if node.target in factories.ARANGES:
+            rows.check_length(value_of(node).size(0))
         if node.target in VIEWS:
             self.terms[node] = term_of(node.args[0])
         elif node.target in _WITH_ADDEND:
+            if any(isinstance(x, Node) for x in node.kwargs.values()):
+                raise Unfusable("its factor is not known at compile time, and may be zero")
             alpha, beta = (
                 lowering.as_term(node.kwargs.get(name, 1), term_of) for name in ("alpha", "beta")
             )
@@ -216,11 +249,44 @@ class Builder:
             self._dtype_of(operand)
         return Leaf(PRODUCT, "fp32")
 
+    def _symbol(self, node: Node) -> Leaf:
+        """Beside a product there are no integers, so there it is passed as a real."""
+        dtype = "fp32" if self._seed.target in PRODUCTS else self._name_of(torch.int64, node)
+        return self.symbols.setdefault(node, Symbol(node.name, dtype, is_scalar=True))
+
+    def _arange(self, node: Node, source: Node) -> Node | None:
+        """The `arange` behind this operand, if the kernel can count for itself."""
+        if not (_can_work_by_rows(self._seed) and lowering.is_pointwise(node)):
+            return None
+        try:
+            self._dtype_of(source)
+            self._name_of(torch.int64, source)
+            if arange := factories.arange_along_rows(source, value_of(node)):
+                factories.start_and_step(arange)
+                rows.check_length(value_of(arange).size(0))
+        except Unfusable:
+            return None
+        return arange
+
+    def _class_of(self, node: Node, source: Node, is_per_row: bool) -> str:
+        if operands.is_one_number(source) and not all(map(is_one, full_shape(self._seed, None))):
+            return SCALAR
+        return PER_ROW if is_per_row or takes_per_row(self._seed, node, source) else FULL
+
     def _dtype_of(self, node: Any) -> str:
         tensor = value_of(node)
-        if tensor.dtype not in DTYPE_NAMES or tensor.layout is not torch.strided:
-            kind = tensor.dtype if tensor.layout is torch.strided else tensor.layout
-            raise Unfusable(f"{node} is {kind}, and kernels take dense fp32, bf16, fp16 and bool")
+        if tensor.layout is not torch.strided:
+            raise Unfusable(f"{node} is {tensor.layout}, and kernels take dense tensors")
         if tensor.device != self._device:
             raise Unfusable(f"{node} is on {tensor.device}, and the kernel on {self._device}")
-        return DTYPE_NAMES[tensor.dtype]
+        return self._name_of(tensor.dtype, node)
+
+    def _name_of(self, dtype: torch.dtype, node: Node) -> str:
+        if dtype not in DTYPE_NAMES:
+            raise Unfusable(f"{node} is {dtype}, and kernels take {', '.join(DTYPES)}")
+        if dtype in INTEGER_NAMES and self._seed.target in PRODUCTS:
+            raise Unfusable(f"{node} is {dtype}, and a product's epilogue has no integers")
+        # They need vector functions.
+        if dtype in INTEGER_NAMES and (self._device.type == "cuda" or chosen_name() == "triton"):
+            raise Unfusable(f"{node} is {dtype}, and kernels on a GPU have no integers")
+        return DTYPE_NAMES[dtype]

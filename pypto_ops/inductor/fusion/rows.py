@@ -29,8 +29,14 @@ def check_reduction(node: Node) -> None:
     axes = [axes] if isinstance(axes, int) else axes
     if x.dim() < 2 or [axis % x.dim() for axis in axes] != [x.dim() - 1]:
         raise Unfusable("kernels reduce only the last of several axes")
-    if is_one(x.size(-1)) or guard_or_true(x.size(-1) > MAX_ROW_LENGTH):
-        raise Unfusable(f"kernels reduce rows of 2 to {MAX_ROW_LENGTH} elements")
+    if is_one(x.size(-1)):
+        raise Unfusable("its rows have one element")
+    check_length(x.size(-1))
+
+
+def check_length(length: Any) -> None:
+    if guard_or_true(length > MAX_ROW_LENGTH):
+        raise Unfusable(f"kernels work along rows of at most {MAX_ROW_LENGTH} elements")
 
 
 def is_per_row(shape: Sequence[Any], full: Sequence[Any]) -> bool:

@@ -1,0 +1,27 @@
+"""Models whose kernels hold integers and run-time scalars. They take `graphs.inputs`."""
+
+import torch
+
+
+def integers(x, w, b):
+    """Each primitive on integers, with values that need their high halves. `flip` ends a kernel."""
+    wide = (x.float() * 2**36).long().flip(0)
+    narrow = (wide * wide - 2**40).int().flip(0)
+    mixed = torch.where(wide < narrow, wide ^ narrow, wide & -3).int() + narrow
+    return mixed.flip(0).float() / 2**31 + (wide == 0).to(x.dtype)
+
+
+def positions(x, w, b):
+    """A mask from a count along the rows, an integer for each row, and one with no axes."""
+    rows = (torch.arange(x.size(0), device=x.device) + (b[0] * 4).long()).flip(0)
+    return x.masked_fill(torch.arange(x.size(1), device=x.device) > rows[:, None] * 2, -1)
+
+
+def scalars(x, w, b):
+    """Tensors with no axes, in each kind of kernel."""
+    scaled = ((x @ w) * b[1]).flip(0)
+    chosen = torch.where((b > 0)[2], scaled, b[3]).flip(0)
+    return chosen + (chosen.amax(-1, keepdim=True) + b[4])
+
+
+GRAPHS = [integers, positions, scalars]

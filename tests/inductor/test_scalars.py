@@ -1,0 +1,92 @@
+"""Scalars that are known only at run time join a kernel."""
+
+import pytest
+import torch
+from catalog import graphs
+from inductor.harness import assert_same_results, profiled
+from inductor.test_integers import left, slow
+from inductor.test_pointwise import one_kernel
+from support import randn
+
+import pypto_ops
+from pypto_ops.runtime.tally import tally
+
+pytestmark = pytest.mark.usefixtures("poisoned_allocations")
+
+
+def pointwise(x, s):
+    return torch.where(x > 0, s, s - x) * s
+
+
+def by_rows(x, s):
+    return x * (s / (x * s).amax(-1, keepdim=True)), (x * s).sum(-1) + s
+
+
+def epilogue(x, s):
+    return (x @ x.t()) * s
+
+
+@pytest.mark.parametrize(
+    "function, dtype",
+    [
+        (pointwise, torch.bfloat16),
+        (epilogue, torch.float32),
+        slow(by_rows, torch.float32),
+        slow(epilogue, torch.float16),
+        slow(pointwise, torch.int64),
+    ],
+)
+def test_a_tensor_with_no_axes_is_read_where_it_is(function, dtype):
+    x, s = randn(70, 37), torch.tensor(3).to(dtype)
+    module = graphs.compiled(function)
+    with pypto_ops.target("sim"), pypto_ops.findings("raise"):
+        module(x, s)
+        plans = tally.plans
+        ours, calls = profiled(module, x, s := s + 2)
+    assert_same_results(ours, function, x, s)
+    assert tally.plans == plans and not calls["aten::copy_"] and not calls["aten::mul"], calls
+
+
+def test_an_expanded_one():
+    def function(x, s):
+        return (x > 0) & s.expand(x.shape)
+
+    x = randn(5, 7)
+    module = one_kernel(function, x, torch.tensor([True]))
+    for s in torch.tensor([[True], [False]]):
+        ours, calls = profiled(module, x, s)
+        assert torch.equal(ours, function(x, s)) and not calls["aten::copy_"]
+
+
+def test_a_double_is_filled_in_once_for_all_of_its_users():
+    def function(x, y, rate):
+        return x - rate * x, y * rate
+
+    args = randn(5, 7), randn(9), torch.tensor(0.1, dtype=torch.float64)
+    module = pypto_ops.fuse(torch.export.export(Wrapped(function), args)).module()
+    assert_same_results(module(*args), function, *args)
+    assert [x for x in left(module) if "assert" not in x] == ["aten.fill.Tensor"]
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def test_symbolic_numbers(op_by_op):
+    def function(x, past, scale):
+        positions = torch.arange(past, past + x.size(1))
+        return x / x.size(1) * scale + positions, torch.full((x.size(0), 3), past)
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="pypto", dynamic=True, fullgraph=True)
+    compiled(randn(5, 7), 11, 0.3)
+    args = randn(6, 9), 2**40 + 1, 0.7
+    with torch.compiler.set_stance("fail_on_recompile"):
+        ours, calls = profiled(compiled, *args)
+    torch.testing.assert_close(ours, function(*args))
+    assert not any(calls[f"aten::{name}"] for name in ("arange", "div", "add", "mul")), calls
