@@ -40,7 +40,7 @@ def fill_halves(out, low_word, high_word, groups):
 def copy_integers(out, a, groups):
     every = vf.create_mask(dtype=WORD)
     for at in pl.range(groups):
-        a_low, a_high = vf.load_align(a + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+        a_low, a_high = vf.load_align(a, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
         vf.store_align(out + at * GROUP, a_low, a_high, every, dist=pl.StoreDist.INTLV_B32)
 
 
@@ -48,11 +48,11 @@ def copy_integers(out, a, groups):
 def add_integers(out, a, b, groups):
     every = vf.create_mask(dtype=WORD)
     for at in pl.range(groups):
-        a_low, a_high = vf.load_align(a + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
-        b_low, b_high = vf.load_align(b + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
-        no_carry = vf.create_mask(pattern=pl.MaskPattern.ALLF, dtype=WORD)
-        carry, low = vf.addc(a_low, b_low, no_carry, every)
-        _carry, high = vf.addc(a_high, b_high, carry, every)
+        a_low, a_high = vf.load_align(a, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+        b_low, b_high = vf.load_align(b, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+        carry = vf.create_mask(pattern=pl.MaskPattern.ALLF, dtype=WORD)
+        carry, low = vf.addc(a_low, b_low, carry, every)
+        carry, high = vf.addc(a_high, b_high, carry, every)
         vf.store_align(out + at * GROUP, low, high, every, dist=pl.StoreDist.INTLV_B32)
 
 
@@ -60,8 +60,8 @@ def add_integers(out, a, b, groups):
 def mul_integers(out, a, b, groups):
     every = vf.create_mask(dtype=WORD)
     for at in pl.range(groups):
-        a_low, a_high = vf.load_align(a + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=UNSIGNED)
-        b_low, b_high = vf.load_align(b + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=UNSIGNED)
+        a_low, a_high = vf.load_align(a, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=UNSIGNED)
+        b_low, b_high = vf.load_align(b, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=UNSIGNED)
         low, high = vf.mull(a_low, b_low, every)
         high = vf.mul_add_dst(a_low, b_high, every)
         high = vf.mul_add_dst(a_high, b_low, every)
@@ -72,8 +72,8 @@ def mul_integers(out, a, b, groups):
 def and_integers(out, a, b, groups):
     every = vf.create_mask(dtype=WORD)
     for at in pl.range(groups):
-        a_low, a_high = vf.load_align(a + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
-        b_low, b_high = vf.load_align(b + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+        a_low, a_high = vf.load_align(a, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+        b_low, b_high = vf.load_align(b, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
         low = vf.and_(a_low, b_low, every)
         high = vf.and_(a_high, b_high, every)
         vf.store_align(out + at * GROUP, low, high, every, dist=pl.StoreDist.INTLV_B32)
@@ -83,8 +83,8 @@ def and_integers(out, a, b, groups):
 def xor_integers(out, a, b, groups):
     every = vf.create_mask(dtype=WORD)
     for at in pl.range(groups):
-        a_low, a_high = vf.load_align(a + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
-        b_low, b_high = vf.load_align(b + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+        a_low, a_high = vf.load_align(a, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+        b_low, b_high = vf.load_align(b, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
         low = vf.xor(a_low, b_low, every)
         high = vf.xor(a_high, b_high, every)
         vf.store_align(out + at * GROUP, low, high, every, dist=pl.StoreDist.INTLV_B32)
@@ -97,8 +97,8 @@ def equal_integers(out, a, b, groups):
     one = vf.full(1.0, every, dtype=pl.DT_FP32)
     zero = vf.full(0.0, every, dtype=pl.DT_FP32)
     for at in pl.range(groups):
-        a_low, a_high = vf.load_align(a + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
-        b_low, b_high = vf.load_align(b + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+        a_low, a_high = vf.load_align(a, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+        b_low, b_high = vf.load_align(b, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
         is_tied = vf.eq(a_high, b_high, every)
         holds = vf.eq(a_low, b_low, is_tied)
         truth = vf.select(one, zero, holds)
@@ -112,8 +112,8 @@ def less_integers(out, a, b, groups):
     one = vf.full(1.0, every, dtype=pl.DT_FP32)
     zero = vf.full(0.0, every, dtype=pl.DT_FP32)
     for at in pl.range(groups):
-        a_low, a_high = vf.load_align(a + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
-        b_low, b_high = vf.load_align(b + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+        a_low, a_high = vf.load_align(a, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+        b_low, b_high = vf.load_align(b, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
         is_tied = vf.eq(a_high, b_high, every)
         by_low = vf.lt(a_low, b_low, is_tied, cmp_dtype=UNSIGNED)
         by_high = vf.lt(a_high, b_high, every)
@@ -127,9 +127,9 @@ def select_integers(out, condition, a, b, groups):
     """`b` where the fp32 `condition` is 0, and `a` elsewhere."""
     every = vf.create_mask(dtype=WORD)
     for at in pl.range(groups):
-        truth = vf.load_align(condition + at * GROUP)
-        a_low, a_high = vf.load_align(a + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
-        b_low, b_high = vf.load_align(b + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+        truth = vf.load_align(condition, at * GROUP)
+        a_low, a_high = vf.load_align(a, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+        b_low, b_high = vf.load_align(b, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
         is_false = vf.eq(truth, 0.0, every)
         low = vf.select(b_low, a_low, is_false)
         high = vf.select(b_high, a_high, is_false)
@@ -141,7 +141,7 @@ def wrap_integers(out, a, groups):
     """The low 32 bits, as a signed number."""
     every = vf.create_mask(dtype=WORD)
     for at in pl.range(groups):
-        a_low, _high = vf.load_align(a + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+        a_low, _high = vf.load_align(a, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
         high = vf.shift_right(a_low, 31, every)
         vf.store_align(out + at * GROUP, a_low, high, every, dist=pl.StoreDist.INTLV_B32)
 
@@ -151,7 +151,7 @@ def narrow_integers(out, a, groups):
     """The low 32 bits, in an int32 tile. `pl.cast` would saturate."""
     every = vf.create_mask(dtype=WORD)
     for at in pl.range(groups):
-        a_low, _high = vf.load_align(a + at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+        a_low, _high = vf.load_align(a, at * GROUP, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
         vf.store_align(out + at * GROUP, a_low, every)
 
 
@@ -160,7 +160,7 @@ def spread_integers(out, line, width, groups):
     """Fills each row of `out`, which is `width` wide, with that row's element of `line`."""
     every = vf.create_mask(dtype=WORD)
     widths = vf.full(width, every, dtype=WORD)
-    lows, highs = vf.load_align(line, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
+    lows, highs = vf.load_align(line, 0, dist=pl.LoadDist.DINTLV_B32, dtype=WORD)
     for at in pl.range(groups):
         positions = vf.arange(at * GROUP, dtype=WORD)
         rows = vf.div(positions, widths, every)

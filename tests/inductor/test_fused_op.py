@@ -79,32 +79,49 @@ def test_opcheck():
 @pytest.mark.parametrize("text", [VERSION_1_PRODUCT, VERSION_1_POINTWISE])
 def test_version_1_becomes_version_2_with_every_tensor_full(text):
     spec = Spec.from_text(text)
-    assert spec.to_text().replace(",'full'", "") == text.replace("'version':1", "'version':2")
+    added = spec.to_text().replace(",'full'", "").replace(",'products':1", "")
+    assert added == text.replace("'version':1", "'version':2")
     assert Spec.from_text(spec.to_text()) == spec
 
 
 def changed(**fields):
-    spec = json.loads(VERSION_1_PRODUCT.replace("'", '"')) | fields
+    spec = json.loads(Spec.from_text(VERSION_1_PRODUCT).to_text().replace("'", '"')) | fields
     return json.dumps(spec).replace('"', "'")
+
+
+def with_input(*first):
+    return changed(inputs=[first, ["fp32", 1, "full"]])
 
 
 MALFORMED = [
     ("", "not a valid kernel spec"),
     ("[1]", "not a valid kernel spec"),
-    ("[" * 100_000, "not a valid kernel spec"),
-    ("{'version':1}", "KeyError"),
+    ("[" * 30_000, "nested too deeply"),
+    (" " * 10**7, "10000000 characters"),
+    ("{'version':1}", "product is missing"),
+    ("{'version':true}", "no version"),
+    (changed(version=0), "no version 0"),
+    (changed(version=1), "inputs is malformed"),
+    (changed(extra=1), "extra is unknown"),
     (changed(version=3), "version 3.*upgrade pypto-ops"),
-    (changed(inputs=[["fp32", 0, "tall"], ["fp32", 1]]), "unknown shape class tall"),
+    (with_input("fp32", 0, "tall"), "unknown shape class tall"),
     (changed(steps=[["row_sum", ["p"]]]), "per-row values go with neither"),
     (changed(product=None, steps=[], outputs=[["x0", "fp32", 0, "row"]]), "more than one value"),
     (changed(product="bool"), "a product cannot be bool"),
-    (changed(inputs=[["fp64", 0], ["fp32", 1]]), "unknown dtype fp64"),
-    (changed(inputs=[["fp32", 2], ["fp32", 1]]), "frame 2 has no rank"),
-    (changed(inputs=[["fp32", "0"], ["fp32", 1]]), "natural numbers"),
-    (changed(inputs=[["fp32", 0]] * 15), "at most 16 tensors"),
+    (changed(products=3), "cannot have 3 products"),
+    (with_input("fp64", 0, "full"), "unknown dtype fp64"),
+    (with_input("int64", 0, "full"), "integers do not go with a product"),
+    (with_input("fp32", 2, "full"), "frame 2 has no rank"),
+    (with_input("fp32", -1, "full"), "natural numbers"),
+    (with_input("fp32", "0", "full"), "inputs is malformed"),
+    (changed(ranks=[10**30]), "at most 64 axes"),
+    (changed(inputs=[["fp32", 0, "full"]] * 15), "at most 16 tensors"),
     (changed(outputs=[]), "needs an output"),
-    (changed(outputs=[["c0", "fp32", 0]]), "c0 cannot be an output"),
-    (changed(constants=["print()"]), "constants are floats"),
+    (changed(outputs=[["c0", "fp32", 0, "full"]]), "c0 cannot be an output"),
+    (changed(outputs=[["p", "fp32", 0, "scalar"]]), "only an input"),
+    (changed(constants=["print()"]), "a constant cannot be print"),
+    (changed(constants=[2**63]), "does not fit 64 bits"),
+    (changed(constants=[2]), "mul cannot take"),
     (changed(steps=[["print", ["p"]]]), "unknown function print"),
     (changed(steps=[["neg", ["p); print("]]]), "neg cannot take"),
     (changed(steps=[["neg", ["v0"]]]), "neg cannot take"),

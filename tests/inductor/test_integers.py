@@ -133,7 +133,6 @@ LEFT = {
     "does not hold the scalar": lambda x: x < 2**40,
     "only in whole numbers": lambda x: torch.arange(0, 1, 0.3),
     "int16": lambda x: x.short() + 1,
-    "epilogue has no integers": lambda x: (torch.ones(2, 3) @ torch.ones(3, 4)).long(),
 }
 
 

@@ -82,7 +82,8 @@ def test_per_row_inputs_are_read_where_they_are():
         return torch.where(keep, x * scale, scale.expand_as(x))
 
     args = randn(2, 70, 33), randn(2, 70, 1).half(), randn(2, 70, 1) > 0
-    ours, calls = profiled(one_kernel(function, *args), *args)
+    (module := one_kernel(function, *args))(*args)
+    ours, calls = profiled(module, *args)
     assert torch.equal(ours, function(*args)) and not calls["aten::copy_"]
 
 

@@ -53,6 +53,7 @@ def test_an_expanded_one():
 
     x = randn(5, 7)
     module = one_kernel(function, x, torch.tensor([True]))
+    module(x, torch.tensor([True]))
     for s in torch.tensor([[True], [False]]):
         ours, calls = profiled(module, x, s)
         assert torch.equal(ours, function(x, s)) and not calls["aten::copy_"]

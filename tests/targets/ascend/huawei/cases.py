@@ -41,7 +41,12 @@ standin.install()
 sys.modules["pypto"] = huaweis_pypto
 torch.npu.Stream._as_parameter_ = property(lambda stream: ctypes.c_void_p(stream.npu_stream))
 
-POINTWISE = [name for name in PRIMITIVES if name not in REDUCTIONS]
+# Those on reals. `catalog/value_graphs.py` has the ones on integers.
+POINTWISE = [
+    name
+    for name, x in PRIMITIVES.items()
+    if name not in REDUCTIONS and not x.gives_integers and "i" not in x.operands
+]
 SELFTEST_CALLS = [x for op in public_ops() for x in few_samples(op)]
 
 
