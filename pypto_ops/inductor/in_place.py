@@ -74,6 +74,10 @@ def write_in_place(graph: Graph) -> None:
             node.meta["val"] = value_of(node.args[0])
 
 
+def _operand(node: Node, index: int) -> Any:
+    return node.args[index]
+
+
 def _is_aten_write(node: Node) -> bool:
     return packet_of(node) in _IN_PLACE.values()
 
@@ -110,7 +114,7 @@ def _read_at_fixed_offsets(graph: Graph) -> set[Node]:
 
 
 def _reuse_dead_source(update: Node) -> bool:
-    source: Any = update.args[0]
+    source = _operand(update, 0)
     owner = owner_of(source)
     if not (_is_intermediate(owner) and memory.covers_owner(source)):
         return False
@@ -133,7 +137,7 @@ def _reuse_dead_source(update: Node) -> bool:
 def _is_intermediate(owner: Node) -> bool:
     op = owner
     while op.target is operator.getitem:
-        op = op.args[0]  # type: ignore[assignment]
+        op = _operand(op, 0)
     # A higher-order op may return its operand, and a zero tensor has no memory.
     is_plain_op = isinstance(op.target, OpOverload) and not _is_collective(op)
     return is_plain_op and packet_of(op) is not aten._efficientzerotensor
@@ -145,7 +149,7 @@ def _is_collective(node: Node) -> bool:
 
 
 def _write_ahead_of_copy(update: Node) -> bool:
-    source: Any = update.args[0]
+    source = _operand(update, 0)
     owner, ours = owner_of(source), accesses(update)
     theirs = accesses(owner)
     later = [(user, view) for user, view in theirs if user > update]
@@ -162,7 +166,7 @@ def _write_ahead_of_copy(update: Node) -> bool:
         return False
 
     copy = writes[0]
-    destination, copied = copy.args[:2]
+    destination, copied = _operand(copy, 0), _operand(copy, 1)
     is_write_back = copied in values
     if is_write_back:
         if not memory.same_place(value_of(destination), values[copied]):
@@ -200,7 +204,7 @@ def _operands_in(update: Node, owner: Node) -> list[Node]:
 def _changes_nothing(update: Node) -> bool:
     if packet_of(update) is not aten.copy:
         return False
-    source, value = update.args[:2]
+    source, value = _operand(update, 0), _operand(update, 1)
     return owner_of(source) is owner_of(value) and memory.same_place(
         *map(value_of, (source, value))
     )
@@ -222,7 +226,7 @@ def _is_returned_as_view_of_input(result: Node, owner: Node) -> bool:
 
 def _save_old_values(update: Node, reads: list[tuple[Node, Node]]) -> bool:
     """Gives each reader a copy of its operand from before the update, if that is less to copy."""
-    reads = reads + [(update, x) for x in _operands_in(update, owner_of(update.args[0]))]
+    reads = reads + [(update, x) for x in _operands_in(update, owner_of(_operand(update, 0)))]
     views = list(dict.fromkeys(view for _, view in reads))
     if not views:
         return True
@@ -296,10 +300,10 @@ def _commit(update: Node, values: Values) -> None:
     for view, value in values.items():
         view.meta["val"] = value
     if _changes_nothing(update):
-        update.replace_all_uses_with(update.args[0])  # type: ignore[arg-type]
+        update.replace_all_uses_with(_operand(update, 0))
         update.graph.erase_node(update)
     else:
-        _write(update, update.args[0])  # type: ignore[arg-type]
+        _write(update, _operand(update, 0))
 
 
 def _write(update: Node, tensor: Node) -> None:
@@ -320,7 +324,7 @@ def _write(update: Node, tensor: Node) -> None:
 def _write_to_new_tensor(update: Node) -> None:
     """A scatter or `copy` still becomes a `copy_`, so that its value can be written in place."""
     is_copy = packet_of(update) is aten.copy
-    source: Any = update.args[0]
+    source = _operand(update, 0)
     old, result = value_of(source), value_of(update)
     if not (is_copy or packet_of(update) in _VIEW_OF_SCATTER) or memory.is_broadcast(result):
         return

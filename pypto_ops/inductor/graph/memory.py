@@ -34,11 +34,15 @@ def packet_of(node: Node) -> Any:
 
 
 def written_by(node: Node) -> list[Node]:
+    return written_under(node.target, node) if isinstance(node.target, OpOverload) else []
+
+
+def written_under(op: OpOverload, node: Node) -> list[Node]:
+    """The node's operands that the schema of `op` marks as written."""
     written: list[Node] = []
-    if isinstance(node.target, OpOverload):
-        for index, parameter in enumerate(node.target._schema.arguments):
-            if parameter.alias_info and parameter.alias_info.is_write:
-                map_arg(argument(node, index, parameter.name), written.append)
+    for index, parameter in enumerate(op._schema.arguments):
+        if parameter.alias_info and parameter.alias_info.is_write:
+            map_arg(argument(node, index, parameter.name), written.append)
     return written
 
 
