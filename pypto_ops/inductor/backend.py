@@ -13,6 +13,7 @@ from pypto_ops._torch.compiler import list_mode_options, list_options
 from pypto_ops.errors import CompileError
 from pypto_ops.inductor import eager
 from pypto_ops.inductor.corrections import workarounds
+from pypto_ops.inductor.corrections.overlaps import Overlaps
 from pypto_ops.inductor.derivatives import with_all_derivatives
 from pypto_ops.inductor.graph.nodes import copy_of, tensors_of, value_of
 from pypto_ops.inductor.report import Explanation
@@ -42,7 +43,7 @@ def compile_graph(
         )
     if fallback := eager.find_fallback(module):
         return _eagerly(module, fallback.node.name, fallback.reason, report)
-    original = copy_of(module)
+    original, overlaps = copy_of(module), Overlaps(module, example_inputs)
     is_training = any(x.grad_fn for node in module.graph.nodes for x in tensors_of(node))
     compile_module = compile_with_inductor if suits_inductor else compile_without_inductor
     try:
@@ -53,7 +54,7 @@ def compile_graph(
         if "modified by an inplace operation" not in str(error):
             raise
         return _eagerly(original, "graph", "it overwrites what its backward pass needs", report)
-    return with_all_derivatives(compiled, original, is_training)
+    return overlaps.guard(with_all_derivatives(compiled, original, is_training), original)
 
 
 def _eagerly(module: GraphModule, node: str, reason: str, report: Explanation | None) -> Any:
