@@ -37,12 +37,14 @@ def decoding_step(layers: int) -> Callable[[], Any]:
         vocab_size=512,
     )
     model = transformers.LlamaForCausalLM(config).eval().to("npu", torch.bfloat16)
-    tokens, mask = (torch.ones(2, size, dtype=torch.int64, device="npu") for size in (8, 32))
+    prompt = torch.ones(2, 8, dtype=torch.int64, device="npu")
     cache = transformers.StaticCache(config, max_cache_len=32)
-    model(tokens, attention_mask=mask[:, :8], past_key_values=cache)
+    model(prompt, past_key_values=cache)
     compiled = torch.compile(model, backend="pypto", fullgraph=True)
-    token = tokens[:, :1].clone()
-    return lambda: compiled(token, attention_mask=mask, past_key_values=cache)
+    # With a static cache, `generate` passes the positions, and a mask that has all four axes.
+    token, position = prompt[:, :1].clone(), prompt[:, :1] + 7
+    mask = (torch.arange(32, device="npu") <= 8).repeat(2, 1, 1, 1)
+    return lambda: compiled(token, mask, position, cache)
 
 
 def tiny_adds() -> None:

@@ -157,14 +157,18 @@ def test_a_torch_module_in_evaluation():
 
 
 @slow
-@pytest.mark.parametrize(
-    ("dropout", "need_weights", "reason"),
-    [(0.5, False, "would not drop"), (0, True, "need_weights")],
-)
-def test_a_torch_module_that_is_left(dropout, need_weights, reason):
-    function = multi_head(nn.MultiheadAttention(32, 2, dropout), need_weights=need_weights)
+def test_a_torch_module_that_drops_weights():
+    function, x = multi_head(nn.MultiheadAttention(32, 2, 0.5)), npu(9, 2, 32)
+    assert [op for op, _ in pypto_ops.explain(function, x).ops] == ["attention"]
+    compiled = torch.compile(function, backend="pypto")
+    assert not torch.equal(compiled(x), compiled(x))
+
+
+@slow
+def test_a_torch_module_that_is_left():
+    function = multi_head(nn.MultiheadAttention(32, 2), need_weights=True)
     report = pypto_ops.explain(function, npu(9, 2, 32))
-    assert not report.ops and reason in dict(report.skipped)["multi_head_attention_forward"]
+    assert not report.ops and "need_weights" in dict(report.skipped)["multi_head_attention_forward"]
 
 
 @pytest.mark.parametrize("is_checkpointed", [pytest.param(False, marks=slow), True])
