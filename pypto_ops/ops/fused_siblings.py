@@ -51,15 +51,10 @@ def source_of(text: str) -> str:
     return '"""' + " | ".join(formulas) + '"""\n' + write_module(kind).partition("\n")[2]
 
 
-def _size_count(spec: Spec) -> int:
-    """Those of its frames, and its run-time constants."""
-    return sum(spec.ranks) + sum(isinstance(x, str) for x in spec.constants)
-
-
 def _calls(args: Sequence[Tensor], sizes: Sequence[int], text: str) -> Iterator[tuple[Any, ...]]:
     """The arguments of `fused` for each product."""
     specs = _parse(text).members
-    counts = sum(2 + len(x.inputs) for x in specs), sum(map(_size_count, specs))
+    counts = sum(2 + len(x.inputs) for x in specs), sum(x.size_count for x in specs)
     if (len(args), len(sizes)) != counts:
         raise LaunchError(
             f"this kernel takes {counts[0]} tensors and {counts[1]} sizes, "
@@ -68,7 +63,7 @@ def _calls(args: Sequence[Tensor], sizes: Sequence[int], text: str) -> Iterator[
     tensors, numbers = iter(args), iter(sizes)
     for spec, line in zip(specs, text.split("\n"), strict=True):
         own = list(itertools.islice(tensors, 2 + len(spec.inputs)))
-        yield own, list(itertools.islice(numbers, _size_count(spec))), line
+        yield own, list(itertools.islice(numbers, spec.size_count)), line
 
 
 def _outputs(args: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:

@@ -86,6 +86,25 @@ def test_symbolic_sizes_compile_once(function, shapes):
     assert len(report.kernels) == 1
 
 
+def _scaled_pair(x, w, w1, scale):
+    return (F.linear(x, w) * scale / x.size(1)).tanh() * (F.linear(x, w1) * scale + x.size(0))
+
+
+def _scaled_siblings(x, w, w1, scale):
+    return F.linear(x, w) * scale / x.size(1), F.linear(x, w1) * scale + x.size(0)
+
+
+@pytest.mark.parametrize("function", [_scaled_pair, _scaled_siblings])
+def test_each_product_keeps_its_run_time_scalars(function):
+    args, report = bf16(*GATED, ()), Explanation()
+    torch.compiler.reset()
+    backend = functools.partial(compile_graph, report=report)
+    assert_same_results(
+        torch.compile(function, backend=backend, dynamic=True)(*args), function, *args
+    )
+    assert sum("def fused_matmul" in x.source for x in report.kernels) == 1
+
+
 def _through_another_op(x, w, w1):
     return F.linear(x, w).cumsum(-1) * F.linear(x, w1)
 

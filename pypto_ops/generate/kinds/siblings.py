@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pypto_ops.generate import combine
 from pypto_ops.generate.kinds.base import PL_DTYPES, indent
 from pypto_ops.generate.kinds.gemm import Gemm
-from pypto_ops.generate.spec import Spec
+from pypto_ops.generate.spec import SCALAR, Spec
 from pypto_ops.kernels.tiling import gemm
 
 MAX_SIBLINGS = 4
@@ -85,7 +85,8 @@ class Siblings(Gemm):
                 lines.append(f"cube{i} = next_product(cube0, {operands})")
             for number, x in enumerate(self._numbers("inputs", i), 2):
                 kind = PL_DTYPES[self.spec.inputs[x].dtype]
-                lines.append(f"x{x}s = input_tensor(x{x}, {kind}, tiling{i}, {number})")
+                if self.spec.inputs[x].shape != SCALAR:
+                    lines.append(f"x{x}s = input_tensor(x{x}, {kind}, tiling{i}, {number})")
             for y in self._numbers("outputs", i):
                 kind = PL_DTYPES[self.spec.outputs[y].dtype]
                 lines.append(f"y{y}s = output_tensor(y{y}, {kind}, tiling{i})")

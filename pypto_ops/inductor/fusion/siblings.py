@@ -14,19 +14,19 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from pypto_ops.generate import combine
 from pypto_ops.generate.kinds import kind_of
-from pypto_ops.generate.spec import MAX_STEPS, MAX_TENSORS, Spec
+from pypto_ops.generate.spec import MAX_STEPS, MAX_TENSORS, SCALAR, Spec
 from pypto_ops.generate.writer import write_module
 from pypto_ops.inductor.fusion.region import RESHAPES
 from pypto_ops.inductor.graph.nodes import Inserter, erase_unused, is_one, known_equal, value_of
+from pypto_ops.inductor.graph.plans import launches_of
 from pypto_ops.inductor.report import Explanation, FusedKernel
 from pypto_ops.ops.fused_siblings import can_share_kernel, source_of
 from pypto_ops.planning.policy import policy_for
 from pypto_ops.planning.policy.base import GemmProblem
-from pypto_ops.registry.calls import make_plan
 from pypto_ops.registry.op import OPS
 from pypto_ops.runtime.selection import target_for
 
@@ -97,7 +97,7 @@ def _merge_pair(first: _Product, second: _Product, report: Explanation | None) -
     size = math.prod(a.shape[:-1]) * b.size(-1)
     sources = dict(enumerate(_result_behind(x, first.node, size) for x in second.tensors[2:]))
     feeds = {at: result for at, result in sources.items() if result is not None}
-    if not feeds:
+    if not feeds or any(second.spec.inputs[at].shape == SCALAR for at in feeds):
         return False
     inputs = [x for at, x in enumerate(second.tensors[2:]) if at not in feeds]
     stored = sorted({_index(x) for x in first.node.users if _is_read_elsewhere(x, second.node)})
@@ -189,8 +189,9 @@ def _hoist(needed: Sequence[Node], group: Sequence[Node], later: Node) -> bool:
     """Moves the `needed` inputs of `later` in front of the group, if that changes no result."""
     moving, wanted, node = [], set(needed), later.prev
     while node >= group[0]:
-        # Random nodes keep their order, and nothing crosses a write or a check.
-        if node in wanted and (node in group or node.is_impure()):
+        # Random nodes and collectives keep their order, and nothing crosses a write or a check.
+        is_collective = "c10d" in getattr(node.target, "namespace", "")
+        if node in wanted and (node in group or node.is_impure() or is_collective):
             return False
         if node.op == "call_function" and node.is_impure(impure_random=False):
             return False
@@ -233,12 +234,7 @@ def _erase_with_users(node: Node) -> None:
 def _report(report: Explanation, old: Sequence[Node], call: Node, source: str) -> None:
     """Puts the kernels that the call launches in the place of the old calls'."""
     entries = [node.meta["kernel"] for node in old]
-    arguments: Any = map_arg(call.args, value_of)
-    tensors, sizes, _ = arguments
-    launches = []
-    if all(type(size) is int for x in tensors for size in (*x.shape, *x.stride(), *sizes)):
-        op = next(op for op in OPS.values() if op.overload is call.target)
-        launches = make_plan(op, arguments, target_for(tensors[0].device.type)).launches
+    launches = launches_of(call)
     if len(launches) > 1 and call.target is not OPS["fused"].overload:
         return  # the plan keeps them apart
     names = [name for entry in entries for name in entry.nodes]
