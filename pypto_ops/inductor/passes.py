@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch.fx import GraphModule
 
+from pypto_ops.inductor.fusion.concatenations import spell_as_cat
 from pypto_ops.inductor.fusion.destinations import write_to_destinations
 from pypto_ops.inductor.fusion.fuse import fuse_products_and_pointwise
 from pypto_ops.inductor.fusion.jobs import batch_launches, described
@@ -31,6 +32,7 @@ def optimize(root: GraphModule, report: Explanation | None) -> None:
         graph = module.graph
         claims.claim_flash_attention(graph, report)
         merge_equal_nodes(graph)
+        spell_as_cat(graph)
         drop_copies(graph)
         mark_ranges(graph)
         move_views_out(graph)

@@ -189,12 +189,15 @@ def spell_as_cat(graph: Graph) -> None:
                 _respell(node)
             elif node.target in (aten.split.Tensor, aten.split_with_sizes.default):
                 _split(node)
+    graph.eliminate_dead_code()
 
 
 def _respell(old: Node) -> None:
     new = _SPELLINGS[old.target](insert := Inserter(old), old)
     # Pieces that are one element wide cannot be transferred in runs.
     if new.target is CAT and is_contiguous(value_of(new)) and has_wide_pieces(new):
+        if len(pieces := pieces_of(new)) == 1 and is_uniform_cat(new):
+            new = insert(aten.clone.default, pieces[0].node, memory_format=torch.contiguous_format)
         if not is_contiguous(value_of(old)):
             new = insert(aten.detach.default, insert.with_layout_of(new, old))
         old.replace_all_uses_with(new)

@@ -26,7 +26,6 @@ from pypto_ops.inductor.fusion.concatenations import (
     joined,
     narrowed,
     pieces_of,
-    spell_as_cat,
 )
 from pypto_ops.inductor.fusion.region import PRODUCTS, RESHAPES, Builder
 from pypto_ops.inductor.graph.nodes import (
@@ -49,8 +48,6 @@ _ANY_LAYOUT_VIEWS = (SLICE, *PERMUTES, aten.unsqueeze.default, aten.expand.defau
 
 def move_views_out(graph: Graph) -> None:
     """Call it on a functional graph."""
-    spell_as_cat(graph)
-    graph.eliminate_dead_code()
     for step, nodes in [(_free_layout, graph.nodes), (_move_cat_down, graph.nodes)]:
         for node in list(nodes):
             if node.users and _is_in_a_chain(node):
@@ -166,7 +163,7 @@ def _can_dissolve(cat: Node) -> bool:
         return False
     pieces = [value_of(x.node) for x in pieces_of(cat)]
     return (
-        0 < len(pieces) <= MAX_PIECES
+        1 < len(pieces) <= MAX_PIECES
         and all(map(_has_dense_rows, pieces))
         and all(_is_in_a_chain(x) and not _has_per_row_operand(x) for x in cat.users)
         and all(known_equal(value_of(x).shape, value_of(cat).shape) for x in cat.users)
