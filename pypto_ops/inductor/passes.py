@@ -12,7 +12,7 @@ from pypto_ops.inductor.fusion.places import mark_ranges
 from pypto_ops.inductor.fusion.siblings import share_inputs
 from pypto_ops.inductor.fusion.views import move_views_out
 from pypto_ops.inductor.graph.nodes import graph_modules
-from pypto_ops.inductor.graph.simplify import drop_copies, merge_equal_nodes
+from pypto_ops.inductor.graph.simplify import drop_copies, fill_scalars_in_place, merge_equal_nodes
 from pypto_ops.inductor.in_place import write_in_place
 from pypto_ops.inductor.patterns import claims
 from pypto_ops.inductor.report import Explanation
@@ -31,6 +31,7 @@ def optimize(root: GraphModule, report: Explanation | None) -> None:
     for module in graph_modules(root):
         graph = module.graph
         claims.claim_flash_attention(graph, report)
+        fill_scalars_in_place(module)
         merge_equal_nodes(graph)
         spell_as_cat(graph)
         drop_copies(graph)

@@ -15,11 +15,10 @@ from typing import Any
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError
-from pypto_ops.generate import terms
 from pypto_ops.generate.kinds.placed import Job, Placed
-from pypto_ops.generate.spec import DTYPE_NAMES, Spec
+from pypto_ops.generate.spec import DTYPE_NAMES, SCALAR, Spec
 from pypto_ops.generate.writer import write_module
-from pypto_ops.ops.fused import load_module
+from pypto_ops.ops.fused import constants_of, load_module
 from pypto_ops.planning import strided
 from pypto_ops.planning.policy import policy_for
 from pypto_ops.registry import checks
@@ -68,9 +67,10 @@ def _plan(plan: Plan, _: None, *arguments: Any) -> None:
     for spec, tensors, lookups in _jobs(*arguments):
         if 0 not in strided.job_shape(tensors, lookups):
             jobs.append(Job(spec, tuple(x.table for x in lookups)))
-            layouts.append(strided.lay_out(tensors, lookups))
+            scalars = [i for i, x in enumerate(spec.inputs) if x.shape == SCALAR]
+            layouts.append(strided.lay_out(tensors, lookups, scalars))
             pointers += [*tensors, *(x.index for x in lookups)]
-            constants += [terms.rounded(x, "fp32") for x in spec.constants]
+            constants += constants_of(spec, [])
     if not jobs:
         return
     kernel, tiling_class, chunk = _prepare(tuple(jobs))

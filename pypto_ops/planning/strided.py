@@ -34,10 +34,16 @@ def job_shape(tensors: Sequence[Tensor], lookups: Sequence[Lookup]) -> Sequence[
     return checks.broadcast_shapes("_fused_into", *shapes, *(x.index.shape for x in lookups))
 
 
-def lay_out(tensors: Sequence[Tensor], lookups: Sequence[Lookup]) -> JobLayout:
-    """The last tensor is an output, and its order in memory is the one to work in."""
+def lay_out(
+    tensors: Sequence[Tensor], lookups: Sequence[Lookup], scalars: Sequence[int]
+) -> JobLayout:
+    """The last tensor is an output, and its order in memory is the one to work in.
+
+    The tensors whose numbers are in `scalars` are not transferred, so their strides do not matter.
+    """
     shape, count = job_shape(tensors, lookups), len(tensors)
     steps = [_strides_in(shape, x, _indexed_axes(lookups, i)) for i, x in enumerate(tensors)]
+    steps = [steps[-1] if i in scalars else x for i, x in enumerate(steps)]
     steps += [_strides_in(shape, x.index, 0) for x in lookups]
     axes = [strides.Axis(n, s) for n, s in zip(shape, zip(*steps, strict=True), strict=True)]
     axes = strides.collapse(sorted(axes, key=lambda x: x.strides[count - 1], reverse=True))

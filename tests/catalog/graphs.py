@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from support import randn
 
+from catalog import value_graphs
 from pypto_ops.inductor import backend
 
 
@@ -64,7 +65,24 @@ def reduced(x, w, b):
     return torch.where(is_low, b, shifted * scale)
 
 
-GRAPHS = [
+def rotated(x, w, b):
+    """Halves of rows that are read and written in place, and a plain copy, in one launch."""
+    heads = x.view(5, 9, 72).transpose(0, 1)
+    low, high = heads.chunk(2, -1)
+    return torch.cat([heads * b + torch.cat([-high, low], -1) * w[:5], heads[:2]])
+
+
+def looked_up(x, w, b):
+    """Rows that are gathered into a chain, scattered from one, and put at a run-time length."""
+    ids = (torch.arange(45, device=x.device) * 7 - 9).flip(0) % 72
+    table = (w * 2).flip(0)
+    table[ids] = F.embedding(ids, w) * b[0] + x
+    positions = torch.arange(45, device=x.device) + ids.flip(0)[2]
+    return table.index_copy_(0, positions, x.relu()).flip(0)
+
+
+# Triton runs these. It has neither integers in tiles nor a way to stop at a bad index.
+FLOAT_GRAPHS = [
     projections,
     bare_projections,
     product,
@@ -76,7 +94,9 @@ GRAPHS = [
     normed,
     functions,
     reduced,
+    rotated,
 ]
+GRAPHS = [*FLOAT_GRAPHS, looked_up, *value_graphs.GRAPHS]
 
 
 def inputs(dtype):

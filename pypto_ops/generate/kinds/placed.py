@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pypto_ops.generate.allocation import Buffer
-from pypto_ops.generate.kinds.base import CHUNKS, UB_BYTES, indent
+from pypto_ops.generate.kinds.base import CHUNKS, indent
 from pypto_ops.generate.kinds.pointwise import Pointwise
-from pypto_ops.generate.spec import MAX_STEPS, MAX_TENSORS, Spec
+from pypto_ops.generate.spec import MAX_STEPS, MAX_TENSORS, SCALAR, Spec
 from pypto_ops.kernels.common import share
 from pypto_ops.kernels.tiling import strided
 
@@ -33,8 +34,10 @@ with pl.section_vector():
 
 _JOB = """\
 start, stop = chunks_in_job(tiling.sizes{job}, shape, first, end)
-for index in pl.range(start, stop):
-    place = locate(tiling.sizes{job}, shape, index)
+if start < stop:
+{scalars}
+    for index in pl.range(start, stop):
+        place = locate(tiling.sizes{job}, shape, index)
 {steps}"""
 
 
@@ -61,17 +64,23 @@ class Placed(Pointwise):
     @property
     def chunk(self) -> int | None:
         """None too if the jobs cannot share a launch."""
-        buffers = self.buffers
+        buffers, specs = self.buffers, [job.spec for job in self.jobs]
+        # A ring takes two mutex ids, and so may the reading of a scalar.
+        rings = sum(x.slots > 1 for x in buffers)
+        rings += sum(
+            x.shape == SCALAR for spec in specs for x in spec.inputs if x.dtype in ("bf16", "fp16")
+        )
         if (
-            len(self.jobs) > MAX_JOBS
+            len(specs) > MAX_JOBS
+            or rings > MAX_TENSORS
             or len(self.parameters()) > MAX_POINTERS
-            or sum(len(job.spec.steps) for job in self.jobs) > MAX_STEPS
+            or sum(len(spec.steps) for spec in specs) > MAX_STEPS
             or len({x.name for x in buffers}) < len(buffers)  # a tile cannot have two dtypes
-            or sum(x.slots for x in buffers if x.slots > 1) > 2 * MAX_TENSORS
         ):
             return None
+        room = self.room - sum(kind._scalar_bytes for kind in self._kinds)
         needed = sum(x.itemsize for x in buffers)
-        return next((chunk for chunk in CHUNKS if chunk * needed <= UB_BYTES), None)
+        return next((chunk for chunk in CHUNKS if chunk * needed <= room), None)
 
     def parameters(self) -> dict[str, str]:
         """An index tensor is taken as bytes, since its item size is in the TilingData."""
@@ -89,33 +98,49 @@ class Placed(Pointwise):
         return fields
 
     def body(self) -> str:
-        jobs = [_JOB.format(job=j, steps=indent(self._steps_of(j))) for j in range(len(self.jobs))]
-        tiles = dict.fromkeys(x for kind in self._kinds for x in kind._tiles().splitlines())
+        jobs = [
+            _JOB.format(
+                job=j,
+                scalars=indent(self._renamed(j, _scalar_reads(kind))),
+                steps=indent([*self._matrices(j), *self._renamed(j, _steps_of(kind))], 2),
+            ).replace("\n\n", "\n")
+            for j, kind in enumerate(self._kinds)
+        ]
+        tiles = dict.fromkeys(x for kind in self._kinds for x in _declarations(kind))
         return _BODY.format(chunk=self.chunk, tiles="\n".join(tiles), jobs=indent(jobs))
 
-    def _steps_of(self, j: int) -> list[str]:
-        job, lines = self.jobs[j], []
-        for number, name in enumerate(job.spec.tensors):
+    def _matrices(self, j: int) -> Iterator[str]:
+        job, arrays = self.jobs[j], f"tiling.sizes{j}, tiling.strides{j}"
+        for number, (name, tensor) in enumerate(job.spec.tensors.items()):
             indices = [i for i, table in enumerate(job.tables) if table == number]
-            offsets = [f"look_up(i{i}_{j}, tiling.lookup{i}_{j}, place)" for i in indices]
-            arrays = f"tiling.sizes{j}, tiling.strides{j}"
-            lines.append(
-                f"{name}s_{j} = matrix_at({name}_{j}, {arrays}, {number}, place, "
-                f"{' + '.join(offsets) or 0})"
-            )
-        if _is_plain_copy(job.spec):  # so no vector op has to touch its bits
-            stores = (
-                f"pl.store(y{i}s_{j}, x0_chunk, place.offsets)"
-                for i in range(len(job.spec.outputs))
-            )
-            return [*lines, f"x0_chunk = load(x0_ring, x0s_{j}, place)", *stores]
+            offset = " + ".join(f"look_up(i{i}_{j}, tiling.lookup{i}_{j}, place)" for i in indices)
+            if tensor.shape != SCALAR:
+                yield f"{name}s_{j} = matrix_at({name}_{j}, {arrays}, {number}, place, {offset or 0})"
+
+    def _renamed(self, j: int, lines: list[str]) -> Iterator[str]:
+        """Each job has its own pointers, tensors, scalars and constants."""
         first = sum(len(earlier.spec.constants) for earlier in self.jobs[:j])
-        for step in self._kinds[j].steps:
-            step = re.sub(r"\btiling\.c(\d+)", lambda x: f"tiling.c{first + int(x[1])}", step)
-            lines.append(re.sub(r"\b[xy]\d+s\b", rf"\g<0>_{j}", step))
-        return lines
+        for line in lines:
+            line = re.sub(r"\btiling\.c(\d+)", lambda x: f"tiling.c{first + int(x[1])}", line)
+            yield re.sub(r"\b[xy]\d+(s|_value|_chunk)?\b", rf"\g<0>_{j}", line)
+
+
+def _scalar_reads(kind: Pointwise) -> list[str]:
+    return textwrap.dedent("".join(kind._scalars()[1:])).splitlines()
+
+
+def _declarations(kind: Pointwise) -> list[str]:
+    return kind._tiles().removesuffix("\n".join(kind._scalars())).splitlines()
+
+
+def _steps_of(kind: Pointwise) -> list[str]:
+    if not _is_plain_copy(kind.spec):
+        return kind.steps
+    stores = (f"pl.store(y{i}s, x0_chunk, place.offsets)" for i in range(len(kind.spec.outputs)))
+    return ["x0_chunk = load(x0_ring, x0s, place)", *stores]
 
 
 def _is_plain_copy(spec: Spec) -> bool:
+    """Then no vector op has to touch its bits."""
     tensors = {(x.dtype, x.shape) for x in spec.tensors.values()}
     return not spec.steps and len(spec.inputs) == len(tensors) == 1

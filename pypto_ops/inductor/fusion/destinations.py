@@ -16,7 +16,15 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from pypto_ops.generate.spec import DTYPE_NAMES, FLOAT_NAMES, FULL, Input, Output, Spec
+from pypto_ops.generate.spec import (
+    DTYPE_NAMES,
+    FLOAT_NAMES,
+    FULL,
+    INTEGER_NAMES,
+    Input,
+    Output,
+    Spec,
+)
 from pypto_ops.inductor.fusion import lowering
 from pypto_ops.inductor.fusion.concatenations import CAT, axis_of, is_uniform_cat, pieces_of
 from pypto_ops.inductor.fusion.jobs import (
@@ -97,8 +105,8 @@ def _check_tensors(node: Node) -> None:
 
 def _copy_job(source: Place, place: Place, *names: str) -> Job:
     dtypes = [value_of(x.tensor).dtype for x in (source, place)]
-    is_convertible = dtypes[0] == dtypes[1] or set(dtypes) <= FLOAT_NAMES.keys()
-    if not (is_convertible and dtypes[0] in DTYPE_NAMES):
+    to_float = dtypes[0] in (*FLOAT_NAMES, torch.bool) and dtypes[1] in FLOAT_NAMES
+    if not (to_float or set(dtypes) <= INTEGER_NAMES.keys() or set(dtypes) == {torch.bool}):
         raise Unfusable(f"no kernel copies {dtypes[0]} to {dtypes[1]}")
     is_few = statically_known_true(value_of(place.tensor).numel() <= _FEW_ELEMENTS)
     if not (source.dense_axes() & place.dense_axes() or (is_few and not source.indices)):
@@ -131,6 +139,7 @@ def _read_in_its_user(gather: Node, rows: Place) -> bool:
 
     if not (
         known_equal(rows.shape, jobs[0].outputs[0].shape)
+        and jobs[0].spec.inputs[jobs[0].inputs.index(Place(gather))].shape == FULL
         and fits([reading_rows(jobs[0])])
         and may_cross(rows.effects(writes=False), gather, user)
     ):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import torch
-from torch.fx import Graph, Node
+import operator
+from typing import Any
 
-from pypto_ops._torch import OpOverload
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from pypto_ops._torch import FakeTensor, OpOverload, unset_fake_temporarily
 from pypto_ops.inductor.graph import memory
 from pypto_ops.inductor.graph.memory import accesses, owner_of, refresh_views, written_by
-from pypto_ops.inductor.graph.nodes import is_one, value_of
+from pypto_ops.inductor.graph.nodes import Inserter, is_one, value_of
 
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten._to_copy.default)
@@ -41,6 +44,27 @@ def _is_pure(node: Node) -> bool:
         and isinstance(value_of(node), torch.Tensor)
         and "unbacked_bindings" not in node.meta
     )
+
+
+def fill_scalars_in_place(module: GraphModule) -> None:
+    """A constant with no axes is filled in on its device, and not copied there in each call."""
+    for node in list(module.graph.nodes):
+        source: Any = node.args[0] if node.args else None
+        if node.target is aten.lift_fresh_copy.default and source.op == "get_attr":
+            constant = operator.attrgetter(source.target)(module)
+            if constant.dim() or not constant.is_cpu or isinstance(constant, FakeTensor):
+                continue
+            with unset_fake_temporarily():
+                number = constant.item()
+        elif node.target is aten._to_copy.default and source.target is aten.full.default:
+            if value_of(node).dim() or value_of(node).dtype != value_of(source).dtype:
+                continue
+            number = source.args[1]
+        else:
+            continue
+        like = {"dtype": value_of(node).dtype, "device": value_of(node).device}
+        node.replace_all_uses_with(Inserter(node)(aten.full.default, [], number, **like))
+        module.graph.erase_node(node)
 
 
 def drop_copies(graph: Graph) -> None:

@@ -42,7 +42,7 @@ def test_a_transformer_block_beside_inductor(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("graph", graphs.GRAPHS)
+@pytest.mark.parametrize("graph", graphs.FLOAT_GRAPHS)
 def test_generated_kernels(graph):
-    dtype = FLOATS[graphs.GRAPHS.index(graph) % len(FLOATS)]
+    dtype = FLOATS[graphs.FLOAT_GRAPHS.index(graph) % len(FLOATS)]
     check_op(graphs.compiled(graph), graph, *graphs.inputs(dtype))
