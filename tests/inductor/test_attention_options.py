@@ -1,6 +1,7 @@
 """Soft caps, sinks and dropout in attention that a graph spells out."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from inductor.claiming import (
     ops_of,
     reasons_of,
 )
-from inductor.harness import assert_same_results
+from inductor.harness import assert_same_results, run_python
 from support import randn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -146,3 +147,9 @@ def test_dropout_on_a_cpu_draws_what_eager_does():
         results.append(function(*args))
     torch.testing.assert_close(*results)
     assert "would not drop" in reasons_of(report)
+
+
+@pytest.mark.slow
+def test_dropout_on_the_stand_in():
+    script = Path(__file__).with_name("dropout_on_npu.py")
+    run_python("-m", "pypto_ops", "run", "-m", "pytest", "-q", "--show-capture=no", script)

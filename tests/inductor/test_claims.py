@@ -1,6 +1,8 @@
 """Losses, grouped products, rotary embeddings and norms that a graph spells out."""
 
+import functools
 import math
+import operator
 
 import pytest
 import torch
@@ -162,6 +164,54 @@ def test_a_batch_of_products_is_not_grouped():
     b = grouped()[1]
     assert torch.equal(compiled(b), F.grouped_mm(b, b.mT))
     assert not report.ops and "groups of rows" in reasons_of(report)
+
+
+def routed(tokens=9):
+    return randn(tokens, 40), randn(tokens, 5)
+
+
+def mixture(x, logits, bins=5, descending=False, gather=operator.floordiv, sums_tokens=False):
+    """An expert scales a row by a number that the running totals give it."""
+    weights, experts = logits.softmax(-1).topk(2, dim=-1)
+    keys, order = torch.sort(experts.reshape(-1), descending=descending)
+    rows = x[gather(order, 2)]
+    counts = torch.histc(keys.float(), bins=bins, min=0, max=bins - 1)
+    offs = torch.cumsum(counts, dim=0, dtype=torch.int32)
+    rows = rows * ((torch.arange(rows.size(0))[:, None] >= offs).sum(1, keepdim=True) + 1)
+    rows = torch.empty_like(rows).index_copy_(0, order, rows)
+    return (
+        (rows.view(x.size(0), 2, -1) * weights.unsqueeze(-1))
+        .sum(dim=0 if sums_tokens else 1)
+        .to(x.dtype)
+    )
+
+
+ROUTING = "moe_permute and moe_unpermute"
+
+
+def test_routing(op_by_op):
+    assert ROUTING in ops_of(check_training(mixture, *routed()))
+    assert ROUTING in ops_of(check_dynamic(mixture, routed(), routed(14)))
+    compiled, report = compiled_and_report(mixture)
+    with torch.inference_mode():
+        args = routed()
+        assert_same_results(compiled(*args), mixture, *args)
+    assert ROUTING in ops_of(report)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"bins": 4}, "does not count"),
+        ({"descending": True}, "does not count"),
+        ({"gather": operator.mod}, "needed for more"),
+        ({"gather": lambda order, k: order // 3}, "needed for more"),
+        ({"sums_tokens": True}, "needed for more"),
+    ],
+)
+def test_routing_that_is_left(options, reason):
+    report = check_training(functools.partial(mixture, **options), *routed())
+    assert ROUTING not in ops_of(report) and reason in reasons_of(report)
 
 
 # Rotary embeddings

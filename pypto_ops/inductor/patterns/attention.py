@@ -71,8 +71,9 @@ def claim_written_out(softmax: Node) -> list[Node] | None:
         return None
     first, last, line = before[0], after[-1], [*before, weights, *after]
     chain = sorted({*line, *(sink.nodes if sink else ())})
-    (q, k_transposed), v = first.args, last.args[1]
-    calls.check_operands(q, k_transposed, v, softmax, *line)  # type: ignore[arg-type]
+    operands: list[Any] = [*first.args, last.args[1]]
+    q, k_transposed, v = operands
+    calls.check_operands(*operands, softmax, *line)
     if not calls.is_last_axis(argument(softmax, 1, "dim"), softmax):
         raise Unfusable("its softmax is not over the keys")
     for node in line[:-1]:
@@ -187,7 +188,8 @@ def _call(insert: Inserter, qkv: list[Node], options: _Options) -> Node:
     if scoring.dropout_p and is_sdpa:
         return insert(dropout.sdpa, *qkv, mask, *scoring[:2], scoring.dropout_p)
     if scoring.dropout_p:
-        scoring = scoring._replace(seed=insert(dropout.draw_seed, value_of(qkv[0]).device))
+        seed: Any = insert(dropout.draw_seed, value_of(qkv[0]).device)
+        scoring = scoring._replace(seed=seed)
     if not scoring.is_plain:
         pair = insert(pypto._general_attention_forward.default, *qkv, mask, *scoring, not is_sdpa)
     elif is_sdpa:

@@ -16,6 +16,7 @@ from pypto_ops.inductor.patterns import (
     multi_head,
     norms,
     rotary,
+    routing,
     written_norms,
 )
 from pypto_ops.inductor.report import Explanation
@@ -40,6 +41,7 @@ _OTHERS: dict[str, Claim] = {
     "cross_entropy": ("cross_entropy", losses.claim_cross_entropy),
     "nll_loss": ("cross_entropy", losses.claim_nll_loss),
     "_grouped_mm": ("grouped_mm", experts.claim_grouped_mm),
+    "histc": ("moe_permute and moe_unpermute", routing.claim),
     "stack": ("rope", rotary.claim_interleaved),
 }
 _AFTER_AUTOGRAD: dict[str, Claim] = {
@@ -58,13 +60,16 @@ def claim_attention(graph: Graph, report: Explanation | None) -> None:
 
 
 def claim_norms(graph: Graph, report: Explanation | None) -> None:
-    """Takes softmax too. Runs before autograd, and after `claim_attention` has taken its own."""
+    """Takes every pattern but attention. Runs before autograd, and after `claim_attention`."""
     for claims in (_NORMS, _OTHERS):
         _claim(graph, claims, report, _higher_derivative(graph))
 
 
 def claim_flash_attention(graph: Graph, report: Explanation | None) -> None:
-    """Runs after autograd, which exposes the attention inside modules and tensor subclasses."""
+    """Runs after autograd, which exposes the attention inside modules and tensor subclasses.
+
+    It also gives the norms' backward ops the sums and copies around them.
+    """
     _claim(graph, _AFTER_AUTOGRAD, report)
     norms.expose_copies(graph)
 

@@ -41,6 +41,7 @@ def sdpa(
     """SDPA with dropout, for a graph to call."""
     if torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
-        q, k, v, mask = (x if x is None else x.to(dtype) for x in (q, k, v, mask))
+        q, k, v = (x.to(dtype) for x in (q, k, v))
+        mask = None if mask is None else mask.to(dtype)
     scoring = Scoring(is_causal, scale, dropout_p=dropout_p, seed=draw_seed(q.device))
     return torch.ops.pypto._general_attention_forward(q, k, v, mask, *scoring)[0]

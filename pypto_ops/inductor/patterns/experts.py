@@ -14,8 +14,8 @@ pypto = torch.ops.pypto
 
 
 def claim_grouped_mm(node: Node) -> list[Node]:
-    a, b, offs, bias = (argument(node, *x) for x in enumerate(("input", "mat2", "offs", "bias")))
-    b = b or node.kwargs.get("weight")  # as `transformers` names it
+    a, offs, bias = (argument(node, *x) for x in [(0, "input"), (2, "offs"), (3, "bias")])
+    b = argument(node, 1, "mat2", node.kwargs.get("weight"))  # as `transformers` names it
     calls.check_operands(a, b, node)
     if (value_of(a).dim(), value_of(b).dim()) != (2, 3) or not calls.is_plain(offs):
         raise Unfusable("the kernel takes groups of rows, with one matrix for each group")

@@ -59,7 +59,8 @@ def read(chain: list[Node], head_size: Any) -> Steps:
     is_scaled_once = sum(kind in ("mul", "div") for kind, _ in steps) == 1
     is_scaled_once &= all(kind != "tanh" for kind, _ in steps)
     has_default_scale = is_scaled_once and _is_default_scale(*steps[0], head_size)
-    scale, addends, fills = 1.0, [], []
+    scale, addends = 1.0, []
+    fills: list[tuple[Node, bool]] = []
     softcap: float | None = None
     for kind, operand in steps[has_default_scale:]:
         if kind == "add":
