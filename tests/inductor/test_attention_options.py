@@ -77,6 +77,7 @@ def test_claimed(name):
     assert ops_of(check_training(CLAIMED[name], *inputs())) == ["attention"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LEFT)
 def test_left(name):
     function, reason = LEFT[name]
@@ -84,6 +85,7 @@ def test_left(name):
     assert ops_of(report) == ["softmax"] and reason in reasons_of(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [capped, with_sinks])
 def test_dynamic_sizes(function, op_by_op):
     assert ops_of(check_dynamic(function, inputs(), inputs(2, 7, 11))) == ["attention"]
@@ -99,6 +101,7 @@ def test_values_that_are_not_finite(function):
     torch.testing.assert_close(ours, function(*args), equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [capped, with_sinks])
 def test_exported(function):
     module = type("Module", (torch.nn.Module,), {"forward": lambda self, *x: function(*x)})()

@@ -124,6 +124,7 @@ def test_logits_that_nothing_else_needs_are_not_stored(classes, keeps_logits, ex
     assert calls["pypto::_linear_cross_entropy_backward"] == expected
 
 
+@pytest.mark.slow
 def test_a_loss_with_dynamic_sizes_and_exported(op_by_op):
     assert ops_of(check_dynamic(language_loss, scored(), scored(4, 7, 90))) == ["cross_entropy"]
     check_exported(LOSSES["smoothed"], "_cross_entropy_forward", *scored())
@@ -143,12 +144,17 @@ def grouped_mm(a, b, offs):
     return F.grouped_mm(a, b.mT, offs=offs)
 
 
-def test_a_grouped_product(op_by_op):
+def test_a_grouped_product():
     assert ops_of(check_training(grouped_mm, *grouped())) == ["grouped_mm"]
+
+
+@pytest.mark.slow
+def test_a_grouped_product_with_dynamic_sizes_and_exported(op_by_op):
     assert ops_of(check_dynamic(grouped_mm, grouped(), grouped(30, 4))) == ["grouped_mm"]
     check_exported(grouped_mm, "pypto.grouped_mm", *grouped())
 
 
+@pytest.mark.slow
 def test_autocast_does_not_lower_the_grouped_product_of_transformers():
     pytest.importorskip("transformers.integrations.moe")
 
@@ -189,8 +195,12 @@ def mixture(x, logits, bins=5, descending=False, gather=operator.floordiv, sums_
 ROUTING = "moe_permute and moe_unpermute"
 
 
-def test_routing(op_by_op):
+def test_routing():
     assert ROUTING in ops_of(check_training(mixture, *routed()))
+
+
+@pytest.mark.slow
+def test_routing_with_dynamic_sizes_and_in_inference_mode(op_by_op):
     assert ROUTING in ops_of(check_dynamic(mixture, routed(), routed(14)))
     compiled, report = compiled_and_report(mixture)
     with torch.inference_mode():
@@ -199,6 +209,7 @@ def test_routing(op_by_op):
     assert ROUTING in ops_of(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
@@ -251,6 +262,7 @@ def test_interleaved_rope(name):
     assert ops_of(check_training(function, *rotated())) == ["rope"] * expected
 
 
+@pytest.mark.slow
 def test_interleaved_rope_needs_no_cast_or_copy(op_by_op):
     args = rotated(dtype=torch.bfloat16)
     compiled = compiled_and_report(rope)[0]
@@ -303,6 +315,7 @@ def test_a_norm_in_training(name):
     assert ops_of(check_training(function, *heads())) == [op]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["olmo", "gemma", "cohere"])
 def test_a_norm_needs_no_cast_or_copy(name, op_by_op):
     (function, op), args = NORMS[name], heads()
@@ -313,7 +326,8 @@ def test_a_norm_needs_no_cast_or_copy(name, op_by_op):
     assert ops_of(check_dynamic(function, args, heads(2, 7))) == [op]
 
 
-@pytest.mark.parametrize("shape", [(70, 40), pytest.param((3, 9000), marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(70, 40), (3, 9000)])
 def test_one_is_added_once_to_each_weight_in_the_simulator(shape):
     with pypto_ops.target("sim"):
         check_training(gemma, randn(*shape), randn(shape[1]))

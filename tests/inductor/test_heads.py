@@ -78,7 +78,11 @@ def by_hand(q, k, v):
     return (q @ k.transpose(2, 3) * 0.2).softmax(-1) @ v
 
 
-@pytest.mark.parametrize("attend", [F.scaled_dot_product_attention, by_hand], ids=["sdpa", "hand"])
+@pytest.mark.parametrize(
+    "attend",
+    [F.scaled_dot_product_attention, pytest.param(by_hand, marks=pytest.mark.slow)],
+    ids=["sdpa", "hand"],
+)
 @pytest.mark.parametrize("name", REPEATS)
 def test_repeated_heads(name, attend):
     repeat, expected = REPEATS[name]
@@ -97,7 +101,7 @@ def layer(q, k, v):
     return out.transpose(1, 2).contiguous().flatten(2).sin()
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_layer_makes_no_copy_and_no_sum(dynamic, op_by_op):
     graphs = []
 
