@@ -1,7 +1,8 @@
 """What the host pays for each launch of a compiled Llama decoding step, on the `ascend` target.
 
 Each kernel's C entry is replaced by one that does nothing, and the stand-in provides torch_npu. The
-whole compiled call is timed, with Dynamo's guards and any op that is left to ATen.
+whole compiled call is timed, and so is the backend's part of it, which lacks Dynamo's guards. Both
+include the stand-in's allocations and any op that is left to ATen, which are slow Python here.
 """
 
 from __future__ import annotations
@@ -19,13 +20,14 @@ import timing
 import torch
 
 from pypto_ops import standin
+from pypto_ops.inductor.backend import compile_graph
 from pypto_ops.runtime.tally import tally
 
 ADDS = 1000  # in one timed run
 STUB = 'extern "C" int pypto_launch(unsigned, void*, const void*) { return 0; }'
 
 
-def decoding_step(layers: int) -> Callable[[], Any]:
+def decoding_step(layers: int, backend: Any) -> Callable[[], Any]:
     import transformers
 
     config = transformers.LlamaConfig(
@@ -40,7 +42,7 @@ def decoding_step(layers: int) -> Callable[[], Any]:
     prompt = torch.ones(2, 8, dtype=torch.int64, device="npu")
     cache = transformers.StaticCache(config, max_cache_len=32)
     model(prompt, past_key_values=cache)
-    compiled = torch.compile(model, backend="pypto", fullgraph=True)
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
     # With a static cache, `generate` passes the positions, and a mask that has all four axes.
     token, position = prompt[:, :1].clone(), prompt[:, :1] + 7
     mask = (torch.arange(32, device="npu") <= 8).repeat(2, 1, 1, 1)
@@ -54,17 +56,25 @@ def tiny_adds() -> None:
 
 
 def measure(layers: int, seconds: float) -> None:
-    step = decoding_step(layers)
+    peers: dict[str, Callable[[], Any]] = {"add": tiny_adds}
+
+    def backend(module: Any, inputs: Any) -> Any:
+        compiled = compile_graph(module, inputs)
+        peers["The backend's part"] = lambda: compiled(*inputs)
+        return compiled
+
+    step = peers["The whole call"] = decoding_step(layers, backend)
     step()
     before = tally.launches
     step()
     launches = tally.launches - before
-    times = timing.median_seconds({"step": step, "adds": tiny_adds}, seconds)
-    launch, add = 1e6 * times["step"] / launches, 1e6 * times["adds"] / ADDS
+    times = timing.median_seconds(peers, seconds)
+    add = 1e6 * times.pop("add") / ADDS
     print(timing.describe_machine())
-    print(f"{layers} layers: {launches} launches in {1e6 * times['step']:.0f} us")
-    print(f"Each launch takes {launch:.2f} us, and a tiny torch.add {add:.2f} us")
-    print(f"Ratio: {launch / add:.1f}")
+    print(f"{layers} layers make {launches} launches. A tiny torch.add takes {add:.2f} us.")
+    for name, time in times.items():
+        each = 1e6 * time / launches
+        print(f"{name}: {each:.2f} us for each launch, or {each / add:.1f} times the add")
 
 
 def main() -> None:

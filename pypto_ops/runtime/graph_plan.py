@@ -245,7 +245,7 @@ class _Launches:
         place_of: Callable[[View], Place | None],
     ):
         self._npu = device.index if device.type == "npu" else None
-        self._launches: list[tuple[Any, int, LaunchStep, int | None]] = []
+        self._launches: list[tuple[Any, int | None]] = []
         packed, patches = bytearray(), []
         for step in steps:
             start = None
@@ -255,7 +255,7 @@ class _Launches:
                     start = len(packed)
                     packed += arguments.cells + bytes(-len(arguments.cells) % _WORD)
                     patches += [((start + at) // _WORD, slot) for at, slot in arguments.patches]
-            self._launches.append((step.executable, step.block_dim, step, start))
+            self._launches.append((step, start))
         self._words = np.frombuffer(packed, np.uint64)
         self._positions, self._slots = np.array(patches, np.intp).reshape(-1, 2).T.copy()
 
@@ -267,23 +267,25 @@ class _Launches:
             # Reading the handle drains torch_npu's task queue, so no launch overtakes a torch op.
             handle = index is not None and torch_npu()._C._npu_getCurrentRawStream(index)
             tally.launches += len(self._launches)
-            for executable, block_dim, step, start in self._launches:
-                cells = None if start is None else address + start
-                executable.launch(_Values(cells, handle, step, frame), block_dim, None)
+            values = _Values(handle, frame)
+            for step, start in self._launches:
+                values.step, values.cells = step, None if start is None else address + start
+                step.executable.launch(values, step.block_dim, None)
 
 
 class _Values(PackedValues):
-    __slots__ = ("_frame", "_step")
+    """One object serves each launch of a row in turn."""
 
-    def __init__(self, cells: int | None, stream_handle: int, step: LaunchStep, frame: Any):
-        self.cells = cells
+    __slots__ = ("_frame", "step")
+    step: LaunchStep
+
+    def __init__(self, stream_handle: int, frame: Any):
         self.stream_handle = stream_handle
-        self._step = step
         self._frame = frame
 
     def __len__(self) -> int:
-        return len(self._step.values)
+        return len(self.step.values)
 
     def __getitem__(self, position: Any) -> Any:
-        view = self._step.pointers.get(position)
-        return self._step.values[position] if view is None else view.of(self._frame)
+        view = self.step.pointers.get(position)
+        return self.step.values[position] if view is None else view.of(self._frame)
