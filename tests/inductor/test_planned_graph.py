@@ -2,6 +2,7 @@
 
 import dataclasses
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -238,3 +239,36 @@ def test_both_passes_are_planned_at_their_first_call(op_by_op, runs, dynamic):
     first, before = runs.copy(), tally.plans
     compiled(*args)
     assert len(first) >= 2 and runs == first * 2 and tally.plans == before
+
+
+def test_on_a_device_a_tensor_in_the_arena_is_a_plain_view(runs):
+    x, y = randn(2, 8, 8)
+    with pypto_ops.target("sim"):
+        run = planned(chain, x, y)
+        run(y, x)
+        runs[0].is_host_memory = False
+        assert torch.equal(run(x, y), chain(x, y)) and runs[1] is runs[0]
+
+
+def test_threads_share_a_plan():
+    def differs(seed):
+        x, y = torch.full((2, 64, 64), float(seed)).unbind()
+        return any(run(x, y).ne(9 * seed).any() for _ in range(50))
+
+    run = planned(chain, *randn(2, 64, 64))
+    with ThreadPoolExecutor(4) as pool:
+        assert not any(pool.map(differs, range(4)))
+
+
+def test_branches_and_sizes_that_depend_on_data(op_by_op, runs):
+    def function(x, y):
+        picked = (total := ops.add(x, y))[total[:, 0] > 0]
+        doubled = ops.add(picked, picked)
+        chosen = torch.cond(doubled.sum() > 0, lambda z: z.cumsum(0), lambda z: z.flip(0), (total,))
+        return ops.add(chosen, y), doubled
+
+    compiled = torch.compile(function, backend="pypto", fullgraph=True)
+    for x, y in randn(3, 2, 9, 8):
+        before = len(runs)
+        torch.testing.assert_close(compiled(x, y), function(x, y))
+        assert len(runs) > before
