@@ -102,6 +102,22 @@ def test_a_loss_of_values_that_are_not_finite(reduction):
         torch.testing.assert_close(ours, eager, equal_nan=True)
 
 
+def test_the_caller_may_overwrite_the_logits(op_by_op):
+    def function(x, weight, t):
+        logits = F.linear(x, weight)
+        return language_loss(logits, t), logits
+
+    def overwriting(*args):
+        loss, logits = compiled(*args)
+        logits.detach().mul_(3)
+        return loss
+
+    (x, t), (compiled, report) = scored(classes=20), compiled_and_report(function, compile_graph)
+    args = x, randn(70, 20), t
+    assert_same_results(trained(overwriting)(*args), trained(function), *args)
+    assert ops_of(report) == ["cross_entropy"]
+
+
 def test_a_target_out_of_range_is_an_error():
     x, t = scored()
     with pytest.raises(pypto_ops.PyptoError):

@@ -14,9 +14,12 @@ from pypto_ops.inductor.graph.nodes import (
     Inserter,
     Unfusable,
     argument,
+    base_of,
     erase_unused,
     is_one,
     known_equal,
+    memory_order,
+    share_memory,
     specialized,
     value_of,
 )
@@ -92,6 +95,8 @@ def _replace(nodes: list[Node], logits: Node, call: dict[str, Any]) -> list[Node
     is_linear = value_of(logits).dim() == 2 and _may_skip_logits(source, [*steps, *nodes])
     operands = source.args[:2] if is_linear else [source]
     calls.check_saved(loss, *operands, target)
+    if value_of(loss).requires_grad and not is_linear:
+        _return_a_copy(source, loss)
 
     insert = Inserter(loss)
     x, *weight = (insert.cast(x, value_of(source).dtype) for x in operands)
@@ -105,6 +110,19 @@ def _replace(nodes: list[Node], logits: Node, call: dict[str, Any]) -> list[Node
     replaced = [*[source] * is_linear, *steps, *nodes]
     erase_unused(replaced)
     return replaced
+
+
+def _return_a_copy(logits: Node, loss: Node) -> None:
+    """Our op saves the logits and eager does not, so the caller may overwrite what it gets."""
+    output = loss.graph.output_node()
+    returned = [x for x in output.all_input_nodes if share_memory(x, logits)]
+    if not returned or base_of(logits).op == "placeholder":
+        return
+    if len(returned) > 1 or memory_order(value_of(returned[0])) is None:
+        raise Unfusable("views of its logits are returned, and may change before the backward pass")
+    insert = Inserter(max(returned[0], loss), origin=returned[0])
+    copy = insert(aten.clone.default, returned[0])
+    output.replace_input_with(returned[0], copy)
 
 
 def _steps_before(logits: Node, nodes: list[Node]) -> list[Node]:

@@ -43,9 +43,10 @@ def claim(histc: Node) -> list[Node] | None:
     if not (sort := _call_behind(keys, "sort", 0)) or len(sort.args) != 1:
         return None
     flat: Any = sort.args[0]
-    if name_of(flat) not in _RESHAPES or not (topk := _call_behind(flat.args[0], "topk", 1)):
+    choices: Any = argument(flat, 0, "input") if name_of(flat) in _RESHAPES else None
+    if not (topk := _call_behind(choices, "topk", 1)) or not topk.args:
         return None
-    choices, count = flat.args[0], value_of(topk.args[0]).size(-1)
+    count = value_of(topk.args[0]).size(-1)
     is_ascending = not sort.kwargs.get("descending") and value_of(flat).dim() == 1
     if not (is_ascending and _counts_choices(histc, topk)):
         raise Unfusable("it does not count the experts that topk chose")
@@ -132,7 +133,7 @@ def _find_gathering(quotient: Node, tokens: Any, k: Any) -> list[Node]:
 
 def _find_summing(copy: Any, tokens: Any, k: Any) -> list[Node]:
     """The nodes from the empty tensor to the sum, with any cast back to the dtype of the rows."""
-    nodes = [copy.args[0], copy]
+    nodes = [argument(copy, 0, "input"), copy]
     for names in (_RESHAPES, ["mul"], ["sum"]):
         user = calls.only_user(nodes[-1])
         nodes.append(user)
