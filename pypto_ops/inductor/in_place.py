@@ -83,6 +83,8 @@ def _is_aten_write(node: Node) -> bool:
 
 
 def _is_update(node: Node) -> bool:
+    if not _is_known(node):
+        return False
     if packet_of(node) in _VIEW_OF_SCATTER:
         if has_free_unbacked_symbols([value_of(x) for x in node.all_input_nodes]):
             return False
@@ -90,6 +92,10 @@ def _is_update(node: Node) -> bool:
         return False
     source, result = value_of(node.args[0]), value_of(node)
     return has_storage(source) and known_equal(source.shape, result.shape)
+
+
+def _is_known(node: Node) -> bool:
+    return all(value_of(x) is not None for x in (node, *node.all_input_nodes))
 
 
 def _overload_of(node: Node) -> str:
@@ -139,7 +145,7 @@ def _is_intermediate(owner: Node) -> bool:
     while op.target is operator.getitem:
         op = _operand(op, 0)
     # A higher-order op may return its operand, and a zero tensor has no memory.
-    is_plain_op = isinstance(op.target, OpOverload) and not _is_collective(op)
+    is_plain_op = isinstance(op.target, OpOverload) and _is_known(op) and not _is_collective(op)
     return is_plain_op and packet_of(op) is not aten._efficientzerotensor
 
 
@@ -290,7 +296,7 @@ def _keeps_layout(reader: Node, values: Values) -> bool:
         return True
     if not isinstance(reader.target, OpOverload) or has_free_unbacked_symbols(tensors_of(reader)):
         return False
-    if packet_of(reader) is aten.as_strided_scatter or memory.may_be_view(reader):
+    if packet_of(reader) is aten.as_strided_scatter or not _is_known(reader):
         return False
     results = [x for x in tree_leaves(memory.evaluate(reader, values)) if isinstance(x, Tensor)]
     return all(map(memory.same_layout, results, tensors_of(reader)))

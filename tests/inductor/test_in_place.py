@@ -13,6 +13,7 @@ from torch._inductor import config
 from torch.fx import Interpreter
 from torch.utils._pytree import tree_leaves
 
+from pypto_ops.inductor.corrections import strides
 from pypto_ops.inductor.graph import memory
 from pypto_ops.inductor.graph.nodes import graph_modules, share_memory, tensors_of
 from pypto_ops.inductor.in_place import write_in_place
@@ -72,11 +73,14 @@ def compile_in_place(function, **options):
         graphs.append(root.graph)
         return make_boxed_func(lambda *args: CheckedInterpreter(root).run(*args))
 
-    backend = aot_autograd(
-        fw_compiler=compile_part,
-        partition_fn=min_cut_rematerialization_partition,
-        keep_inference_input_mutations=True,
-    )
+    def backend(module, inputs):
+        strides.keep_through_writes(module)
+        return aot_autograd(
+            fw_compiler=compile_part,
+            partition_fn=min_cut_rematerialization_partition,
+            keep_inference_input_mutations=True,
+        )(module, inputs)
+
     return torch.compile(function, backend=backend, fullgraph=True, **options), graphs
 
 
@@ -148,6 +152,11 @@ def test_symbolic_sizes(lines):
 def test_views_that_need_a_dense_tensor():
     assert check("x.view(-1, 4)[i] = y; x.as_strided((2, 4), (5, 1), 3).copy_(y)") == []
     assert check("x.view(torch.int32)[0].zero_(); add(x.view(-1)[2:6], y[0])") == []
+
+
+def test_a_write_through_a_transpose_keeps_the_strides():
+    write = "x.mT.index_copy_(0, i, torch.ones(2, 4, 6)); x.view(-1, 4)[0] = 2; return x[1] + 1"
+    assert check(write) == []
 
 
 def test_the_older_wrapper_of_mutating_ops():

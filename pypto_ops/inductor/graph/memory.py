@@ -131,7 +131,9 @@ def refresh_views(graph: Graph) -> None:
     """Once a pass has replaced a node, its views' fake values still lie in the old one's memory."""
     for node in graph.nodes:
         is_view = may_be_view(node) or (node.target is operator.getitem and viewed_by(node))
-        if is_view and tensors_of(node) and not share_memory(node, node.args[0]):
+        # In a backward graph, the result of a checkpointed random op has no fake value.
+        is_known = is_view and tensors_of(node) and tensors_of(node.args[0])
+        if is_known and not share_memory(node, node.args[0]):
             node.meta["val"] = _view_again(node)
 
 
