@@ -115,7 +115,8 @@ class Placed(Pointwise):
             indices = [i for i, table in enumerate(job.tables) if table == number]
             offset = " + ".join(f"look_up(i{i}_{j}, tiling.lookup{i}_{j}, place)" for i in indices)
             if tensor.shape != SCALAR:
-                yield f"{name}s_{j} = matrix_at({name}_{j}, {arrays}, {number}, place, {offset or 0})"
+                arguments = f"{name}_{j}, {arrays}, {number}, place, {offset or 0}"
+                yield f"{name}s_{j} = matrix_at({arguments})"
 
     def _renamed(self, j: int, lines: list[str]) -> Iterator[str]:
         """Each job has its own pointers, tensors, scalars and constants."""
