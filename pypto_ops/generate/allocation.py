@@ -30,7 +30,7 @@ class Allocation:
     Tensor `x0` or `y0` has its chunk in the tile `x0_chunk` or `y0_chunk`. An fp32 input is read
     there, and an fp32 output is computed there. A product is in `value` or `value1`, to be reused.
     A per-row value `v0` is small, so it keeps the tile `v0_row` for the whole band.
-    Integers have tiles of their own, in int64, and a scalar input `x0` is the number `x0_value`.
+    Integers have int64 tiles, `n0` and so on, and a scalar input `x0` is the number `x0_value`.
     """
 
     def __init__(self, spec: Spec):
@@ -178,7 +178,8 @@ class Allocation:
             if self._scratch.get(tile, "fp32") == dtype:
                 self._free.remove(tile)
                 return tile
-        self._scratch[tile := f"t{len(self._scratch)}"] = dtype
+        number = list(self._scratch.values()).count(dtype)
+        self._scratch[tile := f"{'t' if dtype == 'fp32' else 'n'}{number}"] = dtype
         return tile
 
     def _release(self, tiles: list[str]) -> None:

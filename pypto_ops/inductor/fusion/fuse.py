@@ -3,40 +3,39 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from pypto_ops.generate.kinds import kind_of
 from pypto_ops.generate.writer import write_module
-from pypto_ops.inductor.fusion import factories, lowering, operands, rows
+from pypto_ops.inductor.fusion import decompositions, factories, lowering, operands, rows
 from pypto_ops.inductor.fusion.epilogues import EpilogueMatcher
 from pypto_ops.inductor.fusion.matcher import Match, Matcher
 from pypto_ops.inductor.fusion.region import PRODUCTS, VIEWS, full_shape
 from pypto_ops.inductor.graph.nodes import Inserter, Unfusable, erase_unused, tensors_of, value_of
+from pypto_ops.inductor.graph.plans import tiling_of
 from pypto_ops.inductor.report import Explanation, FusedKernel
-from pypto_ops.registry.calls import make_plan
-from pypto_ops.registry.op import OPS
-from pypto_ops.runtime.selection import target_for
 
 aten = torch.ops.aten
 
 
 def fuse_products(graph: Graph, report: Explanation | None) -> None:
     """Makes a kernel of each product and its epilogue. Inductor will compile the other nodes."""
-    _fuse(graph, _products(graph), EpilogueMatcher, report)
+    _fuse(graph, _products(graph), EpilogueMatcher, report, {})
 
 
 def fuse_products_and_pointwise(graph: Graph, report: Explanation | None) -> None:
     """Also makes a kernel of each chain of pointwise ops and reductions that the products leave."""
+    reasons: dict[Node, str] = {}
+    decompositions.decompose(graph, reasons)
     others = [x for x in graph.nodes if lowering.is_pointwise(x) or x.target in rows.REDUCTIONS]
     # These come last, since most have by then become values inside their users' kernels.
     others += [x for x in graph.nodes if x.target in factories.FACTORIES]
     if any(not x.is_cpu for node in graph.nodes for x in tensors_of(node)):
         # The host's bookkeeping, such as an optimizer's count of steps, launches nothing.
         others = [x for x in others if value_of(x).dim() or not value_of(x).is_cpu]
-    _fuse(graph, _products(graph) + others, Matcher, report)
+    _fuse(graph, _products(graph) + others, Matcher, report, reasons)
 
 
 def _products(graph: Graph) -> list[Node]:
@@ -44,16 +43,19 @@ def _products(graph: Graph) -> list[Node]:
 
 
 def _fuse(
-    graph: Graph, seeds: list[Node], matcher: type[Matcher], report: Explanation | None
+    graph: Graph,
+    seeds: list[Node],
+    matcher: type[Matcher],
+    report: Explanation | None,
+    reasons: dict[Node, str],
 ) -> None:
-    reasons: dict[Node, str] = {}
     for seed in seeds:
         if not seed.users:  # dead, or part of an earlier kernel
             continue
         try:
             match = matcher(seed, reasons).match()
         except Unfusable as reason:
-            reasons[seed] = str(reason)
+            reasons.setdefault(seed, str(reason))
             continue
         if _is_worth_a_kernel(match):
             call = _replace(match)
@@ -98,11 +100,5 @@ def _replace(match: Match) -> Node:
 
 
 def _describe(match: Match, call: Node) -> FusedKernel:
-    arguments: Any = map_arg(call.args, value_of)
-    tensors, sizes, _ = arguments
-    tiling = None
-    if all(type(size) is int for x in tensors for size in (*x.shape, *x.stride(), *sizes)):
-        plan = make_plan(OPS["fused"], arguments, target_for(tensors[0].device.type))
-        tiling = next((launch.args[-1] for launch in plan.launches), None)
     names = [node.name for node in sorted(match.region.members) if node.target not in VIEWS]
-    return FusedKernel(names, write_module(kind_of(match.call.spec)), tiling)
+    return FusedKernel(names, write_module(kind_of(match.call.spec)), tiling_of(call))

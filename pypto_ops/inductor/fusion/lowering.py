@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -30,6 +31,8 @@ COMPOSITES = [
 
 
 def _power(base: Term, exponent: Term) -> Term:
+    if isinstance(base, float) and 0 < base < math.inf and not isinstance(exponent, float):
+        return _exponential(base, exponent)
     roots: dict[Term, str] = {0.5: "sqrt", -0.5: "rsqrt"}
     if exponent in roots:
         return call(roots[exponent], base)
@@ -37,6 +40,26 @@ def _power(base: Term, exponent: Term) -> Term:
         raise Unfusable(f"kernels have square roots, and whole powers up to {_MAX_EXPONENT}")
     result = terms.power(base, int(abs(exponent)))
     return result if exponent > 0 else call("recip", result)
+
+
+def _exponential(base: float, x: Term) -> Term:
+    """exp(x * log(base)). Since `exp` magnifies its error, that product is found in two parts."""
+    slope = math.log(cast(float, terms.rounded(base, "fp32")) or base)
+    if not 2**-30 < abs(slope) < 80:
+        raise Unfusable("its base is too near 1, or too far from it")
+    x = _clamp(x, -200 / abs(slope), 200 / abs(slope))
+    # Each has few enough bits that their product is exact.
+    head, slope_head = terms.rounded(x, "bf16"), cast(float, terms.rounded(slope, "bf16"))
+    high = terms.mul(head, slope_head)
+    low = terms.add(terms.mul(head, slope - slope_head), terms.mul(terms.sub(x, head), slope))
+    total = terms.add(high, low)
+    lost = terms.add(terms.sub(high, total), low)
+    return terms.mul(call("exp", total), terms.add(lost, 1.0))
+
+
+def _xlogy(x: Term, y: Term) -> Term:
+    product = call("where_ne", x, 0.0, terms.mul(x, call("log", y)), 0.0)
+    return call("where_eq", y, y, product, math.nan)
 
 
 def _clamp(x: Term, min: Term | None = None, max: Term | None = None) -> Term:
@@ -84,7 +107,11 @@ _ARITHMETIC: dict[Any, Callable[..., Term]] = {
     aten.expm1: lambda x: terms.mul(
         call("tanh", terms.mul(x, 0.5)), terms.add(call("exp", x), 1.0)
     ),
-    aten.sign: lambda x: call("where_gt", x, 0.0, 1.0, call("where_lt", x, 0.0, -1.0, 0.0)),
+    **dict.fromkeys(
+        [aten.sign, aten.sgn],
+        lambda x: call("where_gt", x, 0.0, 1.0, call("where_lt", x, 0.0, -1.0, 0.0)),
+    ),
+    aten.xlogy: _xlogy,
     aten.maximum: functools.partial(terms.extreme, "maximum"),
     aten.minimum: functools.partial(terms.extreme, "minimum"),
     aten.clamp: _clamp,
@@ -123,8 +150,13 @@ _REDUCTIONS: dict[Any, Callable[[Term], Term]] = {
 
 
 def is_pointwise(node: Node) -> bool:
-    is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ()) or _is_fma(node)
     return (is_tagged or node.target in CASTS) and isinstance(value_of(node), torch.Tensor)
+
+
+def _is_fma(node: Node) -> bool:
+    """Dynamo spells `addcmul_` so. The op exists only once Inductor's module is imported."""
+    return str(node.target) == "prims.fma.default"
 
 
 def as_term(arg: Any, term_of: Callable[[Node], Term], dtype: torch.dtype = torch.float32) -> Any:
@@ -166,6 +198,9 @@ def lower(node: Node, term_of: Callable[[Node], Term]) -> Term:
         return _factory(node, term_of)
     if node.target in CASTS:
         return _cast(argument(node, 0, "self"), term_of, result)
+    if _is_fma(node) and result.is_floating_point:
+        x, y, addend = (as_term(arg, term_of) for arg in node.args)
+        return terms.add(terms.mul(x, y), addend)
     packet = getattr(node.target, "overloadpacket", None)
     if packet in _REDUCTIONS and result.is_floating_point:
         source = as_term(node.args[0], term_of)

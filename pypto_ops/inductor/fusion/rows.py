@@ -27,8 +27,8 @@ MAX_ROW_LENGTH = 2**18
 def check_reduction(node: Node) -> None:
     x, axes = value_of(node.args[0]), argument(node, 1, "dim") or []
     axes = [axes] if isinstance(axes, int) else axes
-    if x.dim() < 2 or [axis % x.dim() for axis in axes] != [x.dim() - 1]:
-        raise Unfusable("kernels reduce only the last of several axes")
+    if x.dim() == 0 or [axis % x.dim() for axis in axes] != [x.dim() - 1]:
+        raise Unfusable("a kernel reduces only the last axis")
     if is_one(x.size(-1)):
         raise Unfusable("its rows have one element")
     check_length(x.size(-1))
@@ -48,7 +48,9 @@ def is_per_row(shape: Sequence[Any], full: Sequence[Any]) -> bool:
 def check_user(node: Node, inside: list[Node], outside: list[Node], full: Sequence[Any]) -> None:
     """For a pointwise node that reads a per-row member of a region whose shape is `full`."""
     shape = value_of(node).shape
-    if any(value_of(x).dim() < len(full) for x in inside):
+    if len(full) == 1:  # its one row cannot be taken for a column
+        fits = known_equal(shape, full) or is_per_row(shape, full)
+    elif any(value_of(x).dim() < len(full) for x in inside):
         # Without its last axis, a value would broadcast down the columns.
         fits = all(known_equal(value_of(x).shape, full[:-1]) for x in inside)
         fits = fits and not any(value_of(x).dim() for x in outside)
@@ -63,7 +65,7 @@ def check_view(node: Node, full: Sequence[Any]) -> None:
     """For a view of a per-row member."""
     source, shape = value_of(node.args[0]), value_of(node).shape
     if node.target is aten.expand.default:
-        fits = source.dim() == len(full) and known_equal(shape, full)
+        fits = len(full) in (1, source.dim()) and known_equal(shape, full)
     else:
         fits = is_per_row(shape, full)
     if not fits:
