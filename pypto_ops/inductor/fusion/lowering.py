@@ -44,8 +44,9 @@ def _power(base: Term, exponent: Term) -> Term:
 
 def _exponential(base: float, x: Term) -> Term:
     """exp(x * log(base)). Since `exp` magnifies its error, that product is found in two parts."""
-    slope = math.log(cast(float, terms.rounded(base, "fp32")) or base)
-    if not 2**-30 < abs(slope) < 80:
+    if terms.rounded(base, "fp32") == base:
+        raise Unfusable(f"some powers of {base} are exact in eager, and a kernel's would not be")
+    if not 2**-30 < abs(slope := math.log(base)) < 80:
         raise Unfusable("its base is too near 1, or too far from it")
     x = _clamp(x, -200 / abs(slope), 200 / abs(slope))
     # Each has few enough bits that their product is exact.
