@@ -1,6 +1,7 @@
-"""Models whose kernels hold integers and run-time scalars. They take `graphs.inputs`."""
+"""Models whose kernels hold integers, scalars and reductions. They take `graphs.inputs`."""
 
 import torch
+import torch.nn.functional as F
 
 
 def integers(x, w, b):
@@ -24,4 +25,15 @@ def scalars(x, w, b):
     return chosen + (chosen.amax(-1, keepdim=True) + b[4])
 
 
-GRAPHS = [integers, positions, scalars]
+def angles(x, w, b):
+    turned = x * 1024
+    return turned.sin() * b + turned.cos()
+
+
+def loss(x, w, b):
+    """Reductions down the columns, along a single row, and over all axes."""
+    centered = x - x.mean(0)
+    return centered.log_softmax(-1) * b.logsumexp(0) + F.mse_loss(centered, x)
+
+
+GRAPHS = [integers, positions, scalars, angles, loss]

@@ -1,6 +1,7 @@
 """`torch.ops.pypto.fused` on specs written by hand: the format, and the source it stands for."""
 
 import json
+import random
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ import pypto_ops
 from pypto_ops.generate.kinds import kind_of
 from pypto_ops.generate.spec import Spec
 from pypto_ops.generate.writer import write_module
+from pypto_ops.registry.calls import make_plan
+from pypto_ops.registry.op import OPS
+from pypto_ops.runtime.selection import target_for
 
 fused = torch.ops.pypto.fused
 
@@ -137,6 +141,87 @@ MALFORMED = [
 def test_a_malformed_spec_is_refused(text, message):
     with pytest.raises(pypto_ops.LaunchError, match=message):
         fused(product_args(), [2, 9, 33], text)
+
+
+# x0 < n along each row, times a number in memory, where n ends the sizes.
+VERSION_2_SCALARS = (
+    "{'version':2,'product':null,'inputs':[['int32',0,'full'],['bf16',0,'scalar']],"
+    "'constants':['int'],'steps':[['column',[]],['int_add',['x0','v0']],['int_fill',['c0']],"
+    "['int_lt',['v1','v2']],['mul',['v3','x1']]],'outputs':[['v4','fp32',0,'full']],"
+    "'ranks':[],'order':[],'products':1}"
+)
+
+
+def test_a_version_2_kernel_with_integers_and_scalars():
+    x, factor = torch.randint(9, (3, 70), dtype=torch.int32), torch.tensor(2.5).bfloat16()
+    (ours,) = fused([x, factor], [30], VERSION_2_SCALARS)
+    assert torch.equal(ours, (x + torch.arange(70) < 30) * 2.5)
+    with pytest.raises(pypto_ops.LaunchError, match="a scalar input is one number"):
+        fused([x, x.bfloat16()], [30], VERSION_2_SCALARS)
+
+
+JUNK = [None, True, -1, 0, 1, 2, 65, 10**30, 0.5, float("nan"), "", "a\nb", "\ud800", [], {}, [[]]]
+JUNK += [
+    "p",
+    "p1",
+    "x0",
+    "x1",
+    "c0",
+    "v0",
+    "v1",
+    "y0",
+    "int",
+    "float",
+    "int64",
+    "bool",
+    "row",
+    "scalar",
+    "row_sum",
+    "column",
+    "fill",
+    "to_int",
+]
+
+
+def damaged(value, rng):
+    """Replaces, drops or repeats one part, at any depth."""
+    if not (isinstance(value, list | dict) and value) or rng.random() < 0.05:
+        return rng.choice(JUNK)
+    value = value.copy()
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    if (draw := rng.random()) < 0.1:
+        del value[key]
+    elif draw < 0.2 and isinstance(value, list):
+        value[key:key] = [value[key]] * rng.choice([1, 20, 300])
+    else:
+        value[key] = damaged(value[key], rng)
+    return value
+
+
+@pytest.mark.parametrize("count", [3000, pytest.param(50_000, marks=pytest.mark.slow)])
+def test_a_damaged_spec_is_refused_or_is_still_a_spec(count):
+    rng, outcomes = random.Random(count), set()
+    rows, integers = [randn(3, 4), randn(3, 1)], [torch.ones(3, 4).int(), randn(1).bfloat16()]
+    calls = [
+        (product_args(), [2, 9, 33], VERSION_1_PRODUCT),
+        ([randn(3, 4).half(), randn(3, 4) > 0], [], VERSION_1_POINTWISE),
+        (rows, [], VERSION_2_ROWS),
+        (integers, [3], VERSION_2_SCALARS),
+    ]
+    for _ in range(count):
+        args, sizes, text = rng.choice(calls)
+        if rng.random() < 0.2:
+            at = rng.randrange(len(text))
+            text = text[:at] + rng.choice("[]{},:'0-e\\\0") + text[at + rng.randrange(3) :]
+        else:
+            text = json.dumps(damaged(json.loads(text.replace("'", '"')), rng))
+        try:
+            plan = make_plan(OPS["fused"], (args, sizes, text), target_for("cpu"))
+            outcomes.add(len(plan.launches))
+        except pypto_ops.LaunchError as error:
+            assert len(str(error)) < 600
+            outcomes.add("refused")
+    assert outcomes == {1, "refused"}
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,23 @@ def test_helper_functions_match_eager(name):
     check_op(one_kernel(UNARY[name], x), UNARY[name], x)
 
 
+@pytest.mark.cpu_only
+def test_sine_and_cosine_of_any_angle():
+    def function(x):
+        return (angle := x * 2).sin(), angle.cos()
+
+    huge, zeros = torch.logspace(-30, 38, 9000), torch.arange(3000).double() * math.pi / 4
+    x = torch.cat([huge, -huge, zeros.float(), torch.tensor(SPECIAL)])
+    module = one_kernel(function, x)
+    for ours, exact in zip(module(x), function((x * 2).double() / 2), strict=True):
+        torch.testing.assert_close(ours, exact.float(), rtol=3 * 2**-23, atol=0, equal_nan=True)
+    x = randn(len(x)) * 100
+    check_op(lambda x: torch.stack(module(x)), lambda x: torch.stack(function(x)), x)
+
+
 EXACT = {
+    "lerp": lambda x, y: torch.lerp(x.clamp(-1, 1), y.clamp(-1, 1), 1.0) * 0.5,
+    "xlogy": lambda x, y: torch.xlogy(x, y.sign()),
     "maximum": torch.maximum,
     "clamp": lambda x, y: x.clamp(max=y),
     "comparisons": lambda x, y: (lambda s: (s == y, s != y, s < y, s <= y, s > y, s >= 1))(-x),

@@ -39,17 +39,17 @@ _NO_REDUCTION, _MEAN = 0, 1  # of a loss
 
 
 def _moments(x: Tensor, axes: list[int], correction: Any) -> tuple[Tensor, Tensor]:
-    """The variance and the mean. The mean is corrected once, so that equal values give 0."""
+    """The variance and the mean. Values are centered twice, so that equal ones give 0."""
     correction = 1 if correction is None else correction
     if not isinstance(correction, int | float) or correction != int(correction):
         raise Unfusable("its correction is not a whole number")
     if not guard_or_false(count(x, axes) > correction):
         raise Unfusable("it has no degrees of freedom")
     x = x.float()
-    centered = x - (rough := mean(x, axes))
-    centered = centered - (error := mean(centered, axes))
+    centered = x - (center := mean(x, axes))
+    centered = centered - mean(centered, axes)
     variance = reduce("sum", centered * centered, axes) / (count(x, axes) - int(correction))
-    return variance, rough + error
+    return variance, center
 
 
 def _spread(

@@ -14,7 +14,7 @@ from pypto_ops.generate import terms
 from pypto_ops.generate.primitives import COLUMN, COMPARISONS
 from pypto_ops.generate.spec import DTYPE_NAMES, INTEGER_NAMES, INTEGERS
 from pypto_ops.generate.terms import Term, call
-from pypto_ops.inductor.fusion import factories, integers
+from pypto_ops.inductor.fusion import factories, integers, trigonometry
 from pypto_ops.inductor.fusion.factories import constant_of
 from pypto_ops.inductor.graph.nodes import Unfusable, argument, is_one, value_of
 
@@ -113,6 +113,8 @@ _ARITHMETIC: dict[Any, Callable[..., Term]] = {
         lambda x: call("where_gt", x, 0.0, 1.0, call("where_lt", x, 0.0, -1.0, 0.0)),
     ),
     aten.xlogy: _xlogy,
+    aten.sin: trigonometry.sine,
+    aten.cos: functools.partial(trigonometry.sine, quarters=1),
     aten.maximum: functools.partial(terms.extreme, "maximum"),
     aten.minimum: functools.partial(terms.extreme, "minimum"),
     aten.clamp: _clamp,

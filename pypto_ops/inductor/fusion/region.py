@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from pypto_ops.generate import terms
 from pypto_ops.generate.kinds import kind_of
@@ -26,7 +27,7 @@ from pypto_ops.generate.spec import (
     Spec,
 )
 from pypto_ops.generate.terms import Leaf, Symbol, Term
-from pypto_ops.inductor.fusion import factories, lowering, operands, rows
+from pypto_ops.inductor.fusion import factories, lowering, operands, rows, trigonometry
 from pypto_ops.inductor.graph.nodes import (
     Unfusable,
     is_contiguous,
@@ -127,6 +128,8 @@ class Region:
         )
         if spec.works_by_rows:
             self._check_rows()
+        if spec.integers and (self.has_product or _is_for_triton(value_of(self.seed).device)):
+            raise Unfusable("it needs integers, which an epilogue and a kernel on a GPU lack")
         _check_fit(spec)
         sizes = [size for shape in shapes for size in shape]
         nodes = {symbol: node for node, symbol in builder.symbols.items()}
@@ -161,8 +164,6 @@ def _can_work_by_rows(seed: Node) -> bool:
 
 
 def _check_fit(spec: Spec) -> None:
-    if spec.product and spec.integers:
-        raise Unfusable("a product's epilogue has no integers")
     if max((len(spec.order), *spec.ranks)) > MAX_RANK:
         raise Unfusable(f"a kernel's tensors have at most {MAX_RANK} axes")
     if len(spec.steps) > MAX_STEPS:
@@ -221,6 +222,10 @@ class Builder:
             leaf = Leaf(f"x{len(self.inputs)}", dtype, shape == SCALAR)
             return self.inputs.setdefault(Operand(arg, frame, shape), leaf)
 
+        if node.target in (aten.sin.default, aten.cos.default):
+            self._check_integers(f"{node} needs integers")
+            if guard_or_true(value_of(node).numel() > trigonometry.MAX_ELEMENTS):
+                raise Unfusable(f"kernels take at most {trigonometry.MAX_ELEMENTS} angles")
         if node.target in factories.ARANGES:
             rows.check_length(value_of(node).size(0))
         if node.target in VIEWS:
@@ -284,9 +289,17 @@ class Builder:
     def _name_of(self, dtype: torch.dtype, node: Node) -> str:
         if dtype not in DTYPE_NAMES:
             raise Unfusable(f"{node} is {dtype}, and kernels take {', '.join(DTYPES)}")
-        if dtype in INTEGER_NAMES and self._seed.target in PRODUCTS:
-            raise Unfusable(f"{node} is {dtype}, and a product's epilogue has no integers")
-        # They need vector functions.
-        if dtype in INTEGER_NAMES and (self._device.type == "cuda" or chosen_name() == "triton"):
-            raise Unfusable(f"{node} is {dtype}, and kernels on a GPU have no integers")
+        if dtype in INTEGER_NAMES:
+            self._check_integers(f"{node} is {dtype}")
         return DTYPE_NAMES[dtype]
+
+    def _check_integers(self, need: str) -> None:
+        if self._seed.target in PRODUCTS:
+            raise Unfusable(f"{need}, and a product's epilogue has no integers")
+        if _is_for_triton(self._device):
+            raise Unfusable(f"{need}, and kernels on a GPU have no integers")
+
+
+def _is_for_triton(device: torch.device) -> bool:
+    """It cannot run the vector functions that compute on integers."""
+    return device.type == "cuda" or chosen_name() == "triton"
