@@ -1,7 +1,7 @@
 """Sine and cosine as terms, accurate for every fp32 angle.
 
-An angle becomes a fraction of a turn, in units of 2 ** -64, so that integers drop the whole turns as
-they wrap. What is left over from the nearest quarter turn goes into Taylor's series.
+An angle becomes a fraction of a turn, in units of 2 ** -64, so that integers drop the whole turns
+as they wrap. What is left over from the nearest quarter turn goes into Taylor's series.
 """
 
 from __future__ import annotations
