@@ -335,9 +335,10 @@ def test_a_norm_in_training(name):
 @pytest.mark.parametrize("name", ["olmo", "gemma", "cohere"])
 def test_a_norm_needs_no_cast_or_copy(name, op_by_op):
     (function, op), args = NORMS[name], heads()
-    compiled = compiled_and_report(function)[0]
-    compiled(*args)
-    calls = profiled(compiled, *args)[1]
+    compiled, weight = compiled_and_report(function)[0], torch.nn.Parameter(args[1])
+    with torch.no_grad():
+        compiled(args[0], weight)
+        calls = profiled(compiled, args[0], weight)[1]
     assert not {"aten::clone", "aten::_to_copy", "aten::add", "aten::mul"} & calls.keys()
     assert ops_of(check_dynamic(function, args, heads(2, 7))) == [op]
 
@@ -347,6 +348,16 @@ def test_a_norm_needs_no_cast_or_copy(name, op_by_op):
 def test_one_is_added_once_to_each_weight_in_the_simulator(shape):
     with pypto_ops.target("sim"):
         check_training(gemma, randn(*shape), randn(shape[1]))
+
+
+def test_a_weight_that_is_cast_without_gradients_gets_none():
+    def function(x, w):
+        y = wide(x)
+        with torch.no_grad():
+            scale = 1 + wide(w)
+        return (normalized(y) * scale).type_as(x)
+
+    check_training(function, *heads())
 
 
 def test_in_inference_a_norm_joins_its_neighbours(op_by_op):

@@ -99,12 +99,6 @@ def widens(node: Any) -> bool:
     return is_cast(node) and value_of(node).dtype in (torch.float32, value_of(node.args[0]).dtype)
 
 
-def stops_gradient(node: Node) -> bool:
-    """Whether the node was made under `no_grad` from a tensor that has a gradient."""
-    before, after = value_of(node.args[0]), value_of(node)
-    return before.requires_grad and after is not before and after.grad_fn is None
-
-
 def operand_beside(name: str, node: Any, known: Any) -> Any:
     """The other operand, if the node is this binary op, has `known` as one, and is not in place."""
     if name_of(node) != name or len(node.args) != 2 or node.kwargs or is_in_place(node):

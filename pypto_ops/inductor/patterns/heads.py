@@ -83,7 +83,9 @@ def _keeps_kind(node: Node) -> bool:
     """`view` may change the dtype, and a tensor made under `no_grad` stops gradients."""
     if not (calls.is_plain(node) and calls.is_plain(node.args[0])):
         return False
-    return value_of(node).dtype == value_of(node.args[0]).dtype and not calls.stops_gradient(node)
+    before, after = value_of(node.args[0]), value_of(node)
+    stops_gradient = before.requires_grad and after is not before and after.grad_fn is None
+    return before.dtype == after.dtype and not stops_gradient
 
 
 def _first_user(source: Node, node: Any) -> Node:

@@ -130,7 +130,7 @@ def _steps_before(logits: Node, nodes: list[Node]) -> list[Node]:
     steps: list[Node] = []
     node: Any = logits
     while value_of(logits).dim() == 2 and (calls.widens(node) or _keeps_rows(node)):
-        if calls.first_effect([node, *steps, *nodes]) or calls.stops_gradient(node):
+        if calls.first_effect([node, *steps, *nodes]):
             break
         steps.insert(0, node)
         node = node.args[0]

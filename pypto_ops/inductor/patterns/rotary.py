@@ -53,7 +53,7 @@ def claim_interleaved(stack: Node) -> list[Node] | None:
 
     # The kernel computes in fp32, so casts to that and back are its own.
     cast = calls.only_user(total)
-    if cast and calls.is_cast(cast) and calls.widens(x) and not calls.stops_gradient(x):
+    if cast and calls.is_cast(cast) and calls.widens(x):
         source, around = x.args[0], [x, *nodes, cast]
         dtypes = (value_of(operand).dtype for operand in (source, cos, sin))
         if functools.reduce(torch.promote_types, dtypes) == value_of(cast).dtype:

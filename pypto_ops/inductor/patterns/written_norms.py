@@ -38,14 +38,14 @@ def find(rsqrt: Node) -> Norm | None:
     if is_centered := _is_centered(x) and _is_centered(factor) and x.args == factor.args:
         nodes += [x, factor, x.args[1]]
         x = factor = x.args[0]
-    source = x.args[0] if calls.widens(x) and not calls.stops_gradient(x) else x
+    source = x.args[0] if calls.widens(x) else x
     if factor not in (x, source):
         return None
 
     tail, weight, bias = _read_tail(product, value_of(source).dtype, is_centered)
     if adds_one := not is_centered and (stored := _less_one(weight)) is not None and weight > x:
         nodes, weight = [*nodes, weight], stored
-    if calls.widens(weight) and weight > x and not calls.stops_gradient(weight):
+    if calls.widens(weight) and weight > x:
         nodes, weight = [*nodes, weight], weight.args[0]
     if value_of((tail or [product])[-1]).dtype == value_of(source).dtype and source is not x:
         nodes, x = [*nodes, x], source
@@ -70,9 +70,7 @@ def _less_one(weight: Any) -> Node | None:
     for stored in weight.all_input_nodes if weight else ():
         one = calls.operand_beside("add", weight, stored)
         if isinstance(one, int | float) and one == 1 and _is_vector(stored, weight):
-            return (
-                stored if value_of(stored).requires_grad == value_of(weight).requires_grad else None
-            )
+            return stored
     return None
 
 
