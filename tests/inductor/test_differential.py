@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from inductor.differential import check, default_device
 from inductor.harness import run_python
+from inductor.random_graphs import LAYER_SEEDS
 
 # Attention with an fp32 bias under autocast, a hidden row, a write to its result, and a tangent
 # made inside the graph or outside it.
@@ -18,9 +19,19 @@ def test_a_graph(seed):
     check(seed, default_device())
 
 
-@pytest.mark.parametrize("end", [8, pytest.param(200, marks=pytest.mark.slow)])
-def test_graphs_on_the_stand_in(end):
-    assert f"0 of {end} graphs differ" in run_python(*ON_STAND_IN, "inductor.differential", 0, end)
+# Rotary embedding, a write to a cache, and products that share an input.
+@pytest.mark.parametrize("seed", [LAYER_SEEDS + block for block in (0, 8, 13)])
+def test_a_graph_of_a_layer(seed, op_by_op):
+    check(seed, default_device())
+
+
+@pytest.mark.parametrize(
+    ("first", "count"),
+    [(0, 8), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(0, 200), (LAYER_SEEDS, 30)])],
+)
+def test_graphs_on_the_stand_in(first, count):
+    output = run_python(*ON_STAND_IN, "inductor.differential", first, first + count)
+    assert f"0 of {count} graphs differ" in output
 
 
 @pytest.mark.slow
