@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -23,6 +24,25 @@ def profiled(function, *args, **kwargs):
     with torch.profiler.profile() as profile:
         result = function(*args, **kwargs)
     return result, Counter({event.key: event.count for event in profile.key_averages()})
+
+
+def aten_launches(function, *args):
+    """How often the call runs each of ATen's kernels, other than for views and allocations."""
+
+    def computes(event):
+        space, _, name = event.name.partition("::")
+        ops = getattr(torch.ops.aten, name) if space == "aten" else None
+        is_free = re.search("empty|unsafe_view|^set_|^resize", name)
+        return ops and not is_free and not any(getattr(ops, x).is_view for x in ops.overloads())
+
+    def is_inside_another(event):
+        """An allocation may fill its tensor too, in deterministic mode."""
+        parent = event.cpu_parent
+        return parent and (computes(parent) or "empty" in parent.name or is_inside_another(parent))
+
+    with torch.profiler.profile() as profile:
+        function(*args)
+    return Counter(x.name for x in profile.events() if computes(x) and not is_inside_another(x))
 
 
 def assert_no_aten_products(calls):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from inductor.harness import assert_same_results, profiled, with_gradients
+from inductor.harness import assert_same_results, aten_launches, with_gradients
 from support import randn
 from torch.nn import functional as F
 
@@ -27,19 +27,8 @@ def launches(function, *args, **options):
     count = tally.launches - before
     assert_same_results(ours, lambda *args: run(function, *args), *args)
     assert strides(ours) == strides(run(function, *args))
-    return count, aten_kernels(compiled, *ours[1])
-
-
-def aten_kernels(function, *args):
-    """Those that a warm call runs, but for the fills that poison its allocations."""
-    _, calls = profiled(function, *args)
-    _, calls = profiled(function, *args)
-    ops = {name: getattr(torch.ops.aten, name[6:]) for name in calls if name.startswith("aten::")}
-    return {
-        name
-        for name, op in ops.items()
-        if not (getattr(op, op.overloads()[0]).is_view or "empty" in name or "unsafe_view" in name)
-    } - {"aten::fill_"}
+    aten_launches(compiled, *ours[1])  # ops that are called one by one make plans of their own
+    return count, set(aten_launches(compiled, *ours[1]))
 
 
 def strides(results):

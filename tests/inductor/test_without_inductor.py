@@ -36,6 +36,12 @@ def test_torch_npus_graphs_in_both_of_its_modes(compatible, marks):
     run_on_npu("-m", marks, "on_torch_npu.py", TORCH_NPU_USE_COMPATIBLE_IMPL=compatible)
 
 
+@pytest.mark.slow
+@pytest.mark.time_limit(900)
+def test_the_launches_in_a_decoders_layer():
+    run_on_npu("layers_on_npu.py", PYPTO_TARGET="cpu")
+
+
 def test_an_exported_program_runs_in_a_new_process(tmp_path):
     block = Block(width=32, heads=2).requires_grad_(False)
     program = torch.export.export(
