@@ -107,7 +107,8 @@ def _launch_as_one(
     operands: list[Tensor] = []
     inputs: list[Tensor] = []
     outputs: list[Tensor] = []
-    fields, constants, key = [], [], {}
+    key: dict[str, int] = {}
+    fields, constants = [], []
     for spec, launch, (tiling, first_block) in zip(kind.members, launches, tilings, strict=True):
         operands += launch.args[:2]
         inputs += launch.args[2 : 2 + len(spec.inputs)]
