@@ -12,7 +12,7 @@ from pypto_ops._torch import tree_leaves
 from pypto_ops._torch.compiler import list_mode_options, list_options
 from pypto_ops.errors import CompileError
 from pypto_ops.inductor import eager
-from pypto_ops.inductor.corrections import workarounds
+from pypto_ops.inductor.corrections import strides, workarounds
 from pypto_ops.inductor.corrections.overlaps import Overlaps
 from pypto_ops.inductor.derivatives import with_all_derivatives
 from pypto_ops.inductor.graph.nodes import copy_of, tensors_of, value_of
@@ -44,6 +44,7 @@ def compile_graph(
     if fallback := eager.find_fallback(module):
         return _eagerly(module, fallback.node.name, fallback.reason, report)
     original, overlaps = copy_of(module), Overlaps(module, example_inputs)
+    strides.keep_through_writes(module)
     is_training = any(x.grad_fn for node in module.graph.nodes for x in tensors_of(node))
     compile_module = compile_with_inductor if suits_inductor else compile_without_inductor
     try:

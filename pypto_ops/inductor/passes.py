@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch.fx import GraphModule
 
+from pypto_ops.inductor.corrections import strides
 from pypto_ops.inductor.fusion.concatenations import spell_as_cat
 from pypto_ops.inductor.fusion.destinations import write_to_destinations
 from pypto_ops.inductor.fusion.fuse import fuse_products_and_pointwise
@@ -44,4 +45,5 @@ def optimize(root: GraphModule, report: Explanation | None) -> None:
         with described(graph, report):
             write_to_destinations(graph, report)
             batch_launches(graph)
+        strides.restore_before_views(graph)
         module.recompile()
