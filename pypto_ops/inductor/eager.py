@@ -20,6 +20,7 @@ from pypto_ops.inductor.graph.nodes import (
     DEVICES,
     base_of,
     graph_modules,
+    hint_of,
     may_be_written,
     memory_order,
     share_memory,
@@ -117,11 +118,11 @@ def _shrunken_call(node: Node) -> Any:
         return None
     if has_free_unbacked_symbols(tensors) or value_of(node).device.type not in DEVICES:
         return None
-    sizes = sorted({0, 1, *(_hint(size) for x in tensors for size in x.shape)})
+    sizes = sorted({0, 1, *(hint_of(size) for x in tensors for size in x.shape)})
 
     def shrink(source: Node) -> Any:
         x = value_of(source)
-        return _SmallTensor([sizes.index(_hint(size)) for size in x.shape], x.dtype, x.device)
+        return _SmallTensor([sizes.index(hint_of(size)) for size in x.shape], x.dtype, x.device)
 
     def as_sizes(x: Any) -> Any:
         """The only list that these ops take is `normalized_shape`."""
@@ -130,11 +131,6 @@ def _shrunken_call(node: Node) -> Any:
 
     args, kwargs = map_arg(node.args, shrink), map_arg(node.kwargs, shrink)
     return [as_sizes(x) for x in args], {name: as_sizes(x) for name, x in kwargs.items()}
-
-
-def _hint(size: Any) -> int:
-    """A size's present value, with no guard on it."""
-    return size if isinstance(size, int) else size.node.hint
 
 
 def _eager_error(node: Node, call: Any, mode: Any) -> Exception | None:

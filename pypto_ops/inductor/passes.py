@@ -22,7 +22,7 @@ from pypto_ops.inductor.report import Explanation
 def fuse(root: GraphModule, report: Explanation | None) -> None:
     """The graph stays functional, as an exported program must."""
     for module in graph_modules(root):
-        claims.claim_flash_attention(module.graph, report)
+        claims.claim_after_autograd(module.graph, report)
         fuse_products_and_pointwise(module.graph, report)
         module.recompile()
 
@@ -31,7 +31,7 @@ def optimize(root: GraphModule, report: Explanation | None) -> None:
     """For a graph that runs in this process."""
     for module in graph_modules(root):
         graph = module.graph
-        claims.claim_flash_attention(graph, report)
+        claims.claim_after_autograd(graph, report)
         fill_scalars_in_place(module)
         merge_equal_nodes(graph)
         spell_as_cat(graph)

@@ -121,7 +121,7 @@ direct_calls.register(lambda: isinstance(getattr(inductor_config, HOOK), _Pass))
 
 
 def _fuse(graph: Graph, report: Explanation | None) -> None:
-    claims.claim_flash_attention(graph, report)
+    claims.claim_after_autograd(graph, report)
     fuse_products(graph, report)
     indexing.make_safe(graph)
     workarounds.fall_back_to_aten(graph)

@@ -110,7 +110,7 @@ def _decompositions(root: GraphModule) -> dict[Any, Any]:
 def _claim(root: GraphModule, report: Explanation | None) -> None:
     for module in graph_modules(root):
         claims.claim_attention(module.graph, report)
-        claims.claim_norms(module.graph, report)
+        claims.claim_other_ops(module.graph, report)
         module.recompile()
 
 

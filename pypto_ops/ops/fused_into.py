@@ -69,7 +69,7 @@ def _plan(plan: Plan, _: None, *arguments: Any) -> None:
             jobs.append(Job(spec, tuple(x.table for x in lookups)))
             scalars = [i for i, x in enumerate(spec.inputs) if x.shape == SCALAR]
             layouts.append(strided.lay_out(tensors, lookups, scalars))
-            pointers += [*tensors, *(x.index for x in lookups)]
+            pointers += [*tensors, *(x.indices for x in lookups)]
             constants += constants_of(spec, [])
     if not jobs:
         return

@@ -25,7 +25,7 @@ from pypto_ops.registry.op import Op
 from pypto_ops.registry.samples import WIDTHS, WITH_PARAMETERS, Layer, Operand
 from pypto_ops.runtime.plan import Plan
 
-_USUAL_HEADS = (64, 128, 256)
+WHOLE_HEADS = (64, 128, 256)  # the sizes at which a 950 transfers whole rows
 
 
 def _outputs(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
@@ -41,7 +41,7 @@ def _plan_halves(
     plan: Plan, out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False
 ) -> None:
     size = x.size(-1)
-    is_whole = size in _USUAL_HEADS and policy_for(plan.target).prefers_long_transfers
+    is_whole = size in WHOLE_HEADS and policy_for(plan.target).prefers_long_transfers
     cells, span = (WHOLE_CELLS, size) if is_whole else (CELLS, size // 2)
     for part in row_parts(plan, [x, cos, sin], [out], cells, span=span):
         width = size // 2 if is_whole else part.key["Width"]
@@ -114,7 +114,7 @@ def _reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor
 
 
 def _samples() -> Iterator[tuple[Any, ...]]:
-    for (x, tables), width in product(WITH_PARAMETERS, (*WIDTHS[:5], *_USUAL_HEADS)):
+    for (x, tables), width in product(WITH_PARAMETERS, (*WIDTHS[:5], *WHOLE_HEADS)):
         yield Operand((2, 3, 7, width), x), Operand((7, width), tables), Operand((7, width), tables)
     for (x, tables), width in product(WITH_PARAMETERS, (26, 128, 250)):
         yield Operand((2, 3, 7, width), x), *[Operand((7, width), tables)] * 2, True

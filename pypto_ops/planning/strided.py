@@ -16,7 +16,7 @@ from pypto_ops.runtime.tensors import span
 
 class Lookup(NamedTuple):
     table: int  # the number of the tensor whose next leading axis it indexes
-    index: Tensor
+    indices: Tensor
     wraps: bool  # whether a negative index counts from the end
 
 
@@ -31,7 +31,7 @@ class JobLayout(NamedTuple):
 def job_shape(tensors: Sequence[Tensor], lookups: Sequence[Lookup]) -> Sequence[int]:
     """What the index tensors, and the axes that they do not index, broadcast to."""
     shapes = [x.shape[_indexed_axes(lookups, number) :] for number, x in enumerate(tensors)]
-    return checks.broadcast_shapes("_fused_into", *shapes, *(x.index.shape for x in lookups))
+    return checks.broadcast_shapes("_fused_into", *shapes, *(x.indices.shape for x in lookups))
 
 
 def lay_out(
@@ -44,7 +44,7 @@ def lay_out(
     shape, count = job_shape(tensors, lookups), len(tensors)
     steps = [_strides_in(shape, x, _indexed_axes(lookups, i)) for i, x in enumerate(tensors)]
     steps = [steps[-1] if i in scalars else x for i, x in enumerate(steps)]
-    steps += [_strides_in(shape, x.index, 0) for x in lookups]
+    steps += [_strides_in(shape, x.indices, 0) for x in lookups]
     axes = [strides.Axis(n, s) for n, s in zip(shape, zip(*steps, strict=True), strict=True)]
     axes = strides.collapse(sorted(axes, key=lambda x: x.strides[count - 1], reverse=True))
 

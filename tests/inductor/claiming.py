@@ -13,7 +13,7 @@ from pypto_ops.inductor.report import Explanation
 def claims_alone(module, inputs, report):
     """A backend that only claims, which is quick, and lets no later pass hide a fault."""
     claims.claim_attention(module.graph, report)
-    claims.claim_norms(module.graph, report)
+    claims.claim_other_ops(module.graph, report)
     module.recompile()
     return module
 

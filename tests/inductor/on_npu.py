@@ -62,12 +62,12 @@ def test_many_tensors_shrink_the_chunk_and_then_split(count, kernels):
 
 def test_the_rest_runs_as_torch_ops():
     def function(x, w, scale):
-        return (torch.cumsum(x @ w + 1, 0).sin() * scale) + 1
+        return (torch.cumsum(x @ w + 1, 0).atan() * scale) + 1
 
     args = npu(M, 20), npu(20, N), npu(N, M).t()
     assert run(function, *args, mode="max-autotune") == {"fused": 2}
     reasons = dict(pypto_ops.explain(function, *args).skipped)
-    assert "no aten.sin" in reasons["sin"] and "would need a copy" in reasons["mul"]
+    assert "no aten.atan" in reasons["atan"] and "would need a copy" in reasons["mul"]
 
 
 def test_an_input_is_updated_in_place():

@@ -290,6 +290,26 @@ def test_interleaved_rope_needs_no_cast_or_copy(op_by_op):
     check_exported(rope, "pypto._rope", *args)
 
 
+def halves(x, cut=64):
+    return torch.cat([-x[..., cut:], x[..., :cut]], -1)
+
+
+HALVES = {
+    "large": (lambda x, c, s: x * c + halves(x) * s, 1),
+    "small": (lambda x, c, s: x[:, :1] * c + halves(x[:, :1]) * s, 0),
+    "uneven": (lambda x, c, s: x * c + halves(x, 32) * s, 0),
+    "not swapped": (lambda x, c, s: x * c + torch.cat([-x[..., :64], x[..., 64:]], -1) * s, 0),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", HALVES)
+def test_halves_go_to_the_op_where_that_is_quicker(name):
+    function, expected = HALVES[name]
+    args = randn(2, 300, 9, 128).transpose(1, 2), randn(300, 128), randn(300, 128)
+    assert ops_of(check_training(function, *args)) == ["rope"] * expected
+
+
 # Norms
 
 

@@ -48,8 +48,8 @@ class Job(NamedTuple):
 
 class Placed(Pointwise):
     name = "fused_into"
-    key = strided.StridedKey  # type: ignore[assignment]
-    helpers = (strided, share)
+    key = strided.StridedKey
+    helpers = (strided, share)  # type: ignore[assignment]
 
     def __init__(self, jobs: Sequence[Job]):
         self.jobs = jobs
@@ -84,7 +84,7 @@ class Placed(Pointwise):
 
     def parameters(self) -> dict[str, str]:
         """An index tensor is taken as bytes, since its item size is in the TilingData."""
-        dtypes = {}
+        dtypes: dict[str, str] = {}
         for j, job in enumerate(self.jobs):
             dtypes |= {f"{name}_{j}": x.dtype for name, x in job.spec.tensors.items()}
             dtypes |= {f"i{i}_{j}": "bool" for i in range(len(job.tables))}

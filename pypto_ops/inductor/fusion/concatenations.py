@@ -128,7 +128,7 @@ def _padded(insert: Inserter, node: Node, axis: int, before: Any, after: Any, fi
 
 def _slice_backward(insert: Inserter, old: Node) -> Node:
     grad, _, axis, start, _, step = old.args
-    axis, result = axis % value_of(old).dim(), value_of(old)  # type: ignore[operator]
+    axis, result = axis % value_of(old).dim(), value_of(old)
     if step != 1:
         raise Unfusable("the slice has a step")
     before = _clamped(value_of(start), result.size(axis))
@@ -138,7 +138,7 @@ def _slice_backward(insert: Inserter, old: Node) -> Node:
 
 def _select_backward(insert: Inserter, old: Node) -> Node:
     grad, _, axis, index = old.args
-    size = value_of(old).size(axis := axis % value_of(old).dim())  # type: ignore[operator]
+    size = value_of(old).size(axis := axis % value_of(old).dim())
     before, row = _clamped(value_of(index), size), insert(aten.unsqueeze.default, grad, axis)
     return _padded(insert, row, axis, before, size - before - 1, 0)
 

@@ -56,8 +56,10 @@ from pypto_ops.inductor.report import Explanation
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, *lowering.CASTS)
 _WRITES = (aten.copy_.default, *SCATTERS)
-_KEEP_ORDER = (*RESHAPES, aten.alias.default, aten.detach.default, aten.unsqueeze.default)
-_KEEP_ORDER += (aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default)
+_KEEP_ORDER = (
+    *(*RESHAPES, aten.alias.default, aten.detach.default),
+    *(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default),
+)
 _FEW_ELEMENTS = 64  # so few can be transferred one by one
 
 

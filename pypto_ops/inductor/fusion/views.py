@@ -116,7 +116,7 @@ def _refresh_views(nodes: list[Node]) -> None:
     for node in nodes:
         if node.target in _ANY_LAYOUT_VIEWS:
             with value_of(node).fake_mode:
-                node.meta["val"] = node.target(*map_arg(node.args, value_of))  # type: ignore[operator, misc]
+                node.meta["val"] = node.target(*map_arg(node.args, value_of))
             _refresh_views(list(node.users))
 
 

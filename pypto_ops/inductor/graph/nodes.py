@@ -90,6 +90,11 @@ def known_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
     )
 
 
+def hint_of(size: Any) -> int:
+    """A size's present value, with no guard on it."""
+    return size if isinstance(size, int) else size.node.hint
+
+
 def is_one(size: Any) -> bool:
     return statically_known_true(size == 1)
 

@@ -42,6 +42,7 @@ _OTHERS: dict[str, Claim] = {
     "nll_loss": ("cross_entropy", losses.claim_nll_loss),
     "_grouped_mm": ("grouped_mm", experts.claim_grouped_mm),
     "histc": ("moe_permute and moe_unpermute", routing.claim),
+    "cat": ("rope", rotary.claim_halves),
     "stack": ("rope", rotary.claim_interleaved),
 }
 _AFTER_AUTOGRAD: dict[str, Claim] = {
@@ -59,13 +60,13 @@ def claim_attention(graph: Graph, report: Explanation | None) -> None:
     _claim(graph, _ATTENTION, report, _higher_derivative(graph))
 
 
-def claim_norms(graph: Graph, report: Explanation | None) -> None:
+def claim_other_ops(graph: Graph, report: Explanation | None) -> None:
     """Takes every pattern but attention. Runs before autograd, and after `claim_attention`."""
     for claims in (_NORMS, _OTHERS):
         _claim(graph, claims, report, _higher_derivative(graph))
 
 
-def claim_flash_attention(graph: Graph, report: Explanation | None) -> None:
+def claim_after_autograd(graph: Graph, report: Explanation | None) -> None:
     """Runs after autograd, which exposes the attention inside modules and tensor subclasses.
 
     It also gives the norms' backward ops the sums and copies around them.
@@ -75,7 +76,7 @@ def claim_flash_attention(graph: Graph, report: Explanation | None) -> None:
 
 
 def find_norms(graph: Graph) -> list[Node]:
-    """The nodes that `claim_norms` would try."""
+    """The nodes that `claim_other_ops` would try."""
     return [
         node
         for node in graph.nodes

@@ -1,6 +1,7 @@
-"""Gives the rotary embedding of neighbouring pairs to `torch.ops.pypto.rope`.
+"""Gives rotary embeddings to `torch.ops.pypto.rope`, where a generated kernel would not do as well.
 
-Generated kernels take the form that rotates halves, but cannot load every other element.
+A generated kernel cannot load every other element, as the form that rotates pairs needs. It takes
+the form that rotates halves, but transfers each half by itself, and short runs are slow.
 """
 
 from __future__ import annotations
@@ -10,7 +11,9 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from pypto_ops.analysis import costs
 from pypto_ops.inductor.graph import calls
 from pypto_ops.inductor.graph.calls import name_of
 from pypto_ops.inductor.graph.nodes import (
@@ -18,18 +21,40 @@ from pypto_ops.inductor.graph.nodes import (
     Unfusable,
     argument,
     erase_unused,
+    hint_of,
     known_equal,
     value_of,
 )
 from pypto_ops.inductor.patterns import layouts
+from pypto_ops.ops.rope import WHOLE_HEADS
 
 pypto = torch.ops.pypto
 
 
 def claim_interleaved(stack: Node) -> list[Node] | None:
     """Claims `x * cos + stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin`."""
-    if not (rotation := _find_rotation(stack)):
-        return None
+    rotation = _find_pairs(stack)
+    return _claim(rotation, interleaved=True) if rotation else None
+
+
+def claim_halves(cat: Node) -> list[Node] | None:
+    """Claims `x * cos + cat([-x[..., h:], x[..., :h]], -1) * sin`, if x is large."""
+    rotation = _find_halves(cat)
+    return _claim(rotation, interleaved=False) if rotation and _gains_by_whole_rows(cat) else None
+
+
+def _gains_by_whole_rows(node: Node) -> bool:
+    """Whether the op saves, by the cost model, more than the launch that it adds."""
+    x = value_of(node)
+    if has_free_unbacked_symbols(x) or hint_of(x.size(-1)) not in WHOLE_HEADS:
+        return False
+    # Jobs read x twice and write it once, in halves. The op reads and writes it once.
+    passes = 3 * max(1, costs.SHORTEST_RUN / (hint_of(x.size(-1)) // 2 * x.itemsize)) - 2
+    saved = passes * hint_of(x.numel()) * x.itemsize / costs.DEFAULT_CHIP.hbm_bytes_per_cycle
+    return saved > costs.LAUNCH
+
+
+def _claim(rotation: list[Node], interleaved: bool) -> list[Node] | None:
     x: Any = rotation[0].args[0]
     turned: Any = calls.only_user(rotation[-1])
     total: Any = turned and calls.only_user(turned)
@@ -61,14 +86,35 @@ def claim_interleaved(stack: Node) -> list[Node] | None:
     calls.check_result(nodes[-1])
     calls.check_saved(nodes[-1], x, cos, sin)
     insert = Inserter(nodes[-1])
-    rope = functools.partial(insert, pypto.rope.default, interleaved=True)
+    rope = functools.partial(insert, pypto.rope.default, interleaved=interleaved)
     nodes[-1].replace_all_uses_with(layouts.call_on_rows(insert, rope, nodes[-1], x, cos, sin))
     erase_unused(nodes)
     return nodes
 
 
-def _find_rotation(stack: Node) -> list[Node]:
+def _find_halves(cat: Node) -> list[Node]:
     """The nodes from a slice of x to the rotated x. Empty if they are not there."""
+    parts = argument(cat, 0, "tensors")
+    if not isinstance(parts, list | tuple) or len(parts) != 2 or not calls.is_plain(cat):
+        return []
+    negated, low = parts
+    if name_of(negated) != "neg" or not negated.args or calls.is_in_place(negated):
+        return []
+    high, slices = negated.args[0], [calls.last_axis_slice(x) for x in (low, negated.args[0])]
+    if None in slices or low.args[0] is not high.args[0]:
+        return []
+    bounds: Any = [value_of(bound) for x in slices for bound in x or ()]
+    size = value_of(low.args[0]).size(-1)
+    bounds[4] = size if bounds[4] is None else bounds[4]
+    is_halved = bounds[1] is not None and known_equal(
+        [*bounds, 2 * bounds[1]], [0, bounds[1], 1, bounds[1], size, 1, size]
+    )
+    is_last = calls.is_last_axis(argument(cat, 1, "dim", 0), cat)
+    return [low, high, negated, cat] if is_halved and is_last else []
+
+
+def _find_pairs(stack: Node) -> list[Node]:
+    """As `_find_halves`."""
     parts, merged = argument(stack, 0, "tensors"), calls.only_user(stack)
     if len(parts) != 2 or not calls.is_last_axis(argument(stack, 1, "dim"), stack):
         return []
