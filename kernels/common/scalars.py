@@ -1,4 +1,4 @@
-"""Reads the one number of a tensor as a scalar, which tile ops take in place of a tile."""
+"""Reads tensors that hold one number in all, or one for each row, without a copy at full size."""
 
 import pypto_ops.language as pl
 from pypto_ops.kernels.common.chunks import make_ring
@@ -22,3 +22,19 @@ def read_widened(pointer, dtype):
     pl.load(narrow, pl.make_tensor(pointer, [1, 1], [1, 1], dtype=dtype), [0, 0])
     pl.cast(wide, narrow, mode=pl.RoundMode.CAST_NONE)
     return pl.getval(wide, 0)
+
+
+def first_column(place):
+    """Where a batch of matrices that have one number for each row holds those of this place."""
+    offsets = [place.offsets[0], place.offsets[1], place.offsets[2], 0]
+    return pl.make_tuple(offsets=offsets, shape=[place.shape[0], 1])
+
+
+def spread_first_column(tile, column, tmp, place):
+    """Widens an fp32 tile of one valid column to the place's shape."""
+    # The maximum of one element turns the rows into the column that a broadcast takes.
+    pl.set_validshape(column, [place.shape[0], 1])
+    pl.maximum(column, tile, tmp, dim=0)
+    pl.set_validshape(tile, place.shape)
+    pl.expands(tile, 1.0)
+    pl.expand_mul(tile, tile, column, dim=0)

@@ -49,7 +49,7 @@ class Allocation:
         ]
         return [
             *(
-                Buffer(name, x.dtype, 2, x.shape == PER_ROW)
+                Buffer(name, x.dtype, 2, x.shape == PER_ROW and not self._spec.product)
                 for name, x in self._spec.tensors.items()
                 if x.shape != SCALAR
             ),
@@ -154,12 +154,25 @@ class Allocation:
                 else f"spread({tile}, {name}_row)"
             )
             return tile
+        if name in self._spec.spread_inputs and name not in self._tiles:
+            self._tiles[name] = self._spread_input(name)
         if name not in self._tiles:
             tile, dtype = f"{name}_chunk", self._spec.tensors[name].dtype
             self._tiles[name] = tile if dtype == wide else self._take(wide)
             if dtype != wide:
                 self._convert(self._tiles[name], tile, dtype, "CAST_NONE")
         return self._tiles[name]
+
+    def _spread_input(self, name: str) -> str:
+        """Only its chunk's first column has been loaded."""
+        out, tmp, dtype = self._take(), self._take(), self._spec.tensors[name].dtype
+        narrowed = [out, *(["narrow_fp16"] if dtype == "bool" else [])]
+        self._statements += [f"pl.set_validshape({x}, first_column(place).shape)" for x in narrowed]
+        self._convert(out, f"{name}_chunk", dtype, "CAST_NONE")
+        self._statements.append(f"spread_first_column({out}, row_values, {tmp}, place)")
+        self._statements += [f"pl.set_validshape({x}, place.shape)" for x in narrowed[1:]]
+        self._release([tmp])
+        return out
 
     def _write_outputs(self, name: str) -> None:
         if not (outputs := {y: known for y, known in self._outputs.items() if known.value == name}):
@@ -247,10 +260,11 @@ class Allocation:
         words = set(re.findall(r"\w+", "\n".join(statements)))
         self._words |= words
         place = "rows" if is_line else "place"
+        places = dict.fromkeys(self._spec.spread_inputs, "first_column(place)")
         inputs = [x for x in self._spec.tensors if x.startswith("x") and f"{x}_chunk" in words]
         scratch = [x.name for x in self.buffers if x.name in words and not x.is_line]
         return [
-            *(f"{x}_chunk = load({x}_ring, {x}s, {place})" for x in inputs),
+            *(f"{x}_chunk = load({x}_ring, {x}s, {places.get(x, place)})" for x in inputs),
             *(f"{y}_chunk = take({y}_ring, {place})" for y in outputs),
             *(f"pl.set_validshape({name}, place.shape)" for name in scratch),
             *(["groups = count_groups(place.shape, shape[1])"] if "groups" in words else []),

@@ -110,7 +110,13 @@ class Spec:
     @property
     def works_by_rows(self) -> bool:
         has_rows = any(step.function in (COLUMN, *REDUCTIONS) for step in self.steps)
-        return has_rows or any(x.shape == PER_ROW for x in self.tensors.values())
+        per_row = [name for name, x in self.tensors.items() if x.shape == PER_ROW]
+        return has_rows or per_row != self.spread_inputs
+
+    @property
+    def spread_inputs(self) -> list[str]:
+        """A product's per-row inputs. Its epilogue spreads each over a chunk as it reads it."""
+        return [f"x{i}" for i, x in enumerate(self.inputs) if self.product and x.shape == PER_ROW]
 
     @functools.cached_property
     def per_row_values(self) -> list[str]:
@@ -189,7 +195,7 @@ class Spec:
         if any(y.shape == SCALAR for y in self.outputs):
             raise ValueError("only an input can be a scalar")
         if self.works_by_rows and (self.product or self.order):
-            raise ValueError("per-row values go with neither a product nor an order")
+            raise ValueError("work along rows goes with neither a product nor an order")
 
     def _check_frames(self) -> None:
         frames = [x.frame for x in self.tensors.values()]

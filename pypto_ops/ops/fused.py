@@ -104,7 +104,8 @@ def _frames(args: Sequence[Tensor], sizes: Sequence[int], kind: Kind) -> list[Sh
     except RuntimeError as error:
         raise LaunchError(f"cannot view this kernel's result of {list(own)}: {error}") from None
     frames = [own, *map(tuple, views)]
-    if spec.works_by_rows and not all(frame and frame[-1] == own[-1] for frame in frames):
+    spread = [frames[spec.tensors[name].frame] for name in spec.spread_inputs]
+    if not all(x and x[-1] == own[-1] for x in (frames if spec.works_by_rows else spread)):
         raise LaunchError(f"this kernel needs rows of one length, got {list(map(list, frames))}")
     return frames
 
@@ -156,19 +157,30 @@ def _plan(
 def parts_of(
     kind: Kind, plan: Plan, shape: Shape, inputs: list[Tensor], outputs: list[Tensor]
 ) -> list[Part]:
-    """A planner would copy a scalar along the rows, so it is shown a dense tensor instead."""
-    known = enumerate(kind.spec.inputs, len(kind.operands))
-    scalars = {at: inputs[at] for at, x in known if x.shape == SCALAR}
-    for x in scalars.values():
-        if any(size > 1 and step for size, step in zip(x.shape, x.stride(), strict=True)):
-            raise LaunchError(f"a scalar input is one number, got a tensor of {list(x.shape)}")
-    order = kind.spec.order or range(len(shape))
-    dense = torch.empty_permuted(shape, list(order), device="meta")
-    shown = [dense if at in scalars else x for at, x in enumerate(inputs)]
-    return [
-        part._replace(inputs=[scalars.get(at, x) for at, x in enumerate(part.inputs)])
-        for part in kind.parts(plan, shape, shown, outputs)
-    ]
+    """A planner copies an input that is not dense along the rows. So in place of a scalar, or of
+    a product's per-row input, it is shown a tensor that is.
+    """
+    shown, first = list(inputs), len(kind.operands)
+    for at, known in enumerate(kind.spec.inputs, first):
+        x = inputs[at]
+        if known.shape == SCALAR:
+            if any(size > 1 and step for size, step in zip(x.shape, x.stride(), strict=True)):
+                raise LaunchError(f"a scalar input is one number, got a tensor of {list(x.shape)}")
+            order = list(kind.spec.order or range(len(shape)))
+            shown[at] = torch.empty_permuted(shape, order, device="meta")
+        elif known.shape == PER_ROW and kind.spec.product:
+            shown[at] = torch.empty_strided(shape, (*x.stride()[:-1], 1), device="meta")
+
+    def real(at: int, piece: Tensor) -> Tensor:
+        if (x := inputs[at]) is shown[at]:
+            return piece
+        if kind.spec.inputs[at - first].shape == SCALAR:
+            return x
+        offset = x.storage_offset() + piece.storage_offset()
+        return x.as_strided((*piece.shape[:-1], 1), piece.stride(), offset)
+
+    parts = kind.parts(plan, shape, shown, outputs)
+    return [part._replace(inputs=[real(*x) for x in enumerate(part.inputs)]) for part in parts]
 
 
 def _broadcast(tensor: Tensor, frame: Shape, known: Input) -> Tensor:

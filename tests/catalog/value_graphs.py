@@ -25,6 +25,11 @@ def scalars(x, w, b):
     return chosen + (chosen.amax(-1, keepdim=True) + b[4])
 
 
+def per_row(x, w, b):
+    """An epilogue's inputs that have one value for each row."""
+    return torch.where((x > 0).flip(0)[:, :1], (x @ w) * x[:, 1:2], b)
+
+
 def angles(x, w, b):
     turned = x * 1024
     return turned.sin() * b + turned.cos()
@@ -36,4 +41,4 @@ def loss(x, w, b):
     return centered.log_softmax(-1) * b.logsumexp(0) + F.mse_loss(centered, x)
 
 
-GRAPHS = [integers, positions, scalars, angles, loss]
+GRAPHS = [integers, positions, scalars, per_row, angles, loss]

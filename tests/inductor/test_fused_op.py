@@ -109,7 +109,7 @@ MALFORMED = [
     (changed(extra=1), "extra is unknown"),
     (changed(version=3), "version 3.*upgrade pypto-ops"),
     (with_input("fp32", 0, "tall"), "unknown shape class tall"),
-    (changed(steps=[["row_sum", ["p"]]]), "per-row values go with neither"),
+    (changed(steps=[["row_sum", ["p"]]]), "along rows goes with neither"),
     (changed(product=None, steps=[], outputs=[["x0", "fp32", 0, "row"]]), "more than one value"),
     (changed(product="bool"), "a product cannot be bool"),
     (changed(products=3), "cannot have 3 products"),

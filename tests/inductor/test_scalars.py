@@ -91,3 +91,25 @@ def test_symbolic_numbers(op_by_op):
         ours, calls = profiled(compiled, *args)
     torch.testing.assert_close(ours, function(*args))
     assert not any(calls[f"aten::{name}"] for name in ("arange", "div", "add", "mul")), calls
+
+
+@pytest.mark.parametrize(
+    "batch, dtype", [((3,), torch.bfloat16), slow((), torch.float32), slow((2, 3, 2), torch.half)]
+)
+def test_an_epilogue_reads_per_row_inputs_where_they_are(batch, dtype):
+    def function(x, w, scale, keep):
+        return torch.where(keep, (x @ w) * scale, -1)
+
+    x, w = randn(*batch, 70, 8, dtype=dtype), randn(8, 300, dtype=dtype)
+    args = (
+        x,
+        w,
+        randn(*batch[1:2], *[1] * len(batch[2:]), 70, 3, dtype=dtype)[..., 1:2],
+        x[..., :1] > 0,
+    )
+    module = one_kernel(function, *args)
+    with pypto_ops.target("sim"), pypto_ops.findings("raise"):
+        module(*args)
+        ours, calls = profiled(module, *args)
+    assert_same_results(ours, function, *args)
+    assert not calls["aten::copy_"], calls

@@ -29,6 +29,7 @@ PL_DTYPES = {
 }
 _SCALAR_READERS = {"bf16": "read_widened", "fp16": "read_widened", "bool": "read_truth"}
 _SCALAR_BYTES = 96  # of the UB, for `read_widened`
+_COLUMN_BYTES = 128  # for one number in each row of an epilogue's chunk
 UB_BYTES = MEMORIES[MemorySpace.Vec].capacity
 # In elements. Below the last, an op costs more to issue than to run, and splitting the chain wins.
 CHUNKS = (CHUNK, CHUNK // 2, CHUNK // 4)
@@ -68,7 +69,7 @@ class Kind(abc.ABC):
     def chunk(self) -> int | None:
         """How many elements are computed at once. None if the tiles do not fit the UB."""
         needed = self.allocation.bytes_per_element
-        room = self.room - self._scalar_bytes
+        room = self.room - self._scalar_bytes - _COLUMN_BYTES * bool(self.spec.spread_inputs)
         return next((chunk for chunk in CHUNKS if chunk * needed <= room), None)
 
     @property
@@ -103,6 +104,8 @@ class Kind(abc.ABC):
                 lines.append(f"{name}_ring = make_ring({shape}, {dtype})")
             else:
                 lines.append(f"{name} = pl.make_tile(pl.TileType(shape={shape}, dtype={dtype}))")
+        if self.spec.spread_inputs:
+            lines.append("row_values = make_column(pl.max(shape[0], 8))")
         return "\n".join([*lines, *self._scalars()])
 
     def _scalars(self) -> list[str]:

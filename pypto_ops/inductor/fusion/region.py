@@ -126,8 +126,8 @@ class Region:
             ranks=tuple(len(shape) for shape in shapes),
             order=() if list(order) == sorted(order) else order,
         )
-        if spec.works_by_rows:
-            self._check_rows()
+        if spec.works_by_rows and not self._keeps_rows():
+            raise Unfusable("a reshape changes the length of the kernel's rows")
         if spec.integers and (self.has_product or _is_for_triton(value_of(self.seed).device)):
             raise Unfusable("it needs integers, which an epilogue and a kernel on a GPU lack")
         _check_fit(spec)
@@ -135,12 +135,10 @@ class Region:
         nodes = {symbol: node for node, symbol in builder.symbols.items()}
         return Call(tensors, sizes + [nodes[x] for x in listing.symbols], spec, results)
 
-    def _check_rows(self) -> None:
+    def _keeps_rows(self) -> bool:
         length = full_shape(self.seed, None)[-1:]
-        if not all(
-            known_equal(full_shape(self.seed, x)[-1:], length) for x in self.members.values()
-        ):
-            raise Unfusable("a reshape changes the length of the kernel's rows")
+        shapes = (full_shape(self.seed, frame) for frame in self.members.values())
+        return all(known_equal(shape[-1:], length) for shape in shapes)
 
 
 def full_shape(seed: Node, frame: Frame) -> torch.Size:
@@ -276,6 +274,10 @@ class Builder:
     def _class_of(self, node: Node, source: Node, is_per_row: bool) -> str:
         if operands.is_one_number(source) and not all(map(is_one, full_shape(self._seed, None))):
             return SCALAR
+        if self._seed.target in PRODUCTS:
+            result = value_of(node)
+            keeps_rows = known_equal(result.shape[-1:], value_of(self._seed).shape[-1:])
+            is_per_row = keeps_rows and rows.is_per_row_input(source, result)
         return PER_ROW if is_per_row or takes_per_row(self._seed, node, source) else FULL
 
     def _dtype_of(self, node: Any) -> str:
