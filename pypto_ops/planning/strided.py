@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from pypto_ops.errors import LaunchError
 from pypto_ops.kernels.tiling.strided import BATCH_AXES, WIDTHS, count_chunks
 from pypto_ops.planning import strides
-from pypto_ops.registry import checks
 from pypto_ops.runtime.tensors import span
 
 
@@ -31,7 +31,7 @@ class JobLayout(NamedTuple):
 def job_shape(tensors: Sequence[Tensor], lookups: Sequence[Lookup]) -> Sequence[int]:
     """What the index tensors, and the axes that they do not index, broadcast to."""
     shapes = [x.shape[_indexed_axes(lookups, number) :] for number, x in enumerate(tensors)]
-    return checks.broadcast_shapes("_fused_into", *shapes, *(x.indices.shape for x in lookups))
+    return torch.broadcast_shapes(*shapes, *(x.indices.shape for x in lookups))
 
 
 def lay_out(
