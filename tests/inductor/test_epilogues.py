@@ -162,5 +162,5 @@ def test_a_norm_after_the_product_costs_no_second_output():
 
 
 def test_an_op_without_a_kernel_is_named():
-    report = explain_and_check(lambda a, b: torch.sin(a @ b + 1), randn(M, K), randn(K, N))
-    assert report.skipped == [("sin", "kernels have no aten.sin that gives fp32")]
+    report = explain_and_check(lambda a, b: torch.atan(a @ b + 1), randn(M, K), randn(K, N))
+    assert report.skipped == [("atan", "kernels have no aten.atan that gives fp32")]

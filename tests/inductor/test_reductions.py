@@ -126,7 +126,7 @@ LEFT = {
     "other axes up to 8": lambda x: x.amax(0),
     "order 1, 2 and infinity": lambda x: torch.linalg.vector_norm(x, 3),
     "not dense": lambda x: x[:, ::2].logsumexp(-1),
-    "float64": lambda x: x.double().var(-1),
+    "float64": lambda x: x.sum(0, dtype=torch.float64),
 }
 
 

@@ -20,7 +20,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from pypto_ops._torch import DisableAutocast
-from pypto_ops.generate.spec import FLOAT_NAMES
+from pypto_ops.generate.spec import DTYPE_NAMES, FLOAT_NAMES
 from pypto_ops.inductor.fusion import reductions, rows
 from pypto_ops.inductor.fusion.reductions import Axes, axes_of, count, finish, mean, reduce
 from pypto_ops.inductor.graph.nodes import (
@@ -241,6 +241,8 @@ def _function_for(node: Node) -> Callable[..., Any] | None:
 def _replace(node: Node, function: Callable[..., Any]) -> None:
     sources = node.all_input_nodes
     tensors = [x for source in sources for x in tensors_of(source)]
+    if unknown := [x.dtype for x in tensors_of(node) if x.dtype not in DTYPE_NAMES]:
+        raise Unfusable(f"kernels give no {unknown[0]}")
     for x in tensors:
         if x.dtype not in (*FLOAT_NAMES, torch.bool) and (x.dim() or x is tensors[0]):
             raise Unfusable(f"kernels do not take it in {x.dtype}")

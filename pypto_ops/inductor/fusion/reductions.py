@@ -49,7 +49,7 @@ def reduce(name: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     """`sum`, `amax` or `amin`, which keeps the axes. A sum is in fp32."""
     long_axes = [axis for axis in range(x.dim()) if not is_one(x.size(axis))]
     if not (reduced := [axis for axis in long_axes if axis in axes]):
-        return x.float() + 0 if name == "sum" else x * 1
+        return x.float() + 0 if name == "sum" else x.clone()
     kept = [axis for axis in long_axes if axis not in axes]
     if trailing := [axis for axis in reduced if axis > max(kept, default=-1)]:
         result = _along_rows(name, x, trailing)
