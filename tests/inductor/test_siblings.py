@@ -68,12 +68,14 @@ def test_q_k_and_v_are_one_launch():
     assert kernels_of(qkv, *bf16(*QKV)) == ["fused_matmuls"]
 
 
+@pytest.mark.slow
 def test_training_stores_both_products_and_merges_the_weights_gradients():
     names = kernels_of(gated, *bf16(*GATED), wrap=with_gradients)
     assert names == ["fused_matmul", "fused_matmul", "fused_matmul_pair", "fused_matmuls"]
 
 
 @pytest.mark.parametrize(("function", "shapes"), [(gated, GATED), (qkv, QKV)])
+@pytest.mark.slow
 def test_symbolic_sizes_compile_once(function, shapes):
     report = Explanation()
     torch.compiler.reset()
@@ -95,6 +97,7 @@ def _scaled_siblings(x, w, w1, scale):
 
 
 @pytest.mark.parametrize("function", [_scaled_pair, _scaled_siblings])
+@pytest.mark.slow
 def test_each_product_keeps_its_run_time_scalars(function):
     args, report = bf16(*GATED, ()), Explanation()
     torch.compiler.reset()
@@ -149,7 +152,7 @@ def test_no_product_moves_across_a_write():
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(1, 1, 1), (301, 530, 141), (5, 0, 7)])
-@pytest.mark.parametrize("transposed", [(1, 1), (1, 0)])
+@pytest.mark.parametrize("transposed", [(1, 1), pytest.param((1, 0), marks=pytest.mark.slow)])
 def test_a_pair(host_target, m, k, n, transposed):
     a, *weights = bf16((m, k), *((n, k) if t else (k, n + 3) for t in transposed))
     b, b1 = (w.t() if t else w[:, :n] for w, t in zip(weights, transposed, strict=True))
