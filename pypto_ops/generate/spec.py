@@ -170,7 +170,7 @@ class Spec:
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Spec:
         _check_forms({**_OPTIONAL, **fields}, _FORMS)
-        values = {name: tuple(x) if type(x) is list else x for name, x in fields.items()}
+        values: dict[str, Any] = {k: tuple(x) if type(x) is list else x for k, x in fields.items()}
         values["inputs"] = tuple(Input(*x) for x in fields["inputs"])
         values["steps"] = tuple(Step(function, tuple(names)) for function, names in fields["steps"])
         values["outputs"] = tuple(Output(*y) for y in fields["outputs"])

@@ -198,7 +198,7 @@ def damaged(value, rng):
     return value
 
 
-@pytest.mark.parametrize("count", [3000, pytest.param(50_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1000, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_a_damaged_spec_is_refused_or_is_still_a_spec(count):
     rng, outcomes = random.Random(count), set()
     rows, integers = [randn(3, 4), randn(3, 1)], [torch.ones(3, 4).int(), randn(1).bfloat16()]

@@ -54,8 +54,14 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("dtype", [torch.int64, slow(torch.int32)], ids=str)
-@pytest.mark.parametrize("function", [arithmetic, choices, comparisons, casts])
+@pytest.mark.parametrize(
+    "function, dtype",
+    [
+        *[(arithmetic, torch.int64), (choices, torch.int64)],
+        *[slow(comparisons, torch.int64), slow(casts, torch.int64)],
+        *[slow(arithmetic, torch.int32), slow(choices, torch.int32)],
+    ],
+)
 def test_exact_for_every_value(function, dtype):
     x, y = pairs(dtype)
     module, report = fused(function, x, y)
@@ -120,7 +126,7 @@ FACTORIES = {
 }
 
 
-@pytest.mark.parametrize("name", [*list(FACTORIES)[:3], *map(slow, list(FACTORIES)[3:])])
+@pytest.mark.parametrize("name", [*list(FACTORIES)[:1], *map(slow, list(FACTORIES)[1:])])
 def test_factories(name):
     x = randn(5, 7)
     module, _ = fused(FACTORIES[name], x)

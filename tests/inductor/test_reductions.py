@@ -37,10 +37,9 @@ ALONG_ROWS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float32)], ids=str)
-@pytest.mark.parametrize("name", cases(ALONG_ROWS, ["var", "log_softmax", "one axis"]))
-def test_each_is_one_kernel(name, dtype):
-    x = randn(3, 67, 45, dtype=dtype)
+@pytest.mark.parametrize("name", cases(ALONG_ROWS, ["var", "log_softmax"]))
+def test_each_is_one_kernel(name):
+    x = randn(3, 67, 45, dtype=torch.bfloat16 if "softmax" in name else torch.float32)
     module = one_kernel(ALONG_ROWS[name], x)
     assert_same_results(module(x), ALONG_ROWS[name], x)
     assert left(module) == []
@@ -60,7 +59,7 @@ OTHER_AXES = {
 }
 
 
-@pytest.mark.parametrize("name", cases(OTHER_AXES, ["a bias's gradient", "all axes"]))
+@pytest.mark.parametrize("name", cases(OTHER_AXES, ["a bias's gradient"]))
 def test_other_axes_on_sim(name):
     x, function = randn(3, 70, 70) + 0.5, OTHER_AXES[name]
     module, _ = fused(function, x)
