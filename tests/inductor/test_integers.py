@@ -77,6 +77,7 @@ def left(module):
     return [str(x) for x in ops if not str(x).startswith(("aten.empty", "aten.sym_size"))]
 
 
+@pytest.mark.slow
 def test_reals_are_truncated_and_int32_wraps():
     def function(x, wide):
         whole = (x * 2).int()

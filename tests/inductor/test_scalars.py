@@ -47,6 +47,7 @@ def test_a_tensor_with_no_axes_is_read_where_it_is(function, dtype):
     assert tally.plans == plans and not calls["aten::copy_"] and not calls["aten::mul"], calls
 
 
+@pytest.mark.slow
 def test_an_expanded_one():
     def function(x, s):
         return (x > 0) & s.expand(x.shape)
