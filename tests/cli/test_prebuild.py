@@ -57,12 +57,15 @@ def test_other_shapes_need_no_other_variant():
     rng = random.Random(0)
     with rehearsal("ascend") as launched:
         for op in public_ops():
-            for sample in rng.choices(samples_of(op), k=60):
-                # Scales, packed weights and lengths have sizes that follow from others.
-                with contextlib.suppress(
-                    *[pypto_ops.LaunchError] * ("quant" in op or "varlen" in op)
-                ):
+            # Scales, packed weights and lengths have sizes that follow from others.
+            refusals = [pypto_ops.LaunchError] * ("quant" in op or "varlen" in op)
+            accepted = 0
+            for sample in rng.choices(samples_of(op), k=600):
+                with contextlib.suppress(*refusals):
                     resized(sample, rng).run()
+                    if (accepted := accepted + 1) == 60:
+                        break
+            assert accepted >= 20, op
     assert set(map(str, launched)) - set(map(str, library_variants(public_ops()))) == set()
 
 

@@ -39,11 +39,11 @@ def interleaved_rope(x, cos, sin):
 def loss(op, reduction):
     """The last tensor becomes the targets. About half are ignored, so the ranks' counts differ."""
 
-    def call(*tensors):
+    def with_targets(*tensors):
         target = (2 * tensors[-1].detach()).clamp(0, 5).long()
         return op(*tensors[:-1], target, 0, reduction, 0.1)
 
-    return call
+    return with_targets
 
 
 def quantize_mx(x):
@@ -54,6 +54,9 @@ def quantize_mx(x):
 def weight_quant_linear(x, weight, scales, bias):
     return ops.weight_quant_linear(x, (9 * weight).char(), scales.detach() / 64, None, bias)
 
+
+# How many of their tensors these turn into targets, integers or scales, which get no gradient.
+DETACHED = {"with_targets": 1, "weight_quant_linear": 2}
 
 # An op, its tensors' shapes, and placements of inputs and then outputs that need no communication.
 CASES = [
@@ -113,6 +116,7 @@ def run(op, tensors):
         return outputs
     leaves = [x for x in tensors if x.requires_grad]
     grads = torch.autograd.grad(sum(x.square().sum() for x in outputs), leaves, allow_unused=True)
+    assert sum(x is None for x in grads) == DETACHED.get(op.__name__, 0), op
     return outputs + [getattr(x, "full_tensor", x.clone)() for x in grads if x is not None]
 
 

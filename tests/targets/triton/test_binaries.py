@@ -127,9 +127,11 @@ def test_cross_entropy_moves_its_rows_16_bytes_at_a_time(gpu):
 def test_vector_ops_move_16_bytes_at_a_time(gpu, op):
     args = layer_sample(op, Layer(BF16, 512, 4096, head_size=128)).arguments()
     OPS[op].call(*args)
-    code = "".join(launch.binary.asm["ptx"] for launch in gpu.launches)
-    accesses = set(re.findall(r"(?:ld|st)\.global\S*", code))
-    assert accesses == {"ld.global.v4.b32", "st.global.v4.b32", *SINGLE_ELEMENTS.get(op, ())}
+    codes = [launch.binary.asm["ptx"] for launch in gpu.launches]
+    # Some of moe_permute's launches move only the experts' ids.
+    for code in ["".join(codes)] if op == "moe_permute" else codes:
+        accesses = set(re.findall(r"(?:ld|st)\.global\S*", code))
+        assert accesses == {"ld.global.v4.b32", "st.global.v4.b32", *SINGLE_ELEMENTS.get(op, ())}
     assert all(launch.binary.n_spills == 0 for launch in gpu.launches)
 
 
