@@ -92,3 +92,8 @@ def load_module(path, source):
     module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def slow(*values):
+    """A case of a parametrized test that only `-m slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from inductor.test_pointwise import fused, one_kernel
-from support import randn
+from support import randn, slow
 
 import pypto_ops
 from pypto_ops.generate.spec import DTYPES, Input, Output, Spec
@@ -48,10 +48,6 @@ def comparisons(x, y):
 def casts(x, y):
     z = x - y
     return z.int().long() + 1, z.float(), z.bfloat16(), z.bool(), (z > 0).long() + y, z / 4
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

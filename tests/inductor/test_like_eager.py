@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from inductor.differential import default_device
-from support import assert_matches_eager
+from support import assert_matches_eager, slow
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -15,10 +15,6 @@ import pypto_ops
 
 DEVICE = default_device()
 sdpa = F.scaled_dot_product_attention
-
-
-def slow(value):
-    return pytest.param(value, marks=pytest.mark.slow)
 
 
 @pytest.fixture(params=["op by op", slow("beside Inductor")])

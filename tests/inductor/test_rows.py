@@ -8,7 +8,7 @@ import torch
 from catalog import graphs
 from inductor.harness import assert_same_results, profiled, with_gradients
 from inductor.test_pointwise import fused, one_kernel
-from support import randn
+from support import randn, slow
 
 import pypto_ops
 
@@ -34,10 +34,6 @@ def min_max(x, y, weight):
     doubled = x * 2
     low = doubled.amin(-1).unsqueeze(-1)
     return (doubled - low) / (doubled.amax(-1, keepdim=True) - low).expand_as(x)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def operands(shape, dtype=torch.float32):

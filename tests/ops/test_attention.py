@@ -13,7 +13,7 @@ from op_checks import (
     opcheck,
     with_grad,
 )
-from support import check_op, randn, threads
+from support import check_op, randn, slow, threads
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pypto_ops
@@ -55,10 +55,6 @@ def operands(queries, keys, dtype=FP32, *, heads=(2, 2), size=24, value_size=Non
 def check(*args):
     check_op(attention, sdpa, *args)
     check_gradients(attention, sdpa, *args)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("is_causal", [False, True])

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from op_checks import assert_all_match, check_gradients, check_outputs, gradients
-from support import randn, to_double
+from support import randn, slow, to_double
 
 import pypto_ops
 
@@ -53,10 +53,6 @@ def check(q, k, v, mask=None, sinks=None, **options):
 def many_sinks(dtype=FP32):
     """Each has one gradient. Among a few, or with one far the largest, eager is closer by luck."""
     return torch.rand(MANY_HEADS[0]).to(dtype)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("window", [(-1, 0), (40, 0), (1, 1), (130, 17), (5, -1), (-1, 200)])

@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 from op_checks import check_gradients, check_npu_peers, check_outputs
-from support import randn
+from support import randn, slow
 
 import pypto_ops
 from pypto_ops.registry.op import OPS
@@ -13,10 +13,6 @@ from pypto_ops.runtime.tally import tally
 varlen = torch.ops.pypto.varlen_attention
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 CAUSAL = (-1, 0)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def totals(lengths, dtype=torch.int32):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from op_checks import assert_all_match, check_npu_peers, gradients
-from support import FLOATS, randn, to_double
+from support import FLOATS, randn, slow, to_double
 
 import pypto_ops
 from pypto_ops.registry.op import OPS
@@ -9,10 +9,6 @@ from pypto_ops.registry.samples import WITH_PARAMETERS
 
 linear, reference = torch.ops.pypto.weight_quant_linear, OPS["weight_quant_linear"].eager
 FP32, BF16, FP16 = FLOATS
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def codes_and_weight(n, k, bits):

@@ -24,7 +24,7 @@ from pypto_ops.inductor.fusion.region import RESHAPES
 from pypto_ops.inductor.graph.nodes import Inserter, erase_unused, is_one, known_equal, value_of
 from pypto_ops.inductor.graph.plans import launches_of
 from pypto_ops.inductor.report import Explanation, FusedKernel
-from pypto_ops.ops.fused_siblings import can_share_kernel, source_of
+from pypto_ops.ops.generated.fused_siblings import can_share_kernel, source_of
 from pypto_ops.planning.policy import policy_for
 from pypto_ops.planning.policy.base import GemmProblem
 from pypto_ops.registry.op import OPS

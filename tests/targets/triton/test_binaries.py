@@ -6,6 +6,7 @@ import pytest
 import torch
 from catalog import graphs
 from op_checks import NOT_ON_TRITON, small_layer
+from support import slow
 from targets.triton.mock_gpu import H100_SHARED_BYTES, disassembled
 
 from pypto_ops.registry.op import OPS, public_ops
@@ -20,10 +21,6 @@ pytestmark = pytest.mark.usefixtures("untuned")
 def untuned(gpu):
     """Each kernel is launched once, in the form that is tried first."""
     gpu.is_capturing = True
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def empty(*shape, dtype=BF16):

@@ -12,7 +12,7 @@ from op_checks import (
     small_layer,
     transposed,
 )
-from support import assert_matches_eager, randn
+from support import assert_matches_eager, randn, slow
 
 import pypto_ops
 from pypto_ops.registry.op import public_ops
@@ -28,10 +28,6 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
 }
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 every_dtype = pytest.mark.parametrize("dtype", [BF16, slow(FP16), slow(FP32)])

@@ -18,7 +18,7 @@ from pypto_ops.generate.kinds import kind_of
 from pypto_ops.generate.kinds.siblings import MAX_SIBLINGS, SIZES, Siblings, siblings_of
 from pypto_ops.generate.spec import MAX_TENSORS, Spec
 from pypto_ops.generate.writer import write_module
-from pypto_ops.ops.fused import load_module
+from pypto_ops.ops.generated.fused import load_module
 from pypto_ops.planning.gemm import share_launch
 from pypto_ops.planning.policy.base import GemmProblem
 from pypto_ops.registry.define import define

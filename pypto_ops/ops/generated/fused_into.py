@@ -18,7 +18,7 @@ from pypto_ops.errors import LaunchError
 from pypto_ops.generate.kinds.placed import Job, Placed
 from pypto_ops.generate.spec import DTYPE_NAMES, SCALAR, Spec
 from pypto_ops.generate.writer import write_module
-from pypto_ops.ops.fused import constants_of, load_module
+from pypto_ops.ops.generated.fused import constants_of, load_module
 from pypto_ops.planning import strided
 from pypto_ops.planning.policy import policy_for
 from pypto_ops.registry import checks
