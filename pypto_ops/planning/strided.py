@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pypto_ops.errors import LaunchError
 from pypto_ops.kernels.tiling.strided import BATCH_AXES, WIDTHS, count_chunks
 from pypto_ops.planning import strides
 from pypto_ops.runtime.tensors import span
@@ -36,8 +35,8 @@ def job_shape(tensors: Sequence[Tensor], lookups: Sequence[Lookup]) -> Sequence[
 
 def lay_out(
     tensors: Sequence[Tensor], lookups: Sequence[Lookup], scalars: Sequence[int]
-) -> JobLayout:
-    """The last tensor is an output, and its order in memory is the one to work in.
+) -> JobLayout | None:
+    """None if the job has too many axes. It works in the order of its last tensor, an output.
 
     The tensors whose numbers are in `scalars` are not transferred, so their strides do not matter.
     """
@@ -59,7 +58,7 @@ def lay_out(
     if rows.size == 1:  # a store's rows cannot overlap, even if there is only one
         rows = strides.Axis(1, (cols.size,) * len(steps))
     if len(axes) > BATCH_AXES:
-        raise LaunchError(f"pypto._fused_into: a job of the shape {list(shape)} has too many axes")
+        return None
     batch = strides.pad(axes, BATCH_AXES, len(steps))
 
     table = strides.table([*batch, rows], 0)
@@ -70,6 +69,22 @@ def lay_out(
         items = span(index) // index.itemsize, index.itemsize
         arrays.append([*table[first : first + 3], *items, -size if wraps else 0, size, step])
     return JobLayout([x.size for x in (*batch, rows, cols)], arrays)
+
+
+def split(
+    tensors: Sequence[Tensor], lookups: Sequence[Lookup]
+) -> Iterator[tuple[list[Tensor], list[Lookup]]]:
+    """The job's part at each position of its shortest axis, which so has one axis fewer."""
+    shape = job_shape(tensors, lookups)
+    size, axis = min((n, i - len(shape)) for i, n in enumerate(shape) if n > 1)
+
+    def part(x: Tensor, position: int) -> Tensor:
+        is_broadcast = x.dim() < -axis or x.size(axis) == 1
+        return x if is_broadcast else x.narrow(axis, position, 1)
+
+    for i in range(size):
+        indices = [x._replace(indices=part(x.indices, i)) for x in lookups]
+        yield [part(x, i) for x in tensors], indices
 
 
 def best_chunk(layouts: Sequence[JobLayout], elements: int) -> list[int]:

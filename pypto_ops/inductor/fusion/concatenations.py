@@ -104,8 +104,9 @@ def joined(insert: Inserter, nodes: Sequence[Node], axis: int) -> Node:
     flat = []
     for node in nodes:
         is_nested = node.target is CAT and axis_of(node) == axis and len(node.users) <= 1
-        flat += [x.node for x in pieces_of(node)] if is_nested and is_uniform_cat(node) else [node]
-    return insert(CAT, flat or list(nodes), axis)
+        pieces = pieces_of(node) if is_nested and is_uniform_cat(node) else []
+        flat += [x.node for x in pieces] or [node]  # an empty one still counts for the dtype
+    return insert(CAT, flat, axis)
 
 
 def _filled(insert: Inserter, like: torch.Tensor, axis: int, size: Any, fill: Any) -> Node:
@@ -145,6 +146,8 @@ def _select_backward(insert: Inserter, old: Node) -> Node:
 
 def _pad(insert: Inserter, old: Node) -> Node:
     node, widths = old.all_input_nodes[0], [value_of(x) for x in argument(old, 1, "pad")]
+    if not widths:
+        raise Unfusable("it pads no axis")
     for i, pair in enumerate(zip(widths[::2], widths[1::2], strict=True)):
         node = _padded(
             insert, node, value_of(old).dim() - 1 - i, *pair, argument(old, 2, "value", 0)

@@ -205,6 +205,6 @@ def _may_join(earlier: Node, node: Node) -> bool:
     return (
         len(devices) == 1
         and not conflict(ours, theirs)
-        and may_cross(ours, earlier, node)
         and fits([*first, *second])
+        and may_cross(ours, earlier, node)
     )

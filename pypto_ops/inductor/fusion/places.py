@@ -176,8 +176,14 @@ def _is_range_still_known(index: Node, user: Node, axis: int) -> bool:
 
 def _windows(insert: Inserter, table: Node, axis: int, start: Any, count: Any) -> Place:
     """The table of all the runs of `count` rows, of which `start` chooses one."""
-    rank = value_of(table).dim()
-    windows = insert(aten.unfold.default, table, axis, count, 1)
+    x, rank = value_of(table), value_of(table).dim()
+    sizes = [*x.shape, value_of(count)]
+    sizes[axis] += 1 - sizes[-1]
+    # Tracing `unfold` would fix its count, and each new length would compile the graph again.
+    windows = insert(aten.alias.default, table)
+    windows.target, windows.args = aten.unfold.default, (table, axis, count, 1)
+    with x.fake_mode:
+        windows.meta["val"] = x.as_strided(sizes, [*x.stride(), x.stride(axis)])
     order = [axis, *range(axis), rank, *range(axis + 1, rank)]
     windows = insert(aten.permute.default, windows, order)
     shape = shape_argument(insert, value_of(windows).shape[1:])

@@ -8,6 +8,7 @@ chains, each of which reads halves of its inputs and writes a half of the result
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
+from pypto_ops.generate.spec import MAX_STEPS
 from pypto_ops.inductor.fusion import lowering, rows
 from pypto_ops.inductor.fusion.concatenations import (
     CAT,
@@ -216,10 +218,10 @@ def _viewed(insert: Inserter, node: Node, view: Node) -> Node:
 
 def _is_an_epilogue(node: Node) -> bool:
     """Whether a product's kernel will compute it at no cost, so that it should stay whole."""
-    for source in _operands(node):
-        if len(source.users) == 1 and source.target in PRODUCTS:
+    links = [node]
+    for link in itertools.islice(links, MAX_STEPS):  # no epilogue is longer
+        sources = [x for x in _operands(link) if len(x.users) == 1]
+        if any(x.target in PRODUCTS for x in sources):
             return True
-        is_link = source.target in RESHAPES or lowering.is_pointwise(source)
-        if len(source.users) == 1 and is_link and _is_an_epilogue(source):
-            return True
+        links += [x for x in sources if x.target in RESHAPES or lowering.is_pointwise(x)]
     return False

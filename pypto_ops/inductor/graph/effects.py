@@ -38,24 +38,32 @@ def accessors(node: Node) -> Iterator[Node]:
         yield from filter(_is_collective, user.users) if _is_collective(user) else ()
 
 
-def conflict(ours: Iterable[Effect], theirs: list[Effect]) -> bool:
+def conflict(ours: Iterable[Effect], theirs: Iterable[Effect]) -> bool:
     """Whether their order matters."""
-    return any(
-        (x.writes or y.writes)
-        and (x.group is None or x.group is not y.group)
-        and owner_of(x.tensor) is owner_of(y.tensor)
-        and not _are_apart(value_of(x.tensor), value_of(y.tensor))
-        for x in ours
-        for y in theirs
-    )
+    return _conflict(_by_owner(ours), theirs)
 
 
 def may_cross(effects: Iterable[Effect], start: Node, end: Node) -> bool:
     """Whether these effects can trade places with all the nodes between `start` and `end`."""
-    return not any(
-        start < user < end and conflict([x], effects_of(user))
-        for x in effects
-        for user in accessors(x.tensor)
+    ours = _by_owner(effects)
+    between = {user for owner in ours for user in accessors(owner) if start < user < end}
+    return not any(_conflict(ours, effects_of(user)) for user in between)
+
+
+def _by_owner(effects: Iterable[Effect]) -> dict[Node, list[Effect]]:
+    found: dict[Node, list[Effect]] = {}
+    for effect in effects:
+        found.setdefault(owner_of(effect.tensor), []).append(effect)
+    return found
+
+
+def _conflict(ours: dict[Node, list[Effect]], theirs: Iterable[Effect]) -> bool:
+    return any(
+        (x.writes or y.writes)
+        and (x.group is None or x.group is not y.group)
+        and not _are_apart(value_of(x.tensor), value_of(y.tensor))
+        for y in theirs
+        for x in ours.get(owner_of(y.tensor), ())
     )
 
 

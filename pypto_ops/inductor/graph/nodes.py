@@ -80,7 +80,9 @@ def may_be_written(tensor: Tensor) -> bool:
 
 
 def tensors_of(node: Node) -> list[Tensor]:
-    return [x for x in tree_leaves(value_of(node)) if isinstance(x, Tensor)]
+    if isinstance(value := value_of(node), Tensor):  # much quicker than `tree_leaves`
+        return [value]
+    return [x for x in tree_leaves(value) if isinstance(x, Tensor)]
 
 
 def known_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +26,7 @@ from pypto_ops.registry.define import define
 from pypto_ops.registry.op import Op
 from pypto_ops.runtime.plan import Plan
 
+_Operands = tuple[Spec, list[Tensor], list[strided.Lookup]]
 _parse = functools.cache(Spec.from_text)
 
 
@@ -43,7 +44,7 @@ def _jobs(
     indices: Sequence[Tensor],
     specs: Sequence[str],
     lookups: Sequence[int],
-) -> Iterator[tuple[Spec, list[Tensor], list[strided.Lookup]]]:
+) -> Iterator[_Operands]:
     """`lookups` has three numbers for each index tensor: its job, its table, and if it wraps."""
     inputs, outputs = iter(args), iter(outs)
     for j, spec in enumerate(map(_parse, specs)):
@@ -63,14 +64,23 @@ def _outputs(args: Any, outs: Any, indices: Sequence[Tensor], *description: Any)
 
 
 def _plan(plan: Plan, _: None, *arguments: Any) -> None:
+    _launch(plan, _jobs(*arguments))
+
+
+def _launch(plan: Plan, operands: Iterable[_Operands]) -> None:
     jobs, layouts, pointers, constants = [], [], [], []
-    for spec, tensors, lookups in _jobs(*arguments):
-        if 0 not in strided.job_shape(tensors, lookups):
+    for spec, tensors, lookups in operands:
+        if 0 in strided.job_shape(tensors, lookups):
+            continue
+        scalars = [i for i, x in enumerate(spec.inputs) if x.shape == SCALAR]
+        if layout := strided.lay_out(tensors, lookups, scalars):
             jobs.append(Job(spec, tuple(x.table for x in lookups)))
-            scalars = [i for i, x in enumerate(spec.inputs) if x.shape == SCALAR]
-            layouts.append(strided.lay_out(tensors, lookups, scalars))
+            layouts.append(layout)
             pointers += [*tensors, *(x.indices for x in lookups)]
             constants += constants_of(spec, [])
+        else:
+            for part in strided.split(tensors, lookups):
+                _launch(plan, [(spec, *part)])
     if not jobs:
         return
     kernel, tiling_class, chunk = _prepare(tuple(jobs))

@@ -1,0 +1,77 @@
+"""Addressing on graphs that are unusual in their sizes, their axes or their length."""
+
+import pytest
+import torch
+from inductor.harness import assert_same_results
+from support import randn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional as F
+
+from pypto_ops.inductor.fusion.concatenations import spell_as_cat
+from pypto_ops.inductor.fusion.views import move_views_out
+from pypto_ops.runtime.tally import tally
+
+pytestmark = pytest.mark.usefixtures("op_by_op", "poisoned_allocations")
+
+
+def after(step, function, *args):
+    module = make_fx(function, tracing_mode="fake")(*args)
+    step(module.graph)
+    module.recompile()
+    return module
+
+
+def reverse_axes(x, *_):
+    return x.permute(4, 3, 2, 1, 0).contiguous()
+
+
+def put_elements(x, values, *indices):
+    x = x[0] * 2
+    x[indices] = values
+    return x
+
+
+@pytest.mark.parametrize("function", [reverse_axes, put_elements])
+def test_a_job_with_more_axes_than_a_kernel_is_split(function):
+    indices = [torch.tensor([1, 0]).view(2, *[1] * i) for i in range(4)]
+    args = randn(2, 2, 2, 2, 2), randn(2, 2, 2, 2), *indices
+    assert torch.equal(torch.compile(function, backend="pypto")(*args), function(*args))
+
+
+def test_a_cat_of_empty_tensors_still_promotes():
+    def function(empty, x):
+        return torch.cat([torch.cat([empty, empty]), x])
+
+    args = randn(0, 8), randn(3, 8, dtype=torch.float16)
+    assert after(spell_as_cat, function, *args)(*args).dtype == torch.float32
+
+
+def test_a_pad_of_no_axis_is_a_copy():
+    def function(x):
+        return (both := torch.cat([x, x])), F.pad(both, ())
+
+    first, second = after(spell_as_cat, function, x := randn(3, 8))(x)
+    assert first.data_ptr() != second.data_ptr()
+
+
+@pytest.mark.slow
+def test_a_chain_may_be_longer_than_the_stack_is_deep():
+    def function(x):
+        for _ in range(1100):
+            x = x + 1
+        return x[:, :8] * 2
+
+    assert_same_results(after(move_views_out, function, x := randn(4, 16))(x), function, x)
+
+
+def test_a_cache_write_of_a_new_length_compiles_nothing():
+    def append(cache, length, x):
+        return cache.index_copy_(1, torch.arange(x.size(1)) + length, x * 2)
+
+    compiled = torch.compile(append, backend="pypto", dynamic=True)
+    for i, count in enumerate([3, 5, 9]):
+        cache, *args = randn(2, 30, 8), torch.tensor(4), randn(2, count, 8)
+        before = tally.launches
+        with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
+            assert torch.equal(compiled(cache.clone(), *args), append(cache, *args))
+        assert tally.launches - before == 1
