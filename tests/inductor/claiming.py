@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 from inductor.harness import assert_same_results
 
@@ -56,6 +57,11 @@ def check_dynamic(function, first, second):
         ours = trained(compiled)(*second)
     assert_same_results(ours, trained(function), *second)
     return report
+
+
+def with_slow(cases, *slow):
+    """The cases, of which those that build kernels of their own are marked slow."""
+    return [pytest.param(x, marks=[pytest.mark.slow] * (x in slow)) for x in cases]
 
 
 def ops_of(report):

@@ -11,6 +11,7 @@ from inductor.claiming import (
     compiled_and_report,
     ops_of,
     reasons_of,
+    with_slow,
 )
 from inductor.harness import assert_same_results, run_python
 from support import randn
@@ -72,7 +73,7 @@ LEFT = {
 }
 
 
-@pytest.mark.parametrize("name", CLAIMED)
+@pytest.mark.parametrize("name", with_slow(CLAIMED, "bare tanh"))
 def test_claimed(name):
     assert ops_of(check_training(CLAIMED[name], *inputs())) == ["attention"]
 
@@ -136,6 +137,7 @@ def check_dropout(function, device):
     torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DROPPED)
 def test_dropout_as_on_an_npu(name, op_by_op, monkeypatch):
     monkeypatch.setattr("pypto_ops.inductor.patterns.dropout.DEVICES", ("cpu",))

@@ -9,10 +9,12 @@ import torch
 from inductor.claiming import (
     check_dynamic,
     check_training,
+    claims_alone,
     compiled_and_report,
     ops_of,
     reasons_of,
     trained,
+    with_slow,
 )
 from inductor.harness import assert_same_results, profiled
 from support import randn
@@ -20,6 +22,7 @@ from torch.nn import functional as F
 
 import pypto_ops
 from pypto_ops.inductor.backend import compile_graph
+from pypto_ops.inductor.graph.nodes import copy_of
 from pypto_ops.kernels.losses.row_parts import MAX_WIDTH
 
 
@@ -83,6 +86,7 @@ def test_a_loss_that_is_left(reason):
     assert not report.ops and reason in reasons_of(report)
 
 
+@pytest.mark.slow
 def test_a_loss_reads_narrow_logits_as_they_are():
     args = scored(dtype=torch.bfloat16)
     assert len(check_training(language_loss, *args).ops[0][1]) == 3  # with the cast and the view
@@ -102,6 +106,7 @@ def test_a_loss_of_values_that_are_not_finite(reduction):
         torch.testing.assert_close(ours, eager, equal_nan=True)
 
 
+@pytest.mark.slow
 def test_the_caller_may_overwrite_the_logits(op_by_op):
     def function(x, weight, t):
         logits = F.linear(x, weight)
@@ -118,12 +123,25 @@ def test_the_caller_may_overwrite_the_logits(op_by_op):
     assert ops_of(report) == ["cross_entropy"]
 
 
+@pytest.mark.skipif(not hasattr(torch._dynamo.config, "trace_autograd_ops"), reason="old torch")
+def test_the_graph_may_take_the_gradient_of_its_logits():
+    def function(x, t):
+        logits = x.view(-1, x.size(-1))
+        return torch.autograd.grad(F.cross_entropy(logits, t.view(-1)), logits)[0].detach()
+
+    (x, t), (compiled, report) = scored(), compiled_and_report(function)
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        assert torch.equal(compiled(x.requires_grad_(), t), function(x, t))
+    assert "by a tensor that it computes" in reasons_of(report)
+
+
 def test_a_target_out_of_range_is_an_error():
     x, t = scored()
     with pytest.raises(pypto_ops.PyptoError):
         compiled_and_report(language_loss)[0](x, t + 200)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("classes", "keeps_logits", "expected"),
     [(MAX_WIDTH + 9, False, 1), (MAX_WIDTH + 9, True, 0), (70, False, 0)],
@@ -160,6 +178,7 @@ def grouped_mm(a, b, offs):
     return F.grouped_mm(a, b.mT, offs=offs)
 
 
+@pytest.mark.slow
 def test_a_grouped_product():
     assert ops_of(check_training(grouped_mm, *grouped())) == ["grouped_mm"]
 
@@ -192,12 +211,17 @@ def routed(tokens=9):
     return randn(tokens, 40), randn(tokens, 5)
 
 
-def mixture(x, logits, bins=5, descending=False, gather=operator.floordiv, sums_tokens=False):
+def mixture(
+    x, logits, bins=5, descending=False, gather=operator.floordiv, sums_tokens=False, clamps=False
+):
     """An expert scales a row by a number that the running totals give it."""
     weights, experts = logits.softmax(-1).topk(2, dim=-1)
     keys, order = torch.sort(experts.reshape(-1), descending=descending)
     rows = x[gather(order, 2)]
-    counts = torch.histc(keys.float(), bins=bins, min=0, max=bins - 1)
+    keys = keys.float()
+    if clamps:
+        keys.clamp_(max=2)
+    counts = torch.histc(keys, bins=bins, min=0, max=bins - 1)
     offs = torch.cumsum(counts, dim=0, dtype=torch.int32)
     rows = rows * ((torch.arange(rows.size(0))[:, None] >= offs).sum(1, keepdim=True) + 1)
     rows = torch.empty_like(rows).index_copy_(0, order, rows)
@@ -211,6 +235,7 @@ def mixture(x, logits, bins=5, descending=False, gather=operator.floordiv, sums_
 ROUTING = "moe_permute and moe_unpermute"
 
 
+@pytest.mark.slow
 def test_routing():
     assert ROUTING in ops_of(check_training(mixture, *routed()))
 
@@ -234,6 +259,7 @@ def test_routing_with_dynamic_sizes_and_in_inference_mode(op_by_op):
         ({"gather": operator.mod}, "needed for more"),
         ({"gather": lambda order, k: order // 3}, "needed for more"),
         ({"sums_tokens": True}, "needed for more"),
+        ({"clamps": True}, "changed in place"),
     ],
 )
 def test_routing_that_is_left(options, reason):
@@ -272,7 +298,7 @@ ROPES = {
 }
 
 
-@pytest.mark.parametrize("name", ROPES)
+@pytest.mark.parametrize("name", with_slow(ROPES, "usual", "swapped"))
 def test_interleaved_rope(name):
     function, expected = ROPES[name]
     assert ops_of(check_training(function, *rotated())) == ["rope"] * expected
@@ -288,6 +314,19 @@ def test_interleaved_rope_needs_no_cast_or_copy(op_by_op):
     assert calls["pypto::_rope"] == 1 and not {"aten::clone", "aten::_to_copy"} & calls.keys()
     assert ops_of(check_dynamic(rope, rotated(), rotated(2, 7))) == ["rope"]
     check_exported(rope, "pypto._rope", *args)
+
+
+@pytest.mark.slow
+def test_a_nan_reaches_only_its_own_angles_in_the_gradients():
+    args = rotated()
+    args[0][0, 0, 0, 0] = math.nan
+    ours = trained(compiled_and_report(rope)[0])(*args)
+    torch.testing.assert_close(ours, trained(rope)(*args), equal_nan=True)
+
+
+def test_an_empty_index_is_no_slice():
+    compiled, x = compiled_and_report(lambda x: torch.cat([-x[()], x[()]], -1))[0], randn(3, 4)
+    assert torch.equal(compiled(x), torch.cat([-x, x], -1))
 
 
 def halves(x, cut=64):
@@ -345,7 +384,7 @@ def heads(batch=3, tokens=5):
     return x, randn(40, dtype=torch.bfloat16)
 
 
-@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("name", with_slow(NORMS, "cohere", "with a bias", "bias first"))
 def test_a_norm_in_training(name):
     function, op = NORMS[name]
     assert ops_of(check_training(function, *heads())) == [op]
@@ -380,6 +419,37 @@ def test_a_weight_that_is_cast_without_gradients_gets_none():
     check_training(function, *heads())
 
 
+def _cast_without_gradients(x):
+    with torch.no_grad():
+        return x, wide(x)
+
+
+def _changed_after_the_cast(x):
+    x = x.clone()
+    y = wide(x)
+    x.add_(1)
+    return x, y
+
+
+@pytest.mark.parametrize("split", [_cast_without_gradients, _changed_after_the_cast])
+def test_a_norm_whose_cast_differs_from_its_source_is_left(split):
+    def function(x):
+        x, y = split(x)
+        return x * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+    report = check_training(function, heads()[0])
+    assert not report.ops and "in the midst" in reasons_of(report)
+
+
+def test_a_result_that_is_reshaped_in_place_is_left():
+    def function(x, w):
+        return F.rms_norm(x, w.shape, w).softmax(-1).transpose_(0, 1).unsqueeze_(0)
+
+    (compiled, report), args = compiled_and_report(function), heads()
+    assert_same_results(compiled(*args), function, *args)
+    assert ops_of(report) == ["rms_norm"] and "reshaped or detached" in reasons_of(report)
+
+
 def test_in_inference_a_norm_joins_its_neighbours(op_by_op):
     def function(x, w):
         return x + NORMS["olmo"][0](x, w)
@@ -388,3 +458,25 @@ def test_in_inference_a_norm_joins_its_neighbours(op_by_op):
     compiled, report = compiled_and_report(function, compile_graph)
     assert_same_results(compiled(*args), function, *args)
     assert (len(report.kernels), report.ops) == (1, []) and "together with" in reasons_of(report)
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "op"),
+    [
+        (grouped_mm, grouped, "grouped_mm"),
+        (mixture, routed, ROUTING),
+        (rope, rotated, "rope"),
+        (cohere, heads, "layer_norm"),
+    ],
+)
+def test_a_pattern_is_recognized(function, inputs, op):
+    """This builds no kernel. The slow tests check these patterns' numbers."""
+
+    def backend(module, inputs, report):
+        original = copy_of(module)
+        claims_alone(module, inputs, report)
+        return original.forward
+
+    compiled, report = compiled_and_report(function, backend)
+    compiled(*inputs())
+    assert op in ops_of(report)

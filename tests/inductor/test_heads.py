@@ -40,6 +40,19 @@ def changed_source(x):
     return repeated
 
 
+def changed_on_the_way(x):
+    x = x.repeat_interleave(2, 1)
+    x[:, 1] *= 2
+    return x.clone()
+
+
+def detached_source(x):
+    x = x.clone()
+    repeated = x.repeat_interleave(2, 1)
+    x.detach_()
+    return repeated
+
+
 def without_gradient(x):
     with torch.no_grad():
         return repeat_kv(x)
@@ -56,6 +69,8 @@ REPEATS = {
     "positions": (lambda x: x.repeat_interleave(2, 2).reshape(2, 4, -1, 24), 4),
     "changed copy": (changed_copy, 4),
     "changed source": (changed_source, 4),
+    "changed on the way": (changed_on_the_way, 4),
+    "detached source": (detached_source, 4),
     "without gradient": (without_gradient, 4),
 }
 
@@ -93,6 +108,29 @@ def test_repeated_heads(name, attend):
     (compiled, heads), args = claiming(function), qkv()
     assert_same_results(with_gradients(compiled)(*args), with_gradients(function), *args)
     assert heads == [expected]
+
+
+def _transposes_the_keys_later(q, k, v):
+    k = k.clone()
+    transposed = k.mT
+    k.transpose_(0, 1)
+    return (q @ transposed).softmax(-1) @ v
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda *x: F.scaled_dot_product_attention(*(y[:1] for y in x)).squeeze_(0),
+        lambda *x: F.scaled_dot_product_attention(*x).unsqueeze_(0),
+        lambda *x: by_hand(*x).transpose_(1, 2),
+        _transposes_the_keys_later,
+    ],
+)
+def test_a_tensor_that_is_reshaped_in_place(function):
+    args = [randn(2, 2, 9, 24) for _ in range(3)]
+    ours = claiming(function)[0](*args)
+    assert_same_results(ours, function, *args)
+    assert ours.stride() == function(*args).stride()
 
 
 def layer(q, k, v):
@@ -141,10 +179,12 @@ RESIDUALS = {
     "around": (lambda x, w: x + F.rms_norm(x, w.shape, w).sin(), 1),
     "two norms": (lambda x, w: x + F.layer_norm(x, w.shape, w) + F.rms_norm(x, w.shape).sin(), 2),
     "computed later": (lambda x, w: x.sin() * F.rms_norm(x, w.shape, w), 1),
+    "its own weight": (lambda x, w: F.rms_norm(w, w.shape, w), 0),
     "in the weight": (lambda x, w: F.rms_norm(x, w.shape, x.sum((0, 1)) * w), 0),
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RESIDUALS)
 def test_a_norms_backward_op_adds_the_residuals_gradient(name, op_by_op):
     (function, expected), args = RESIDUALS[name], (randn(2, 5, 40), randn(40))

@@ -7,7 +7,8 @@ from collections.abc import Callable
 import torch
 from torch.fx import Graph, Node
 
-from pypto_ops.inductor.graph.calls import is_forward_mode, name_of
+from pypto_ops._torch import tree_leaves
+from pypto_ops.inductor.graph.calls import is_forward_mode, mark_stale_values, name_of
 from pypto_ops.inductor.graph.nodes import Unfusable, argument
 from pypto_ops.inductor.patterns import (
     attention,
@@ -57,13 +58,14 @@ _AFTER_AUTOGRAD: dict[str, Claim] = {
 
 def claim_attention(graph: Graph, report: Explanation | None) -> None:
     """Runs before autograd, so that the op brings its own backward pass."""
-    _claim(graph, _ATTENTION, report, _higher_derivative(graph))
+    mark_stale_values(graph)
+    _claim(graph, _ATTENTION, report, _other_derivative(graph))
 
 
 def claim_other_ops(graph: Graph, report: Explanation | None) -> None:
     """Takes every pattern but attention. Runs before autograd, and after `claim_attention`."""
     for claims in (_NORMS, _OTHERS):
-        _claim(graph, claims, report, _higher_derivative(graph))
+        _claim(graph, claims, report, _other_derivative(graph))
 
 
 def claim_after_autograd(graph: Graph, report: Explanation | None) -> None:
@@ -84,13 +86,17 @@ def find_norms(graph: Graph) -> list[Node]:
     ]
 
 
-def _higher_derivative(graph: Graph) -> str | None:
-    """The library's ops have first derivatives, in reverse mode only."""
+def _other_derivative(graph: Graph) -> str | None:
+    """The library's ops have first derivatives, in reverse mode, and by their own operands only."""
     for node in graph.nodes:
         if is_forward_mode(node):
             return "the graph takes a derivative in forward mode"
-        if node.target is torch.autograd.grad and argument(node, 4, "create_graph"):
+        if node.target is not torch.autograd.grad:
+            continue
+        if argument(node, 4, "create_graph"):
             return "the graph takes a derivative with create_graph"
+        if any(x.op != "placeholder" for x in tree_leaves(argument(node, 1, "inputs"))):
+            return "the graph takes a derivative by a tensor that it computes"
     return None
 
 

@@ -27,11 +27,11 @@ def unrepeated(insert: Inserter, result: Node, k: Node, v: Node) -> tuple[Node, 
     if len(sources) < 2 or not known_equal(*(value_of(x).shape[:2] for x in sources)):
         return k, v
     for source, repeated in zip(sources, (k, v), strict=True):
-        # The repeat is a copy, so a later change to either tensor does not reach the other.
-        start, end = _first_user(source, repeated), result
-        if calls.first_change([source, repeated], start, end):
+        # The repeat is a copy, so a later change on one side of it does not reach the other.
+        steps = _steps_between(source, repeated)
+        if calls.first_change([source, *steps], steps[0], result):
             return k, v
-        if value_of(result).requires_grad and calls.first_change([source], end):
+        if value_of(result).requires_grad and calls.first_change([source], result):
             return k, v
     k, v = (insert(aten.squeeze.dim, x, 2) if value_of(x).dim() == 5 else x for x in sources)
     return k, v
@@ -88,10 +88,8 @@ def _keeps_kind(node: Node) -> bool:
     return before.dtype == after.dtype and not stops_gradient
 
 
-def _first_user(source: Node, node: Any) -> Node:
-    while node.args[0] is not source:
-        node = node.args[0]
-    return node
+def _steps_between(source: Node, node: Any) -> list[Node]:
+    return [] if node is source else [*_steps_between(source, node.args[0]), node]
 
 
 def _has_same_shape(first: Node, second: Node) -> bool:

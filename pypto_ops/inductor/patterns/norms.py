@@ -67,6 +67,7 @@ def claim_written_out_layer_norm(rsqrt: Node) -> list[Node] | None:
 
 def _check_written_out(norm: written_norms.Norm) -> None:
     """In training the op always pays, since its backward pass takes only two launches."""
+    calls.check_operands(*norm.nodes)
     calls.check_nothing_changes(norm.nodes)
     last, x = norm.nodes[-1], value_of(norm.x)
     is_one_kernel = not norm.adds_one and x.dim() > 1 and is_contiguous(x)
@@ -86,7 +87,7 @@ def claim_gradient_sum(node: Node) -> list[Node] | None:
             continue
         call, items = item.args[0], list(item.args[0].users)
         if call < extra:
-            if any(user < node for x in items for user in x.users):
+            if extra in items or any(user < node for x in items for user in x.users):
                 continue
             for moved in (call, *items):
                 node.prepend(moved)

@@ -46,19 +46,25 @@ def claim(histc: Node) -> list[Node] | None:
     choices: Any = argument(flat, 0, "input") if name_of(flat) in _RESHAPES else None
     if not (topk := _call_behind(choices, "topk", 1)) or not topk.args:
         return None
-    count = value_of(topk.args[0]).size(-1)
     is_ascending = not sort.kwargs.get("descending") and value_of(flat).dim() == 1
     if not (is_ascending and _counts_choices(histc, topk)):
         raise Unfusable("it does not count the experts that topk chose")
+    if not all(map(calls.is_plain, (topk.args[0], choices, flat))):
+        raise Unfusable("its choices are a tensor subclass, or are reshaped in place")
     totals = _find_totals(histc)
     order, gathering, summing = _find_uses_of_order(sort, *value_of(choices).shape)
     x, (results, weights) = gathering[-1].args[0], _operands_of_sum(summing)
     calls.check_operands(x, results, weights, summing[-1])  # type: ignore[arg-type]
-    sizes = count <= MAX_EXPERTS, value_of(flat).numel() <= MAX_CHOICES
+    sizes = value_of(histc).numel() <= MAX_EXPERTS, value_of(flat).numel() <= MAX_CHOICES
     if not all(map(guard_or_false, sizes)):
         raise Unfusable(f"the kernels take {MAX_EXPERTS} experts and {MAX_CHOICES} choices")
-    if totals < gathering[-1] or calls.first_change([choices, keys, order], topk, summing[1]):
-        raise Unfusable("its steps are in another order, or its indices are changed in place")
+    if len({value_of(node).device for node in (x, choices, totals)}) > 1:
+        raise Unfusable("its steps are on several devices")
+    if min(totals, summing[-1]) < gathering[-1]:
+        raise Unfusable("its steps are in another order")
+    is_recounted = calls.first_change([choices, flat, keys, cast], topk, totals)
+    if is_recounted or calls.first_change([order], sort, summing[1]):
+        raise Unfusable("its indices are changed in place")
     calls.check_nothing_changes(summing)
     calls.check_result(gathering[-1])
     calls.check_result(summing[-1])
@@ -87,12 +93,13 @@ def _call_behind(node: Any, name: str, index: int) -> Any:
 def _counts_choices(histc: Node, topk: Node) -> bool:
     """Whether there is a bin for each expert. Indices from topk are then all in range."""
     logits: Any = topk.args[0]
+    axis = argument(topk, 2, "dim", topk.kwargs.get("axis", -1))
+    if value_of(logits).dim() != 2 or not calls.is_last_axis(axis, logits):
+        return False
     count = value_of(logits).size(-1)
     bounds = [value_of(argument(histc, *x)) for x in enumerate(("bins", "min", "max"), 1)]
     return (
-        value_of(logits).dim() == 2
-        and calls.is_last_axis(argument(topk, 2, "dim", -1), logits)
-        and value_of(histc).dtype in (torch.int32, torch.int64, torch.float32)
+        value_of(histc).dtype in (torch.int32, torch.int64, torch.float32)
         and None not in bounds
         and all(guard_or_false(a == b) for a, b in zip(bounds, (count, 0, count - 1), strict=True))
     )

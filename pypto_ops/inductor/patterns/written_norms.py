@@ -41,6 +41,8 @@ def find(rsqrt: Node) -> Norm | None:
     source = x.args[0] if calls.widens(x) else x
     if factor not in (x, source):
         return None
+    if factor is not x:  # the op reads only one of the two, so nothing may come between them
+        nodes.append(x)
 
     tail, weight, bias = _read_tail(product, value_of(source).dtype, is_centered)
     if adds_one := not is_centered and (stored := _less_one(weight)) is not None and weight > x:
