@@ -1,6 +1,7 @@
 """Compiles pretrained transformers with the pypto backend, and checks results and what ran.
 
     python examples/pretrained.py [distilbert distilgpt2 smollm2 t5 vit] [--attention eager]
+    pypto-ops run --target cpu examples/pretrained.py --device npu    # on the stand-in
 
 Needs `transformers`, and downloads the models from Hugging Face: about 1.4 GB for all five.
 """
@@ -24,6 +25,7 @@ SENTENCES = [
     "The same source runs on a CPU.",
 ]
 ATEN_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
+ATTENTIONS = ("scaled_dot_product", "npu_fusion_attention")
 
 
 def example_inputs(name: str) -> dict[str, torch.Tensor]:
@@ -38,14 +40,16 @@ def example_inputs(name: str) -> dict[str, torch.Tensor]:
 
 def run(model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
     cast = {key: x.to(model.dtype) if x.is_floating_point() else x for key, x in inputs.items()}
-    return model(**cast)[0]
+    return model(**{key: x.to(model.device) for key, x in cast.items()})[0].cpu()
 
 
 @torch.no_grad()
-def check(name: str, dtype: torch.dtype, attention: str) -> bool:
+def check(name: str, dtype: torch.dtype, attention: str, device: str) -> bool:
     path, kind = MODELS[name]
     model = kind.from_pretrained(path, dtype=dtype, attn_implementation=attention).eval()
     inputs = example_inputs(name)
+    exact = run(copy.deepcopy(model).double(), inputs)
+    model.to(device)
 
     torch.compiler.reset()
     compiled = torch.compile(model, backend="pypto", fullgraph=True)
@@ -53,13 +57,12 @@ def check(name: str, dtype: torch.dtype, attention: str) -> bool:
     with torch.profiler.profile() as profile:
         ours = run(compiled, inputs)
     calls = {event.key: event.count for event in profile.key_averages()}
-    left = [op for op in calls if op in ATEN_PRODUCTS or "scaled_dot_product" in op]
+    left = [op for op in calls if op in ATEN_PRODUCTS or any(x in op for x in ATTENTIONS)]
 
-    exact = run(copy.deepcopy(model).double(), inputs)
     our_error, eager_error = ((x - exact).norm() / exact.norm() for x in (ours, run(model, inputs)))
     print(
         f"{name}, {dtype}: error against fp64 is {our_error:.2e}, and eager's {eager_error:.2e}. "
-        f"{calls.get('pypto::fused', 0)} generated kernels and "
+        f"{sum(n for op, n in calls.items() if 'fused' in op)} generated kernels and "
         f"{calls.get('pypto::_attention_forward', 0)} attentions ran. "
         f"ATen's products and attention: {left or 'none'}"
     )
@@ -70,12 +73,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
     parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa")
+    parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     if unknown := set(args.models) - MODELS.keys():
         parser.error(f"unknown models: {', '.join(unknown)}")
     torch.manual_seed(0)
     dtypes = (torch.float32, torch.bfloat16)
-    passed = [check(name, dtype, args.attention) for name in args.models for dtype in dtypes]
+    passed = [
+        check(name, dtype, args.attention, args.device) for name in args.models for dtype in dtypes
+    ]
     if not all(passed):
         raise SystemExit("a model does not match eager, or left a product to ATen")
 

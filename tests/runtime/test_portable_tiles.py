@@ -46,7 +46,7 @@ from pypto_ops.kernels.common.share import ceil_div
 from pypto_ops.runtime.tilingkey import TilingKeyField
 from row_helpers import ring, spare, two_rings as rings
 
-BITS = pl.DT_UINT8 if len(sys.argv) < 9 else None
+BITS = pl.DT_UINT8 if sys.argv else None
 FIXED = pl.TileType(shape=[1, 32], dtype=BITS)
 
 class Key:
