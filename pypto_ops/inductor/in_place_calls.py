@@ -26,11 +26,17 @@ def _can_unwrap(node: Node) -> bool:
     bases: Any = node.kwargs.get("_all_bases")
     if not isinstance(node.args[0], OpOverload) or bases == []:  # an `out=` op has no bases
         return False
-    layouts = [(x.storage_offset(), *x.stride()) for x in map(value_of, bases or ())]
+    layouts = [(x.storage_offset(), *x.stride()) for x in _traced_bases(node)]
     return all(
         known_equal(layout[:1], [0]) or all(isinstance(x, int) for x in layout)
         for layout in layouts
     )
+
+
+def _traced_bases(node: Node) -> Any:
+    """The wrapper's last results lie as its bases did, whichever nodes have since replaced them."""
+    count = len(node.kwargs.get("_all_bases", ()))  # type: ignore[arg-type]
+    return value_of(node)[-count:] if count else ()
 
 
 def _unwrap(node: Node) -> None:
@@ -95,7 +101,7 @@ def _operand(node: Node, prefix: str, copies: list[Node]) -> Any:
     if (index := described[f"{prefix}_base_index"]) is None:
         return None
 
-    view, base = copies[index], value_of(described["_all_bases"][index])
+    view, base = copies[index], _traced_bases(node)[index]
     insert = Inserter(node.prev, view)
     # Offsets count from the start of the storage. Nothing guards where in it an input starts, so
     # the view is made relative to its base.

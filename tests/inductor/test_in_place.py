@@ -139,7 +139,7 @@ def test_an_update_does_not_copy_its_tensor(lines):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["transposed", "with gaps"])
-@pytest.mark.parametrize("lines", IN_PLACE[:-2])
+@pytest.mark.parametrize("lines", IN_PLACE)
 def test_other_layouts(lines, layout):
     assert check(lines, layout) == []
 
@@ -157,6 +157,10 @@ def test_views_that_need_a_dense_tensor():
 def test_a_write_through_a_transpose_keeps_the_strides():
     write = "x.mT.index_copy_(0, i, torch.ones(2, 4, 6)); x.view(-1, 4)[0] = 2; return x[1] + 1"
     assert check(write) == []
+
+
+def test_mutating_ops_on_an_input_that_does_not_start_its_storage():
+    assert check("add(x[1, 1:3], y); add(x[3:], y[0]); add(x[:, 2], y[1])", "with gaps") == []
 
 
 def test_the_older_wrapper_of_mutating_ops():
