@@ -170,7 +170,8 @@ SCALARS = [
     START,
     (
         *("r = r * count + heat", "r = r / r.size(2)", "r = r * length", "r = r - scalar.exp()"),
-        *("r = r / (1 - 0.9 ** (length + 1))", "r = r.clamp(max=heat)", "r = r + (count > 2)"),
+        *("r = r / (1 - 0.9 ** (length + 1).to(wide))", "r = r.clamp(max=heat)"),
+        "r = r + (count > 2)",
         *("r = torch.where(length > 1, r, {y})", "r = r.add({y}, alpha=heat)", "r = r * gain[3]"),
         *("r = r + torch.full_like(r, count)", "r = r * scalar\nscalar.mul_(2)"),
         "r = r * scalar.cpu()",
@@ -231,7 +232,7 @@ OPTIMIZER = [
         "    {y}.lerp_(fixed.to({y}.dtype), 0.1)\n"
         "    {z}.abs_().mul_(0.99).addcmul_(fixed, fixed, value=0.01)\n"
         "    length += 1\n"
-        "    {x}.addcdiv_({y} / (1 - 0.9**length), {z}.sqrt() + 0.1, value=-0.5)",
+        "    {x}.addcdiv_({y} / (1 - 0.9 ** length.to(wide)), {z}.sqrt() + 0.1, value=-0.5)",
         "    torch._foreach_mul_([{x}, weight, gain], 0.9)\n"
         "    torch._foreach_add_([{x}, weight, gain], [{y}, weight.t().clone(), row], alpha=0.5)",
         "    t = {x} + {y}\n    {y}.copy_({x})\n    {x}.copy_(t)",
