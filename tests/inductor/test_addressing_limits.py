@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from pypto_ops.inductor.fusion.concatenations import spell_as_cat
 from pypto_ops.inductor.fusion.views import move_views_out
+from pypto_ops.inductor.graph.effects import Effect, may_cross
 from pypto_ops.runtime.tally import tally
 
 pytestmark = pytest.mark.usefixtures("op_by_op", "poisoned_allocations")
@@ -75,3 +76,54 @@ def test_a_cache_write_of_a_new_length_compiles_nothing():
         with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
             assert torch.equal(compiled(cache.clone(), *args), append(cache, *args))
         assert tally.launches - before == 1
+
+
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_a_slice_may_start_where_a_tensor_says():
+    def function(x, start):
+        return torch.cat([(x * 2)[start.item() :], x])
+
+    compiled, x = torch.compile(function, backend="pypto", fullgraph=True), randn(9, 8)
+    for start in torch.tensor([0, 3]):
+        assert torch.equal(compiled(x, start), function(x, start))
+
+
+def test_a_gather_may_give_only_its_shape():
+    def function(x, rows):
+        return torch.zeros_like(x[rows])
+
+    compiled = torch.compile(function, backend="pypto")
+    assert torch.equal(compiled(randn(3, 8), torch.tensor([2, 0])), torch.zeros(2, 8))
+
+
+@pytest.mark.slow
+def test_adamw_with_an_empty_parameter():
+    def trained(wrap):
+        weights = [randn(*shape).requires_grad_() for shape in [(0, 3), (4, 8)]]
+        step = wrap(torch.optim.AdamW(weights).step)
+        for _ in range(2):
+            for weight in weights:
+                weight.grad = weight.detach().sin()
+            step()
+        return weights
+
+    torch.manual_seed(0)
+    ours = trained(torch.compile(backend="pypto"))
+    torch.manual_seed(0)
+    torch.testing.assert_close(ours, trained(lambda step: step))
+
+
+@pytest.mark.parametrize("is_coalesced", [False, True])
+def test_no_write_crosses_the_wait_for_a_collective_that_reads_it(is_coalesced):
+    collectives = torch.ops._c10d_functional
+
+    def function(x):
+        if is_coalesced:
+            (pending,) = collectives.all_gather_into_tensor_coalesced([x], 2, "group")
+        else:
+            pending = collectives.all_gather_into_tensor(x, 2, "group")
+        return x.neg(), collectives.wait_tensor(pending)
+
+    x, *_, neg, _, output = make_fx(function, tracing_mode="fake")(randn(4)).graph.nodes
+    assert may_cross([Effect(x, writes=False)], neg, output)
+    assert not may_cross([Effect(x, writes=True)], neg, output)

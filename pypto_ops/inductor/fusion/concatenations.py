@@ -50,7 +50,8 @@ def pieces_of(cat: Node) -> list[Piece]:
 def bounds_of(node: Node) -> tuple[Any, Any]:
     """The start and end of a slice with a step of 1."""
     size = value_of(node.args[0]).size(axis_of(node))
-    start = _clamped(value_of(argument(node, 2, "start")) or 0, size)
+    start = value_of(argument(node, 2, "start"))
+    start = _clamped(0 if start is None else start, size)
     if argument(node, 4, "step", 1) != 1:
         raise Unfusable("the slice has a step")
     return start, start + value_of(node).size(axis_of(node))

@@ -73,6 +73,7 @@ class _Part(NamedTuple):
 
 def write_to_destinations(graph: Graph, report: Explanation | None) -> None:
     """The graph's order must be the order in which it runs, since it comes to write in place."""
+    graph.eliminate_dead_code()
     gathers = [node for node in graph.nodes if node.target in GATHERS]
     # From the end, so that a move of a move is seen as one.
     moves = [node for node in reversed(graph.nodes) if node.target in (CAT, *_COPIES, *_WRITES)]

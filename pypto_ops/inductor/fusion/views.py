@@ -50,8 +50,8 @@ _ANY_LAYOUT_VIEWS = (SLICE, *PERMUTES, aten.unsqueeze.default, aten.expand.defau
 
 def move_views_out(graph: Graph) -> None:
     """Call it on a functional graph."""
-    for step, nodes in [(_free_layout, graph.nodes), (_move_cat_down, graph.nodes)]:
-        for node in list(nodes):
+    for step in (_free_layout, _move_cat_down):
+        for node in list(graph.nodes):
             if node.users and _is_in_a_chain(node):
                 step(node)
     graph.eliminate_dead_code()

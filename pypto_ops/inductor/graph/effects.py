@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -27,7 +28,8 @@ def effects_of(node: Node) -> list[Effect]:
     groups = node.meta.get(GROUPS, [None] * len(written))
     reads = [x for x in node.all_input_nodes if x not in written]
     for source in node.all_input_nodes if _is_collective(node) else []:
-        reads += source.all_input_nodes if _is_collective(source) else []
+        call: Any = source.args[0] if source.target is operator.getitem else source
+        reads += call.all_input_nodes if _is_collective(call) else []
     return [*(Effect(x, False) for x in reads), *map(Effect, written, repeat(True), groups)]
 
 
@@ -35,7 +37,9 @@ def accessors(node: Node) -> Iterator[Node]:
     """The nodes that use its memory. A collective goes on reading until it is waited for."""
     for user, _ in accesses(owner_of(node)):
         yield user
-        yield from filter(_is_collective, user.users) if _is_collective(user) else ()
+        if _is_collective(user):
+            results = [user, *(x for x in user.users if x.target is operator.getitem)]
+            yield from (x for result in results for x in result.users if _is_collective(x))
 
 
 def conflict(ours: Iterable[Effect], theirs: Iterable[Effect]) -> bool:
@@ -77,6 +81,8 @@ def _are_apart(x: Any, y: Any) -> bool:
 
     if not (isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor) and x.dtype == y.dtype):
         return False
+    if any(statically_known_true(t.numel() == 0) for t in (x, y)):
+        return False  # or it would be apart from itself
     return any(statically_known_true(end(a) < b.storage_offset()) for a, b in [(x, y), (y, x)])
 
 
