@@ -125,6 +125,7 @@ LEFT = {
     "other axes up to 8": lambda x: x.amax(0),
     "order 1, 2 and infinity": lambda x: torch.linalg.vector_norm(x, 3),
     "not dense": lambda x: x[:, ::2].logsumexp(-1),
+    "beta is not positive": lambda x: torch.ops.aten.smooth_l1_loss(x, x.t(), 1, 0.0),
     "float64": lambda x: x.sum(0, dtype=torch.float64),
 }
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from catalog import graphs
-from inductor.harness import assert_same_results, profiled
+from inductor.harness import assert_same_results, aten_launches, profiled
 from inductor.test_integers import left, slow
 from inductor.test_pointwise import one_kernel
 from support import randn
@@ -92,6 +92,24 @@ def test_symbolic_numbers(op_by_op):
         ours, calls = profiled(compiled, *args)
     torch.testing.assert_close(ours, function(*args))
     assert not any(calls[f"aten::{name}"] for name in ("arange", "div", "add", "mul")), calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "function, dtype",
+    [
+        (lambda x, n: x.clamp(max=n), torch.int32),
+        (lambda x, n: torch.full_like(x, n) + x, torch.int32),
+        (lambda x, n: x.masked_fill(x > 0, n), torch.float16),
+    ],
+)
+def test_a_symbolic_number_that_overflows_is_refused(function, dtype, op_by_op):
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="pypto", dynamic=True, fullgraph=True)
+    x = torch.arange(-3, 9).to(dtype)
+    assert torch.equal(compiled(x, 4), function(x, 4)) and not aten_launches(compiled, x, 4)
+    with pytest.raises(RuntimeError, match="overflow"):
+        compiled(x, 2**32 + 1)
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,12 @@ def _gradient(slopes: Tensor, grad: Tensor, x: Tensor, reduction: int) -> Tensor
     return ((slopes / x.numel() if reduction == _MEAN else slopes) * grad).to(x.dtype)
 
 
+def _check_positive(number: Any, name: str) -> None:
+    """Eager refuses any other, or takes it for a special case."""
+    if not guard_or_false(number > 0):
+        raise Unfusable(f"its {name} is not positive")
+
+
 def _mse(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
     error = x.float() - target
     return _reduced(error * error, reduction, x.dtype)
@@ -128,6 +134,7 @@ def _mse_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Te
 
 
 def _smooth_l1(x: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 1.0) -> Tensor:
+    _check_positive(beta, "beta")
     size = (x.float() - target).abs()
     losses = torch.where(size < beta, size * size * 0.5 / beta, size - 0.5 * beta)
     return _reduced(losses, reduction, x.dtype)
@@ -136,12 +143,12 @@ def _smooth_l1(x: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 
 def _smooth_l1_backward(
     grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
 ) -> Tensor:
+    _check_positive(beta, "beta")
     return _gradient(((x.float() - target) / beta).clamp(-1, 1), grad, x, reduction)
 
 
 def _huber(x: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1.0) -> Tensor:
-    if not guard_or_false(delta > 0):
-        raise Unfusable("eager refuses its delta")
+    _check_positive(delta, "delta")
     size = (x.float() - target).abs()
     losses = torch.where(size < delta, size * size * 0.5, (size - 0.5 * delta) * delta)
     return _reduced(losses, reduction, x.dtype)

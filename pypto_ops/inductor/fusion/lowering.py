@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from pypto_ops.generate import terms
 from pypto_ops.generate.primitives import COLUMN, COMPARISONS
@@ -21,6 +22,7 @@ from pypto_ops.inductor.graph.nodes import Unfusable, argument, is_one, value_of
 aten = torch.ops.aten
 CASTS = (torch.ops.prims.convert_element_type.default, aten._to_copy.default)
 _MAX_EXPONENT = 8
+_REFUSE_OVERFLOW = (aten.clamp, aten.clamp_min, aten.clamp_max, aten.masked_fill)
 
 # Composite ops that must be decomposed before they can be fused. Inductor does so itself.
 _WITH_BACKWARD = "gelu silu threshold leaky_relu elu hardtanh hardswish hardsigmoid softplus mish"
@@ -220,12 +222,26 @@ def lower(node: Node, term_of: Callable[[Node], Term]) -> Term:
     table = integers.ARITHMETIC if dtype in INTEGERS else _LOGIC if dtype == "bool" else _ARITHMETIC
     if packet not in table:
         raise Unfusable(f"kernels have no {packet} that gives {dtype}")
+    if packet in _REFUSE_OVERFLOW:
+        _check_range(node)
     args = [
         as_term(arg, term_of, torch.bool if at == integers.CONDITIONS.get(packet) else result)
         for at, arg in enumerate(node.args)
     ]
     term = table[packet](*args, **{k: as_term(x, term_of, result) for k, x in node.kwargs.items()})
     return terms.rounded(term, dtype) if dtype in INTEGERS else term
+
+
+def _check_range(node: Node) -> None:
+    """Eager refuses to fill or clamp with a number that the result's dtype does not hold."""
+    if (dtype := value_of(node).dtype) not in (torch.int32, torch.float16):
+        return
+    limits: Any = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    is_factory = node.target in factories.FACTORIES
+    for arg in [factories.literal_of(node)] if is_factory else node.all_input_nodes:
+        if isinstance(x := value_of(arg), torch.SymInt):
+            if not (guard_or_false(x >= int(limits.min)) and guard_or_false(x <= int(limits.max))):
+                raise Unfusable(f"{dtype} may not hold the scalar {arg}")
 
 
 def _common_dtype(node: Node) -> torch.dtype:
@@ -251,4 +267,5 @@ def _factory(node: Node, term_of: Callable[[Node], Term]) -> Term:
         return terms.rounded(term, DTYPE_NAMES[dtype]) if dtype in INTEGER_NAMES else _as_real(term)
     if not isinstance(value_of(literal := factories.literal_of(node)), torch.SymInt):
         raise Unfusable(f"kernels cannot fill a tensor of {dtype} with {literal}")
+    _check_range(node)
     return _cast(literal, term_of, dtype)
