@@ -7,6 +7,7 @@ import torch
 from inductor.harness import assert_same_results, with_gradients
 from support import randn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from pypto_ops._torch.compiler import aot_autograd, make_boxed_func
 from pypto_ops.inductor.backend import compile_graph
@@ -33,10 +34,10 @@ def changed_copy(x):
     return x
 
 
-def changed_source(x):
+def changed_source(x, change=lambda x: x.mul_(2)):
     x = x.clone()
     repeated = repeat_kv(x)
-    x *= 2
+    change(x)
     return repeated
 
 
@@ -69,6 +70,8 @@ REPEATS = {
     "positions": (lambda x: x.repeat_interleave(2, 2).reshape(2, 4, -1, 24), 4),
     "changed copy": (changed_copy, 4),
     "changed source": (changed_source, 4),
+    "changed data": (lambda x: changed_source(x, lambda x: x.data.mul_(2)), 4),
+    "changed in a list": (lambda x: changed_source(x, lambda x: torch._foreach_mul_([x], 2)), 4),
     "changed on the way": (changed_on_the_way, 4),
     "detached source": (detached_source, 4),
     "without gradient": (without_gradient, 4),
@@ -131,6 +134,26 @@ def test_a_tensor_that_is_reshaped_in_place(function):
     ours = claiming(function)[0](*args)
     assert_same_results(ours, function, *args)
     assert ours.stride() == function(*args).stride()
+
+
+def test_an_operand_that_was_reshaped_earlier_is_read():
+    def function(q, k, v):
+        q = q[0] * 2
+        q.unsqueeze_(0)
+        return F.scaled_dot_product_attention(q, k[:1], v[:1], enable_gqa=True)
+
+    (compiled, heads), args = claiming(function), qkv()
+    assert_same_results(compiled(*args), function, *args)
+    assert heads == [2]
+
+
+@pytest.mark.slow
+def test_a_checkpoints_result_that_is_reshaped_in_place(op_by_op):
+    def function(q, k, v):
+        return checkpoint(by_hand, q, k, v, use_reentrant=False).squeeze_(0)
+
+    args = [randn(1, 2, 9, 24) for _ in range(3)]
+    assert_same_results(torch.compile(function, backend="pypto")(*args), function, *args)
 
 
 def layer(q, k, v):

@@ -12,11 +12,12 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from pypto_ops._torch import FakeTensor, OpOverload, tree_leaves
 from pypto_ops.generate.spec import FLOAT_NAMES
+from pypto_ops.inductor.graph.fake_values import is_stale
 from pypto_ops.inductor.graph.nodes import (
     DEVICES,
     Unfusable,
@@ -43,12 +44,6 @@ _GROUPED_MM = ("transformers.grouped_mm_fallback", "transformers.grouped_mm_fall
 _FORWARD_MODE = ("_enter_dual_level", "_make_dual", "_unpack_dual")
 # These change arguments that they do not return.
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm", "fake_quant", "rrelu")
-# These change a tensor's sizes, strides or history in place.
-_CHANGE_METADATA = (
-    *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"),
-    *("resize_", "resize_as_", "set_", "detach_"),
-)
-_IS_STALE = "pypto_is_stale"
 
 
 def name_of(node: Any) -> str:
@@ -130,30 +125,15 @@ def last_axis_slice(node: Any) -> tuple[Any, Any, Any] | None:
     return part.start or 0, None if part.stop == sys.maxsize else part.stop, part.step or 1
 
 
-def mark_stale_values(graph: Graph) -> None:
-    """After a call such as `x.squeeze_()`, the fake value of x no longer says what x was before."""
-    changed: set[int] = set()
-    for node in reversed(graph.nodes):
-        if id(value_of(node)) in changed:
-            node.meta[_IS_STALE] = True
-        name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-        if name in _CHANGE_METADATA and node.args:
-            changed.add(id(value_of(node.args[0])))
-
-
-def _is_stale(node: Any) -> bool:
-    return isinstance(node, Node) and _IS_STALE in node.meta
-
-
 def is_plain(node: Any) -> bool:
     """A tensor of no subclass, such as DTensor, under no transform, such as vmap, and not stale."""
     value = value_of(node)
-    return type(value) is FakeTensor and value.layout is torch.strided and not _is_stale(node)
+    return type(value) is FakeTensor and value.layout is torch.strided and not is_stale(node)
 
 
 def check_operands(*nodes: Node) -> None:
     for node in nodes:
-        if _is_stale(node):
+        if is_stale(node):
             raise Unfusable(f"{node} is reshaped or detached in place")
         if not is_plain(node):
             raise Unfusable(f"{node} is a tensor subclass, or is under a transform")

@@ -8,7 +8,8 @@ import torch
 from torch.fx import Graph, Node
 
 from pypto_ops._torch import tree_leaves
-from pypto_ops.inductor.graph.calls import is_forward_mode, mark_stale_values, name_of
+from pypto_ops.inductor.graph import fake_values
+from pypto_ops.inductor.graph.calls import is_forward_mode, name_of
 from pypto_ops.inductor.graph.nodes import Unfusable, argument
 from pypto_ops.inductor.patterns import (
     attention,
@@ -58,7 +59,7 @@ _AFTER_AUTOGRAD: dict[str, Claim] = {
 
 def claim_attention(graph: Graph, report: Explanation | None) -> None:
     """Runs before autograd, so that the op brings its own backward pass."""
-    mark_stale_values(graph)
+    fake_values.correct(graph)
     _claim(graph, _ATTENTION, report, _other_derivative(graph))
 
 
