@@ -92,19 +92,14 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if needs_x:
         backward = ops._interleaved_rope_backward if ctx.interleaved else ops._rope_backward
         grad_x = sum_to_shape(backward(grad, cos, sin), *ctx.x)
-    # The op with a table of zeros would give these too, but would spread a NaN to its partner.
+    # The op is linear in its two tables, so their gradients are the op with `grad` as one of them.
     if needs_cos:
-        grad_cos = sum_to_shape(x * grad, cos.shape, cos.dtype)
+        terms = ops._rope(x, grad, x.new_zeros(()), ctx.interleaved)
+        grad_cos = sum_to_shape(terms, cos.shape, cos.dtype)
     if needs_sin:
-        grad_sin = sum_to_shape(_rotated(x, ctx.interleaved) * grad, sin.shape, sin.dtype)
+        terms = ops._rope(x, x.new_zeros(()), grad, ctx.interleaved)
+        grad_sin = sum_to_shape(terms, sin.shape, sin.dtype)
     return grad_x, grad_cos, grad_sin, None
-
-
-def _rotated(x: Tensor, interleaved: bool) -> Tensor:
-    if interleaved:
-        return torch.stack([-x[..., 1::2], x[..., ::2]], dim=-1).flatten(-2)
-    low, high = x.chunk(2, dim=-1)
-    return torch.cat([-high, low], dim=-1)
 
 
 def _rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -112,7 +107,10 @@ def _rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 
 
 def _reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    return x * cos + _rotated(x, interleaved) * sin
+    if interleaved:
+        return x * cos + torch.stack([-x[..., 1::2], x[..., ::2]], dim=-1).flatten(-2) * sin
+    low, high = x.chunk(2, dim=-1)
+    return x * cos + torch.cat([-high, low], dim=-1) * sin
 
 
 def _samples() -> Iterator[tuple[Any, ...]]:

@@ -280,8 +280,12 @@ def pairs(x):
 
 
 def rope(x, cos, sin):
-    y = wide(x)
+    y, cos, sin = wide(x), cos.detach(), sin.detach()
     return (y * cos + pairs(y) * sin).to(x.dtype)
+
+
+def with_fixed_tables(function):
+    return lambda x, cos, sin: function(x, cos.detach(), sin.detach())
 
 
 ROPES = {
@@ -301,7 +305,7 @@ ROPES = {
 @pytest.mark.parametrize("name", with_slow(ROPES, "usual", "swapped"))
 def test_interleaved_rope(name):
     function, expected = ROPES[name]
-    assert ops_of(check_training(function, *rotated())) == ["rope"] * expected
+    assert ops_of(check_training(with_fixed_tables(function), *rotated())) == ["rope"] * expected
 
 
 @pytest.mark.slow
@@ -320,8 +324,12 @@ def test_interleaved_rope_needs_no_cast_or_copy(op_by_op):
 def test_a_nan_reaches_only_its_own_angles_in_the_gradients():
     args = rotated()
     args[0][0, 0, 0, 0] = math.nan
-    ours = trained(compiled_and_report(rope)[0])(*args)
-    torch.testing.assert_close(ours, trained(rope)(*args), equal_nan=True)
+
+    def learned(x, cos, sin):
+        return x * cos + pairs(x) * sin
+
+    ours = trained(compiled_and_report(learned)[0])(*args)
+    torch.testing.assert_close(ours, trained(learned)(*args), equal_nan=True)
 
 
 def test_an_empty_index_is_no_slice():
@@ -346,7 +354,7 @@ HALVES = {
 def test_halves_go_to_the_op_where_that_is_quicker(name):
     function, expected = HALVES[name]
     args = randn(2, 300, 9, 128).transpose(1, 2), randn(300, 128), randn(300, 128)
-    assert ops_of(check_training(function, *args)) == ["rope"] * expected
+    assert ops_of(check_training(with_fixed_tables(function), *args)) == ["rope"] * expected
 
 
 # Norms

@@ -62,6 +62,7 @@ ONE_LAUNCH = {
     "transposed chain": lambda x, c, s: (x * c).transpose(0, 1) + s,
     "two layouts": lambda x, c, s: ((y := x + c), y.contiguous()),
     "contiguous": lambda x, c, s: x.contiguous(),
+    "times one": lambda x, c, s: x * 1.0,
     "cast": lambda x, c, s: x.float(),
     "repeated heads": lambda x, c, s: x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2),
 }

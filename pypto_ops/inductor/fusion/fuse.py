@@ -67,8 +67,10 @@ def _fuse(
 
 
 def _is_worth_a_kernel(match: Match) -> bool:
-    """A mere copy or cast is PyTorch's job."""
-    return bool((match.call.spec.product and match.call.results) or match.call.spec.steps)
+    """A mere copy or cast is left to a later pass, or to PyTorch. `x * 1` has no steps either."""
+    copies = (aten.clone.default, *lowering.CASTS, *VIEWS)
+    computes = any(node.target not in copies for node in match.region.members)
+    return bool(match.call.spec.steps or (computes and match.call.results))
 
 
 def _replace(match: Match) -> Node:

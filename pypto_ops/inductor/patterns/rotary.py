@@ -74,6 +74,8 @@ def _claim(rotation: list[Node], interleaved: bool) -> list[Node] | None:
     covers_rows = all(known_equal(value_of(table).shape[-1:], shape[-1:]) for table in (cos, sin))
     if not (covers_rows and known_equal(value_of(total).shape, shape)):
         raise Unfusable("cos and sin must each have a whole row, and must not broadcast x")
+    if value_of(total).requires_grad and any(value_of(x).requires_grad for x in (cos, sin)):
+        raise Unfusable("in the op's gradients of cos and sin, a NaN of x reaches its partner too")
     calls.check_nothing_changes(nodes)
 
     # The kernel computes in fp32, so casts to that and back are its own.
