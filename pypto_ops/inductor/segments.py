@@ -30,6 +30,7 @@ _VIEWS = (
     *(aten.split, aten.split_with_sizes, aten.unbind),
 )
 _SIZES = (aten.sym_size, aten.sym_stride, aten.sym_numel)
+_MAX_DEPTH = 32  # of deferred views of views, which each segment makes again by recursion
 
 
 def as_plans(module: GraphModule, is_backward: bool = False) -> Callable[[list[Any]], Any]:
@@ -72,7 +73,7 @@ class _Cutter:
     def __init__(self, module: GraphModule, is_backward: bool):
         self.graph = Graph()
         self._is_backward = is_backward
-        self._deferred: set[Node] = set()
+        self._deferred: dict[Node, int] = {}  # each with its depth
         self._segment: _Segment | None = None
         args = self.graph.placeholder("args")
         inputs = enumerate(module.graph.find_nodes(op="placeholder"))
@@ -81,7 +82,7 @@ class _Cutter:
 
     def add(self, node: Node) -> None:
         if self._can_defer(node):
-            self._deferred.add(node)
+            self._deferred[node] = self._depth(node)
         elif device := _device_of_our_op(node):
             if self._segment and self._segment.device != device:
                 self._close()
@@ -108,14 +109,20 @@ class _Cutter:
     def _can_defer(self, node: Node) -> bool:
         if node.target is operator.getitem:
             return node.args[0] in self._deferred
-        if not _is_plain(node):
+        if not _is_plain(node) or self._depth(node) > _MAX_DEPTH:
             return False
         if node.target is aten.as_strided.default:
-            # It counts from the storage's start, and only a new tensor is known to start there.
-            base = base_of(node)
+            # It counts from the storage's start. A plan knows that only for a new tensor, and for
+            # the views of one that it makes itself.
+            base = node.all_input_nodes[0]
+            while base in self._deferred and not _is_one_of(base, EMPTIES):
+                base = base.all_input_nodes[0]
             source = base.args[0] if base.target is operator.getitem else base
             return _is_one_of(base, EMPTIES) or bool(record_of(source))
         return _is_one_of(node, (*_VIEWS, *EMPTIES)) and not node.kwargs.get("pin_memory")
+
+    def _depth(self, node: Node) -> int:
+        return 1 + max((self._deferred.get(x, 0) for x in node.all_input_nodes), default=0)
 
     def _reads_segment(self, node: Node) -> bool:
         made = self._segment.made if self._segment else {}

@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 from pypto_ops.inductor.fusion.concatenations import spell_as_cat
-from pypto_ops.inductor.fusion.views import move_views_out
+from pypto_ops.inductor.fusion.views import MAX_PIECES, move_views_out
 from pypto_ops.inductor.graph.effects import Effect, may_cross
 from pypto_ops.runtime.tally import tally
 
@@ -127,3 +127,35 @@ def test_no_write_crosses_the_wait_for_a_collective_that_reads_it(is_coalesced):
     x, *_, neg, _, output = make_fx(function, tracing_mode="fake")(randn(4)).graph.nodes
     assert may_cross([Effect(x, writes=False)], neg, output)
     assert not may_cross([Effect(x, writes=True)], neg, output)
+
+
+def test_a_sum_of_many_padded_rows_does_not_grow_with_their_square():
+    def function(x):
+        return sum(F.pad(x[i : i + 1], (0, 0, i, len(x) - 1 - i)) for i in range(len(x)))
+
+    def steps(graph):
+        spell_as_cat(graph)
+        move_views_out(graph)
+
+    module = after(steps, function, x := randn(24, 8))
+    additions = module.graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor)
+    assert len(additions) <= MAX_PIECES * len(x)
+    assert torch.equal(module(x), x)
+
+
+def test_as_strided_counts_from_the_storage_after_a_view_that_no_plan_makes():
+    def function(x):
+        bits = torch.cat([x, x])[2:].view(torch.int32)
+        return bits.view(torch.float32).as_strided((2, 8), (8, 1), 24) * 3
+
+    assert torch.equal(torch.compile(function, backend="pypto")(x := randn(4, 8)), function(x))
+
+
+@pytest.mark.slow
+def test_hundreds_of_views_of_views():
+    def function(x):
+        for _ in range(400):
+            x = x[1:]
+        return x * 2
+
+    assert torch.equal(torch.compile(function, backend="pypto")(x := randn(404, 8)), function(x))

@@ -45,6 +45,7 @@ from pypto_ops.inductor.graph.nodes import (
 
 aten = torch.ops.aten
 MAX_PIECES = 8  # each gets its own copy of the chain
+_COPIES = "pypto_copies"  # in a node's meta: all the nodes that stand for parts of the same one
 _ANY_LAYOUT_VIEWS = (SLICE, *PERMUTES, aten.unsqueeze.default, aten.expand.default)
 
 
@@ -124,9 +125,15 @@ def _refresh_views(nodes: list[Node]) -> None:
 
 def _copy_with(insert: Inserter, node: Node, view: Callable[[Node], Node]) -> Node:
     """The same op, on a view of each operand that has axes."""
+    copies = node.meta.setdefault(_COPIES, [node])
+    # Without a limit, the gradient of a loop over n rows would have n copies of n additions.
+    if sum(not x._erased for x in copies) > MAX_PIECES:
+        raise Unfusable("it has been cut into too many pieces")
     views = {x: view(x) for x in _operands(node) if value_of(x).dim()}
     args: Any = map_arg((node.args, node.kwargs), lambda x: views.get(x, x))
-    return _make_contiguous(insert(node.target, *args[0], **args[1]))
+    copies.append(copy := insert(node.target, *args[0], **args[1]))
+    copy.meta[_COPIES] = copies
+    return _make_contiguous(copy)
 
 
 def _part_of(insert: Inserter, node: Node, axis: int, start: Any, end: Any) -> Node:
