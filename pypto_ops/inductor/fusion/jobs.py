@@ -164,7 +164,9 @@ def batch_launches(graph: Graph) -> None:
     recent: list[Node] = []
     for node in [node for node in graph.nodes if jobs_of(node)]:
         for earlier in reversed(recent[-_OPEN_LAUNCHES:]):
-            if _may_join(earlier, node):
+            if not may_cross(_effects_of(earlier), earlier, node):
+                recent.remove(earlier)  # it cannot wait for a later launch either
+            elif _may_join(earlier, node):
                 recent.remove(earlier)
                 earlier, node = as_launch_into(earlier), as_launch_into(node)
                 node = replace_launch(node, [*jobs_of(earlier), *jobs_of(node)])
@@ -198,13 +200,12 @@ def described(graph: Graph, report: Explanation | None) -> Iterator[None]:
         report.kernels.append(FusedKernel(names, write_module(kind_for(jobs)), tiling_of(node)))
 
 
+def _effects_of(node: Node) -> list[Effect]:
+    return [effect for job in jobs_of(node) for effect in job.effects]
+
+
 def _may_join(earlier: Node, node: Node) -> bool:
-    first, second = jobs_of(earlier), jobs_of(node)
-    ours, theirs = ([x for job in jobs for x in job.effects] for jobs in (first, second))
-    devices = {value_of(jobs[0].outputs[0].tensor).device for jobs in (first, second)}
-    return (
-        len(devices) == 1
-        and not conflict(ours, theirs)
-        and fits([*first, *second])
-        and may_cross(ours, earlier, node)
-    )
+    jobs = [*jobs_of(earlier), *jobs_of(node)]
+    devices = {value_of(job.outputs[0].tensor).device for job in jobs}
+    is_independent = not conflict(_effects_of(earlier), _effects_of(node))
+    return len(devices) == 1 and is_independent and fits(jobs)
