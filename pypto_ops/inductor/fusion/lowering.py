@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from pypto_ops.generate import terms
 from pypto_ops.generate.primitives import COLUMN, COMPARISONS
-from pypto_ops.generate.spec import DTYPE_NAMES, INTEGER_NAMES, INTEGERS
+from pypto_ops.generate.spec import DTYPE_NAMES, FLOAT_NAMES, INTEGER_NAMES, INTEGERS
 from pypto_ops.generate.terms import Term, call
 from pypto_ops.inductor.fusion import factories, integers, trigonometry
 from pypto_ops.inductor.fusion.factories import constant_of
@@ -185,7 +185,10 @@ def as_term(arg: Any, term_of: Callable[[Node], Term], dtype: torch.dtype = torc
     if dtype not in INTEGER_NAMES:
         return _as_real(term)
     is_exact = getattr(value_of(arg), "dtype", None) in (dtype, torch.bool)
-    term = term if terms.is_integer(term) else call("to_int", term)
+    if not terms.is_integer(term):
+        # As in a comparison, one bit of rounding can change the result by a whole step.
+        source = FLOAT_NAMES.get(getattr(value_of(arg), "dtype", torch.float32), "fp32")
+        term = call("to_int", terms.rounded(term, source))
     return term if is_exact else terms.rounded(term, INTEGER_NAMES[dtype])
 
 
