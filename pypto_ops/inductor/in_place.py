@@ -23,10 +23,11 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from pypto_ops._torch import OpOverload, TracingContext, has_storage, tree_leaves
 from pypto_ops.inductor.graph import memory
-from pypto_ops.inductor.graph.memory import accesses, owner_of, packet_of, written_by
+from pypto_ops.inductor.graph.memory import accesses, is_collective, owner_of, packet_of, written_by
 from pypto_ops.inductor.graph.nodes import (
     Inserter,
     argument,
+    hint_of,
     is_contiguous,
     known_equal,
     memory_order,
@@ -127,7 +128,7 @@ def _reuse_dead_source(update: Node) -> bool:
     later = [(user, view) for user, view in accesses(owner) if user > update]
     if any(user.op == "output" or view in written_by(user) for user, view in later):
         return False
-    if any(_is_collective(user) for user, _ in accesses(owner)):
+    if any(is_collective(user) for user, _ in accesses(owner)):
         return False
     is_returned = any(user.op == "output" for user, _ in accesses(update))
     if is_returned and not memory.same_layout(value_of(source), value_of(update)):
@@ -145,13 +146,8 @@ def _is_intermediate(owner: Node) -> bool:
     while op.target is operator.getitem:
         op = _operand(op, 0)
     # A higher-order op may return its operand, and a zero tensor has no memory.
-    is_plain_op = isinstance(op.target, OpOverload) and _is_known(op) and not _is_collective(op)
+    is_plain_op = isinstance(op.target, OpOverload) and _is_known(op) and not is_collective(op)
     return is_plain_op and packet_of(op) is not aten._efficientzerotensor
-
-
-def _is_collective(node: Node) -> bool:
-    """A collective goes on using its operands after it returns."""
-    return "c10d" in getattr(node.target, "namespace", "")
 
 
 def _write_ahead_of_copy(update: Node) -> bool:
@@ -166,7 +162,7 @@ def _write_ahead_of_copy(update: Node) -> bool:
         or memory.is_broadcast(value_of(source))
     ):
         return False
-    if any(_is_collective(user) for user, _ in theirs + ours):
+    if any(is_collective(user) for user, _ in theirs + ours):
         return False
     if (values := _values_in_source(update)) is None:
         return False
@@ -237,7 +233,7 @@ def _save_old_values(update: Node, reads: list[tuple[Node, Node]]) -> bool:
     if not views:
         return True
     sizes = [value_of(x).numel() for x in (update, *views)]
-    if has_free_unbacked_symbols(sizes) or sum(map(_hint, sizes[1:])) >= _hint(sizes[0]):
+    if has_free_unbacked_symbols(sizes) or sum(map(hint_of, sizes[1:])) >= hint_of(sizes[0]):
         return False
     late = sorted({x for view in views for x in memory.view_chain(view) if x > update})
     if any(x > update and x not in late for view in late for x in view.all_input_nodes):
@@ -254,10 +250,6 @@ def _save_old_values(update: Node, reads: list[tuple[Node, Node]]) -> bool:
         user.replace_input_with(view, saved[view])
     update.update_arg(0, source)
     return True
-
-
-def _hint(size: Any) -> int:
-    return size if isinstance(size, int) else size.node.hint
 
 
 def _fake_clone(tensor: Any) -> Tensor:

@@ -69,11 +69,11 @@ class Kind(abc.ABC):
     def chunk(self) -> int | None:
         """How many elements are computed at once. None if the tiles do not fit the UB."""
         needed = self.allocation.bytes_per_element
-        room = self.room - self._scalar_bytes - _COLUMN_BYTES * bool(self.spec.spread_inputs)
+        room = self.room - self.scalar_bytes - _COLUMN_BYTES * bool(self.spec.spread_inputs)
         return next((chunk for chunk in CHUNKS if chunk * needed <= room), None)
 
     @property
-    def _scalar_bytes(self) -> int:
+    def scalar_bytes(self) -> int:
         return _SCALAR_BYTES * sum(x.shape == SCALAR for x in self.spec.inputs)
 
     @abc.abstractmethod
@@ -96,6 +96,11 @@ class Kind(abc.ABC):
         return "\n".join([*inputs, *outputs])
 
     def _tiles(self) -> str:
+        reads = self.scalar_reads()
+        section = ["with pl.section_vector():", indent(reads)] if reads else []
+        return "\n".join([*self.declarations(), *section])
+
+    def declarations(self) -> list[str]:
         lines = []
         for buffer in self.allocation.buffers:
             name, dtype = buffer.name, PL_DTYPES[buffer.dtype]
@@ -106,16 +111,15 @@ class Kind(abc.ABC):
                 lines.append(f"{name} = pl.make_tile(pl.TileType(shape={shape}, dtype={dtype}))")
         if self.spec.spread_inputs:
             lines.append("row_values = make_column(pl.max(shape[0], 8))")
-        return "\n".join([*lines, *self._scalars()])
+        return lines
 
-    def _scalars(self) -> list[str]:
-        reads = [
+    def scalar_reads(self) -> list[str]:
+        return [
             f"{name}_value = {_SCALAR_READERS.get(x.dtype, 'read_element')}"
             f"({name}, {PL_DTYPES[x.dtype]})"
             for name, x in self.spec.tensors.items()
             if x.shape == SCALAR and name in self.spec.used_values
         ]
-        return ["with pl.section_vector():", indent(reads)] if reads else []
 
     # Its launches
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import re
-import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -78,7 +77,7 @@ class Placed(Pointwise):
             or len({x.name for x in buffers}) < len(buffers)  # a tile cannot have two dtypes
         ):
             return None
-        room = self.room - sum(kind._scalar_bytes for kind in self._kinds)
+        room = self.room - sum(kind.scalar_bytes for kind in self._kinds)
         needed = sum(x.itemsize for x in buffers)
         return next((chunk for chunk in CHUNKS if chunk * needed <= room), None)
 
@@ -101,12 +100,12 @@ class Placed(Pointwise):
         jobs = [
             _JOB.format(
                 job=j,
-                scalars=indent(self._renamed(j, _scalar_reads(kind))),
+                scalars=indent(self._renamed(j, kind.scalar_reads())),
                 steps=indent([*self._matrices(j), *self._renamed(j, _steps_of(kind))], 2),
             ).replace("\n\n", "\n")
             for j, kind in enumerate(self._kinds)
         ]
-        tiles = dict.fromkeys(x for kind in self._kinds for x in _declarations(kind))
+        tiles = dict.fromkeys(x for kind in self._kinds for x in kind.declarations())
         return _BODY.format(chunk=self.chunk, tiles="\n".join(tiles), jobs=indent(jobs))
 
     def _matrices(self, j: int) -> Iterator[str]:
@@ -124,14 +123,6 @@ class Placed(Pointwise):
         for line in lines:
             line = re.sub(r"\btiling\.c(\d+)", lambda x: f"tiling.c{first + int(x[1])}", line)
             yield re.sub(r"\b[xy]\d+(s|_value|_chunk)?\b", rf"\g<0>_{j}", line)
-
-
-def _scalar_reads(kind: Pointwise) -> list[str]:
-    return textwrap.dedent("".join(kind._scalars()[1:])).splitlines()
-
-
-def _declarations(kind: Pointwise) -> list[str]:
-    return kind._tiles().removesuffix("\n".join(kind._scalars())).splitlines()
 
 
 def _steps_of(kind: Pointwise) -> list[str]:

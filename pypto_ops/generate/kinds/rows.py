@@ -44,7 +44,7 @@ class Rows(Kind):
     def chunk(self) -> int | None:
         """Any size will do, since a band may have any number of rows."""
         line_bytes = self.allocation.bytes_per_row * rowwise.MAX_HEIGHT
-        chunk = (self.room - self._scalar_bytes - line_bytes) // self.allocation.bytes_per_element
+        chunk = (self.room - self.scalar_bytes - line_bytes) // self.allocation.bytes_per_element
         chunk -= chunk % GROUP if self.spec.integers else 0
         return chunk if chunk >= CHUNKS[-1] else None
 

@@ -28,7 +28,7 @@ FACTORIES = (*_FIXED, *_LITERAL_POSITIONS, *ARANGES)
 _VIEWS = (aten.unsqueeze.default, aten.expand.default, aten.view.default, aten.alias.default)
 
 
-def viewed_by(node: Node) -> list[Node]:
+def sources_of(node: Node) -> list[Node]:
     """The node, and each tensor that it is a view of. The last is no such view."""
     chain = [node]
     while chain[-1].target in _VIEWS:
@@ -45,7 +45,7 @@ def literal_of(node: Node) -> Any:
 
 def constant_of(node: Node) -> float | int | None:
     """The one value of a tensor that is made from a literal. It is an int if the tensor's are."""
-    literal = literal_of(viewed_by(node)[-1])
+    literal = literal_of(sources_of(node)[-1])
     if not isinstance(literal, int | float) or (dtype := value_of(node).dtype) not in DTYPE_NAMES:
         return None
     if dtype in INTEGER_NAMES:
@@ -74,7 +74,7 @@ def start_and_step(arange: Node) -> tuple[Any, Any]:
 
 def arange_along_rows(node: Node, result: Tensor) -> Node | None:
     """The `arange` that `node` views, if that runs along each row of the result."""
-    *views, arange = viewed_by(node)
+    *views, arange = sources_of(node)
     if arange.target not in ARANGES:
         return None
     length = value_of(arange).shape

@@ -93,7 +93,7 @@ def _replace(match: Match) -> Node:
             new = insert(aten.squeeze.dim, new, -1)
         old.replace_all_uses_with(new)
     members = list(match.region.members)
-    chains = [factories.viewed_by(x) for node in members for x in node.all_input_nodes]
+    chains = [factories.sources_of(x) for node in members for x in node.all_input_nodes]
     made = (x for chain in chains if chain[-1].target in factories.FACTORIES for x in chain)
     erase_unused([*members, *made])
     for node in reversed([x for x in match.displaced if x.users]):

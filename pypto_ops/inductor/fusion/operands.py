@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 def is_one_number(node: Node) -> bool:
     """Strides cannot tell, since an argument's may change between calls of an exported program."""
-    return all(map(is_one, value_of(factories.viewed_by(node)[-1]).shape))
+    return all(map(is_one, value_of(factories.sources_of(node)[-1]).shape))
 
 
 def is_host_scalar(node: Node, device: torch.device) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from pypto_ops.inductor.graph.memory import accesses, owner_of, written_by
+from pypto_ops.inductor.graph.memory import accesses, is_collective, owner_of, written_by
 from pypto_ops.inductor.graph.nodes import value_of
 
 GROUPS = "pypto_groups"  # in a node's meta: a group for each tensor that it writes
@@ -27,9 +27,9 @@ def effects_of(node: Node) -> list[Effect]:
     written = written_by(node)
     groups = node.meta.get(GROUPS, [None] * len(written))
     reads = [x for x in node.all_input_nodes if x not in written]
-    for source in node.all_input_nodes if _is_collective(node) else []:
+    for source in node.all_input_nodes if is_collective(node) else []:
         call: Any = source.args[0] if source.target is operator.getitem else source
-        reads += call.all_input_nodes if _is_collective(call) else []
+        reads += call.all_input_nodes if is_collective(call) else []
     return [*(Effect(x, False) for x in reads), *map(Effect, written, repeat(True), groups)]
 
 
@@ -37,9 +37,9 @@ def accessors(node: Node) -> Iterator[Node]:
     """The nodes that use its memory. A collective goes on reading until it is waited for."""
     for user, _ in accesses(owner_of(node)):
         yield user
-        if _is_collective(user):
+        if is_collective(user):
             results = [user, *(x for x in user.users if x.target is operator.getitem)]
-            yield from (x for result in results for x in result.users if _is_collective(x))
+            yield from (x for result in results for x in result.users if is_collective(x))
 
 
 def conflict(ours: Iterable[Effect], theirs: Iterable[Effect]) -> bool:
@@ -84,7 +84,3 @@ def _are_apart(x: Any, y: Any) -> bool:
     if any(statically_known_true(t.numel() == 0) for t in (x, y)):
         return False  # or it would be apart from itself
     return any(statically_known_true(end(a) < b.storage_offset()) for a, b in [(x, y), (y, x)])
-
-
-def _is_collective(node: Node) -> bool:
-    return "c10d_functional" in getattr(node.target, "namespace", "")

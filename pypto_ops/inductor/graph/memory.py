@@ -54,6 +54,11 @@ def viewed_by(node: Node) -> Node | None:
     return source if may_be_view(node) and share_memory(node, source) else None
 
 
+def is_collective(node: Node) -> bool:
+    """A collective goes on using its operands after it returns."""
+    return "c10d" in getattr(node.target, "namespace", "")
+
+
 def may_be_view(node: Node) -> bool:
     is_op = isinstance(node.target, OpOverload)
     return is_op and (node.target.is_view or packet_of(node) in _UNMARKED_VIEWS)  # type: ignore[union-attr]
