@@ -111,14 +111,26 @@ def test_opcheck(op):
             opcheck(record.overload, *args, needs_grad=False, **keywords)
 
 
+def gemmas_norm():
+    """Only the backend calls it, so no public op's sample reaches it."""
+    args = torch.randn(5, 72, requires_grad=True), torch.randn(72, requires_grad=True), 1e-6
+    return torch.ops.pypto._rms_norm_plus_one.default, *args
+
+
+def test_opcheck_of_gemmas_norm():
+    opcheck_with_private_ops(*gemmas_norm(), trained=2)
+
+
 def test_opcheck_reaches_every_private_op():
     with rehearsal("cpu"), PrivateCalls() as calls:
+        norm, *args = gemmas_norm()
+        norm(*args).sum().backward()
         for op in public_ops():
             for sample in layer_samples(op, small_layer()).values():
                 sample.run()
     names = (name.split("::") for name in torch._C._dispatch_get_all_op_names())
     registered = {name for space, name in names if space == "pypto"}
-    # The backend's op takes a spec, and is checked with the backend.
+    # The backend's ops take specs, and are checked with the backend.
     assert registered == {*public_ops(), *calls.args, "fused", "_fused_siblings", "_fused_into"}
 
 

@@ -27,7 +27,8 @@ def check_block(dtype, written_out):
     assert_all_match(train(compiled, x), train(block, x), exact)
     _, calls = profiled(train, compiled, x)
     assert calls["pypto::_attention_forward"] == calls["pypto::_attention_backward"] == 1
-    assert calls["pypto::fused"] >= 3 * 6
+    # On the route for an NPU, q, k and v are one call, and so are their weights' gradients.
+    assert calls["pypto::fused"] + 3 * calls["pypto::_fused_siblings"] >= 3 * 6
     assert_no_aten_products(calls)
 
 
