@@ -67,7 +67,11 @@ def test_every_variant_of_the_library(a5, op):
 def test_generated_kernels(a5, dtype):
     with rehearsal("ascend") as variants:
         for graph in graphs.GRAPHS:
-            args = [x.requires_grad_() for x in graphs.inputs(dtype)]
-            graphs.compiled(graph)(*args).sum().backward()
-    assert {"fused_matmul", "fused_pointwise"} <= {variant.name for variant in variants}
+            # No kernel runs in a rehearsal, so ATen's gradients would be given garbage as indices.
+            trains = graph is not graphs.looked_up
+            args = [x.requires_grad_(trains) for x in graphs.inputs(dtype)]
+            result = graphs.compiled(graph)(*args)
+            if result.requires_grad:
+                result.sum().backward()
+    assert {"fused_matmul", "fused_pointwise", "fused_into"} <= {variant.name for variant in variants}
     assert a5.errors(*sources_of(variants)) == ""
