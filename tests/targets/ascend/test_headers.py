@@ -73,5 +73,7 @@ def test_generated_kernels(a5, dtype):
             result = graphs.compiled(graph)(*args)
             if result.requires_grad:
                 result.sum().backward()
-    assert {"fused_matmul", "fused_pointwise", "fused_into"} <= {variant.name for variant in variants}
+    assert {"fused_matmul", "fused_pointwise", "fused_into"} <= {
+        variant.name for variant in variants
+    }
     assert a5.errors(*sources_of(variants)) == ""
