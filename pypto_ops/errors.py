@@ -67,6 +67,10 @@ class LaunchTypeError(LaunchError, TypeError):
     """An argument does not have the type, rank or size that the kernel declares."""
 
 
+class TrapError(LaunchError, IndexError):
+    """A kernel called `pl.trap`. Ours do so at a bad index, where PyTorch raises `IndexError`."""
+
+
 class SanitizerError(PyptoError, RuntimeError):
     """The simulator found mistakes that would show on a device. `kind` is that of the first.
 

@@ -108,7 +108,7 @@ def host_target(request):
 @pytest.fixture
 def op_by_op(monkeypatch):
     """Compiles CPU graphs as npu ones are, which saves the seconds that Inductor's C++ takes."""
-    monkeypatch.setattr("pypto_ops.inductor.backend._suits_inductor", lambda module: False)
+    monkeypatch.setattr("pypto_ops.inductor.backend.suits_inductor", lambda *_: False)
 
 
 @pytest.fixture

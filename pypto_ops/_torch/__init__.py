@@ -1,8 +1,8 @@
 """The private parts of PyTorch that this package uses, so that an upgrade has one place to check.
 
 `import torch` has already loaded everything that is named here. Dynamo, Inductor and DTensor take
-seconds to import, so their names are in `compiler.py` and `dtensor.py`. Those that only the
-stand-in needs are in `device.py`.
+seconds to import, so their names are in `compiler.py`, `inductor.py` and `dtensor.py`. Those that
+only the stand-in needs are in `device.py`.
 """
 
 from __future__ import annotations

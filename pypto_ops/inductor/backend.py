@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
-from pypto_ops._torch import tree_leaves
 from pypto_ops._torch.compiler import list_mode_options, list_options
 from pypto_ops.errors import CompileError
 from pypto_ops.inductor import eager
 from pypto_ops.inductor.corrections import strides, workarounds
 from pypto_ops.inductor.corrections.overlaps import Overlaps
 from pypto_ops.inductor.derivatives import with_all_derivatives
-from pypto_ops.inductor.graph.nodes import copy_of, tensors_of, value_of
+from pypto_ops.inductor.freezing import find_weights, with_frozen_weights
+from pypto_ops.inductor.graph.nodes import copy_of, graph_modules, is_training
+from pypto_ops.inductor.patterns import claims
 from pypto_ops.inductor.report import Explanation
-from pypto_ops.inductor.with_inductor import HOOK, compile_with_inductor
+from pypto_ops.inductor.routes import HOOK, is_on_npu, suits_inductor
 from pypto_ops.inductor.without_inductor import compile_without_inductor
 from pypto_ops.runtime.platform import get_platform_info
 
@@ -36,8 +36,7 @@ def compile_graph(
     if unknown := settings.keys() - set(list_options()) - {HOOK}:
         raise CompileError(f"unknown torch.compile options: {', '.join(sorted(unknown))}")
 
-    suits_inductor = _suits_inductor(module)
-    if not suits_inductor and (chip := get_platform_info()).arch != "a5":
+    if is_on_npu(module) and (chip := get_platform_info()).arch != "a5":
         return _eagerly(
             module, "graph", f"this NPU is {chip.soc_version}, not an Ascend 950", report
         )
@@ -45,8 +44,18 @@ def compile_graph(
         return _eagerly(module, fallback.node.name, fallback.reason, report)
     original, overlaps = copy_of(module), Overlaps(module, example_inputs)
     strides.keep_through_writes(module)
-    is_training = any(x.grad_fn for node in module.graph.nodes for x in tensors_of(node))
-    compile_module = compile_with_inductor if suits_inductor else compile_without_inductor
+    has_backward = is_training(module)
+    for part in graph_modules(module):
+        claims.claim_attention(part.graph, report)
+        part.recompile()
+    # Inductor's own freezing would hand the products to oneDNN.
+    weights = find_weights(module, example_inputs) if settings.pop("freezing", False) else []
+    compile_module = compile_without_inductor
+    if suits_inductor(module, settings):
+        # It is imported late, since a graph that runs as one plan can do without its memory.
+        from pypto_ops.inductor.with_inductor import compile_with_inductor
+
+        compile_module = compile_with_inductor
     try:
         with workarounds.for_autograd(module):
             compiled = compile_module(module, example_inputs, settings, report)
@@ -55,15 +64,11 @@ def compile_graph(
         if "modified by an inplace operation" not in str(error):
             raise
         return _eagerly(original, "graph", "it overwrites what its backward pass needs", report)
-    return overlaps.guard(with_all_derivatives(compiled, original, is_training), original)
+    compiled = with_frozen_weights(compiled, weights) if weights else compiled
+    return overlaps.guard(with_all_derivatives(compiled, original, has_backward), original)
 
 
 def _eagerly(module: GraphModule, node: str, reason: str, report: Explanation | None) -> Any:
     if report is not None:
         report.skipped.append((node, f"{reason}, so the graph runs eagerly"))
     return module.forward
-
-
-def _suits_inductor(module: GraphModule) -> bool:
-    values = tree_leaves([value_of(node) for node in module.graph.nodes])
-    return not any(isinstance(x, torch.Tensor) and x.device.type == "npu" for x in values)

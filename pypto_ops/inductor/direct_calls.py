@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.autograd import profiler
 
-from pypto_ops._torch.compiler import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen, V, wrapper
+from pypto_ops._torch.inductor import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen, V, wrapper
 from pypto_ops.registry.calls import entry_point
 from pypto_ops.registry.op import OPS
 

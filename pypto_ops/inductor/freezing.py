@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -30,6 +31,11 @@ _AMX_FP32_SIZE = 32  # with M, K or N below this, `amx::suits` seldom holds
 class _Form(NamedTuple):
     is_transposed: bool  # by the products that take the weight
     for_amx: bool
+
+
+class _LastCall(NamedTuple):
+    addresses: list[int]
+    packed: list[weakref.ref[PackedWeight]]
 
 
 # By engine and form, then by parameter: Dynamo runs one graph for every module of a kind.
@@ -62,8 +68,17 @@ def with_frozen_weights(
             result = known[weight] = packer.pack(matrix, form.for_amx)
         return result
 
+    positions, last = [i for i, _ in chosen], _LastCall([], [])
+
     def run(*args: Any) -> Any:
-        weights = [packed(args[i], form) for i, form in chosen]
+        nonlocal last
+        addresses = [args[i].data_ptr() for i in positions]
+        # A packed weight keeps its source alive, so its address cannot have passed to another.
+        last_addresses, references = last
+        weights: list[Any] = [reference() for reference in references]
+        if addresses != last_addresses or not all(weights):
+            weights = [packed(args[i], form) for i, form in chosen]
+            last = _LastCall(addresses, list(map(weakref.ref, weights)))
         with packer.using(weights):
             return compiled(*args)
 

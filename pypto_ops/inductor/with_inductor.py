@@ -15,22 +15,22 @@ from torch import SymFloat, SymInt, Tensor
 from torch.fx import Graph, GraphModule, map_arg
 
 from pypto_ops._torch import tree_leaves
-from pypto_ops._torch.compiler import CustomGraphPass, compile_fx, inductor_config
+from pypto_ops._torch.compiler import inductor_config
+from pypto_ops._torch.inductor import CustomGraphPass, compile_fx
 from pypto_ops.inductor import direct_calls
 from pypto_ops.inductor.corrections import copies, extrema, indexing, workarounds
 from pypto_ops.inductor.corrections.decompositions import decompositions
-from pypto_ops.inductor.freezing import find_weights, with_frozen_weights
 from pypto_ops.inductor.fusion.fuse import fuse_products
 from pypto_ops.inductor.graph.nodes import graph_modules, value_of
 from pypto_ops.inductor.patterns import claims
 from pypto_ops.inductor.report import Explanation
+from pypto_ops.inductor.routes import HOOK
 from pypto_ops.registry.calls import make_plan
 from pypto_ops.registry.op import OPS
 from pypto_ops.runtime.selection import target_for
 from pypto_ops.targets.cache import cache_key
 from pypto_ops.targets.host.toolchain import available_instruction_sets
 
-HOOK = "post_grad_custom_pre_pass"
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -40,34 +40,10 @@ def compile_with_inductor(
     settings: dict[str, Any],
     report: Explanation | None,
 ) -> Any:
-    _claim(module, report)
-    weights = find_weights(module, example_inputs) if settings.get("freezing") else []
-    # Inductor's own freezing would hand the products to oneDNN.
-    settings = {name: value for name, value in settings.items() if name != "freezing"}
-    compiled = _compile(module, example_inputs, settings, report)
-    return with_frozen_weights(compiled, weights) if weights else compiled
-
-
-def _claim(root: GraphModule, report: Explanation | None) -> None:
-    for module in graph_modules(root):
-        claims.claim_attention(module.graph, report)
-        module.recompile()
-        if report is not None:
-            reason = "Inductor fuses norms and softmax with the pointwise ops around them"
-            report.skipped += [(node.name, reason) for node in claims.find_norms(module.graph)]
-
-
-def _prepare_to_partition(joint: Graph) -> None:
-    copies.remove_barriers(joint)
-    extrema.save_operands(joint)
-
-
-def _compile(
-    module: GraphModule,
-    example_inputs: Sequence[Any],
-    settings: dict[str, Any],
-    report: Explanation | None,
-) -> Any:
+    if report is not None:
+        reason = "Inductor fuses norms and softmax with the pointwise ops around them"
+        norms = (node for part in graph_modules(module) for node in claims.find_norms(part.graph))
+        report.skipped += [(node.name, reason) for node in norms]
     patches = {**workarounds.inductor_settings(module), **_known_vector_support(), **settings}
     # Inductor's C++ wrapper crashes on an op that returns a list of one tensor, as `fused` does.
     patches["cpp_wrapper"] = False
@@ -85,6 +61,11 @@ def _compile(
     with inductor_config.patch(patches):
         table = decompositions()
     return compile_fx(module, example_inputs, config_patches=patches, decompositions=table)
+
+
+def _prepare_to_partition(joint: Graph) -> None:
+    copies.remove_barriers(joint)
+    extrema.save_operands(joint)
 
 
 def _known_vector_support() -> dict[str, Any]:

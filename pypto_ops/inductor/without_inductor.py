@@ -83,6 +83,7 @@ def fuse_program(program: ExportedProgram) -> ExportedProgram:
     program = program.run_decompositions({})  # a functional copy, with every op still whole
     for module in graph_modules(program.graph_module):
         _drop_metadata_checks(module)
+        claims.claim_attention(module.graph, None)
     _claim(program.graph_module, None)
     _rename_outputs(program)
 
@@ -109,7 +110,6 @@ def _decompositions(root: GraphModule) -> dict[Any, Any]:
 
 def _claim(root: GraphModule, report: Explanation | None) -> None:
     for module in graph_modules(root):
-        claims.claim_attention(module.graph, report)
         claims.claim_other_ops(module.graph, report)
         module.recompile()
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pypto_ops.errors import LaunchError, TrapError
 from pypto_ops.ir.enums import CoreKind
 from pypto_ops.ir.nodes import Kernel, Op, Param, Stmt, TileGroup
 from pypto_ops.ir.rows import Array, Rows
@@ -130,7 +131,7 @@ class RegisterWork(NamedTuple):
 class Fault(NamedTuple):
     """Why a launch stopped early. Absent numbers are -1."""
 
-    kind: str  # "invalid", "out-of-bounds", "deadlock", or "limit" if it is too long for `sim`
+    kind: str  # "invalid", "out-of-bounds", "deadlock", "trap", or "limit" if too long for `sim`
     argument: int
     site: int
     shape_site: int  # where the valid shape of the tile involved was set
@@ -146,6 +147,9 @@ class Legend:
     sites: list[Stmt]
     slots: list[tuple[TileGroup, int]]
     pointers: list[Param]
+
+    def error(self, fault: Fault) -> LaunchError:
+        return (TrapError if fault.kind == "trap" else LaunchError)(self.explain(fault))
 
     def explain(self, fault: Fault) -> str:
         text = f"{self.kernel.name}, block {fault.block}: "

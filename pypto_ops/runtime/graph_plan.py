@@ -256,6 +256,8 @@ class _Launches:
                     packed += arguments.cells + bytes(-len(arguments.cells) % _WORD)
                     patches += [((start + at) // _WORD, slot) for at, slot in arguments.patches]
             self._launches.append((step, start))
+        self._executables = [step.executable for step in steps]
+        self._launch_row = getattr(steps[0].executable, "launch_row", None)
         self._words = np.frombuffer(packed, np.uint64)
         self._positions, self._slots = np.array(patches, np.intp).reshape(-1, 2).T.copy()
 
@@ -263,10 +265,13 @@ class _Launches:
         words = self._words.copy()  # another thread may be running this plan too
         words[self._positions] += frame.addresses[self._slots]
         address, index = words.ctypes.data, self._npu
+        tally.launches += len(self._launches)
+        if self._launch_row:
+            self._launch_row(self._executables, address)
+            return
         with contextlib.nullcontext() if index is None else npu().device(index):
             # Reading the handle drains torch_npu's task queue, so no launch overtakes a torch op.
             handle = index is not None and torch_npu()._C._npu_getCurrentRawStream(index)
-            tally.launches += len(self._launches)
             values = _Values(handle, frame)
             for step, start in self._launches:
                 values.step, values.cells = step, None if start is None else address + start

@@ -7,7 +7,6 @@ memory that the graph would need if every buffer lived just as long as it is use
 
 from __future__ import annotations
 
-import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,7 +14,7 @@ from typing import NamedTuple
 
 ALIGNMENT = 512  # as torch_npu's allocator has
 _SLACK = 1 / 16
-_MIN_SLACK = 64 << 10
+_MIN_SLACK = 4 << 20
 
 
 class Buffer(NamedTuple):
@@ -72,17 +71,17 @@ def _peak(buffers: Sequence[Buffer]) -> int:
 
 
 def _pack(buffers: Iterable[Buffer]) -> Arena:
-    """In the order of their first use, each buffer takes the lowest gap that it fits."""
-    live: list[tuple[int, Buffer]] = []  # by offset
+    """From the largest down, each buffer takes the lowest gap that lasts as long as it does."""
+    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)  # ranges of bytes, by step
     size, offsets = 0, {}
-    for buffer in sorted(buffers, key=lambda x: (x.first, -x.last)):
-        live = [(start, x) for start, x in live if x.last >= buffer.first]
-        offset = 0
-        for start, other in live:
-            if offset + buffer.size <= start:
+    for buffer in sorted(buffers, key=lambda x: (-x.size, x.first)):
+        steps, offset = range(buffer.first, buffer.last + 1), 0
+        for begin, end in sorted({x for step in steps for x in taken[step]}):
+            if offset + buffer.size <= begin:
                 break
-            offset = max(offset, start + other.size)
-        bisect.insort(live, (offset, buffer))
+            offset = max(offset, end)
+        for step in steps:
+            taken[step].append((offset, offset + buffer.size))
         offsets[buffer.slot] = offset
         size = max(size, offset + buffer.size)
     return Arena(size, offsets)

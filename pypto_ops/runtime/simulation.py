@@ -245,8 +245,8 @@ class Simulation:
 
 
 def _raise_fault(trace: Trace) -> None:
-    if trace.fault and trace.fault.kind in ("invalid", "limit"):
-        raise LaunchError(trace.legend.explain(trace.fault))
+    if trace.fault and trace.fault.kind in ("invalid", "limit", "trap"):
+        raise trace.legend.error(trace.fault)
     if trace.fault:
         _report([sanitizer.fatal_finding(trace)], "raise")
 

@@ -43,6 +43,7 @@ class Executable(Protocol):
     """It may also have `pack(values, block_dim, places) -> Packed | None`, for graphs' plans.
 
     `places` has a `Place` for the position of each tensor, or None if the tensor is empty.
+    If it also has `launch_row(executables, address)`, that runs many packed launches in one call.
     """
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:

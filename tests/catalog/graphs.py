@@ -105,7 +105,7 @@ def inputs(dtype):
 
 def as_on_npu(module, example_inputs):
     """On CPU tensors, Inductor would take the pointwise chains and the norms."""
-    with mock.patch.object(backend, "_suits_inductor", return_value=False):
+    with mock.patch.object(backend, "suits_inductor", return_value=False):
         return backend.compile_graph(module, example_inputs)
 
 

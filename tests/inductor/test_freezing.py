@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from inductor.harness import assert_no_aten_products, profiled
@@ -43,6 +46,20 @@ def test_a_weight_that_moves_is_packed_again():
     compiled(x)
     layer.weight.zero_()
     assert torch.equal(compiled(x), expected)
+
+
+@torch.no_grad()
+def test_modules_take_turns_at_one_graph_and_their_packed_weights_die_with_them():
+    layers, x = [Layer(), Layer()], torch.randint(-3, 4, (20, 24)).float()
+    for layer in (*layers, layers[1], *layers):
+        assert torch.equal(frozen(layer)(x), layer(x))
+    (packed,) = (
+        known[layer.weight] for known in freezing._packed.values() if layer.weight in known
+    )
+    packed = weakref.ref(packed.packed)
+    del layers[:], layer
+    gc.collect()
+    assert packed() is None
 
 
 @pytest.mark.parametrize(

@@ -209,7 +209,7 @@ def test_a_large_intermediate_is_not_held_to_the_end(allocations):
         small = ops.add(x, x)[:64].view(y.shape)
         return [small := ops.add(small, y) for _ in range(16)]
 
-    x, y = randn(1024, 256), randn(64, 256)
+    x, y = randn(1024, 4096), randn(64, 4096)
     run = planned(function, x, y)
     function(x, y)
     run(x, y)
@@ -220,7 +220,7 @@ def test_a_backward_graph_frees_its_inputs_on_the_way(monkeypatch):
     def function(*saved):
         return [ops.add(x, x) for x in saved]
 
-    saved = [randn(256, 256) for _ in range(4)]
+    saved = [randn(2048, 1024) for _ in range(4)]
     run, alive, empty = planned(function, *saved, is_backward=True), [], Layout.empty
     storages = weakref.WeakSet(x.untyped_storage() for x in saved)
     monkeypatch.setattr(Layout, "empty", lambda *x: alive.append(len(storages)) or empty(*x))

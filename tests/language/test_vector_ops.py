@@ -242,6 +242,33 @@ def test_fill_index_and_fillpad():
     assert out.flatten().tolist() == [5, 6, 7] + [-(2**31)] * 29
 
 
+@pytest.mark.parametrize(
+    ("source", "dtype", "mode", "values", "expected"),
+    [
+        (torch.uint8, torch.float16, "CAST_NONE", [0, 1, 128, 255], [0, 1, 128, 255]),
+        (torch.int8, torch.float16, "CAST_NONE", [-128, -1, 0, 127], [-128, -1, 0, 127]),
+        (torch.float16, torch.uint8, "CAST_RINT", [-3, 2.5, 254.75, 999], [0, 2, 255, 255]),
+        (torch.float32, torch.int64, "CAST_TRUNC", [-2.75, 2**40, 2**63, -math.inf, math.nan], [-2, 2**40, 2**63 - 1, -(2**63), 0]),
+        (torch.int64, torch.float32, "CAST_RINT", [-7, 2**24 + 1, 2**60 + 2**36 + 1], [-7, 2**24, 2**60 + 2**37]),
+    ],
+)  # fmt: skip
+def test_casts_between_integers_and_floats(source, dtype, mode, values, expected):
+    before, after, mode = FROM_TORCH[source], FROM_TORCH[dtype], pl.RoundMode[mode]
+
+    @pl.jit()
+    def kernel(x: pl.Tensor[[...], before], out: pl.Tensor[[...], after]):
+        with pl.section_vector():
+            a = partial_tile(0, before, [8, 64], [5, 37])
+            b = partial_tile(1, after, [8, 64], [5, 37])
+            pl.load(a, x, [0, 0])
+            pl.cast(b, a, mode=mode)
+            pl.store(out, b, [0, 0])
+
+    picks, out = torch.randint(len(values), (5, 37)), poisoned(5, 37, dtype=dtype)
+    kernel(torch.tensor(values, dtype=source)[picks], out)
+    assert torch.equal(out, torch.tensor(expected, dtype=dtype)[picks])
+
+
 def test_a_cast_from_fp32_to_fp32_rounds_to_whole_numbers():
     x = torch.randint(-600, 600, (ROWS, COLS)) / 4
     assert_close(run(cast_in_each_mode, x, x, torch.float32, len(MODES)), rounded(x.double()))

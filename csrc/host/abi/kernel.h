@@ -116,7 +116,7 @@ inline Pointer advance(Pointer pointer, int64_t bytes) {
 
 void print_values(Core& core, std::initializer_list<Scalar> values);
 
-inline void trap(Core&) { fail(FaultKind::Invalid, kNoArgument, "the kernel called pl.trap()"); }
+inline void trap(Core&) { fail(FaultKind::Trap, kNoArgument, "the kernel called pl.trap()"); }
 
 inline Scalar valid_size(Core&, TileRef tile, int64_t axis) {
   return integer(axis ? tile->valid_cols : tile->valid_rows);

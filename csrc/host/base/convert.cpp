@@ -75,6 +75,38 @@ void int32_to_float(const Runs& given) {
   }
 }
 
+// Every byte is exact in fp16.
+template <bool IsSigned>
+void bytes_to_half(const Runs& given) {
+  const Runs runs = given.local_copy();
+  for (int64_t line = 0; line < runs.lines; ++line) {
+    const char* from = runs.from + line * runs.from_stride;
+    for_each_vector<kLanes>(runs.length, [&](int64_t i, int64_t count) PYPTO_LAMBDA {
+      const Ints bytes = Ints(extend(load_bytes<Vector<std::uint8_t, kLanes>>(from + i, count)));
+      const Ints whole = IsSigned ? (bytes ^ 128) - 128 : bytes;
+      store_lanes<Fp16>(runs.to + line * runs.to_stride + 2 * i,
+                        __builtin_convertvector(whole, Floats), count);
+    });
+  }
+}
+
+// Few CPUs have vector instructions for these two.
+float int64_to_float(int64_t whole) { return float(whole); }
+
+int64_t truncate_to_int64(float x) {
+  return x >= 0x1p63f ? INT64_MAX : x <= -0x1p63f ? INT64_MIN : x == x ? int64_t(x) : 0;
+}
+
+template <class To, class From, To (*convert)(From)>
+void convert_each(const Runs& given) {
+  const Runs runs = given.local_copy();
+  for (int64_t line = 0; line < runs.lines; ++line) {
+    const auto* from = reinterpret_cast<const From*>(runs.from + line * runs.from_stride);
+    std::transform(from, from + runs.length, reinterpret_cast<To*>(runs.to + line * runs.to_stride),
+                   [](From x) { return convert(x); });
+  }
+}
+
 template <DataType From>
 void minifloat_to_float(const Runs& given) {
   const Runs runs = given.local_copy();
@@ -120,8 +152,10 @@ Words encode_fp8(Floats values) {
 }
 
 // The sum's last place is 1, so its low byte is the rounded value.
-Words encode_int8(Floats values) {
-  const Floats clamped = values < -128 ? splat(-128) : values > 127 ? splat(127) : values;
+template <int Least, int Most>
+Words encode_byte(Floats values) {
+  const Floats least = splat(Least), most = splat(Most);
+  const Floats clamped = values < least ? least : values > most ? most : values;
   return values == values ? Words(clamped + 0x1.8p23f) : Words{};
 }
 
@@ -182,7 +216,15 @@ Converter::Converter(DataType to, DataType from, RoundMode mode)
   } else if (to == DataType::FP8E5M2 && from == DataType::FP32 && to_nearest) {
     fast_ = float_to_bytes<float, encode_fp8<E5m2Lanes>>;
   } else if (to == DataType::INT8 && from == DataType::FP16 && to_nearest) {
-    fast_ = float_to_bytes<Fp16, encode_int8>;
+    fast_ = float_to_bytes<Fp16, encode_byte<-128, 127>>;
+  } else if (to == DataType::UINT8 && from == DataType::FP16 && to_nearest) {
+    fast_ = float_to_bytes<Fp16, encode_byte<0, 255>>;
+  } else if (to == DataType::FP16 && (from == DataType::INT8 || from == DataType::UINT8)) {
+    fast_ = from == DataType::INT8 ? bytes_to_half<true> : bytes_to_half<false>;
+  } else if (to == DataType::INT64 && from == DataType::FP32 && mode == RoundMode::CAST_TRUNC) {
+    fast_ = convert_each<int64_t, float, truncate_to_int64>;
+  } else if (to == DataType::FP32 && from == DataType::INT64 && to_nearest) {
+    fast_ = convert_each<float, int64_t, int64_to_float>;
   } else if (is_minifloat(from) || is_minifloat(to)) {
     if (to != DataType::FP32) return;
     if (from == DataType::FP8E4M3FN) fast_ = fp8_to_float<E4m3Lanes>;

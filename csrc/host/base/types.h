@@ -71,7 +71,7 @@ constexpr bool is_4_bit(DataType dtype) {
 constexpr int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
 // Why a launch stopped. Python reads these numbers.
-enum class FaultKind { Invalid, OutOfBounds, Deadlock, Limit };
+enum class FaultKind { Invalid, OutOfBounds, Deadlock, Limit, Trap };
 constexpr int kNoArgument = -1;
 
 // Stops the launch. `argument` is the pointer parameter at fault, if there is one.

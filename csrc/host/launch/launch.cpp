@@ -83,6 +83,24 @@ extern "C" const Fault* pypto_launch(const Kernel* kernel, const int64_t* cells,
   return &(fault = run.fault);
 }
 
+extern "C" const Fault* pypto_launch_row(const Prepared* first, int64_t count, int64_t* started) {
+  // Each launch may be too short to look for signals itself.
+  Interrupts interrupts(*first->host);
+  for (const Prepared* next = first; *started < count;
+       next = reinterpret_cast<const Prepared*>(next->cells() + next->cell_count)) {
+    ++*started;
+    if (const Fault* fault =
+            next->launch(next->kernel, next->cells(), next->host, nullptr, next->print))
+      return fault;
+    if (interrupts.poll()) {
+      thread_local Fault stop{};
+      std::copy_n(interrupts.error, 3, stop.error);
+      return &stop;
+    }
+  }
+  return nullptr;
+}
+
 // Tests read this count.
 extern "C" int64_t pypto_playbacks() { return playbacks; }
 

@@ -51,16 +51,6 @@ struct Extent {
   int64_t element_bytes, bytes;
 };
 
-// The cells of a launch follow it. Each Argument among them holds one more than its slot, or zero
-// for no tensor, and then an offset in bytes.
-struct Prepared {
-  decltype(&pypto_launch) launch;  // of the engine that the kernel was built for
-  const Kernel* kernel;
-  const Host* host;
-  Print print;
-  int64_t cell_count;
-};
-
 // PyTorch gives an empty tensor a null pointer, which a kernel would take for None.
 constexpr int64_t kEmptyAddress = 512;
 
@@ -138,10 +128,11 @@ bool add_input(Tuple table, const Header& header, Object* tensor, Extent extent,
   return true;
 }
 
+// Each Argument among the step's cells holds one more than its slot, or zero for no tensor, and
+// then an offset in bytes.
 void launch(Tuple step, const std::vector<Slot>& slots) {
   const Prepared& prepared = unpacked<Prepared>(step[kPrepared]);
-  const auto* const pattern = reinterpret_cast<const int64_t*>(&prepared + 1);
-  std::vector<int64_t> cells(pattern, pattern + prepared.cell_count);
+  std::vector<int64_t> cells(prepared.cells(), prepared.cells() + prepared.cell_count);
   for (int i = 0; i < prepared.kernel->pointer_count; ++i) {
     int64_t* const argument = &cells[1 + 3 * i];
     if (!argument[0]) continue;

@@ -14,7 +14,6 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from pypto_ops._torch import HigherOrderOperator, OpOverload
-from pypto_ops._torch.compiler import noop_registry
 from pypto_ops.inductor.graph.nodes import base_of, known_equal, share_memory, tensors_of
 
 # Parts of the names of ops that write to their first argument, or that Inductor may make do so.
@@ -84,6 +83,8 @@ def _barrier(tensor: Tensor) -> Tensor:
 
 
 def _copied_by(node: Node) -> Node | None:
+    from pypto_ops._torch.inductor import noop_registry  # only Inductor's graphs come here
+
     if node.target not in noop_registry:
         return None
     place = noop_registry[node.target][1]

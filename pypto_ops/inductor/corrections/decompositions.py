@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_ops._torch.compiler import select_decomp_table
+from pypto_ops._torch.inductor import select_decomp_table
 
 aten = torch.ops.aten
 

@@ -33,6 +33,8 @@ from pypto_ops.runtime.selection import target_for
 aten = torch.ops.aten
 _KEEP_ORDER = (*RESHAPES, aten.alias.default, aten.detach.default, aten.unsqueeze.default)
 _LEFT, _RIGHT = 0, 1
+# An unrolled loop has many products with one weight, and trying all pairs would take minutes.
+_MOST_MISSES = 8
 
 
 class _Product(NamedTuple):
@@ -161,8 +163,11 @@ def _merge_siblings(nodes: list[Node], report: Explanation | None) -> None:
         first, *rest = sorted(nodes)
         group, nodes = [first], []
         for node in rest:
-            specs = [_read(x).spec for x in (*group, node)]
-            if can_share_kernel(specs) and _hoist(node.all_input_nodes, group, node):
+            if (
+                len(nodes) < _MOST_MISSES
+                and can_share_kernel([_read(x).spec for x in (*group, node)])
+                and _hoist(node.all_input_nodes, group, node)
+            ):
                 group[-1].append(node)
                 group.append(node)
             else:

@@ -183,6 +183,11 @@ def erase_dead(node: Node, kept: Collection[Node] = ()) -> None:
             node.graph.erase_node(node)
 
 
+def is_training(module: GraphModule) -> bool:
+    """Whether Dynamo's graph will have a backward pass."""
+    return any(x.grad_fn for node in module.graph.nodes for x in tensors_of(node))
+
+
 def graph_modules(root: GraphModule) -> list[GraphModule]:
     """`root` and its subgraphs, such as the bodies of `torch.cond` and of checkpoints."""
     return [module for module in root.modules() if isinstance(module, GraphModule)]

@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 
 from pypto_ops._torch import EXTENSION_FILE
-from pypto_ops.errors import LaunchError
 from pypto_ops.ir.dtypes import DataType
 from pypto_ops.ir.nodes import Param
 from pypto_ops.ir.ops.debug import prints
 from pypto_ops.ir.trace import Fault, Garbage, Leeway, Legend, Tables, Trace
-from pypto_ops.targets.base import EMPTY_ADDRESS, Packed, PackedValues, Place
+from pypto_ops.targets.base import EMPTY_ADDRESS, Packed, Place
 from pypto_ops.targets.host.printing import print_callback, raise_print_failure
 
 _PYTHON_FUNCTIONS = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch")
@@ -30,8 +29,12 @@ _HOST = (ctypes.c_void_p * len(_FUNCTIONS))(*(ctypes.cast(f, ctypes.c_void_p) fo
 os.register_at_fork(after_in_child=lambda: _HOST.__setitem__(0, None))
 
 _FAULT = struct.Struct("iiiiq256s3P")
-_FAULT_KINDS = ("invalid", "out-of-bounds", "deadlock", "limit")
+_FAULT_KINDS = ("invalid", "out-of-bounds", "deadlock", "limit", "trap")
 _NO_SLOT = -1
+_PREPARED = struct.Struct("QQQQq")  # of `launch.h`
+_LAUNCH_ROW = ctypes.CFUNCTYPE(
+    ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64)
+)
 _NEW_TRACE_ARGUMENTS = (
     ctypes.c_char_p,
     ctypes.c_int64,
@@ -61,11 +64,17 @@ class HostExecutable:
         self._launch.argtypes = (ctypes.c_void_p,) * 5
         self._print = print_callback(legend) if prints(legend.kernel) else None
         self._launch.restype = ctypes.c_void_p
+        self._launch_row = _LAUNCH_ROW(("pypto_launch_row", library))
 
     def launch(self, values: Sequence[Any], block_dim: int, stream: Any) -> None:
-        cells = values.cells if isinstance(values, PackedValues) else self._cells(values, block_dim)
+        cells = self._cells(values, block_dim)
         if fault := self._launch(self._kernel, cells, _HOST, None, self._print):
             self.raise_fault(fault)
+
+    def launch_row(self, executables: Sequence[HostExecutable], address: int) -> None:
+        started = ctypes.c_int64()
+        if fault := self._launch_row(address, len(executables), started):
+            executables[started.value - 1].raise_fault(fault)
 
     def pack(
         self, values: Sequence[Any], block_dim: int, places: dict[int, Place | None]
@@ -73,29 +82,32 @@ class HostExecutable:
         cells, patches = [block_dim], []
         for position in self._pointer_positions:
             if place := places.get(position):
-                patches += [(8 * (len(cells) + i), place.slot) for i in range(3)]
+                patches += [(_PREPARED.size + 8 * (len(cells) + i), place.slot) for i in range(3)]
                 cells += (place.start, place.begin, place.end)
             else:
                 cells += (EMPTY_ADDRESS if position in places else 0,) * 3
-        return Packed(self._pack(*cells, *self._scalars(values)), patches)
+        return Packed(self._prepared(cells, values), patches)
 
     def raise_fault(self, address: int) -> None:
-        raise LaunchError(self.legend.explain(_read_fault(address)))
+        raise self.legend.error(_read_fault(address))
 
     def prepare(
         self, values: Sequence[Any], block_dim: int, places: dict[int, tuple[int, int]]
     ) -> bytes:
-        """A launch whose tensors are yet to be given: a `Prepared` of `run_plan.cpp`.
+        """A launch whose tensors are yet to be given, for `run_plan.cpp`.
 
         `places` gives, by a pointer's position, its slot in the plan and an offset in bytes.
         """
         pointers = [places.get(position, (_NO_SLOT, 0)) for position in self._pointer_positions]
         arguments = [cell for slot, offset in pointers for cell in (slot + 1, offset, 0)]
-        cells = self._pack(block_dim, *arguments, *self._scalars(values))
+        return self._prepared([block_dim, *arguments], values)
+
+    def _prepared(self, first_cells: list[int], values: Sequence[Any]) -> bytes:
+        cells = self._pack(*first_cells, *self._scalars(values))
         printer = ctypes.cast(self._print, ctypes.c_void_p).value if self._print else 0
         launch = ctypes.cast(self._launch, ctypes.c_void_p).value
         head = launch, self._kernel, ctypes.addressof(_HOST), printer, len(cells) // 8
-        return struct.pack("QQQQq", *head) + cells
+        return _PREPARED.pack(*head) + cells
 
     def plan_runner(self, table: tuple[Any, ...]) -> Callable[..., Any]:
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)

@@ -9,7 +9,7 @@ import contextlib
 import ctypes
 import struct
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
@@ -18,7 +18,8 @@ from pypto_ops.targets.host.toolchain import build_engine, host_compiler
 _RECORD = struct.Struct("QqqqqqqQ")
 
 
-class PackedWeight(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class PackedWeight:
     record: bytes
     address: int  # the engine recognizes the weight by this
     source: torch.Tensor  # kept alive, so that no other weight can get the same address

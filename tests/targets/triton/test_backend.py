@@ -38,7 +38,7 @@ def test_a_transformer_block_forward_and_backward():
 
 @pytest.mark.slow
 def test_a_transformer_block_beside_inductor(monkeypatch):
-    monkeypatch.setattr("pypto_ops.inductor.backend._suits_inductor", lambda module: True)
+    monkeypatch.setattr("pypto_ops.inductor.backend.suits_inductor", lambda *_: True)
     check_block(torch.float32, written_out=True)
 
 

@@ -115,6 +115,9 @@ struct MicroTile {
   int64_t earlier_row_bytes;
   // One call can take several panels of the full width, `panel_bytes` apart.
   int64_t panel_count, panel_bytes;
+  // If not null, this is prefetched instead of the panel's own lead, `stream_step` bytes a word.
+  const char* stream;
+  int64_t stream_step;
 };
 
 // Sums start from zero and are added to the output at the end, which keeps rounding errors small.
@@ -130,6 +133,8 @@ PYPTO_INLINE void multiply_panel(const MicroTile& tile, const char* panel,
   const char *rows = tile.rows, *next_rows = tile.next_rows;
   constexpr int64_t kDenseBytes = Vectors * kVectorBytes;
   const int64_t line_bytes = Vectors == kVectors ? kDenseBytes : tile.panel_line_bytes;
+  const char* ahead = tile.stream ? tile.stream : panel + kPanelLeadBytes;
+  const int64_t ahead_step = tile.stream ? tile.stream_step : line_bytes;
   // Each group prefetches a cache line of half of the rows.
   int64_t hop = kRows / 2 * row_bytes;
 
@@ -140,12 +145,13 @@ PYPTO_INLINE void multiply_panel(const MicroTile& tile, const char* panel,
     PYPTO_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Words word = Words(splat(load_bytes<float>(rows + r * row_bytes)));
-      if (r * kCacheLine < kDenseBytes) prefetch_in_order(panel + kPanelLeadBytes + r * kCacheLine);
+      if (r * kCacheLine < kDenseBytes) prefetch_in_order(ahead + r * kCacheLine);
       PYPTO_UNROLL
       for (int v = 0; v < Vectors; ++v)
         sums[set][r][v] = Kind::step(sums[set][r][v], lanes[v], word);
     }
     panel += stride;
+    ahead += ahead_step;
     rows += 4;
   };
   const auto prefetch = [&]() PYPTO_LAMBDA {

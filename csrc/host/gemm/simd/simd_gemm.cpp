@@ -22,6 +22,8 @@ constexpr int64_t kPassBytes = 256 << 10;
 // Rows that need converting are taken in bands. This size is a multiple of both the microkernel's
 // rows and the side of a transposed square.
 constexpr int64_t kBandRows = 48;
+// The lines of a frozen weight's panels have the full width, however few lanes are used.
+constexpr int64_t kFrozenLineBytes = 4 * kPanelLanes;
 
 struct Workspace {
   Storage panels, scratch;
@@ -49,10 +51,8 @@ std::uint32_t find_compensation(const View& rows, int64_t row) {
   return fold<kLanes>(sums, std::plus<Words>())[0];
 }
 
-// With `is_frozen`, `sums` lies within one panel, whose lines have the full width however few lanes
-// are used.
 void multiply_pass(const Sums& sums, const View& rows, const char* panels, DataType dtype,
-                   bool accumulates, int64_t chain, bool is_frozen = false) {
+                   bool accumulates, int64_t chain) {
   const Microkernel* const kernels = gemm_part_for(dtype).microkernels;
   PrefetchQueue& prefetch_queue = workspace().prefetch_queue;
   const View& out = sums.partial;
@@ -89,7 +89,7 @@ void multiply_pass(const Sums& sums, const View& rows, const char* panels, DataT
            lane += tile.panel_count * next_panel_lanes(lanes - lane)) {
         tile.panel_count = lane ? 1 : full_panels;
         const int64_t vectors = vectors_in_panel(lanes - lane);
-        tile.panel_line_bytes = (is_frozen ? kVectors : vectors) * kVectorBytes;
+        tile.panel_line_bytes = vectors * kVectorBytes;
         tile.panel = panels + 4 * lane * depth + k * tile.panel_line_bytes;
         const int64_t offset = lane / kFractal * tile.out_fractal_bytes + lane % kFractal * 4;
         tile.out = out_row + offset;
@@ -156,32 +156,67 @@ void multiply_packed(const Sums& out, const View& broadcast, const View& vectors
   }
 }
 
-// Reads the weight from memory once, a piece of a panel at a time, and prefetches the next piece
-// while it multiplies.
+// Multiplies by one panel of a frozen weight, over the words of `rows`. All rows take their turn at
+// each piece of it, and share the prefetching of the next. After the last piece comes `following`.
+void multiply_frozen_panel(const Sums& sums, const View& rows, const char* panel,
+                           const char* following, DataType dtype, bool accumulates) {
+  // With few rows, memory keeps up only if the next piece fits in the L1 cache too.
+  const int64_t piece = rows.rows <= kBandRows ? kDepthWords / 4 : kDepthWords / 2;
+  const View &partial = sums.partial, &whole = sums.whole;
+  const Microkernel* const kernels =
+      gemm_part_for(dtype).microkernels + vectors_in_panel(whole.cols) - 1;
+  const int64_t turns = (rows.rows + kRows - 1) / kRows;
+  MicroTile tile{};
+  tile.row_bytes = rows.line_bytes();
+  tile.group_bytes = rows.at(0, kGroupWords) - rows.at(0, 0);
+  tile.earlier_row_bytes = partial.line_bytes();
+  tile.out_fractal_bytes = partial.at(0, kFractal) - partial.at(0, 0);
+  tile.panel_line_bytes = kFrozenLineBytes;
+  tile.panel_count = 1;
+  tile.prefetches = workspace().prefetch_queue.idle(prefetch_count(piece));
+  for (int64_t k = 0; k < rows.cols; k += piece) {
+    tile.depth = std::min(piece, rows.cols - k);
+    const bool is_last = k + tile.depth == rows.cols;
+    tile.panel = panel + k * kFrozenLineBytes;
+    tile.stream = is_last ? following : tile.panel + piece * kFrozenLineBytes;
+    tile.stream_step = kFrozenLineBytes / turns + 1;
+    tile.rows = rows.at(0, k);
+    tile.out = (is_last ? whole : partial).at(0, 0);
+    tile.out_row_bytes = (is_last ? whole : partial).line_bytes();
+    tile.earlier = accumulates || k > 0 ? partial.at(0, 0) : nullptr;
+    const char* const next_piece_rows = rows.at(0, is_last ? 0 : k + piece);
+    for (int64_t left = rows.rows; left > 0; left -= kRows) {
+      tile.next_rows = left > kRows ? tile.rows + kRows * tile.row_bytes : next_piece_rows;
+      kernels[(std::min<int64_t>(left, kRows) - 1) * kVectors](tile);
+      tile.rows = tile.next_rows;
+      tile.stream += tile.depth * tile.stream_step;
+      tile.out += kRows * tile.out_row_bytes;
+      if (tile.earlier) tile.earlier += kRows * tile.earlier_row_bytes;
+    }
+  }
+}
+
+// Reads the weight from memory once. K is taken in passes over which `left` stays in the L2 cache.
 void multiply_frozen(const Sums& sums, const View& left, FrozenPart right, bool accumulates) {
-  Workspace& space = workspace();
-  constexpr int64_t kLineBytes = 4 * kPanelLanes;
-  const int64_t per_word = elements_per_word(left.dtype), step = kDepthWords * per_word;
+  const int64_t per_word = elements_per_word(left.dtype);
   const int64_t depth = round_up(left.cols, per_word) / per_word;
+  const int64_t step = per_word * round_up(kPassBytes / 4 / left.rows, kDepthWords);
   const int64_t first = right.first_column, end = first + sums.whole.cols;
-  const auto piece = [&](int64_t column, int64_t k) {
-    return right.packed + (column / kPanelLanes * depth + k / per_word) * kLineBytes;
+  const auto panel = [&](int64_t column, int64_t k) {
+    return right.packed + (column / kPanelLanes * depth + k / per_word) * kFrozenLineBytes;
   };
   for (int64_t k = 0; k < left.cols; k += step) {
-    const Sums out = sums.of_pass(k + step >= left.cols);
-    const View rows =
-        as_word_rows(left.part(0, k, left.rows, std::min(step, left.cols - k)), space.scratch);
+    const bool is_last = k + step >= left.cols;
+    const View rows = as_word_rows(left.part(0, k, left.rows, std::min(step, left.cols - k)),
+                                   workspace().scratch);
     for (int64_t column = first, next = 0; column < end; column = next) {
       next = std::min(end, round_up(column + 1, kPanelLanes));
-      const char* const next_piece = next < end             ? piece(next, k)
-                                     : k + step < left.cols ? piece(first, k + step)
-                                                            : piece(end, 0);
-      space.prefetch_queue.clear();
-      space.prefetch_queue.add({const_cast<char*>(next_piece), DataType::UINT8, 1,
-                                std::min(kDepthWords, depth) * kLineBytes});
-      multiply_pass(out.part(0, column - first, left.rows, next - column), rows,
-                    piece(column, k) + column % kPanelLanes * 4, left.dtype, accumulates || k > 0,
-                    kDepthWords, true);
+      const char* const following = next < end ? panel(next, k)
+                                    : is_last  ? panel(end, 0)
+                                               : panel(first, k + step);
+      multiply_frozen_panel(sums.of_pass(is_last).part(0, column - first, left.rows, next - column),
+                            rows, panel(column, k) + column % kPanelLanes * 4, following,
+                            left.dtype, accumulates || k > 0);
     }
   }
 }
