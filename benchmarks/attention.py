@@ -47,7 +47,7 @@ def main() -> None:
             if linear := seconds.pop("linear", None):
                 work = (2 if causal else 4) * heads * length**2 * size  # hidden keys do not count
                 shares.append(work / seconds["pypto"] / (2 * CUBE**3 / linear))
-            report.add(f"S = {length}, {heads} heads of {size}{', causal' * causal}", seconds)
+            report.add(f"S = {length}, {heads} heads of {size}{', causal' * causal}", seconds, name)
         report.end()
         report.say(f"From S = 1024: {min(shares):.0%} to {max(shares):.0%} of linear's FLOP rate")
     report.save(args.out)

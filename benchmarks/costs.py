@@ -67,12 +67,13 @@ def main() -> None:
     for backend in ("pypto", "inductor"):
         cold, warm = compile_times(backend)
         print(f"| {backend} | {cold:.1f} | {warm:.1f} |", flush=True)
-    print("\n| Peak memory | pypto (MiB) | eager | Inductor | over eager |")
-    print("|---|---:|---:|---:|---:|")
+    print("\n| Peak memory | pypto (MiB) | eager | Inductor | over eager | over Inductor |")
+    print("|---|---:|---:|---:|---:|---:|")
     for name, dtype in progress(itertools.product(args.models, args.dtypes)):
         backends = ("pypto", None, "inductor")
         ours, eager, inductor = (in_new_process(peak_mebibytes, name, dtype, x) for x in backends)
-        cells = f"{ours:.0f} | {eager:.0f} | {inductor:.0f} | {ours / eager:.2f}"
+        cells = f"{ours:.0f} | {eager:.0f} | {inductor:.0f}"
+        cells += f" | {ours / eager:.2f} | {ours / inductor:.2f}"
         print(f"| {name}, {dtype} | {cells} |", flush=True)
 
 

@@ -98,7 +98,8 @@ def main() -> None:
             titles = ["eager", "oneDNN"][: 1 + has_onednn(DTYPES[name])]
         report.begin(name, titles)
         for shape in progress(shapes):
-            report.add(" x ".join(map(str, shape)), median_seconds(peers(*shape), args.seconds))
+            seconds = median_seconds(peers(*shape), args.seconds)
+            report.add(" x ".join(map(str, shape)), seconds, name)
         report.end()
         if name in ("fp32", "bf16"):
             report.say(against_peak(name, 10 * args.seconds))

@@ -78,7 +78,7 @@ def main() -> None:
                 seconds = train(DTYPES[dtype], args.seconds)
             else:
                 seconds = infer(name, DTYPES[dtype], mode == "freezing", args.seconds)
-            report.add(f"{name}, {dtype}", seconds)
+            report.add(f"{name}, {dtype}", seconds, dtype)
         report.end()
     report.save(args.out)
 

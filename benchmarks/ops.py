@@ -48,7 +48,8 @@ def main() -> None:
         for tokens, width in SIZES:
             layer = Layer(DTYPES[dtype], tokens, width, expansion=4)
             for case in progress(op_cases(vector_ops(), layer, "cpu")):
-                report.add(f"{case.name}, {tokens} tokens of {width}", measure(case, args.seconds))
+                title = f"{case.name}, {tokens} tokens of {width}"
+                report.add(title, measure(case, args.seconds), dtype)
         report.end()
     report.say(call_overhead(args.seconds))
     report.save(args.out)

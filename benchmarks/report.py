@@ -13,7 +13,19 @@ from timing import describe_machine
 from tqdm import tqdm
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# The flags in /proc/cpuinfo, on x86 and on Arm, of the instructions that multiply a dtype.
+_NATIVE_FLAGS = {
+    "bf16": {"avx512_bf16", "amx_bf16", "bf16"},
+    "fp16": {"avx512_fp16", "amx_fp16", "asimdhp"},
+    "int8": {"avx512_vnni", "avx_vnni", "asimddp"},
+}
 _Item = TypeVar("_Item")
+
+
+def is_emulated(dtype: str) -> bool:
+    """A lead over a peer that has to emulate the dtype says little."""
+    flags = Path("/proc/cpuinfo").read_text().split()
+    return dtype in _NATIVE_FLAGS and _NATIVE_FLAGS[dtype].isdisjoint(flags)
 
 
 def options(description: str | None, seconds: float) -> argparse.ArgumentParser:
@@ -63,15 +75,21 @@ class Report:
         self.say(f"\n| {title} | pypto (ms) | {' | '.join(peers)} | ratio to the faster |")
         self.say("|---" + "|---:" * (len(peers) + 2) + "|")
 
-    def add(self, case: str, seconds: dict[str, float]) -> None:
+    def add(self, case: str, seconds: dict[str, float], dtype: str = "fp32") -> None:
         """Our time comes first."""
         ours, *others = seconds.values()
-        ratio = self._ratios[f"{self._title}, {case}"] = min(others) / ours
-        self._section.append(ratio)
+        ratio = min(others) / ours
+        if is_emulated(dtype):
+            case += " (emulated, so in no mean)"
+        else:
+            self._section.append(ratio)
+        self._ratios[f"{self._title}, {case}"] = ratio
         times = " | ".join(f"{1e3 * time:.4g}" for time in seconds.values())
         self.say(f"| {case} | {times} | {ratio:.2f} |")
 
     def end(self) -> None:
+        if not self._section:
+            return
         mean, lowest = statistics.geometric_mean(self._section), min(self._section)
         self.say(f"\n{self._title}: geometric mean {mean:.2f}x, lowest {lowest:.2f}x")
 

@@ -12,6 +12,12 @@ from torch import Tensor
 
 TOKENS = 128
 NAMES = ["distilbert", "vit", "smollm2-prefill", "smollm2-decode"]
+ENCODERS = {
+    "minilm": hf.BertConfig(hidden_size=384, intermediate_size=1536, num_hidden_layers=6),
+    "distilbert": hf.DistilBertConfig(),
+    "bert-base": hf.BertConfig(),
+}
+MAX_POSITIONS = 512
 
 
 @dataclass
@@ -59,6 +65,18 @@ def load(name: str, dtype: torch.dtype) -> Workload:
         return {"input_ids": tokens[:, :1], "past_key_values": caches[dtype]}
 
     return Workload(model, one_more_token)
+
+
+def encoder(name: str, batch: int, tokens: int) -> Workload:
+    """In fp32, with the mask that a tokenizer gives. Each sequence but the first is padded."""
+    torch.manual_seed(0)
+    lengths = torch.randint((tokens + 1) // 2, tokens + 1, (batch, 1))
+    lengths[0] = tokens
+    inputs = {
+        "input_ids": torch.randint(0, 30000, (batch, tokens)),
+        "attention_mask": (torch.arange(tokens) < lengths).long(),
+    }
+    return Workload(hf.AutoModel.from_config(ENCODERS[name]).eval(), lambda _: inputs)
 
 
 def small_gpt(dtype: torch.dtype) -> Workload:
