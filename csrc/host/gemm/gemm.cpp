@@ -74,6 +74,9 @@ void multiply_into(const View& top, const View& bottom, const Product& product,
                    GemmOptions options) {
   const auto work = [options](const View& upper, const View& lower, const View& left,
                               const View& right) {
+    if (const auto frozen = find_frozen(frozen_in_launch, right); frozen && !lower.empty())
+      return multiply_frozen({{{upper, upper}, {lower, lower}}}, left, *frozen,
+                             options.accumulates);
     const int64_t done = try_amx(upper, lower, left, right, options);
     finish_with_simd({upper, upper}, 0, done, left, right, options);
     finish_with_simd({lower, lower}, upper.rows, done, left, right, options);
@@ -132,7 +135,8 @@ bool can_compute_in_place(const Product& product, bool in_halves, DataType targe
     return on_amx && target == DataType::BF16 && product.left.dtype == target &&
            !product.accumulates && product.bias.empty();
   }
-  const bool can_halve = on_amx || can_halve_with_simd(product.left, product.right);
+  const bool is_frozen = find_frozen(frozen_in_launch, product.right).has_value();
+  const bool can_halve = on_amx || can_halve_with_simd(product.left, product.right, is_frozen);
   const bool is_plain =
       product.bias.empty() && (on_amx || !suits_gemv(product.left, product.right));
   // Vectors write whole fractals, and an fp32 or fp16 product may fall back to them.

@@ -60,6 +60,20 @@ def test_tiles_that_start_inside_a_panel(width):
         assert not torch.ops.pypto.linear(x, weight).any()
 
 
+@pytest.mark.usefixtures("instruction_set", "poisoned_allocations", "fresh_plans")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("m", "k", "n"), [(9, 130, 144), (17, 4500, 80), (101, 1301, 304)])
+def test_an_epilogue_gets_both_halves_of_a_tile(dtype, m, k, n):
+    """The depths end inside a piece of a panel, and the last two take several passes."""
+    x, weight, bias = (small(*shape, dtype=dtype) for shape in [(m, k), (n, k), (n,)])
+    expected, packer = (x.double() @ weight.double().t() + bias).relu().to(dtype), Packer()
+    packed = packer.pack(weight.t())
+    weight.zero_()
+    with packer.using([packed]):
+        for _ in range(3):  # run, recorded and played back
+            assert torch.equal(torch.ops.pypto.linear(x, weight, bias, "relu"), expected)
+
+
 @needs_amx
 @pytest.mark.usefixtures("poisoned_allocations", "fresh_plans")
 @pytest.mark.parametrize("dtype", DTYPES)

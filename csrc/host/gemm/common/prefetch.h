@@ -63,12 +63,6 @@ class PrefetchQueue {
     return addresses_.data() + std::exchange(taken_, taken_ + count);
   }
 
-  // Addresses that are in the cache already.
-  const char* const* idle(int64_t count) {
-    if (int64_t(idle_.size()) < count) idle_.resize(count, here());
-    return idle_.data();
-  }
-
  private:
   using Addresses = Vector<int64_t>;
   static constexpr int kAtOnce = kVectorBytes / 8;
@@ -86,6 +80,11 @@ class PrefetchQueue {
   const char** reserve(int64_t count) {
     if (int64_t(addresses_.size()) < size_ + count) addresses_.resize(size_ + count, here());
     return addresses_.data() + size_;
+  }
+
+  const char* const* idle(int64_t count) {
+    if (int64_t(idle_.size()) < count) idle_.resize(count, here());
+    return idle_.data();
   }
 
   const char* here() const { return reinterpret_cast<const char*>(this); }

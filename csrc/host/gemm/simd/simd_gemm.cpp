@@ -158,50 +158,56 @@ void multiply_packed(const Sums& out, const View& broadcast, const View& vectors
 
 // Multiplies by one panel of a frozen weight, over the words of `rows`. All rows take their turn at
 // each piece of it, and share the prefetching of the next. After the last piece comes `following`.
-void multiply_frozen_panel(const Sums& sums, const View& rows, const char* panel,
+void multiply_frozen_panel(const Halves& halves, const View& rows, const char* panel,
                            const char* following, DataType dtype, bool accumulates) {
   // With few rows, memory keeps up only if the next piece fits in the L1 cache too.
   const int64_t piece = rows.rows <= kBandRows ? kDepthWords / 4 : kDepthWords / 2;
-  const View &partial = sums.partial, &whole = sums.whole;
   const Microkernel* const kernels =
-      gemm_part_for(dtype).microkernels + vectors_in_panel(whole.cols) - 1;
-  const int64_t turns = (rows.rows + kRows - 1) / kRows;
+      gemm_part_for(dtype).microkernels + vectors_in_panel(halves[0].whole.cols) - 1;
   MicroTile tile{};
   tile.row_bytes = rows.line_bytes();
   tile.group_bytes = rows.at(0, kGroupWords) - rows.at(0, 0);
-  tile.earlier_row_bytes = partial.line_bytes();
-  tile.out_fractal_bytes = partial.at(0, kFractal) - partial.at(0, 0);
   tile.panel_line_bytes = kFrozenLineBytes;
   tile.panel_count = 1;
-  tile.prefetches = workspace().prefetch_queue.idle(prefetch_count(piece));
+  tile.stream_step = kFrozenLineBytes * kRows / round_up(rows.rows, kRows) + 1;
   for (int64_t k = 0; k < rows.cols; k += piece) {
     tile.depth = std::min(piece, rows.cols - k);
     const bool is_last = k + tile.depth == rows.cols;
     tile.panel = panel + k * kFrozenLineBytes;
     tile.stream = is_last ? following : tile.panel + piece * kFrozenLineBytes;
-    tile.stream_step = kFrozenLineBytes / turns + 1;
     tile.rows = rows.at(0, k);
-    tile.out = (is_last ? whole : partial).at(0, 0);
-    tile.out_row_bytes = (is_last ? whole : partial).line_bytes();
-    tile.earlier = accumulates || k > 0 ? partial.at(0, 0) : nullptr;
+    const char* const end = tile.rows + rows.rows * tile.row_bytes;
     const char* const next_piece_rows = rows.at(0, is_last ? 0 : k + piece);
-    for (int64_t left = rows.rows; left > 0; left -= kRows) {
-      tile.next_rows = left > kRows ? tile.rows + kRows * tile.row_bytes : next_piece_rows;
-      kernels[(std::min<int64_t>(left, kRows) - 1) * kVectors](tile);
-      tile.rows = tile.next_rows;
-      tile.stream += tile.depth * tile.stream_step;
-      tile.out += kRows * tile.out_row_bytes;
-      if (tile.earlier) tile.earlier += kRows * tile.earlier_row_bytes;
+    for (const auto& [partial, whole] : halves) {
+      if (whole.empty()) continue;
+      tile.out = (is_last ? whole : partial).at(0, 0);
+      tile.out_row_bytes = (is_last ? whole : partial).line_bytes();
+      tile.out_fractal_bytes = partial.at(0, kFractal) - partial.at(0, 0);
+      tile.earlier = accumulates || k > 0 ? partial.at(0, 0) : nullptr;
+      tile.earlier_row_bytes = partial.line_bytes();
+      for (int64_t left = whole.rows; left > 0; left -= kRows) {
+        const int64_t count = std::min<int64_t>(left, kRows);
+        const char* const after = tile.rows + count * tile.row_bytes;
+        tile.next_rows = after == end ? next_piece_rows : after;
+        tile.prefetches = workspace().prefetch_queue.take(prefetch_count(tile.depth));
+        kernels[(count - 1) * kVectors](tile);
+        tile.rows = after;
+        tile.stream += tile.depth * tile.stream_step;
+        tile.out += kRows * tile.out_row_bytes;
+        if (tile.earlier) tile.earlier += kRows * tile.earlier_row_bytes;
+      }
     }
   }
 }
 
-// Reads the weight from memory once. K is taken in passes over which `left` stays in the L2 cache.
-void multiply_frozen(const Sums& sums, const View& left, FrozenPart right, bool accumulates) {
+}  // namespace
+
+// K is taken in passes over which `left` stays in the L2 cache.
+void multiply_frozen(const Halves& out, const View& left, FrozenPart right, bool accumulates) {
   const int64_t per_word = elements_per_word(left.dtype);
   const int64_t depth = round_up(left.cols, per_word) / per_word;
   const int64_t step = per_word * round_up(kPassBytes / 4 / left.rows, kDepthWords);
-  const int64_t first = right.first_column, end = first + sums.whole.cols;
+  const int64_t first = right.first_column, end = first + out[0].whole.cols;
   const auto panel = [&](int64_t column, int64_t k) {
     return right.packed + (column / kPanelLanes * depth + k / per_word) * kFrozenLineBytes;
   };
@@ -211,17 +217,18 @@ void multiply_frozen(const Sums& sums, const View& left, FrozenPart right, bool 
                                    workspace().scratch);
     for (int64_t column = first, next = 0; column < end; column = next) {
       next = std::min(end, round_up(column + 1, kPanelLanes));
+      const auto part = [&](const Sums& half) {
+        return half.of_pass(is_last).part(0, column - first, half.whole.rows, next - column);
+      };
       const char* const following = next < end ? panel(next, k)
                                     : is_last  ? panel(end, 0)
                                                : panel(first, k + step);
-      multiply_frozen_panel(sums.of_pass(is_last).part(0, column - first, left.rows, next - column),
-                            rows, panel(column, k) + column % kPanelLanes * 4, following,
-                            left.dtype, accumulates || k > 0);
+      multiply_frozen_panel({part(out[0]), out[1].whole.empty() ? out[1] : part(out[1])}, rows,
+                            panel(column, k) + column % kPanelLanes * 4, following, left.dtype,
+                            accumulates || k > 0);
     }
   }
 }
-
-}  // namespace
 
 void simd_gemm(const Sums& out, const View& left, const View& right, GemmOptions options,
                FrozenWeights weights) {
@@ -233,7 +240,7 @@ void simd_gemm(const Sums& out, const View& left, const View& right, GemmOptions
   } else if (suits_transposed_gemv(left, right) && whole == out.partial) {
     gemv(whole.transposed(), right.transposed(), left.transposed(), options.accumulates);
   } else if (const auto frozen = find_frozen(weights, right)) {
-    multiply_frozen(out, left, *frozen, options.accumulates);
+    multiply_frozen({out, Sums{}}, left, *frozen, options.accumulates);
   } else if (suits_gemv(left, right) && whole == out.partial) {
     gemv(whole, left, right, options.accumulates);
   } else {
@@ -242,8 +249,8 @@ void simd_gemm(const Sums& out, const View& left, const View& right, GemmOptions
   }
 }
 
-bool can_halve_with_simd(const View& left, const View& right) {
-  return packed_bytes(right.transposed()) <= 2 * kPassBytes &&
+bool can_halve_with_simd(const View& left, const View& right, bool is_frozen) {
+  return (is_frozen || packed_bytes(right.transposed()) <= 2 * kPassBytes) &&
          (left.cols <= kDepthWords || left.rows >= 2 * kBandRows);
 }
 

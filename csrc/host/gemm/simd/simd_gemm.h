@@ -2,6 +2,8 @@
 // microkernel.
 #pragma once
 
+#include <array>
+
 #include "host/base/view.h"
 #include "host/gemm/common/frozen.h"
 
@@ -18,6 +20,9 @@ struct Sums {
   Sums of_pass(bool is_last) const { return {partial, is_last ? whole : partial}; }
 };
 
+// The sums of the first rows, and those of the rest, which may be none.
+using Halves = std::array<Sums, 2>;
+
 // How a GEMM is to run. Short chains of sums along K round less, and are a little slower.
 struct GemmOptions {
   bool accumulates, left_is_stable, right_is_stable, has_short_chains;
@@ -28,9 +33,12 @@ struct GemmOptions {
 void simd_gemm(const Sums& out, const View& left, const View& right, GemmOptions options,
                FrozenWeights weights);
 
-// Whether it pays to compute the rows in two halves, which needs the right operand to stay cached
-// for the second.
-bool can_halve_with_simd(const View& left, const View& right);
+// Reads the weight from memory once, for both halves.
+void multiply_frozen(const Halves& out, const View& left, FrozenPart right, bool accumulates);
+
+// Whether it pays to compute the rows in two halves, which needs the right operand to be frozen,
+// or to stay cached for the second.
+bool can_halve_with_simd(const View& left, const View& right, bool is_frozen);
 
 void clear_packed_cache();
 
