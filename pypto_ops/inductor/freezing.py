@@ -34,7 +34,7 @@ class _Form(NamedTuple):
 
 
 class _LastCall(NamedTuple):
-    addresses: list[int]
+    addresses: list[tuple[int, int]]  # of each parameter, and of its data
     packed: list[weakref.ref[PackedWeight]]
 
 
@@ -72,8 +72,8 @@ def with_frozen_weights(
 
     def run(*args: Any) -> Any:
         nonlocal last
-        addresses = [args[i].data_ptr() for i in positions]
-        # A packed weight keeps its source alive, so its address cannot have passed to another.
+        addresses = [(id(args[i]), args[i].data_ptr()) for i in positions]
+        # A packed weight dies with its parameter, so neither address can have passed to another.
         last_addresses, references = last
         weights: list[Any] = [reference() for reference in references]
         if addresses != last_addresses or not all(weights):

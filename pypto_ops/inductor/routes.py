@@ -94,7 +94,7 @@ def _is_taken(node: Node) -> bool:
     if dtype.is_complex or (dtype.is_floating_point and dtype not in FLOAT_NAMES):
         return False
     op = getattr(torch.ops.aten, name, None) if name else None
-    overloads = (getattr(op, x) for x in op.overloads()) if op else ()
+    overloads = (getattr(op, x) for x in getattr(op, "overloads", tuple)())
     return name in _TAKEN or any(Tag.pointwise in x.tags for x in overloads)
 
 

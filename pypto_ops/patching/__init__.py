@@ -1,4 +1,4 @@
-"""`pypto_ops.patch`, which puts a transformers model on the library's ops with no compiler.
+"""`pypto_ops.patch`, which puts a transformers model on the library's ops with no `torch.compile`.
 
 transformers is imported only when `patch` is called.
 """

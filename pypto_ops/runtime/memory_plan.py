@@ -72,16 +72,21 @@ def _peak(buffers: Sequence[Buffer]) -> int:
 
 def _pack(buffers: Iterable[Buffer]) -> Arena:
     """From the largest down, each buffer takes the lowest gap that lasts as long as it does."""
-    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)  # ranges of bytes, by step
+    # By step, the bytes of the buffers that are alive at it, and of those that start at it.
+    alive: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    starting: dict[int, list[tuple[int, int]]] = defaultdict(list)
     size, offsets = 0, {}
     for buffer in sorted(buffers, key=lambda x: (-x.size, x.first)):
         steps, offset = range(buffer.first, buffer.last + 1), 0
-        for begin, end in sorted({x for step in steps for x in taken[step]}):
+        later = (x for step in steps[1:] for x in starting[step])
+        for begin, end in sorted([*alive[buffer.first], *later]):
             if offset + buffer.size <= begin:
                 break
             offset = max(offset, end)
+        taken = offset, offset + buffer.size
+        starting[buffer.first].append(taken)
         for step in steps:
-            taken[step].append((offset, offset + buffer.size))
+            alive[step].append(taken)
         offsets[buffer.slot] = offset
         size = max(size, offset + buffer.size)
     return Arena(size, offsets)

@@ -49,6 +49,15 @@ def test_a_weight_that_moves_is_packed_again():
 
 
 @torch.no_grad()
+def test_a_new_parameter_on_the_same_data_is_packed_again():
+    layer, x = Layer(), torch.randint(-3, 4, (20, 24)).float()
+    compiled, old = frozen(layer), layer.weight
+    compiled(x)
+    layer.weight = torch.nn.Parameter(old.data.mul_(2))
+    assert torch.equal(compiled(x), layer(x))
+
+
+@torch.no_grad()
 def test_modules_take_turns_at_one_graph_and_their_packed_weights_die_with_them():
     layers, x = [Layer(), Layer()], torch.randint(-3, 4, (20, 24)).float()
     for layer in (*layers, layers[1], *layers):

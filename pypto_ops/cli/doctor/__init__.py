@@ -28,7 +28,8 @@ def _torch_npu() -> str:
     except (ImportError, RuntimeError, OSError) as error:
         release = ".".join(torch.__version__.split(".")[:2])
         raise ToolchainError(
-            f"{error}. Source CANN's set_env.sh, and run: pip install 'torch_npu=={release}.*'"
+            f"{error}. Use a CPU build of torch, source CANN's set_env.sh, "
+            f"and run: pip install 'torch_npu=={release}.*'"
         ) from None
 
 
