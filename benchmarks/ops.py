@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import torch
 from op_cases import Case, Function, op_cases
 from report import DTYPES, Report, options, progress
 from timing import median_seconds
+from torch._inductor.exc import InductorError
 
 from pypto_ops.registry.samples import Layer, vector_ops
 
@@ -23,7 +25,11 @@ def measure(case: Case, budget: float) -> dict[str, float]:
     torch.compiler.reset()
     functions["Inductor"] = torch.compile(case.eager, dynamic=False)
     peers = {peer: functools.partial(run, *case.args) for peer, run in functions.items()}
-    peers["Inductor"]()
+    try:
+        peers["Inductor"]()
+    except InductorError:  # it lacks some dtypes, such as that of MX scales
+        del peers["Inductor"]
+        return median_seconds(peers, budget) | {"Inductor": math.inf}
     return median_seconds(peers, budget)
 
 
