@@ -266,7 +266,7 @@ class _Launches:
         words[self._positions] += frame.addresses[self._slots]
         address, index = words.ctypes.data, self._npu
         tally.launches += len(self._launches)
-        if self._launch_row:
+        if self._launch_row and index is None:  # a stream that is captured must see each launch
             self._launch_row(self._executables, address)
             return
         with contextlib.nullcontext() if index is None else npu().device(index):
