@@ -7,6 +7,7 @@ import functools
 
 import pytest
 import torch
+from inductor.harness import run_python
 from support import poisoned, threads
 from targets.host.test_products import make_kernel
 from targets.host.tiles import whole
@@ -60,7 +61,7 @@ def test_tiles_that_start_inside_a_panel(width):
         assert not torch.ops.pypto.linear(x, weight).any()
 
 
-@pytest.mark.usefixtures("instruction_set", "poisoned_allocations", "fresh_plans")
+@pytest.mark.usefixtures("poisoned_allocations", "fresh_plans")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("m", "k", "n"), [(9, 130, 144), (17, 4500, 80), (101, 1301, 304)])
 def test_an_epilogue_gets_both_halves_of_a_tile(dtype, m, k, n):
@@ -72,6 +73,13 @@ def test_an_epilogue_gets_both_halves_of_a_tile(dtype, m, k, n):
     with packer.using([packed]):
         for _ in range(3):  # run, recorded and played back
             assert torch.equal(torch.ops.pypto.linear(x, weight, bias, "relu"), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("instruction_set")
+def test_that_epilogue_with_each_instruction_set():
+    """A process builds the library's kernels for only one."""
+    run_python("-m", "pytest", f"{__file__}::test_an_epilogue_gets_both_halves_of_a_tile")
 
 
 @needs_amx
