@@ -1,4 +1,4 @@
-"""Chooses whether Inductor compiles what our kernels leave of a graph. Either way is right.
+"""Chooses whether Inductor compiles what our kernels leave of a graph.
 
 Without Inductor a graph runs as one plan, which costs the host less for each launch, and needs less
 memory and no C++ of Inductor's. But an op that no kernel takes is then not fused at all.
@@ -16,6 +16,7 @@ from torch.types import py_sym_types
 
 from pypto_ops._torch.compiler import inductor_config
 from pypto_ops.generate.spec import FLOAT_NAMES
+from pypto_ops.inductor.corrections.workarounds import shows_rounding
 from pypto_ops.inductor.graph.calls import is_inactive_dropout, is_plain, name_of
 from pypto_ops.inductor.graph.nodes import is_training, share_memory, tensors_of, value_of
 from pypto_ops.runtime.selection import chosen_name
@@ -46,20 +47,24 @@ def suits_inductor(module: GraphModule, settings: dict[str, Any]) -> bool:
     """`module` is Dynamo's graph, with its attention claimed."""
     if is_on_npu(module):
         return False
+    if torch.__version__ < "2.13" and _is_on_cpu(module) and shows_rounding(module):
+        return False  # its C++ then skips the rounding, even under `emulate_precision_casts`
     if settings or any(getattr(inductor_config, name) for name in _GLOBAL_SETTINGS):
         return True  # the user counts on Inductor
-    return is_training(module) or not (_is_fixed_on_cpu(module) and _is_mostly_ours(module))
+    can_plan = _is_on_cpu(module) and _is_fixed(module) and not is_training(module)
+    return not (can_plan and _is_mostly_ours(module))
 
 
-def _is_fixed_on_cpu(module: GraphModule) -> bool:
+def _is_on_cpu(module: GraphModule) -> bool:
+    tensors = (x for node in module.graph.nodes for x in tensors_of(node))
+    return chosen_name() != "triton" and all(x.is_cpu for x in tensors)
+
+
+def _is_fixed(module: GraphModule) -> bool:
     """A plan is made for one set of sizes."""
     nodes = module.graph.nodes
-    tensors = [x for node in nodes for x in tensors_of(node)]
-    return (
-        chosen_name() != "triton"
-        and not any(isinstance(value_of(node), py_sym_types) for node in nodes)
-        and all(x.is_cpu and all(type(size) is int for size in x.shape) for x in tensors)
-    )
+    sizes = (size for node in nodes for x in tensors_of(node) for size in x.shape)
+    return not any(isinstance(x, py_sym_types) for x in (*map(value_of, nodes), *sizes))
 
 
 def _is_mostly_ours(module: GraphModule) -> bool:

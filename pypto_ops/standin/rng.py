@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch import DispatchKey
+from torch import DispatchKey, Tensor
 
 from pypto_ops._torch import FakeTensorMode
 from pypto_ops._torch.device import rng_prims
@@ -22,7 +22,9 @@ def _extend(operator: Any, first_operand: int) -> None:
     select = operator.py_kernels.pop(DispatchKey.BackendSelect)
 
     def select_with_npu(*args: Any, **kwargs: Any) -> Any:
-        is_on_npu = rng_prims.get_device(args[first_operand:], kwargs) == "npu"
+        # Torch 2.11 finds no device in an npu tensor.
+        devices = [x.device.type for x in args[first_operand:] if isinstance(x, Tensor)]
+        is_on_npu = "npu" in (*devices, rng_prims.get_device((), kwargs))
         return (on_cpu if is_on_npu else select)(*args, **kwargs)
 
     operator.py_impl(DispatchKey.PrivateUse1)(on_cpu)

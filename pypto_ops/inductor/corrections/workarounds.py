@@ -59,10 +59,15 @@ def inductor_settings(module: GraphModule) -> dict[str, Any]:
         # Inductor's own generator draws other numbers from the same seed.
         "fallback_random": True,
     }
-    nodes = (node for part in graph_modules(module) for node in part.graph.nodes)
-    if any(_rounds_and_widens(node) or _magnifies_rounding(node) for node in nodes):
+    if shows_rounding(module):
         settings["emulate_precision_casts"] = True  # otherwise Inductor skips the rounding
     return settings
+
+
+def shows_rounding(module: GraphModule) -> bool:
+    """Whether a result would change much if a value were not rounded to 16 bits."""
+    nodes = (node for part in graph_modules(module) for node in part.graph.nodes)
+    return any(_rounds_and_widens(node) or _magnifies_rounding(node) for node in nodes)
 
 
 def _magnifies_rounding(node: Node) -> bool:
