@@ -115,9 +115,10 @@ def compare(graph, compiled, values, device):
     if isinstance(ours, Exception):
         if "its inputs were changed in place" in str(ours) and graph.writes_in_place:
             return {}  # a stated limit of second derivatives
-        if isinstance(ours, TorchRuntimeError):
+        # From torch 2.14 on, Dynamo itself refuses an input that has a tangent.
+        if isinstance(ours, TorchRuntimeError) or "wrap a dual tensor" in str(ours):
             traced = torch.compile(graph.function(), backend="eager", fullgraph=True)
-            if isinstance(_attempt(graph, traced, values, "cpu"), TorchRuntimeError):
+            if isinstance(_attempt(graph, traced, values, "cpu"), type(ours)):
                 raise Untraceable
         raise Difference(f"only the backend raises: {ours!r}") from ours
     for field in ("strides", "aliases"):

@@ -100,7 +100,7 @@ def with_input(*first):
 MALFORMED = [
     ("", "not a valid kernel spec"),
     ("[1]", "not a valid kernel spec"),
-    ("[" * 30_000, "nested too deeply"),
+    ("[" * 30_000, "nested too deeply|Expecting value"),
     (" " * 10**7, "10000000 characters"),
     ("{'version':1}", "product is missing"),
     ("{'version':true}", "no version"),

@@ -41,6 +41,8 @@ _SYNONYMS = {
 }
 # Where PyTorch's own op cannot be compiled, `transformers` calls this one.
 _GROUPED_MM = ("transformers.grouped_mm_fallback", "transformers.grouped_mm_fallback.default")
+# From torch 2.14 on, Dynamo calls these for the properties `mT`, `T`, `mH` and `H`.
+_TRANSPOSES = tuple(getattr(torch.ops.aten, x) for x in ("mT", "numpy_T", "mH", "matrix_H"))
 _FORWARD_MODE = ("_enter_dual_level", "_make_dual", "_unpack_dual")
 # These change arguments that they do not return.
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm", "fake_quant", "rrelu")
@@ -225,7 +227,7 @@ def may_have_effects(node: Node) -> bool:
         return node.target._schema.is_mutable
     sources = tree_leaves([value_of(source) for source in node.all_input_nodes])
     tensors = [x for x in sources if isinstance(x, torch.Tensor)]
-    if not tensors or node.target in (getattr, operator.getitem):
+    if not tensors or node.target in (getattr, operator.getitem, *_TRANSPOSES):
         return False
     if name in ("to", "contiguous") or is_inactive_dropout(node):
         return False

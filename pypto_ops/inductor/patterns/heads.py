@@ -104,6 +104,8 @@ def _swaps(node: Any, axis: int) -> bool:
     rank = value_of(node).dim()
     if node.target is getattr:
         return node.args[1] == "mT" and axis == rank - 2
+    if node.target is torch.ops.aten.mT:
+        return axis == rank - 2
     given = [x for arg in node.args[1:] for x in (arg if isinstance(arg, list | tuple) else [arg])]
     if not rank or not all(type(x) is int for x in given):
         return False

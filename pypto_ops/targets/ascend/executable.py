@@ -81,7 +81,10 @@ class AscendExecutable:
     def _packed(self, cells: list[Any]) -> bytes:
         if self._has_arrays:
             cells = [x for cell in cells for x in (cell if type(cell) is list else [cell])]
-        return self._pack(*cells)
+        try:
+            return self._pack(*cells)
+        except OverflowError:  # newer Pythons refuse to round a float to infinity
+            return self._pack(*(ctypes.c_float(x).value if type(x) is float else x for x in cells))
 
     def _pack_and_launch(self, cells: list[Any], block_dim: int, stream: Any) -> int:
         tensors = [cells[i] for i in self._addresses if isinstance(cells[i], torch.Tensor)]
